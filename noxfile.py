@@ -19,6 +19,8 @@ nox.options.sessions = ["main"]
 
 OUT = Path("greenproof-run")
 VERDICTS = [Exit.CONFORMANT, Exit.NOT_CONFORMANT, Exit.INCOMPLETE]
+IGL_TORCH = "2.14.1"
+IGL_BACKENDS = "micromamba|mamba|conda|virtualenv"
 
 
 class Greenproof:
@@ -98,6 +100,35 @@ def conformance_sim(session: nox.Session) -> None:
         greenproof("run", *options, *greenproof.arguments)
 
 
+def with_igl(session: nox.Session) -> Greenproof:
+    """`--torch VERSION` picks the build; conda-forge's is for the CPU, and far smaller."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--torch", default=IGL_TORCH)
+    options, others = parser.parse_known_args(session.posargs)
+    if session.venv_backend == "virtualenv":
+        session.install(f"torch=={options.torch}")
+    else:
+        packages = f"pytorch-cpu={options.torch}", "numpy", "scipy", "scikit-learn"
+        session.conda_install(*packages, channel="conda-forge")
+    session.install("-e", ".[igl]")
+    session.posargs[:] = [f"--installed-torch={Path(session.bin) / 'python'}", *others]
+    return Greenproof(session)
+
+
+@nox.session(name="conformance-igl", python="3.13", venv_backend=IGL_BACKENDS)
+def conformance_igl(session: nox.Session) -> None:
+    """Judge the igl package on the CPU and both emulated devices."""
+    greenproof = with_igl(session)
+    devices = ("cpu", "sim-cuda", "sim-mps")
+    for device in devices:
+        options = ["--subject", "igl", "--device", device, "--out", OUT / f"igl-{device}"]
+        greenproof("run", *options, *greenproof.arguments, accept=VERDICTS)
+    greenproof("bench", "--peer", "igl", "--device", "cpu", "--out", OUT / "igl-cpu")
+    greenproof("report", "--add", *(OUT / f"igl-{device}" for device in devices))
+    for device in devices:
+        greenproof("show", OUT / f"igl-{device}")
+
+
 @nox.session
 def selftest(session: nox.Session) -> None:
     """Plant every catalogued fault, and see it caught."""
@@ -118,9 +149,21 @@ def digests_qemu(session: nox.Session) -> None:
 @nox.session
 def bench(session: nox.Session) -> None:
     """Time this machine's device through asv, extend results/asv, and write REPORT.md."""
-    greenproof, out = Greenproof(session, torch_builds.present_target(), "bench"), OUT / "bench"
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--device", default="auto")
+    named = parser.parse_known_args(session.posargs)[0].device.partition(":")[0].lower()
+    target = named if named in torch_builds.BUILDS else torch_builds.present_target()
+    greenproof, out = Greenproof(session, target, "bench"), OUT / "bench"
     greenproof("bench", "--asv", "--out", out, *greenproof.arguments)
     greenproof("report", "--add", out)
+
+
+@nox.session
+def dashboard(session: nox.Session) -> None:
+    """Build the asv site from results/asv, in .asv/html. Needs no torch."""
+    session.install("asv>=0.6.6")
+    session.run("asv", "publish", *session.posargs)
+    session.log("To look at it: python -m http.server --bind 127.0.0.1 --directory .asv/html")
 
 
 @nox.session(python=False)

@@ -11,6 +11,7 @@ from greenproof.errors import CommandError, Exit
 from greenproof.specification import REQUIREMENTS, Level
 
 SCHEMA = 1
+REFERENCE_SUBJECT = "greenfit"
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 UNBOUNDED = sys.float_info.max
 
@@ -37,6 +38,7 @@ class Check:
     reproducer: str | None = None  # relative to the run's folder
     seconds: float | None = None
     seed: int | None = None  # where it differs from the run's, after --soak
+    not_offered: bool | None = None  # `unsupported` by the subject, not by the device
 
     @property
     def failed(self) -> bool:
@@ -100,7 +102,28 @@ def unmet(run: Run) -> list[Check]:
             return run.require_digests
         return requirement in REQUIREMENTS and REQUIREMENTS[requirement].level is Level.REQUIRED
 
-    return [c for c in run.checks if c.status == "unsupported" and needed(c.requirement)]
+    # Another implementation is judged on what it offers, provided that it offers something.
+    judged = any(c.status != "unsupported" and c.requirement[:1] in "24" for c in run.checks)
+    excused = run.subject != REFERENCE_SUBJECT and judged
+    return [
+        check
+        for check in run.checks
+        if check.status == "unsupported"
+        and needed(check.requirement)
+        and not (excused and check.not_offered)
+    ]
+
+
+def coverage(run: Run) -> str | None:
+    """What a verdict on another implementation leaves out."""
+    if run.subject == REFERENCE_SUBJECT:
+        return None
+    left_out = dict.fromkeys(c.requirement for c in run.checks if c.not_offered)
+    judged = {c.requirement for c in run.checks if c.status != "unsupported"}
+    gaps = [number + " (in part)" * (number in judged) for number in left_out]
+    if not gaps:
+        return f"The verdict covers {run.subject} on every requirement."
+    return f"The verdict covers what {run.subject} offers, and leaves out {', '.join(gaps)}."
 
 
 def verdict(run: Run) -> Verdict:

@@ -54,6 +54,8 @@ def _caveats(run: Run) -> Iterator[str]:
         is_digest = check.requirement == specification.DIGESTS and check.status == "unsupported"
         if is_digest or check in unmet[:_FINDINGS_SHOWN]:
             yield printable(f"Not shown: {check.id}: {check.detail}")
+    if coverage := results.coverage(run):
+        yield printable(coverage)
     if run.device.emulated:
         yield "The device is emulated: this says nothing about any hardware."
 
