@@ -10,11 +10,14 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from greenfit.blocks import row_blocks
 from greenfit.errors import ArgumentError
 
 Array: TypeAlias = Tensor | npt.NDArray[Any]
 
 LARGEST_SEED = 2**32 - 1
+
+_ROWS_CHECKED_AT_ONCE = 2**16  # isfinite makes temporaries as large as its input
 
 
 def require_integer(name: str, value: object, *, least: int = 1, most: float = math.inf) -> None:
@@ -40,7 +43,8 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def require_finite(name: str, tensor: Tensor) -> Tensor:
     """Reads the device, so it has no place inside a training step."""
-    if not tensor.isfinite().all():
+    blocks = row_blocks(tensor, _ROWS_CHECKED_AT_ONCE) if tensor.ndim else [tensor]
+    if not all(block.isfinite().all() for block in blocks):
         raise ArgumentError(
             f"{name} holds NaN, infinity or a value too large for float32; drop or rescale it"
         )

@@ -1,20 +1,22 @@
 """The Green kernel: latents in, features Φ out."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from greenfit import arguments, draws, kernel_paths
+from greenfit import arguments, draws, reference_path
 from greenfit.arguments import Array
-from greenfit.backends import select_backend
+from greenfit.backends import blocking_for, select_backend
+from greenfit.blocks import Blocking
 from greenfit.errors import ArgumentError
+from greenfit.fast_path import FastPath
 from greenfit.operators import OPERATORS
 from greenfit.precision import without_autocast
 
-# Rows are taken in blocks whose largest tensor has about this many elements. The reference path
-# serves the CPU and stays in its cache; the fast path serves devices, where launches cost more.
-_REFERENCE_BLOCK = 2**20
-_FAST_BLOCK = 2**24
+Features = Callable[[Tensor], Tensor]
 
 
 class GreenKernel(nn.Module):
@@ -46,27 +48,22 @@ class GreenKernel(nn.Module):
 
     def forward(self, z: Array, *, mask: Array | None = None, path: str = "auto") -> Tensor:
         """Features [N, R] for latents [N, d]. Values are not checked, as that would read them."""
+        z = arguments.as_matrix("z", z, columns=self.latent_dim).to(self.anchors.device)
+        return self.bind(mask, path)(z)
+
+    def bind(self, mask: Array | None, path: str, blocking: Blocking | None = None) -> Features:
+        """The kernel as a function of z, good until a parameter changes."""
         arguments.require_choice("path", path, ("auto", "reference", "fast"))
-        device = self.anchors.device
-        z = arguments.as_matrix("z", z, columns=self.latent_dim).to(device)
-        mask = self._as_mask(mask)
+        device, operator, mask = self.anchors.device, OPERATORS[self.operator], self._as_mask(mask)
         if path == "auto":
             path = select_backend(device).kernel_path
-        if path == "reference":
-            evaluate = kernel_paths.reference
-            rows = _REFERENCE_BLOCK // (self.n_anchors * self.latent_dim * self.n_scales)
-        else:
-            evaluate = kernel_paths.fast
-            rows = _FAST_BLOCK // (self.n_anchors * max(self.latent_dim, self.n_scales))
-
         with without_autocast(device):
-            operator, anchors = OPERATORS[self.operator], self.anchors.T.contiguous()[:, None]
-            sigma, weights = self.log_sigma.exp(), self.scale_logits.softmax(0)
-            blocks = [
-                evaluate(operator, block.T.contiguous()[:, :, None] - anchors, sigma, mask, weights)
-                for block in row_blocks(z, max(rows, 1))
-            ]
-            return join_rows(blocks) * self.anchor_logits.sigmoid()
+            weights, gates = self.scale_logits.softmax(0), self.anchor_logits.sigmoid()
+            parameters = reference_path.Parameters(self.anchors, self.log_sigma, weights, gates)
+            if path == "fast":
+                block = (blocking or blocking_for(device)).elements
+                return FastPath(operator, parameters, mask, block)
+        return partial(reference_path.features, operator, parameters, mask)
 
     def _as_mask(self, mask: Array | None) -> Tensor:
         if mask is None:
@@ -77,14 +74,3 @@ class GreenKernel(nn.Module):
                 f"mask must have shape [{self.latent_dim}], not {list(tensor.shape)}"
             )
         return tensor.detach().float().to(self.anchors.device)
-
-
-def row_blocks(matrix: Tensor, rows: int) -> list[Tensor]:
-    """Like `split`, but one block costs no op, forward or backward."""
-    if len(matrix) <= rows:
-        return [matrix]
-    return [matrix[start : start + rows] for start in range(0, len(matrix), rows)]
-
-
-def join_rows(blocks: list[Tensor]) -> Tensor:
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks)

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from greenfit import arguments, draws
 from greenfit.arguments import Array
-from greenfit.kernel import GreenKernel, join_rows, row_blocks
+from greenfit.blocks import FEW_LAUNCHES, join_rows, row_blocks
+from greenfit.kernel import GreenKernel
 from greenfit.precision import exact_matmul
 
 DEPTH = 2
 WIDTH = 256
-_BLOCK_ROWS = 8192
 
 
 def _linear(random: np.random.RandomState, inputs: int, outputs: int) -> nn.Linear:
@@ -80,13 +80,8 @@ class Model(nn.Module):
     ) -> Tensor:
         """Φ for the rows of `x`. `encode` stands in for the encoder's own forward pass."""
         x = arguments.as_matrix("x", x, columns=self.input_dim).to(self.device)
-        encode = encode or self.encoder
-        return join_rows(
-            [
-                self.kernel(encode(block), mask=mask, path=path)
-                for block in row_blocks(x, _BLOCK_ROWS)
-            ]
-        )
+        encode, kernel = encode or self.encoder, self.kernel.bind(mask, path)
+        return join_rows([kernel(encode(block)) for block in row_blocks(x, FEW_LAUNCHES.rows)])
 
     def forward(self, x: Array, *, mask: Array | None = None, path: str = "auto") -> Tensor:
         """Outputs [N, output_dim]: class scores or regression values."""

@@ -18,6 +18,9 @@ BOX_EDGE = 0.1
 class Decay(NamedTuple):
     distance: Callable[[Tensor], Tensor]
     rate: Callable[[Tensor], Tensor]
+    power: int  # distance is |t|^power, and rate is −1 / (power · σ^power)
+    distance_in_place: Callable[[Tensor], Tensor]
+    direction: Callable[[Tensor], Tensor]  # the distance's derivative, over the power
 
 
 class LogValue(NamedTuple):
@@ -32,6 +35,14 @@ Shape = Callable[[Tensor, Tensor], LogValue]
 class Operator:
     decay: Decay | None = None
     shape: Shape | None = None
+
+
+def masked_product(factors: LogValue, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The logarithm and sign of the product over the first axis."""
+    log_product = (factors.log_magnitude * mask).sum(0)
+    if factors.negative is None:
+        return log_product, None
+    return log_product, (1 - 2 * mask * factors.negative).prod(0)
 
 
 def _floored(value: Tensor) -> Tensor:
@@ -69,8 +80,20 @@ def _box(t: Tensor, sigma: Tensor) -> LogValue:
     return LogValue(_floored(box).log())
 
 
-_QUADRATIC = Decay(lambda t: t * t, lambda sigma: -1 / _floored(2 * sigma * sigma))
-_LINEAR = Decay(torch.abs, lambda sigma: -1 / _floored(sigma))
+_QUADRATIC = Decay(
+    distance=lambda t: t * t,
+    rate=lambda sigma: -1 / _floored(2 * sigma * sigma),
+    power=2,
+    distance_in_place=lambda t: t.mul_(t),
+    direction=lambda t: t,
+)
+_LINEAR = Decay(
+    distance=torch.abs,
+    rate=lambda sigma: -1 / _floored(sigma),
+    power=1,
+    distance_in_place=Tensor.abs_,
+    direction=torch.sgn,
+)
 
 OPERATORS = {
     "gaussian": Operator(_QUADRATIC),

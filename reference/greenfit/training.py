@@ -115,7 +115,7 @@ def fit(
     if config.patience:
         model.load_state_dict(best)
     with backend.precision(device), without_autocast(device):
-        model.readout.copy_(checked_weights(trainer.solve(None, None, final=True), config.l2))
+        model.readout.copy_(checked_weights(trainer.final_solve(), config.l2))
     if failures := sum(history.failed_solves):
         message = f"{failures} readout solves failed and kept the last good readout; raise l2"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -20,7 +20,7 @@ from greenproof.primitives.call import MATRIX_PRODUCTS, Call, base_name, tensors
 
 Kind = Literal["device", "read", "upload", "host"]
 
-_MATMULS = {*MATRIX_PRODUCTS, "bmm", "baddbmm", "mv", "addmv", "linalg_solve_triangular"}
+_MATMULS = {*MATRIX_PRODUCTS, "baddbmm", "mv", "addmv", "linalg_solve_triangular"}
 _INDEXING = {"index", "index_put", "_index_put_impl"}
 # These need a value on the host, though no tag says so.
 _UNTAGGED_READS = {"_linalg_check_errors", "_linalg_eigh", "_linalg_svd"}

@@ -72,9 +72,16 @@ def gram_perturbation(rows: int, anchors: int, condition: float) -> float:
 
 
 def readout(
-    *, rows: int, anchors: int, condition: float, fit: Tensor, residual: Tensor, penalty: Tensor
+    *,
+    rows: int,
+    anchors: int,
+    condition: float,
+    fit: Tensor,
+    residual: Tensor,
+    penalty: Tensor,
+    refined: bool = True,
 ) -> Tensor:
-    """Allowed ‖[Φ; √λ·I](ŵ − w)‖ per target, after one refinement.
+    """Allowed ‖[Φ; √λ·I](ŵ − w)‖ per target, after one refinement or without it.
 
     `fit` is ‖Φ‖_F·‖w‖ + ‖y‖, `residual` is ‖y − Φw‖, and `penalty` is √λ·‖w‖.
     """
@@ -83,6 +90,8 @@ def readout(
     rounded_ridge = (PRODUCT + math.sqrt(rows)) * penalty
     first_solve = (1 + math.sqrt(rows / anchors)) * root * fit
     left_over = gram_perturbation(rows, anchors, condition) * first_solve
+    if not refined:
+        left_over = left_over + SOLVE * first_solve
     return U * (SOLVE * (rounded_residual + rounded_ridge) + left_over)
 
 

@@ -22,6 +22,7 @@ class Requirement(NamedTuple):
 
 
 DIGESTS = "5.3"
+REFERENCE_ONLY = ("5.1", DIGESTS)  # no other implementation is held to these
 
 REQUIREMENTS = {
     "1.1": Requirement(Level.REQUIRED, "Copies arrive whole and in time"),

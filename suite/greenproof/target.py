@@ -110,14 +110,29 @@ def open_target(settings: Settings) -> Target:
     return Target(device, vendor, greenfit.select_backend(device).name, next(notices, None))
 
 
+def _igl() -> Subject:
+    try:
+        from greenproof.subjects.igl import Igl
+    except (ImportError, AttributeError, SyntaxError) as error:
+        raise CommandError(
+            f"the subject igl does not load ({describe(error)}). It needs Python 3.13 and "
+            "intrinsic-green-learning 0.14.1, which `nox -s conformance-igl` installs."
+        ) from None
+    return Igl()
+
+
 @cache
 def load_subject(name: str) -> Subject:
     if name == "greenfit":
         return Greenfit()
+    if name == "igl":
+        return _igl()
     module, _, attribute = name.partition(":")
     found = getattr(import_plug_in(module), attribute, None) if attribute else None
     if found is None:
-        raise CommandError(f"unknown subject {name!r}. Choose greenfit, or give module:attribute.")
+        raise CommandError(
+            f"unknown subject {name!r}. Choose greenfit or igl, or give module:attribute."
+        )
     try:
         subject = found() if isinstance(found, type) else found
     except Exception as error:

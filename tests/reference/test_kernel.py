@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from greenfit import GreenKernel, kernel
+from greenfit import GreenKernel, reference_path
+from greenfit.backends import base
+from greenfit.blocks import Blocking
 from greenfit.operators import OPERATORS
 from greenproof import measure, problems
 from greenproof.census import Census
@@ -58,8 +60,8 @@ def expect_within_limits(case, path):
 @pytest.mark.parametrize("path", ["reference", "fast"])
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_random_shapes_in_several_blocks_stay_within_limits(monkeypatch, operator, path):
-    monkeypatch.setattr(kernel, "_REFERENCE_BLOCK", 200)
-    monkeypatch.setattr(kernel, "_FAST_BLOCK", 200)
+    monkeypatch.setattr(reference_path, "_BLOCK", 200)
+    monkeypatch.setattr(base, "IN_CACHE", Blocking(8, 200))
     random = np.random.RandomState(0)
     for seed in range(6):
         shape = problems.KernelShape(
@@ -85,6 +87,29 @@ def test_fast_path_never_holds_all_four_axes(operator):
     with Census(z.device) as taken:
         module(z.requires_grad_(), path="fast").sum().backward()
     assert max(math.prod(shape) for event in taken.events for shape in event.shapes) == 11 * 7 * 5
+
+
+@pytest.mark.parametrize("operator", ["gaussian", "gabor"])
+def test_fast_path_has_second_derivatives(operator):
+    module, z = GreenKernel(3, n_anchors=5, operator=operator), torch.rand(7, 3).requires_grad_()
+
+    def curvature(path):
+        [slope] = torch.autograd.grad(module(z, path=path).square().sum(), z, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [z, module.log_sigma])
+
+    torch.testing.assert_close(curvature("fast"), curvature("reference"), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("operator", ["gaussian", "laplacian"])
+def test_the_paths_agree_below_the_floor(operator):
+    module, z = GreenKernel(2, n_anchors=3, operator=operator), torch.zeros(4, 2)
+    module.log_sigma.data[0], module.anchors.data = -25, module.anchors.data * 1e-8
+    fast, reference = (
+        torch.autograd.grad(module(z, path=path).sum(), [module.log_sigma, module.anchors])
+        for path in ("fast", "reference")
+    )
+    assert not fast[0][0].any()
+    torch.testing.assert_close(fast, reference, rtol=1e-4, atol=1e-12)
 
 
 def test_initial_parameters():

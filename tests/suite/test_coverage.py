@@ -54,7 +54,8 @@ import greenfit
 
 target = open_target(Settings(sys.argv[1]))
 target.can.as_dict()
-greenfit.kernel._REFERENCE_BLOCK = greenfit.kernel._FAST_BLOCK = 2000  # several blocks
+greenfit.reference_path._BLOCK = 2000  # several blocks
+greenfit.backends.base.IN_CACHE = greenfit.blocks.Blocking(100, 2000)
 branches = [Branch(tf32=True), Branch("mps"), Branch("generic", solver="hybrid")]
 branches += [Branch(mixed=mode) for mode in ("float16", "bfloat16", "float8")]
 for number, operator in enumerate(GREENS):

@@ -3,7 +3,7 @@
 import torch
 
 from greenfit import arguments
-from greenfit.backends.base import Backend, BaseBackend, Choices
+from greenfit.backends.base import Backend, BaseBackend, Choices, blocking_for
 from greenfit.backends.cpu import CpuBackend
 from greenfit.backends.cuda import CudaBackend
 from greenfit.backends.device import DeviceBackend
@@ -19,6 +19,7 @@ __all__ = [
     "CudaBackend",
     "DeviceBackend",
     "MpsBackend",
+    "blocking_for",
     "select_backend",
 ]
 

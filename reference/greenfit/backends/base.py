@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from greenfit import arguments, mixed
+from greenfit.blocks import FEW_LAUNCHES, IN_CACHE, Blocking
 from greenfit.devices import capabilities, vendor_of
 from greenfit.errors import ArgumentError
 from greenfit.precision import matmul_precision
@@ -24,9 +25,15 @@ class Choices:
     final_solver: str
     fused_optimizer: bool
     accumulator: torch.dtype
+    blocking: Blocking = FEW_LAUNCHES
 
     def as_dict(self) -> dict[str, object]:
         return asdict(self) | {"accumulator": str(self.accumulator).removeprefix("torch.")}
+
+
+def blocking_for(device: torch.device) -> Blocking:
+    """Blocks that suit a CPU's cache would only add launches anywhere else."""
+    return IN_CACHE if device.type == "cpu" else FEW_LAUNCHES
 
 
 @runtime_checkable

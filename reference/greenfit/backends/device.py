@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from greenfit.backends.base import BaseBackend, Choices
+from greenfit.backends.base import BaseBackend, Choices, blocking_for
 from greenfit.devices import capabilities
 
 
@@ -24,4 +24,5 @@ class DeviceBackend(BaseBackend):
             final_solver="device" if on_device else "hybrid",
             fused_optimizer=can.fused_adamw,
             accumulator=torch.float64 if can.float64 == "real" else torch.float32,
+            blocking=blocking_for(device),
         )

@@ -20,8 +20,8 @@ from greenproof.errors import CommandError
 from greenproof.primitives import reproducer, shadow
 from greenproof.results import Check, Status
 from greenproof.settings import Settings
-from greenproof.specification import REQUIREMENTS
-from greenproof.subjects import Subject
+from greenproof.specification import REFERENCE_ONLY, REQUIREMENTS
+from greenproof.subjects import NotOffered, Subject
 from greenproof.target import Target, load_subject, open_target
 from greenproof.text import anonymous, printable
 
@@ -34,6 +34,11 @@ settings = cache(Settings.from_environment)
 
 def _is_check(item: pytest.Item) -> bool:
     return item.path.parent == Path(__file__).parent
+
+
+def _is_ours_alone(item: pytest.Item) -> bool:
+    foreign = settings().subject != results.REFERENCE_SUBJECT
+    return foreign and requirement_of(item) in REFERENCE_ONLY
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -62,7 +67,8 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     """Start the digest processes now: they spend their time importing, beside the other checks."""
     pool = ThreadPoolExecutor(max_workers=1)
     for item in session.items:
-        if (marker := item.get_closest_marker("child")) and not session.config.option.collectonly:
+        marker = item.get_closest_marker("child")
+        if marker and not session.config.option.collectonly and not _is_ours_alone(item):
             start = partial(digests.in_fresh_process, settings().subject, **marker.kwargs)
             item.stash[_CHILD] = pool.submit(start)
     pool.shutdown(wait=False)
@@ -86,8 +92,21 @@ def device(target: Target) -> torch.device:
 
 
 @pytest.fixture
-def subject() -> Subject:
-    return load_subject(settings().subject)
+def subject(request: pytest.FixtureRequest, device: torch.device) -> Subject:
+    """Only a check that takes this fixture can be left out for a subject's sake."""
+    loaded, item = load_subject(settings().subject), request.node
+    if _is_ours_alone(item):
+        raise NotOffered("only greenfit is held to greenfit's bits")
+    if (declines := getattr(loaded, "declines", None)) and (
+        why := declines(check_id(item), device)
+    ):
+        raise NotOffered(why)
+    return loaded
+
+
+@pytest.fixture
+def is_reference() -> bool:
+    return settings().subject == results.REFERENCE_SUBJECT
 
 
 @pytest.fixture
@@ -147,6 +166,8 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
     error = call.excinfo.value
     if isinstance(error, pytest.skip.Exception):
         return "unsupported", error.msg
+    if isinstance(error, NotOffered):
+        return "unsupported", f"{settings().subject} does not offer this: {error}"
     if isinstance(error, Miss):
         level = REQUIREMENTS[requirement_of(item)].level
         return "warn" if level.is_advisory(open_target(settings()).backend) else "fail", str(error)
@@ -174,6 +195,8 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         finite = math.isfinite(closest.measured)
         check.measured = float(closest.measured) if finite else results.UNBOUNDED
         check.limit = closest.limit
+    if call.excinfo and call.excinfo.errisinstance(NotOffered):
+        check.not_offered = True
     if detail:
         check.detail = printable(anonymous(detail))[:_LONGEST_DETAIL]
     if status in ("fail", "warn", "error"):
@@ -191,6 +214,8 @@ def pytest_runtest_makereport(
         check = item.stash[RESULT] = _result(item, call)
         if check.status == "warn":
             report.outcome, report.wasxfail = "skipped", f"advisory: {check.detail}"
+        elif check.not_offered:
+            report.outcome, report.longrepr = "skipped", (str(item.path), 0, check.detail)
     if EXPECT in item.stash:
         item.stash[EXPECT].evidence = None  # it may hold large tensors
     return report

@@ -47,7 +47,7 @@ def test_fresh_process(expect: Expect, subject: Subject, fresh: digests.Entry) -
 
 @requirement("5.3")
 @child()
-def test_committed_digests(expect: Expect, fresh: digests.Entry) -> None:
+def test_committed_digests(expect: Expect, subject: Subject, fresh: digests.Entry) -> None:
     stored = digests.committed(fresh.key)
     if stored is None:
         pytest.skip(f"no digests are committed for {digests.describe_key(fresh.key)}")

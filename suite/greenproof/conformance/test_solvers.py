@@ -65,10 +65,16 @@ def solve(subject: Subject, target: Target, case: SolveCase, method: str) -> tup
     ],
 )
 def test_accuracy(
-    expect: Expect, subject: Subject, target: Target, seed: int, method: str, shape: SolveShape
+    expect: Expect,
+    subject: Subject,
+    is_reference: bool,
+    target: Target,
+    seed: int,
+    method: str,
+    shape: SolveShape,
 ) -> None:
     case = problems.solve_case(shape, seed)
-    expected = oracle.solve(*case)
+    expected = oracle.solve(*case, refined=is_reference)
     weights, ok = solve(subject, target, case, method)
     may_refuse = limits.gram_perturbation(shape.rows, shape.anchors, expected.condition) >= 1
     expect.that(ok or may_refuse, f"a problem of condition {expected.condition:.1e} was refused")

@@ -25,7 +25,7 @@ class Readout:
         return squares.sqrt()
 
 
-def solve(phi: Tensor, y: Tensor, l2: float) -> Readout:
+def solve(phi: Tensor, y: Tensor, l2: float, *, refined: bool = True) -> Readout:
     phi, y = on_host(phi), on_host(y)
     rows, anchors = phi.shape
     ridge = l2 * max(float(phi.norm(dim=0).mean()), 1e-6) ** 2
@@ -40,5 +40,6 @@ def solve(phi: Tensor, y: Tensor, l2: float) -> Readout:
         fit=phi.norm() * weights.norm(dim=0) + y.norm(dim=0),
         residual=(y - phi @ weights).norm(dim=0),
         penalty=math.sqrt(ridge) * weights.norm(dim=0),
+        refined=refined,
     )
     return Readout(phi, ridge, condition, weights, allowed)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-MATRIX_PRODUCTS = frozenset({"mm", "addmm", "linear", "linear_backward"})
+MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "linear", "linear_backward"})
 
 
 def tensors_in(value: object) -> list[Tensor]:

@@ -60,6 +60,16 @@ def factors(d: Draw) -> tuple[Any, ...]:
     return d.values(*d.shape[:2]), d.values(*d.shape[1:])
 
 
+def stacked_factors(d: Draw) -> tuple[Any, ...]:
+    return d.values(2, *d.shape[:2]), d.values(2, *d.shape[1:])
+
+
+def many_factors(d: Draw) -> tuple[Any, ...]:
+    """The inner size is the number of products: launch grids run out at 65,535."""
+    rows, count, columns = d.shape
+    return d.values(count, min(rows, 2), 3), d.values(count, 3, min(columns, 2))
+
+
 def linear(d: Draw) -> tuple[Any, ...]:
     rows, inputs, outputs = d.shape
     return d.values(rows, inputs), d.values(outputs, inputs), d.values(outputs)

@@ -240,6 +240,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "rsub": _add,
     "mul": _mul,
     **dict.fromkeys(("div", "reciprocal", "sqrt", "exp", "log", "log1p"), _elementary),
+    "exp2": lambda y, x: (ELEMENTARY + 2 * x.abs()) * y,  # admits exp(x · ln 2)
     "cos": _periodic,
     "sin": _periodic,
     "sigmoid": lambda y, x: SIGMOID * y,
@@ -256,7 +257,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "prod": _prod,
     "norm": _norm,
     "linalg_vector_norm": _norm,
-    "mm": lambda y, a, b: _addmm(y, None, a, b),
+    **dict.fromkeys(("mm", "bmm"), lambda y, a, b: _addmm(y, None, a, b)),
     "addmm": _addmm,
     "linear": lambda y, x, weight, bias=None: _addmm(y, bias, x, weight.T),
     "linear_backward": _linear_backward,

@@ -171,8 +171,8 @@ ELEMENTWISE = (
         lambda d: (d.values(), d.number()),
     ),
     row(aten.reciprocal.default, "out", lambda d: (d.nonzero(),)),
-    row(aten.neg.default, "out carries-nan", of.one),
-    row(aten.abs.default, "out carries-nan", of.one),
+    row(aten.neg.default, "inplace out carries-nan", of.one),
+    row(aten.abs.default, "inplace out carries-nan", of.one),
     row(aten.sgn.default, "out", of.one),
     row(
         aten.clamp.default,
@@ -185,11 +185,14 @@ ELEMENTWISE = (
     row(
         aten.ne.Scalar, "carries-nan", lambda d: (d.values(), torch.inf), lambda d: (d.values(), 1)
     ),
-    row(aten.lt.Scalar, "", lambda d: (d.values(), 0)),
+    row(
+        aten.lt.Scalar, "carries-nan", lambda d: (d.values(), 0), lambda d: (d.values(), torch.inf)
+    ),
     row(aten.ge.Scalar, "", lambda d: (d.values(), _FLOOR)),
     row(aten.bitwise_and.Tensor, "", lambda d: (d.flags(), d.flags())),
     row(aten.sqrt.default, "inplace out", of.positive),
     row(aten.exp.default, _ARITHMETIC, lambda d: (d.any_float().clamp(max=88),)),
+    row(aten.exp2.default, _ARITHMETIC, lambda d: (d.any_float().clamp(max=127),)),
     row(aten.log.default, "inplace out", of.positive, lambda d: (1 + d.values().abs(),)),
     row(aten.log1p.default, "inplace out", of.positive),
     row(aten.cos.default, "inplace out", of.angle),
@@ -209,6 +212,7 @@ ELEMENTWISE = (
         "inplace out",
         lambda d: (d.values(), *of.square(d), {"value": 1e-3}),
         lambda d: (0 * d.plain(), *of.two(d), {"value": d.number()}),
+        lambda d: (d.values(), d.scalar(0.3), d.values(), {"value": 1e-3}),
     ),
     row(
         aten.addcdiv.default,
@@ -283,6 +287,13 @@ LINEAR_ALGEBRA = (
         aten.addmm.default,
         "out sums carries-nan half racy",
         lambda d: (d.values(d.columns), *of.factors(d)),
+        family=sizes.PRODUCTS,
+    ),
+    row(
+        aten.bmm.default,
+        "sums carries-nan",
+        of.stacked_factors,
+        of.many_factors,
         family=sizes.PRODUCTS,
     ),
     row(aten.linear.default, "whole-linear sums half", of.linear, family=sizes.PRODUCTS),

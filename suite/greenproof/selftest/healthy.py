@@ -17,21 +17,22 @@ def _running_product(a: Tensor, b: Tensor) -> Tensor:
         if len(left) * right.shape[1] <= 256:
             terms = left[:, None, :] * right.T[None]
             return torch.from_numpy(np.add.accumulate(terms, axis=-1)[..., -1])
-    total = torch.zeros(len(a), b.shape[1])
-    for column, row in zip(a.T.contiguous()[:, :, None], b.contiguous(), strict=True):
+    total = torch.zeros(*a.shape[:-1], b.shape[-1])
+    columns, rows = a.movedim(-1, 0).unsqueeze(-1), b.movedim(-2, 0).unsqueeze(-2)
+    for column, row in zip(columns.contiguous(), rows.contiguous(), strict=True):
         total.addcmul_(column, row)
     return total
 
 
 def _tiled_product(a: Tensor, b: Tensor) -> Tensor:
     """Split in four along the inner axis, each part summed backwards."""
-    parts = zip(a.flip(1).chunk(4, 1), b.flip(0).chunk(4, 0), strict=True)
+    parts = zip(a.flip(-1).chunk(4, -1), b.flip(-2).chunk(4, -2), strict=True)
     return torch.stack([left @ right for left, right in parts]).sum(0)
 
 
 def _products(multiply: Callable[[Tensor, Tensor], Tensor]) -> dict[str, Interceptor]:
     return {
-        "mm": on_result(lambda y, a, b: multiply(a, b)),
+        **dict.fromkeys(("mm", "bmm"), on_result(lambda y, a, b: multiply(a, b))),
         "addmm": on_result(lambda y, c, a, b: multiply(a, b) + c),
     }
 
@@ -69,5 +70,5 @@ def elementary_functions_off() -> dict[str, Interceptor]:
         )
         return torch.where((y.abs() > 1e-37) & (y.abs() < 1e38), moved, y)
 
-    names = ("exp", "log", "log1p", "cos", "sin", "sigmoid", "silu", "sqrt", "reciprocal")
+    names = ("exp", "exp2", "log", "log1p", "cos", "sin", "sigmoid", "silu", "sqrt", "reciprocal")
     return dict.fromkeys(names, on_result(off))

@@ -7,11 +7,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 
 import greenfit
 from greenfit import precision, solvers, training
 from greenfit.backends import BaseBackend, cuda
+from greenfit.fast_path import FastPath
 from greenfit.trainer import Trainer
 from greenproof import tf32
 
@@ -63,11 +63,11 @@ def tf32_in_the_gram() -> None:
 
 
 def tf32_in_the_backward_pass() -> None:
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        left, right = ctx.saved_tensors
-        return gradient @ right.T, left.T @ gradient
+    def gradients(original: Any, *args: Any) -> Any:
+        with precision.matmul_precision(tf32=True):
+            return original(*args)
 
-    _replace(precision._ExactMatmul, "backward", staticmethod(backward))
+    _wrap(FastPath, "gradients", gradients)
 
 
 def no_refinement() -> None:
@@ -126,12 +126,12 @@ def failed_solve_reported_as_good() -> None:
 
 
 def final_solve_misses_rows() -> None:
-    def solve(original: Any, self: Trainer, rows: Any, mask: Any, *, final: bool = False) -> Any:
-        if final and not self.data.x.is_cpu:
-            rows = torch.arange(len(self.data) - 8).to(self.model.device)
-        return original(self, rows, mask, final=final)
+    def solve(original: Any, self: Trainer) -> Any:
+        if not self.data.x.is_cpu:
+            self.data = self.data.take(torch.arange(len(self.data) - 8).to(self.model.device))
+        return original(self)
 
-    _wrap(Trainer, "solve", solve)
+    _wrap(Trainer, "final_solve", solve)
 
 
 def one_ulp_on_the_cpu() -> None:

@@ -13,6 +13,10 @@ from greenproof.problems import Problem
 Tensors = dict[str, Tensor]
 
 
+class NotOffered(Exception):
+    """Raised by a subject for what it does not do. The check is `unsupported`, with the message."""
+
+
 @dataclass(frozen=True)
 class Branch:
     """Which execution branch a check asks for."""
@@ -49,6 +53,8 @@ class Learner(Protocol):
 
 @runtime_checkable
 class Subject(Protocol):
+    """It may also have `declines(check_id, device)`, which gives a reason to leave a check out."""
+
     name: str
 
     def kernel(self, operator: str, inputs: Tensors, mask: Tensor, path: str) -> Tensor:
