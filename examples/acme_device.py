@@ -3,15 +3,29 @@
     greenproof run --import acme_device --device acme
 
 A real plug-in registers its own kernels. This one borrows the emulator's, so that it runs anywhere,
-and says so in its description. ACME_FLOAT64=0 takes float64 and Cholesky away.
+and says so in its description. ACME_FLOAT64=0 takes float64 and Cholesky away, and
+ACME_DRIVER=1.0 selects an older "driver", whose cosine is wrong for large arguments.
 """
 
+import math
 import os
+from typing import Any
 
 import torch
 
 from greenfit import devices
-from greenproof.emulator import Emulator, Personality, registration
+from greenproof.emulator import Emulator, Personality, interceptors, registration
+
+DRIVER = os.environ.get("ACME_DRIVER", "1.1")
+
+
+def careless_cosine(cos: Any, x: torch.Tensor) -> Any:
+    """Reduces its argument by a rounded 2π, so the error grows with the number of turns."""
+    return cos(torch.where(x.abs() > 1000, x % math.tau, x))
+
+
+if DRIVER == "1.0":
+    interceptors["cos"] = careless_cosine
 
 if os.environ.get("ACME_FLOAT64") == "0":
     _missing = frozenset({"linalg_cholesky_ex", "linalg_lstsq", "_fused_adamw_"})
@@ -28,7 +42,7 @@ class Acme(devices.Vendor):
     emulated = True
 
     def facts(self, device: torch.device) -> dict[str, object]:
-        return {"driver": "example"}
+        return {"driver": DRIVER}
 
 
 devices.register(Acme())

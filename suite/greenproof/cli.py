@@ -2,16 +2,24 @@
 
 import argparse
 import io
+import re
 import sys
 from collections.abc import Callable, Sequence
 
 import greenproof
-from greenproof.commands import judging, timing
+from greenproof import files
+from greenproof.commands import judging, submitting, timing
 from greenproof.commands.options import Arguments
 from greenproof.errors import CommandError, Exit
-from greenproof.text import printable
+from greenproof.text import printable, say
 
-_EXIT_CODES = """exit codes:
+_EPILOG = """examples:
+  greenproof doctor
+  greenproof run --device cuda --profile full
+  greenproof pack greenproof-run --out submission.zip
+  greenproof run --help
+
+exit codes:
   0 conformant   1 not conformant   2 bad usage or input   3 device unavailable   4 incomplete"""
 
 
@@ -20,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "greenproof",
         description="Conformance and benchmark suite for PyTorch accelerators.",
-        epilog=_EXIT_CODES,
+        epilog=_EPILOG,
         **style,  # type: ignore[arg-type]
     )
     parser.add_argument(
@@ -33,24 +41,42 @@ def _parser() -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         epilog = "\n  ".join(["examples:", *(f"greenproof {name} {e}".strip() for e in examples)])
         added = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog, **style)  # type: ignore[arg-type]
-        added.set_defaults(handler=handler)
+        added.set_defaults(handler=handler, parser=added)
         return added
 
-    for group in (judging, timing):
+    for group in (judging, timing, submitting):
         group.register(command)
     return parser
+
+
+def _parse(words: Sequence[str]) -> Arguments:
+    parser = _parser()
+    # From Python 3.12, argparse reads -hybrid as -h, and so exits with 0.
+    if mistyped := [word for word in words if re.match("-h.", word)]:
+        parser.error(f"unrecognized arguments: {printable(mistyped[0])}. Did you mean --help?")
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        options = re.findall(r"--[\w-]+", arguments.parser.format_usage())
+        meant = files.nearest(unknown[0].partition("=")[0], options)
+        hint = f". Did you mean {meant}?" if meant else ""
+        arguments.parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
+    return arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not cost the verdict
             stream.reconfigure(errors="backslashreplace")
-    arguments = _parser().parse_args(argv)
+    arguments = _parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(arguments.handler(arguments))
     except CommandError as error:
-        print(f"greenproof: {printable(error)}", file=sys.stderr)
+        say(f"greenproof: {printable(error)}", sys.stderr)
         return int(error.code)
     except KeyboardInterrupt:
-        print("greenproof: interrupted.", file=sys.stderr)
+        say("greenproof: interrupted.", sys.stderr)
+        return Exit.INCOMPLETE
+    except BrokenPipeError:
+        say("")  # retires the stream, or Python would complain again as it exits
+        say("greenproof: the output was closed before the command had finished.", sys.stderr)
         return Exit.INCOMPLETE

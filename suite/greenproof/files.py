@@ -11,9 +11,10 @@ import sys
 import types
 import typing
 import uuid
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, ValuesView
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,8 +23,14 @@ from greenproof.errors import CommandError
 T = TypeVar("T")
 
 LARGEST_FILE = 32 * 2**20
+DEEPEST_JSON = 32
 LARGEST_TOML = 256 * 2**10
 LONGEST_TOML_LINE = 2000  # the parser is quadratic in the length of a dotted key
+
+
+def encoded(content: str | bytes) -> bytes:
+    """A lone surrogate, which JSON can carry and UTF-8 cannot, keeps its JSON spelling."""
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -31,7 +38,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with staged.open("xb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(encoded(content))
             file.flush()
             os.fsync(file.fileno())
         staged.replace(path)
@@ -51,13 +58,14 @@ def cannot_write(path: Path, error: OSError) -> CommandError:
 def to_json(record: Any) -> str:
     """Strict JSON. Each item of a long list takes one line, which keeps diffs readable."""
 
-    def compact(value: object) -> str:
-        return json.dumps(value, allow_nan=False, ensure_ascii=False)
+    compact = partial(
+        json.dumps, allow_nan=False, ensure_ascii=False, default=datetime.date.isoformat
+    )
 
     def field(value: object) -> str:
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             return "[\n" + ",\n".join(f"  {compact(item)}" for item in value) + "\n ]"
-        return json.dumps(value, allow_nan=False, ensure_ascii=False, indent=1).replace("\n", "\n ")
+        return compact(value, indent=1).replace("\n", "\n ")
 
     fields = (f" {compact(name)}: {field(value)}" for name, value in plain(record).items())
     return "{\n" + ",\n".join(fields) + "\n}\n"
@@ -185,15 +193,41 @@ def _finite(text: str) -> float:
     return number
 
 
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers disagree on which of two equal keys counts."""
+    if len(table := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r:.60} is given twice")
+    return table
+
+
+def _refuse_deep(data: object) -> None:
+    level = [data]
+    for _ in range(DEEPEST_JSON):
+        lists = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for each in lists if isinstance(each, list | ValuesView) for item in each]
+    if level:
+        raise ValueError(f"it is nested more than {DEEPEST_JSON} deep")
+
+
 def read_record(kind: type[T], path: Path, schema: int) -> T:
     """A versioned JSON file, in any Unicode encoding and with any line endings."""
-    content = read_bytes(path)
+    return parse_record(kind, read_bytes(path), str(path), schema)
+
+
+def parse_record(kind: type[T], content: bytes, name: str, schema: int) -> T:
     try:
-        data = json.loads(_decode(content), parse_constant=_finite, parse_float=_finite)
-        _refuse_newer(data, path, schema)
+        data = json.loads(
+            _decode(content),
+            parse_constant=_finite,
+            parse_float=_finite,
+            object_pairs_hook=_unambiguous,
+        )
+        _refuse_newer(data, name, schema)
+        _refuse_deep(data)
         record: T = convert(kind, data)
     except (ValueError, RecursionError) as error:
-        raise CommandError(f"{path} is damaged: {error}. Restore it or produce it again.") from None
+        raise CommandError(f"{name} is damaged: {error}. Restore it or produce it again.") from None
     return record
 
 

@@ -6,7 +6,7 @@ from greenproof import results
 from greenproof.results import Run
 from greenproof.text import printable
 
-_TAGS = {"fail": "failure", "error": "error", "unsupported": "skipped"}
+_TAGS = {"fail": "failure", "error": "error", "unsupported": "skipped", "waived": "skipped"}
 
 
 def render(run: Run) -> bytes:
@@ -18,6 +18,7 @@ def render(run: Run) -> bytes:
         ElementTree.SubElement(properties, "property", name=key, value=value)
 
     def add(check_id: str, tag: str | None, message: str, seconds: float = 0) -> None:
+        check_id = printable(check_id)
         layer = check_id.partition(".")[0]
         case = ElementTree.SubElement(
             suite, "testcase", classname=layer, name=check_id, time=str(seconds)
@@ -27,8 +28,11 @@ def render(run: Run) -> bytes:
         else:
             ElementTree.SubElement(case, "system-out").text = printable(message)
 
+    waivers = {check_id: use.waiver for use in run.waivers for check_id in use.waived}
     for check in run.checks:
         message = f"{check.status}: requirement {check.requirement}. {check.detail or ''}"
+        if waiver := waivers.get(check.id):
+            message += f" Waived until {waiver.expires}: {waiver.reason} ({waiver.link})"
         add(check.id, _TAGS.get(check.status), message, check.seconds or 0)
     for check_id in run.not_run:
         add(check_id, "skipped", "not run")

@@ -12,7 +12,7 @@ from greenproof import files, junit
 from greenproof.results import Run
 
 REPRODUCERS = "reproducers"
-_OUR_REPRODUCER = re.compile(r"\w+-[0-9a-f]{8}\.(py|npz)")
+OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def publish(run: Run, staging: Path, out: Path) -> None:
             for name in (*(f"{REPRODUCERS}/{each}" for each in fresh), "junit.xml", "run.json"):
                 (staging / name).replace(out / name)
             for path in out.glob(f"{REPRODUCERS}/*"):
-                if path.name not in fresh and _OUR_REPRODUCER.fullmatch(path.name):
+                if path.name not in fresh and OUR_REPRODUCER.fullmatch(path.name):
                     path.unlink()
     except OSError as error:
         raise files.cannot_write(out, error) from None

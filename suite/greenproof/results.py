@@ -1,7 +1,9 @@
 """A run's record, as `run.json` holds it, and the verdict that follows from it."""
 
+import datetime
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -17,6 +19,10 @@ UNBOUNDED = sys.float_info.max
 
 Status = Literal["pass", "fail", "error", "warn", "unsupported", "waived"]
 Verdict = Literal["conformant", "conformant-with-waivers", "not-conformant", "incomplete"]
+WaiverState = Literal["used", "unneeded", "expired", "unmatched", "out-of-scope", "idle"]
+
+LEVELS = {number: requirement.level for number, requirement in REQUIREMENTS.items()}
+_DEVICE_ALONE = {f"1.{number}" for number in range(1, 10)}  # these never call the subject
 
 EXIT_CODES = {
     "conformant": Exit.CONFORMANT,
@@ -45,6 +51,14 @@ class Check:
         return self.status in ("fail", "error")
 
     @property
+    def exceeds(self) -> bool:
+        return self.measured is not None and self.limit is not None and self.measured > self.limit
+
+    @property
+    def waivable(self) -> bool:
+        return self.status in ("fail", "waived") and not is_bit_identity(self.requirement)
+
+    @property
     def share(self) -> float | None:
         """How much of its limit a numeric check used."""
         if self.measured is None or self.limit is None:
@@ -69,6 +83,28 @@ class Suite:
     version: str
     commit: str | None = None
     modified: bool | None = None
+    code: str | None = None  # digests of the source that ran, and of its limit formulas
+    limits: str | None = None
+
+
+@dataclass(kw_only=True)
+class Waiver:
+    check: str
+    device: str
+    torch_version: str | None = None
+    driver_version: str | None = None
+    reason: str
+    link: str
+    expires: datetime.date
+
+
+@dataclass
+class WaiverUse:
+    """What became of a waiver in one run."""
+
+    waiver: Waiver
+    state: WaiverState
+    waived: list[str] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -91,27 +127,34 @@ class Run:
     environment: dict[str, Any]
     observed: dict[str, Any] = field(default_factory=dict)
     not_run: list[str] = field(default_factory=list)
+    waivers: list[WaiverUse] = field(default_factory=list)
     checks: list[Check]
 
 
-def unmet(run: Run) -> list[Check]:
+def is_bit_identity(requirement: str) -> bool:
+    return requirement.startswith("5.")
+
+
+def may_leave_out(subject: str, requirement: str) -> bool:
+    """Whether `not_offered` can excuse a check."""
+    return subject != REFERENCE_SUBJECT and requirement not in _DEVICE_ALONE
+
+
+def unmet(run: Run, levels: Mapping[str, Level] = LEVELS) -> list[Check]:
     """Checks that came out `unsupported` although this run needed them."""
-
-    def needed(requirement: str) -> bool:
-        if requirement == specification.DIGESTS:
-            return run.require_digests
-        return requirement in REQUIREMENTS and REQUIREMENTS[requirement].level is Level.REQUIRED
-
     # Another implementation is judged on what it offers, provided that it offers something.
-    judged = any(c.status != "unsupported" and c.requirement[:1] in "24" for c in run.checks)
-    excused = run.subject != REFERENCE_SUBJECT and judged
-    return [
-        check
-        for check in run.checks
-        if check.status == "unsupported"
-        and needed(check.requirement)
-        and not (excused and check.not_offered)
-    ]
+    judged = any(
+        c.status != "unsupported" and c.requirement[:2] in ("2.", "4.") for c in run.checks
+    )
+
+    def needed(check: Check) -> bool:
+        if check.not_offered:
+            return not (judged and may_leave_out(run.subject, check.requirement))
+        if check.requirement == specification.DIGESTS:
+            return run.require_digests
+        return levels.get(check.requirement) is Level.REQUIRED
+
+    return [check for check in run.checks if check.status == "unsupported" and needed(check)]
 
 
 def coverage(run: Run) -> str | None:
@@ -126,10 +169,17 @@ def coverage(run: Run) -> str | None:
     return f"The verdict covers what {run.subject} offers, and leaves out {', '.join(gaps)}."
 
 
-def verdict(run: Run) -> Verdict:
-    if any(check.failed for check in run.checks):
+def verdict(run: Run, levels: Mapping[str, Level] = LEVELS) -> Verdict:
+    covered = {check_id for use in run.waivers for check_id in use.waived}
+
+    def counts_against(check: Check) -> bool:
+        if check.status == "waived":
+            return not (check.waivable and check.id in covered)
+        return check.failed or (check.status == "pass" and check.exceeds)
+
+    if any(map(counts_against, run.checks)):
         return "not-conformant"
-    if run.not_run or run.stopped or not run.checks or unmet(run):
+    if run.not_run or run.stopped or not run.checks or unmet(run, levels):
         return "incomplete"
     waived = any(check.status == "waived" for check in run.checks)
     return "conformant-with-waivers" if waived else "conformant"
@@ -137,9 +187,12 @@ def verdict(run: Run) -> Verdict:
 
 def read_run(path: Path) -> Run:
     run = files.read_record(Run, path, SCHEMA)
-    if run.specification == specification.VERSION and run.verdict != verdict(run):
+    # Another specification has other levels, but no level turns a failure into a pass.
+    current = run.specification == specification.VERSION
+    found = verdict(run, LEVELS if current else {})
+    if run.verdict != found and (current or run.verdict != "incomplete"):
         raise CommandError(
-            f"{path} is damaged: it says {run.verdict}, and its checks say {verdict(run)}. "
+            f"{path} is damaged: it says {run.verdict}, and its checks say {found}. "
             "Restore it or produce it again."
         )
     return run

@@ -4,18 +4,18 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from greenproof import output, provenance, results, specification, summary
+from greenproof import output, provenance, results, specification, summary, text, waivers
 from greenproof.errors import CommandError, Exit
-from greenproof.results import Run
+from greenproof.results import Run, Suite, Waiver
 from greenproof.settings import Settings
+from greenproof.submission import fingerprints
 from greenproof.supervisor import Supervisor
-from greenproof.text import printable
 
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 
@@ -28,6 +28,7 @@ class Options:
     require_digests: bool = False
     soak: float = 0
     fail_fast: bool = False
+    waivers: tuple[Waiver, ...] = ()
 
 
 class Progress:
@@ -45,7 +46,7 @@ class Progress:
         if not checks:
             return
         line = f"[{len(checks)}/{len(planned)}] {sum(c.failed for c in checks)} failed"
-        if sys.stderr.isatty():
+        if text.is_terminal(sys.stderr):
             ending = "" if len(checks) == len(planned) else f"{line}  {checks[-1].id}"[:78]
             print(f"\r{'':78}\r{ending}", end="", file=sys.stderr, flush=True)
         elif time.monotonic() - self.last_shown > 5:
@@ -54,8 +55,7 @@ class Progress:
 
     @staticmethod
     def say(line: str) -> None:
-        with suppress(OSError):  # a closed pipe must not cost the result
-            print(printable(line), file=sys.stderr, flush=True)
+        text.say(text.printable(line), sys.stderr)
 
 
 @contextmanager
@@ -97,14 +97,14 @@ def _soak(first: Supervisor, seconds: float) -> None:
                     first.checks[check.id] = replace(check, seed=seed)
 
 
-def _record(supervisor: Supervisor, options: Options, seconds: float) -> Run:
+def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: float) -> Run:
     assert supervisor.device
     settings = supervisor.settings
     run = Run(
         specification=specification.VERSION,
         verdict="incomplete",
         device=supervisor.device,
-        suite=provenance.suite(),
+        suite=suite,
         date=provenance.now(),
         seconds=round(seconds, 1),
         subject=settings.subject,
@@ -120,15 +120,26 @@ def _record(supervisor: Supervisor, options: Options, seconds: float) -> Run:
         not_run=[*(supervisor.pending or []), *supervisor.deselected],
         checks=list(supervisor.checks.values()),
     )
+    run = waivers.apply(options.waivers, run)
     return replace(run, verdict=results.verdict(run))
 
 
 def run(settings: Settings, options: Options) -> Run:
-    started = time.monotonic()
+    started, progress = time.monotonic(), Progress()
+    suite = replace(provenance.suite(), code=fingerprints.code(), limits=fingerprints.limits())
+
+    def on_progress(supervisor: Supervisor) -> None:
+        # Waived as they come, so that --fail-fast does not stop at a known fault.
+        latest = next(reversed(supervisor.checks.values()), None)
+        if options.waivers and latest and latest.status == "fail":
+            so_far = _record(supervisor, options, suite, 0)
+            supervisor.checks |= {check.id: check for check in so_far.checks}
+        progress(supervisor)
+
     with _on_stop_signals(signal.default_int_handler), output.staging_area(options.out) as staging:
         settings = replace(settings, reproducers=str(staging.resolve() / output.REPRODUCERS))
         supervisor = Supervisor(
-            settings, options.timeout, Progress(), options.selection, fail_fast=options.fail_fast
+            settings, options.timeout, on_progress, options.selection, fail_fast=options.fail_fast
         )
         try:
             supervisor.run()
@@ -143,6 +154,6 @@ def run(settings: Settings, options: Options) -> Run:
                     f"-k {options.selection!r} selects no check of the {settings.profile} profile. "
                     "Try a part of an id, such as kernel, solvers or ops.accuracy[mm-sizes]."
                 )
-            record = _record(supervisor, options, time.monotonic() - started)
+            record = _record(supervisor, options, suite, time.monotonic() - started)
             output.publish(record, staging, options.out)
     return record

@@ -1,14 +1,14 @@
 """What `greenproof run` prints at the end."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from greenproof import findings, results, specification
+from greenproof import findings, results, specification, waivers
 from greenproof.results import Check, Device, Run
 from greenproof.settings import Settings
-from greenproof.text import printable
+from greenproof.text import counted, highlighted, printable
 
 _FINDINGS_SHOWN = 12
 _MARGINS_SHOWN = 3
@@ -17,6 +17,19 @@ _MARGINS_SHOWN = 3
 def describe_device(device: Device) -> str:
     kind = ", EMULATED" if device.emulated else ", on the host" if device.on_host else ""
     return f"{device.name} [{device.target}{kind}]"
+
+
+def measurement(check: Check) -> str:
+    """A numeric check's result in words, and nothing for any other."""
+    if check.measured is None or check.limit is None:
+        return ""
+    measured = "unbounded" if check.measured == results.UNBOUNDED else f"{check.measured:.4g}"
+    return f"measured {measured}, limit {check.limit:g}"
+
+
+def tally(run: Run) -> str:
+    counts = Counter(check.status for check in run.checks)
+    return ", ".join(f"{count} {status}" for status, count in counts.most_common()) or "no checks"
 
 
 def thinnest(checks: list[Check]) -> list[Check]:
@@ -35,7 +48,7 @@ def _findings(heading: str, checks: list[Check], settings: Settings, out: Path) 
         seeded = settings if first.seed is None else replace(settings, seed=first.seed)
         yield f"  {number}. {finding.title}"
         yield f"     {first.status}: {first.id}" + (f" and {others} more" if others else "")
-        yield f"     {printable(first.detail or '')}"
+        yield f"     {first.detail or ''}"
         yield f"     rerun: {seeded.rerun_command(first.id)}"
         if reproducer := next((c.reproducer for c in finding.checks if c.reproducer), None):
             yield f"     reproducer: {out / reproducer}"
@@ -43,19 +56,40 @@ def _findings(heading: str, checks: list[Check], settings: Settings, out: Path) 
         yield f"  and {len(grouped) - _FINDINGS_SHOWN} more in run.json"
 
 
+def waiver_lines(run: Run) -> Iterator[str]:
+    """Every waiver with what became of it, and the measurements that it excuses."""
+    by_id = {check.id: check for check in run.checks}
+    if run.waivers:
+        yield ""
+        yield "Waivers"
+    for number, use in enumerate(run.waivers, start=1):
+        yield f"  {number}. {use.waiver.check}: {waivers.outcome(use, run)}"
+        if use.waived:
+            yield f"     {use.waiver.reason} ({use.waiver.link})"
+        for check in filter(None, map(by_id.get, use.waived[:_FINDINGS_SHOWN])):
+            yield f"     waived: {check.id}: {measurement(check) or check.detail}"
+        if len(use.waived) > _FINDINGS_SHOWN:
+            yield f"     and {len(use.waived) - _FINDINGS_SHOWN} more in run.json"
+
+
+def as_lines(lines: Iterable[str]) -> str:
+    """Each line made printable, with its indentation."""
+    return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + printable(line) for line in lines)
+
+
 def _caveats(run: Run) -> Iterator[str]:
     if run.stopped:
         yield f"The run ended early: {run.stopped}."
     if run.not_run:
         narrowed = " (-k narrowed the run)" if run.selection else ""
-        yield f"{len(run.not_run)} checks did not run{narrowed}."
+        yield f"{counted(len(run.not_run), 'check')} did not run{narrowed}."
     unmet = results.unmet(run)
     for check in run.checks:
         is_digest = check.requirement == specification.DIGESTS and check.status == "unsupported"
         if is_digest or check in unmet[:_FINDINGS_SHOWN]:
-            yield printable(f"Not shown: {check.id}: {check.detail}")
+            yield f"Not shown: {check.id}: {check.detail}"
     if coverage := results.coverage(run):
-        yield printable(coverage)
+        yield coverage
     if run.device.emulated:
         yield "The device is emulated: this says nothing about any hardware."
 
@@ -69,12 +103,11 @@ def render(run: Run, out: Path) -> str:
         lines += [f"  {check.share:4.0%}  {check.id}" for check in margins]
     lines += _findings("Advisories", [c for c in run.checks if c.status == "warn"], settings, out)
     lines += _findings("Failures, by cause", [c for c in run.checks if c.failed], settings, out)
-    counts = Counter(check.status for check in run.checks)
-    tally = ", ".join(f"{count} {status}" for status, count in counts.most_common()) or "no checks"
-    lines += [
-        "",
-        printable(f"Verdict: {run.verdict.upper()} on {describe_device(run.device)}"),
-        f"{tally} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); results in {out}",
+    lines += waiver_lines(run)
+    verdict = highlighted(run.verdict.upper(), good=not results.EXIT_CODES[run.verdict])
+    closing = [
+        f"{tally(run)} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); results in {out}",
         *_caveats(run),
     ]
-    return "\n".join(lines)
+    headline = f"Verdict: {verdict} on {printable(describe_device(run.device))}"
+    return f"{as_lines(lines)}\n\n{headline}\n{as_lines(closing)}"

@@ -1,9 +1,13 @@
-"""Keeps text from users and devices harmless and anonymous."""
+"""Keeps text from users and devices harmless and anonymous, and prints it."""
 
 import getpass
+import html
+import os
 import re
 import socket
+import sys
 from contextlib import suppress
+from typing import TextIO
 
 # No space before a separator, so that "a / b" stays; folder names may hold spaces.
 _PATH = re.compile(
@@ -34,6 +38,35 @@ def markdown(text: object) -> str:
     """Inert in a paragraph or a table cell."""
     escaped = re.sub(r"([\\`*\[\]|~$!@#]|(?<!\w)_|_(?![^\W_])|:(?=//))", r"\\\1", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def hypertext(text: object) -> str:
+    """Inert in an HTML element or a quoted attribute."""
+    return html.escape(printable(text))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def highlighted(text: str, good: bool) -> str:
+    """Green or red, if standard output is a terminal and NO_COLOR is not set."""
+    if os.environ.get("NO_COLOR") or not is_terminal(sys.stdout):
+        return text
+    return f"\x1b[1;{32 if good else 31}m{text}\x1b[0m"
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    """Print. A reader that has left, as `head` does, must not change the exit code."""
+    stream = stream or sys.stdout
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def slug(text: object) -> str:

@@ -5,19 +5,21 @@ import json
 import shlex
 from pathlib import Path
 
-from greenproof import digests, doctor, files, output, results, runner, summary
+from greenproof import digests, doctor, files, output, results, runner, summary, waivers
 from greenproof.commands.options import (
     AddCommand,
     Arguments,
     add_device,
     add_imports,
     add_out,
+    path,
     seconds,
     whole_number,
     word,
 )
 from greenproof.errors import Exit, require_torch
 from greenproof.settings import PROFILES, Settings
+from greenproof.text import say
 
 
 def _run(arguments: Arguments) -> int:
@@ -36,6 +38,7 @@ def _run(arguments: Arguments) -> int:
         arguments.require_digests,
         arguments.soak,
         arguments.fail_fast,
+        waivers.read(arguments.waivers) if arguments.waivers else (),
     )
     return _conclude(runner.run(settings, options), options.out)
 
@@ -45,22 +48,22 @@ def _show(arguments: Arguments) -> int:
 
 
 def _conclude(run: results.Run, folder: Path) -> int:
-    print(summary.render(run, folder))
+    say(summary.render(run, folder))
     return results.EXIT_CODES[run.verdict]
 
 
 def _digests(arguments: Arguments) -> int:
     if arguments.record is not None:
-        print(digests.record(arguments.record))
+        say(digests.record(arguments.record))
         return 0
     message, code = digests.verify(arguments.launcher)
-    print(message)
+    say(message)
     return code
 
 
 def _doctor(arguments: Arguments) -> int:
     examination = doctor.examine(arguments.imports)
-    print(json.dumps(examination, indent=1) if arguments.json else doctor.render(examination))
+    say(json.dumps(examination, indent=1) if arguments.json else doctor.render(examination))
     return Exit.UNAVAILABLE if examination["problems"] else 0
 
 
@@ -71,7 +74,7 @@ def _selftest(arguments: Arguments) -> int:
     with output.staging_area(arguments.out):
         outcome = trial.run(arguments.only, arguments.jobs)
         files.write_atomically(arguments.out / "selftest.json", files.to_json(outcome))
-    print(outcome.summary())
+    say(outcome.summary())
     return 0 if all(each.as_expected for each in outcome.trials) else 1
 
 
@@ -81,19 +84,20 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--vendor", metavar="NAME", type=word, help="exit 3 for any other: rocm is not cuda")
     add("--subject", metavar="NAME", type=word, default="greenfit", help="igl, or module:attribute")
     add("--profile", choices=PROFILES, default="quick", help="default: quick")
-    add("--seed", metavar="N", type=whole_number, default=0)
+    add("--seed", metavar="N", type=whole_number, default=0, help="default: 0")
     timeout = runner.Options.timeout
     add("--timeout", metavar="SECONDS", type=seconds, default=timeout, help=f"per check: {timeout}")
     add("--soak", metavar="SECONDS", type=seconds, default=0, help="then repeat, on new seeds")
     add("--fail-fast", action="store_true", help="stop after the first finding")
     add("--require-digests", action="store_true", help="exit 4 if this torch build has none")
+    add("--waivers", metavar="FILE", type=path, help="known failures, in TOML; they still run")
     add_out(parser)
     add("-k", metavar="EXPR", type=word, help="run only matching checks; at best incomplete")
 
 
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
     add_imports(parser)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="the same findings, for a script")
 
 
 def _add_selftest(parser: argparse.ArgumentParser) -> None:
@@ -118,12 +122,12 @@ def register(command: AddCommand) -> None:
             _run,
             "judge a device",
             "--device cuda --profile full",
-            "--import torch_acme --device acme",
+            "--import torch_acme --device acme --waivers waivers.toml",
             "--device sim-mps -k 'solvers and hybrid'",
         )
     )
     show = command("show", _show, "repeat a run's summary and exit code", "greenproof-run")
-    show.add_argument("folder", metavar="DIR", type=Path)
+    show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
     _add_doctor(command("doctor", _doctor, "explain which devices work, and why not", "--json"))
     _add_selftest(
         command("selftest", _selftest, "plant faults and see them caught", "--only always-tf32")

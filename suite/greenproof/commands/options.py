@@ -37,6 +37,12 @@ def word(text: str) -> str:
     return text.strip()
 
 
+def path(text: str) -> Path:
+    """An empty name would mean the current folder."""
+    word(text)
+    return Path(text)
+
+
 def add_imports(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--import",
@@ -63,5 +69,5 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 def add_out(parser: argparse.ArgumentParser) -> None:
     default = Path("greenproof-run")
     parser.add_argument(
-        "--out", metavar="DIR", type=Path, default=default, help=f"default: {default}"
+        "--out", metavar="DIR", type=path, default=default, help=f"default: {default}"
     )

@@ -1,0 +1,152 @@
+"""Holds a run against its manifest, and believes none of its labels."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from greenproof import results, waivers
+from greenproof.results import Check, Run
+from greenproof.settings import PROFILES
+from greenproof.specification import Level
+from greenproof.submission.excuses import lacks
+from greenproof.submission.manifest import Entry, Manifest
+from greenproof.text import counted
+
+_NAMED = 3
+_BEFORE_FINGERPRINTS = "1.0"
+_STRICT_BACKENDS = {"cuda", "mps"}
+_STRICT_DEVICES = {*_STRICT_BACKENDS, "rocm", "sim-cuda", "sim-mps"}
+_AN_ERRORS_DETAIL = re.compile(r"^(the worker (was|exited)|no answer within) |\(at \S+:\d+\)$")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z")
+
+
+def listed(what: str, names: list[str]) -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return f"{what}: {', '.join(name[:100] for name in names[:_NAMED])}{more}"
+
+
+def _heading(run: Run, known: Manifest) -> Iterator[str]:
+    device, choices = run.device, run.observed.get("choices")
+    names = {device.type, device.target, run.requested_device.lower().partition(":")[0]}
+    if run.profile not in PROFILES:
+        yield f"there is no profile {run.profile!r:.40}"
+    if not _DATE.fullmatch(run.date):
+        yield f"{run.date!r:.40} is not the date of a run"
+    if run.suite.limits != known.limits and (
+        run.suite.limits or known.specification != _BEFORE_FINGERPRINTS
+    ):
+        yield f"the run's limit formulas are not those of specification {known.specification}"
+    if isinstance(choices, dict) and run.subject == results.REFERENCE_SUBJECT:
+        names.add(str(choices.get("backend")))
+    if (strict := names & _STRICT_DEVICES) and device.backend not in _STRICT_BACKENDS:
+        yield (
+            f"the backend is given as {device.backend!r:.40} in a run on {min(strict)}, "
+            "which would make residency advisory"
+        )
+    if names & {"sim", "sim-cuda", "sim-mps"} and not device.emulated:
+        yield "the device is the emulator, and is not labelled as emulated"
+    if "lazy" in names and not device.on_host:
+        yield "the device computes on the host, and is not labelled so"
+
+
+def _roll_call(run: Run, expected: dict[str, Entry]) -> Iterator[str]:
+    seen = Counter([*(check.id for check in run.checks), *run.not_run])
+    for what, names in (
+        ("missing", [name for name in expected if name not in seen]),
+        ("duplicate", [name for name, times in seen.items() if times > 1]),
+        ("unknown", [name for name in seen if name not in expected]),
+    ):
+        if names:
+            yield listed(counted(len(names), f"{what} check"), names)
+
+
+def _measurement(check: Check, entry: Entry) -> Iterator[str]:
+    if check.limit is not None and check.limit != entry.limit:
+        loosened = entry.limit is not None and check.limit > entry.limit
+        yield "a loosened limit" if loosened else "a limit that the manifest does not have"
+    if (check.measured is None) != (check.limit is None) or (check.measured or 0) < 0:
+        yield "a measurement that no check gives"
+    if check.measured is None:
+        if check.status == "pass" and entry.limit is not None and not entry.may_refuse:
+            yield "a pass without its measurement"
+    elif check.status == "unsupported":
+        yield "unsupported, yet measured"
+    elif check.status != "pass" and not check.exceeds:
+        yield "not passed, yet measured within its limit"
+    elif check.status == "pass" and replace(check, limit=entry.limit).exceeds:
+        yield "a pass that is over its limit"
+
+
+def _status(check: Check, entry: Entry, level: Level, run: Run) -> Iterator[str]:
+    lacking = [lacks(run, need) for need in entry.needs or ()]
+    left_out = check.status == "unsupported" and results.may_leave_out(
+        run.subject, entry.requirement
+    )
+    if check.requirement != entry.requirement:
+        yield "filed under another requirement"
+    if check.not_offered and not left_out:
+        yield "marked as not offered, which cannot excuse it"
+    if check.status == "warn" and not level.is_advisory(run.device.backend):
+        yield "a required check marked as advisory"
+    if check.status in ("warn", "waived") and _AN_ERRORS_DETAIL.search(check.detail or ""):
+        yield f"an error marked as {check.status}"
+    if check.status == "pass" and (check.detail or any(lacking)):
+        yield "a pass with a failure's explanation, or of something that the device lacks"
+    if check.status in ("pass", "unsupported") and (check.cause or check.reproducer):
+        yield f"marked as {check.status}, with a failure's cause or reproducer"
+    # An unsupported required check makes the verdict incomplete, and needs no objection here.
+    excused = check.not_offered or level is Level.REQUIRED
+    if check.status == "unsupported" and not excused and all(each is False for each in lacking):
+        yield "unsupported, although the device lacks nothing that it needs"
+
+
+def _waivers(run: Run, known: Manifest) -> Iterator[str]:
+    for number, use in enumerate(run.waivers, start=1):
+        if objection := waivers.objection(use.waiver, known):
+            yield f"waiver {number} is not admissible: {objection}"
+
+
+def _recomputed(run: Run, known: Manifest) -> Run:
+    """The run as its measurements, its waivers and the manifest have it."""
+    expected, levels = known.of_profile(run.profile), known.levels
+
+    def judged(check: Check) -> Check:
+        entry = expected[check.id]
+        check = replace(check, requirement=entry.requirement, limit=entry.limit)
+        if check.status == "warn" or (check.exceeds and check.status != "error"):
+            advisory = levels[entry.requirement].is_advisory(run.device.backend)
+            return replace(check, status="warn" if advisory else "fail")
+        return check
+
+    checks = {check.id: judged(check) for check in run.checks if check.id in expected}
+    again = replace(
+        run, checks=[*checks.values()], not_run=[n for n in expected if n not in checks]
+    )
+    admitted = [use.waiver for use in run.waivers if not waivers.objection(use.waiver, known)]
+    again = waivers.apply(admitted, again)
+    return replace(again, verdict=results.verdict(again, levels))
+
+
+def objections(run: Run, known: Manifest) -> list[str]:
+    """Every way in which the run differs from one that the suite could have written."""
+    if len(run.waivers) > waivers.MOST_WAIVERS:
+        return [f"it has more than {waivers.MOST_WAIVERS} waivers"]
+    expected, levels = known.of_profile(run.profile), known.levels
+    again = _recomputed(run, known)
+    statuses = {check.id: check.status for check in again.checks}
+    faults: dict[str, list[str]] = defaultdict(list)
+    for check in run.checks:
+        if entry := expected.get(check.id):
+            level = levels[entry.requirement]
+            for fault in (*_measurement(check, entry), *_status(check, entry, level, run)):
+                faults[fault].append(check.id)
+            if check.status == "waived" != statuses[check.id]:
+                faults["waived, with no waiver that can cover it"].append(check.id)
+    found = [*_heading(run, known), *_roll_call(run, expected), *_waivers(run, known)]
+    found += [listed(fault, names) for fault, names in faults.items()]
+    if not found and again.waivers != run.waivers:
+        found.append("the waivers did not have the effects that the run records")
+    if again.verdict != run.verdict:
+        found.append(f"the verdict is given as {run.verdict}, and the checks say {again.verdict}")
+    return found

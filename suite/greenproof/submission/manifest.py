@@ -1,0 +1,58 @@
+"""What each version of the specification demands, as data that outlives its checks."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from greenproof import files
+from greenproof.errors import CommandError
+from greenproof.specification import Level
+
+SCHEMA = 1
+FOLDER = Path(__file__).with_name("manifests")
+
+
+@dataclass
+class Entry:
+    id: str
+    requirement: str
+    full: bool | None = None  # in the full profile only
+    limit: float | None = None  # None: the check measures nothing
+    may_refuse: bool | None = None  # it may pass with no measurement
+    needs: list[str] | None = None  # it is `unsupported` exactly where one of these is lacking
+
+    @property
+    def group(self) -> str:
+        return self.id.partition(".")[0]
+
+
+@dataclass(kw_only=True)
+class Manifest:
+    schema: Literal[1] = 1
+    specification: str
+    limits: str  # the digest of the limit formulas
+    requirements: dict[str, Literal["required", "conditional", "cuda and mps", "advisory"]]
+    checks: list[Entry]
+
+    @property
+    def levels(self) -> dict[str, Level]:
+        return {number: Level(level) for number, level in self.requirements.items()}
+
+    def of_profile(self, profile: str) -> dict[str, Entry]:
+        return {entry.id: entry for entry in self.checks if profile == "full" or not entry.full}
+
+
+def path_of(version: str) -> Path:
+    return FOLDER / f"{version}.json"
+
+
+@cache
+def load(version: str) -> Manifest:
+    known = sorted(path.stem for path in FOLDER.glob("*.json"))
+    if version not in known:
+        raise CommandError(
+            f"this greenproof has no manifest for specification {version!r:.40}, only for "
+            f"{', '.join(known)}. Upgrade greenproof."
+        )
+    return files.read_record(Manifest, path_of(version), SCHEMA)

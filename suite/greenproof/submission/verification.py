@@ -1,0 +1,131 @@
+"""`greenproof verify`: from an archive of unknown origin to an exit code and its reasons."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from greenproof import files, findings, results, summary
+from greenproof.benchmarks import record
+from greenproof.benchmarks.record import Timings
+from greenproof.errors import CommandError, Exit
+from greenproof.results import Run
+from greenproof.submission import archive, audit, contents, fingerprints, flags, manifest
+from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
+from greenproof.text import counted, highlighted
+
+
+@dataclass
+class Verification:
+    run: Run
+    timings: Timings | None
+    objections: list[str]  # signs of damage or editing
+    flags: list[str]
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why it is not accepted."""
+        return self.objections or list(_shortcomings(self.run))
+
+    @property
+    def code(self) -> Exit:
+        return Exit.NOT_CONFORMANT if self.reasons else Exit.CONFORMANT
+
+    def render(self) -> str:
+        run = self.run
+        lines = [
+            f"Device: {summary.describe_device(run.device)}",
+            f"Run: {run.date[:10]}, specification {run.specification}, {run.profile} profile, "
+            f"greenproof {run.suite.version}, torch {run.environment.get('torch')}",
+            f"Checks: {summary.tally(run)}",
+            f"Timings: {'included, and taken on trust' if self.timings else 'none'}",
+            *([] if self.objections else summary.waiver_lines(run)),
+        ]
+        for heading, items in (("Flags", self.flags), ("Reasons", self.reasons)):
+            lines += ["", heading, *(f"  {item}" for item in items)] if items else []
+        if self.objections:
+            ending = "REJECTED: the submission is damaged, or was edited"
+        elif self.reasons:
+            ending = f"NOT ACCEPTED: the submission is intact, and its run is {run.verdict}"
+        else:
+            labels = dict.fromkeys(flag.partition(":")[0].lower() for flag in self.flags)
+            ending = f"VERIFIED: {run.verdict}" + (f" ({', '.join(labels)})" if labels else "")
+        return f"{summary.as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
+
+
+def _shortcomings(run: Run) -> Iterator[str]:
+    if results.EXIT_CODES[run.verdict] == Exit.CONFORMANT:
+        return
+    yield f"the verdict is {run.verdict}"
+    if grouped := findings.group([check for check in run.checks if check.failed]):
+        yield audit.listed("failures, by cause", [finding.title for finding in grouped])
+    if run.stopped:
+        yield f"the run ended early: {run.stopped}"
+    unmet = results.unmet(run, manifest.load(run.specification).levels)
+    if missing := [*run.not_run, *(check.id for check in unmet)]:
+        yield audit.listed(f"{counted(len(missing), 'needed check')} without a result", missing)
+
+
+def _checksums(index: Index, members: dict[str, bytes]) -> Iterator[str]:
+    found = {name: contents.checksum(each) for name, each in members.items() if name != INDEX}
+    for what, names in (
+        ("a bad checksum", [n for n in found if index.sha256.get(n, found[n]) != found[n]]),
+        ("listed, and missing", [name for name in index.sha256 if name not in found]),
+        ("not listed in the checksums", [name for name in found if name not in index.sha256]),
+    ):
+        if names:
+            yield audit.listed(what, names)
+
+
+def _compare_members(found: Verification, index: Index, members: dict[str, bytes]) -> None:
+    run = found.run
+    reproducers = {name for names in contents.reproducers(run) for name in names}
+    if strays := sorted(members.keys() - {INDEX, RUN, TIMINGS, PAGE, WAIVERS} - reproducers):
+        found.objections.append(audit.listed("no part of a submission", strays))
+    if absent := sorted(reproducers - members.keys()):
+        found.flags.append(audit.listed("REPRODUCERS LEFT OUT", absent))
+    if found.timings and not contents.same_device(run, found.timings):
+        found.objections.append("the timings are from another device than the run")
+    if found.timings and found.timings.suite.modified:
+        found.flags.append("MODIFIED SUITE: the timings were made with uncommitted changes.")
+    if found.objections:
+        return
+    restated = contents.derived(run, found.timings is not None)
+    for name in (name for name in (PAGE, WAIVERS) if members.get(name) != restated.get(name)):
+        if index.packed_by.code == fingerprints.code():
+            found.objections.append(f"{name} does not say what {RUN} says")
+        else:  # another revision may word it differently
+            found.flags.append(
+                f"UNCHECKED COPY: {name} is not what this greenproof makes of {RUN}, so do not "
+                "rely on it."
+                + " `greenproof verify --html FILE` writes a true one."
+                * (name == PAGE)
+            )
+
+
+def verify(path: Path) -> Verification:
+    members = archive.read(path)
+    if INDEX not in members:
+        raise CommandError(f"{path} has no {INDEX}. Make a submission with `greenproof pack`.")
+    index = files.parse_record(Index, members[INDEX], f"{INDEX} in {path}", contents.SCHEMA)
+    objections = list(_checksums(index, members))
+    try:
+        if RUN not in members:
+            raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
+        run = files.parse_record(Run, members[RUN], f"{RUN} in {path}", results.SCHEMA)
+        known, timings = manifest.load(run.specification), None
+        if TIMINGS in members:
+            name = f"{TIMINGS} in {path}"
+            timings = files.parse_record(Timings, members[TIMINGS], name, record.SCHEMA)
+    except CommandError:
+        if objections:  # which is then the cause
+            raise refusal(path, objections) from None
+        raise
+    objections += audit.objections(run, known)
+    noted = [*flags.of_the_run(run), *flags.here_and_now(run)]
+    found = Verification(run, timings, objections, noted)
+    _compare_members(found, index, members)
+    return found
+
+
+def refusal(path: Path, reasons: list[str]) -> CommandError:
+    return CommandError(f"{path} is not accepted: {'; '.join(reasons)}.", Exit.NOT_CONFORMANT)
