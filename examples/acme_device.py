@@ -19,9 +19,9 @@ from greenproof.emulator import Emulator, Personality, interceptors, registratio
 DRIVER = os.environ.get("ACME_DRIVER", "1.1")
 
 
-def careless_cosine(cos: Any, x: torch.Tensor) -> Any:
+def careless_cosine(cos: Any, x: torch.Tensor, **options: Any) -> Any:
     """Reduces its argument by a rounded 2π, so the error grows with the number of turns."""
-    return cos(torch.where(x.abs() > 1000, x % math.tau, x))
+    return cos(torch.where(x.abs() > 1000, x % math.tau, x), **options)
 
 
 if DRIVER == "1.0":
