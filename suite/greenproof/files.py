@@ -1,12 +1,18 @@
-"""Reading stored JSON into dataclasses, strictly, and writing files atomically."""
+"""Reading JSON and TOML into dataclasses, strictly, and writing files atomically."""
 
 import dataclasses
+import datetime
+import difflib
 import json
 import math
 import os
+import re
+import sys
 import types
 import typing
 import uuid
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +22,8 @@ from greenproof.errors import CommandError
 T = TypeVar("T")
 
 LARGEST_FILE = 32 * 2**20
+LARGEST_TOML = 256 * 2**10
+LONGEST_TOML_LINE = 2000  # the parser is quadratic in the length of a dotted key
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -62,61 +70,150 @@ def plain(record: Any) -> dict[str, Any]:
     )
 
 
-_hints = cache(typing.get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(typing.get_type_hints)
+_EXPECTED = {
+    str: "text in quotes",
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    list: "a list",
+    tuple: "a list",
+    datetime.date: "a date such as 2030-01-31",
+}
 
 
-def convert(kind: Any, value: Any, where: str = "") -> Any:
-    """`value` as the annotated type `kind`, or a ValueError that names the place."""
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """What a mistyped `word` was probably meant to be."""
+    by_case = {each.casefold(): each for each in known}
+    found = difflib.get_close_matches(word[:200].casefold(), by_case, 1, cutoff)
+    return by_case[found[0]] if found else None
+
+
+def convert(kind: Any, value: Any, where: str = "", closed: bool = False) -> Any:
+    """`value` as the annotated type `kind`, or a ValueError that names the place.
+
+    `closed` refuses every unknown key, and not only those that look mistyped.
+    """
     if kind is Any or (type(value) is kind and kind is not float):
         return value
     origin, inner = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else convert(inner[0], value, where)
-    if kind is float and type(value) in (int, float) and abs(value) < 2**1024:
+        return None if value is None else convert(inner[0], value, where, closed)
+    if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return float(value)
+    if kind is str and isinstance(value, datetime.date):
+        return value.isoformat()
+    if kind is datetime.date and (day := _date(value)):
+        return day
     if origin is typing.Literal and any(value == c and type(value) is type(c) for c in inner):
         return value
-    if origin is list and isinstance(value, list):
-        return [convert(inner[0], item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if origin in (list, tuple) and isinstance(value, list):
+        return origin(convert(inner[0], v, f"{where}[{i}]", closed) for i, v in enumerate(value))
     if origin is dict and isinstance(value, dict):
-        return {key: convert(inner[1], item, f"{where}.{key}") for key, item in value.items()}
+        return {key: convert(inner[1], v, f"{where}.{key}", closed) for key, v in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        return _record(kind, value, where)
-    raise ValueError(f"{where.lstrip('.') or 'the content'} cannot be {value!r:.60}")
+        return _record(kind, value, where, closed)
+    expected = _EXPECTED.get(origin or kind, "a table")
+    if origin is typing.Literal:
+        expected = " or ".join(map(repr, inner))
+    place = where.lstrip(".") or "the content"
+    raise ValueError(f"{place:.200} cannot be {value!r:.60}: it must be {expected}")
 
 
-def _record(kind: Any, value: dict[str, Any], where: str) -> Any:
+def _date(value: object) -> datetime.date | None:
+    """Only with the year first, since 01/02/2030 has two readings."""
+    if parts := re.fullmatch(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)([T ]\d.*)?", str(value).strip()):
+        with suppress(ValueError):
+            return datetime.date(*map(int, parts.groups()[:3]))
+    return None
+
+
+def _record(kind: Any, value: dict[str, Any], where: str, closed: bool) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    inside = f" in {where.lstrip('.'):.200}" if where else ""
+    for key in (key for key in value if key not in fields):
+        # A later release may add fields to a stored format, but none so like an absent one.
+        meant = nearest(key, fields, 0) if closed else nearest(key, fields.keys() - value, 0.8)
+        if meant:
+            raise ValueError(f"unknown key {key!r:.60}{inside}; the nearest valid one is {meant!r}")
     given = {}
-    for field in dataclasses.fields(kind):
-        place = f"{where}.{field.name}"
-        if field.name in value:
-            given[field.name] = convert(_hints(kind)[field.name], value[field.name], place)
+    for name, field in fields.items():
+        if name in value:
+            given[name] = convert(_hints(kind)[name], value[name], f"{where}.{name}", closed)
         elif field.default is field.default_factory is dataclasses.MISSING:
-            raise ValueError(f"{place.lstrip('.')} is missing")
-    return kind(**given)
+            raise ValueError(f"{where}.{name} is missing".lstrip("."))
+    try:
+        return kind(**given)
+    except ValueError as error:  # from the record's own __post_init__
+        raise ValueError(f"{where.lstrip('.')}: {error}" if where else error) from None
+
+
+def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit + 1)
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}.") from None
+    if len(content) > limit:
+        size = f"{limit // 2**20} MiB" if limit >= 2**20 else f"{limit // 2**10} KiB"
+        raise CommandError(f"{path} is larger than {size}, the limit. Is it the right file?")
+    return content
+
+
+def _decode(content: bytes) -> str:
+    """UTF-8, -16 or -32, with or without a BOM, and with any line endings."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not Unicode text, so save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _refuse_newer(data: object, name: object, schema: int) -> None:
+    version = data.get("schema") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > schema:
+        raise CommandError(
+            f"{name} has format version {version}, and this greenproof reads up to {schema}. "
+            "Upgrade greenproof."
+        )
 
 
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a JSON number")
+        raise ValueError(f"{text:.60} is not a JSON number")
     return number
 
 
 def read_record(kind: type[T], path: Path, schema: int) -> T:
     """A versioned JSON file, in any Unicode encoding and with any line endings."""
+    content = read_bytes(path)
     try:
-        if path.stat().st_size > LARGEST_FILE:
-            raise ValueError(f"it is larger than {LARGEST_FILE // 2**20} MiB")
-        data = json.loads(path.read_bytes(), parse_constant=_finite, parse_float=_finite)
-        version = data.get("schema") if isinstance(data, dict) else None
-        if isinstance(version, int) and version > schema:
-            raise CommandError(
-                f"{path} has format version {version}, and this greenproof reads up to {schema}. "
-                "Upgrade greenproof."
-            )
+        data = json.loads(_decode(content), parse_constant=_finite, parse_float=_finite)
+        _refuse_newer(data, path, schema)
         record: T = convert(kind, data)
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is damaged: {error}. Restore it or produce it again.") from None
+    return record
+
+
+def read_toml(kind: type[T], path: Path) -> T:
+    """A file that people type. A field `schema: Literal[...]` names the versions that it reads."""
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    content = read_bytes(path, LARGEST_TOML)
+    try:
+        text = _decode(content)
+        for number, line in enumerate(text.split("\n"), start=1):
+            if len(line) > LONGEST_TOML_LINE:
+                raise ValueError(f"line {number} is longer than {LONGEST_TOML_LINE} characters")
+        data = tomllib.loads(text)
+        if versions := typing.get_args(_hints(kind).get("schema")):
+            _refuse_newer(data, path, max(versions))
+        record: T = convert(kind, data, closed=True)
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{path}: {error}. Correct the file and try again.") from None
     return record
