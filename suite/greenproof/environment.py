@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from greenfit import devices
+from greenproof import provenance
 from greenproof.text import anonymous
 
 
@@ -17,6 +18,7 @@ def numerics_variables() -> dict[str, str]:
 
 
 def describe() -> dict[str, Any]:
+    built = provenance.stamp()
     return {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -25,4 +27,4 @@ def describe() -> dict[str, Any]:
         "cpu": devices.vendors()["cpu"].device_name(torch.device("cpu")),
         "threads": torch.get_num_threads(),
         "variables": numerics_variables(),
-    }
+    } | ({"image": built.image, "base_image": built.base_image} if built else {})

@@ -1,14 +1,35 @@
 """Which code produced a result, and when."""
 
 import subprocess
+from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Literal
 
 import greenproof
+from greenproof import files
 from greenproof.results import Suite
 
 # Meaningful only when the package is run from a checkout.
 CHECKOUT = Path(greenproof.__file__).parents[2]
+# Beside the code that it describes, so that a checkout mounted into an image is not taken for it.
+STAMP = Path(greenproof.__file__).with_name("stamp.json")
+
+
+@dataclass(kw_only=True)
+class Stamp:
+    """What an image knows of its own build, as it holds no git history."""
+
+    schema: Literal[1] = 1
+    name: str  # its entry in the matrix
+    image: str
+    base_image: str
+    commit: str | None = None
+    modified: bool | None = None
+
+
+def stamp() -> Stamp | None:
+    return files.read_record(Stamp, STAMP, 1) if STAMP.exists() else None
 
 
 def git(*arguments: str) -> str | None:
@@ -24,6 +45,8 @@ def git(*arguments: str) -> str | None:
 
 
 def suite() -> Suite:
+    if built := stamp():
+        return Suite(greenproof.__version__, built.commit, built.modified)
     changes = git("status", "--porcelain", "--", "reference", "suite")
     modified = None if changes is None else bool(changes)
     return Suite(greenproof.__version__, git("rev-parse", "HEAD"), modified)

@@ -1,20 +1,32 @@
 """Which torch build a target needs, decided before anything is downloaded. Needs no torch."""
 
+import json
 import os
 import platform
 import re
-import shlex
 import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from greenproof.containers import install, matrix
+from greenproof.containers.matrix import Hardware, Target
 from greenproof.errors import CommandError, Exit
 
-TORCH = "2.13.0"
-_WHEELS = "https://download.pytorch.org/whl"
 _ROOT = Path("/")
+
+
+@dataclass(frozen=True)
+class Build:
+    label: str
+    oldest_torch: str
+
+
+# An installed package has no matrix beside it, so `nox -s matrix` copies what the report needs.
+SHIPPED = Path(__file__).with_name("containers") / "builds.json"
+BUILDS = {name: Build(**fields) for name, fields in json.loads(SHIPPED.read_bytes()).items()}
 
 
 def _unavailable(message: str) -> CommandError:
@@ -66,24 +78,20 @@ def cuda_flavour() -> str:
         return "cu126"
     cards = ", ".join(sorted({"{}.{}".format(*each) for each in capabilities}))
     raise _unavailable(
-        f"no build of torch {TORCH} suits driver {driver} with compute capability {cards}: CUDA 13 "
+        f"no pinned build of torch suits driver {driver} with compute capability {cards}: CUDA 13 "
         "needs driver 580 and 7.5 or more, and CUDA 12.6 needs driver 525 and 5.0 to 9.0. "
         "Update the driver, or name a build with TORCH_INDEX_URL or TORCH_COMMAND."
     )
 
 
-def _require(pattern: str, hardware: str, vendor_id: str | None = None) -> Callable[[], None]:
-    """A device node, or a sysfs file that holds this PCI vendor id."""
-
-    def require() -> None:
-        paths = _ROOT.glob(pattern)
-        if not any(not vendor_id or vendor_id in path.read_text() for path in paths):
-            raise _unavailable(
-                f"no {hardware}: no /{pattern} belongs to one. "
-                "Install its driver; in a container, pass the device in."
-            )
-
-    return require
+def _require(hardware: Hardware) -> None:
+    """A device node, or a sysfs file that holds a PCI vendor id."""
+    paths = _ROOT.glob(hardware.path.lstrip("/"))
+    if not any(not hardware.holds or hardware.holds in path.read_text() for path in paths):
+        raise _unavailable(
+            f"no {hardware.name}: no /{hardware.path} belongs to one. "
+            "Install its driver; in a container, pass the device in."
+        )
 
 
 def _require_apple_silicon() -> None:
@@ -96,102 +104,56 @@ def _require_tpu() -> None:
     driver = (
         "class/accel/*/device" if (_ROOT / "dev/accel0").exists() else "bus/pci/drivers/vfio-pci/*"
     )
-    _require(f"sys/{driver}/vendor", "Google TPU", "0x1ae0")()
+    _require(Hardware("Google TPU", f"sys/{driver}/vendor", "0x1ae0"))
 
 
-@dataclass(frozen=True)
-class Build:
-    label: str
-    oldest_torch: str
-    require_hardware: Callable[[], None] = lambda: None
-    torch: str | None = TORCH  # None where the vendor publishes no build
-    flavour: Callable[[], str | None] = lambda: None  # the name of PyTorch's own index
-    extras: tuple[str, ...] = ()
-    environment: dict[str, str] = field(default_factory=dict)
-
-
-BUILDS = {
-    "cpu": Build("CPU", "2.5"),
-    "cuda": Build("NVIDIA CUDA", "2.5", _require_nvidia, flavour=cuda_flavour),
-    "rocm": Build("AMD ROCm", "2.5", _require("dev/kfd", "AMD GPU"), flavour=lambda: "rocm7.2"),
-    "mps": Build("Apple MPS", "2.7", _require_apple_silicon),
-    "xpu": Build(
-        "Intel XPU",
-        "2.6",
-        _require("sys/class/drm/render*/device/vendor", "Intel GPU", "0x8086"),
-        flavour=lambda: "xpu",
-    ),
-    "npu": Build(
-        "Huawei NPU",
-        "2.5",
-        _require("dev/davinci_manager", "Ascend NPU"),
-        torch="2.12.0",
-        flavour=lambda: "cpu",
-        extras=("torch-npu==2.12.0",),
-    ),
-    "mlu": Build("Cambricon MLU", "2.5", _require("dev/cambricon_ctl", "Cambricon MLU"), None),
-    "tpu": Build(
-        "Google TPU",
-        "2.8",
-        _require_tpu,
-        torch="2.9.0",
-        extras=("torch_xla[tpu]==2.9.0",),
-        environment={"PJRT_DEVICE": "TPU"},
-    ),
-    "xla": Build(
-        "XLA on its CPU runtime",
-        "2.8",
-        torch="2.9.0",
-        extras=("torch_xla==2.9.0",),
-        # Without the second, torch_xla may ask a cloud's metadata service for a TPU.
-        environment={"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"},
-    ),
-    "lazy": Build("Lazy tensors on TorchScript", "2.5"),
+# Where one path in the matrix cannot tell.
+_PROBES: dict[str, Callable[[], None]] = {
+    "cuda": _require_nvidia,
+    "mps": _require_apple_silicon,
+    "tpu": _require_tpu,
 }
+
+
+def require_hardware(target: Target) -> None:
+    if target.hardware:
+        _require(target.hardware)
+    elif target.name in _PROBES:
+        _PROBES[target.name]()
 
 
 def present_target() -> str:
     """The first target, in the order of `auto`, whose hardware this machine has."""
-    for name in ("mps", "cuda", "rocm", "mlu", "xpu", "npu", "tpu"):
-        try:
-            BUILDS[name].require_hardware()
-        except CommandError:
-            continue
-        return name
+    targets = matrix.load().targets
+    for name in dict.fromkeys(["mps", "cuda", "rocm", "mlu", "xpu", "npu", "tpu", *targets]):
+        if name in targets and (targets[name].hardware or name in _PROBES):
+            with suppress(CommandError):
+                require_hardware(targets[name])
+                return name
     return "cpu"
 
 
-def _users_command(text: str) -> list[str]:
+def flavour(target: Target) -> str:
+    """The name of PyTorch's own index for this machine, unless the user has chosen a build."""
+    if any(map(install.setting, install.OVERRIDES)):
+        return ""
+    return cuda_flavour() if target.name == "cuda" else target.flavour
+
+
+def torch_commands(version: str, flavour: str, extras: Sequence[str]) -> list[list[str]]:
     try:
-        words = shlex.split(text)
+        return install.torch_commands(version, flavour, extras)
     except ValueError as error:
-        raise CommandError(f"TORCH_COMMAND cannot be split into words: {error}.") from None
-    # Whichever pip is named, the session's own must run, or another environment would change.
-    named_pip = next(
-        (i for i, word in enumerate(words[:3]) if re.search(r"pip[\d.]*$", word)), None
-    )
-    if named_pip is None:
-        raise CommandError("TORCH_COMMAND must be a pip command, such as 'pip install torch'.")
-    return words[named_pip + 1 :]
+        raise CommandError(str(error)) from None
 
 
-def pip_commands(target: str) -> list[list[str]]:
+def pip_commands(name: str) -> list[list[str]]:
     """Arguments for pip that install the target's torch, once its hardware is found."""
-    build = BUILDS[target]
-    build.require_hardware()
-    if command := os.environ.get("TORCH_COMMAND", "").strip():
-        return [_users_command(command)]
-    index = os.environ.get("TORCH_INDEX_URL", "").strip()
-    if build.torch is None:
+    target = matrix.load().targets[name]
+    require_hardware(target)
+    if not (target.torch or install.setting("TORCH_COMMAND")):
         raise CommandError(
-            f"{build.label} has no public torch build. Set TORCH_COMMAND, or pass "
+            f"{target.label} has no public torch build. Set TORCH_COMMAND, or pass "
             "-- --installed-torch inside the vendor's environment."
         )
-    pin = f"torch=={build.torch}"
-    if not index and (flavour := build.flavour()):
-        # The local version keeps pip from settling for another build that it finds on disk.
-        pin, index = f"{pin}+{flavour}", f"{_WHEELS}/{flavour}"
-    commands = [["install", pin, *(["--index-url", index] if index else [])]]
-    if build.extras:
-        commands.append(["install", f"torch=={build.torch}", *build.extras])
-    return commands
+    return torch_commands(target.torch or "", flavour(target), target.extras)

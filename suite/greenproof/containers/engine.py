@@ -1,0 +1,81 @@
+"""Finds a container engine that works."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+from greenproof.errors import CommandError
+
+NAMES = ("docker", "podman")
+_PATIENCE = 60
+
+
+@dataclass(frozen=True)
+class Engine:
+    program: str
+    kind: str  # the `docker` program may be Podman in disguise
+    rootless: bool = False
+
+    def ask(self, *words: str) -> str:
+        """Its answer, or a CommandError that holds its complaint."""
+        command = [self.program, *words]
+        try:
+            done = subprocess.run(
+                command, capture_output=True, errors="replace", timeout=_PATIENCE, check=False
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise CommandError(f"{self.program} does not answer ({error})") from None
+        if done.returncode:
+            complaint = done.stderr.strip().partition("\n")[0]
+            raise CommandError(f"{self.program} says {complaint!r:.300}")
+        return done.stdout
+
+    def accepts(self, *words: str) -> bool:
+        try:
+            self.ask(*words)
+        except CommandError:
+            return False
+        return True
+
+    def as_caller(self) -> list[str]:
+        """Flags under which the files that a container writes belong to the calling user."""
+        if not hasattr(os, "getuid"):
+            return []
+        if self.rootless and self.kind == "docker":  # whose root is the caller
+            return ["--user=0:0"]
+        return [f"--user={os.getuid()}:{os.getgid()}", *["--userns=keep-id"] * self.rootless]
+
+
+def _open(program: str) -> Engine:
+    if not shutil.which(program):
+        raise CommandError(f"{program} is not installed")
+    ask = Engine(program, program).ask
+    if "podman" in ask("--version").lower():
+        rootless = ask("info", "--format={{.Host.Security.Rootless}}").strip() == "true"
+        return Engine(program, "podman", rootless)
+    # Some clients print a format's fields as empty, and succeed, with no daemon behind them.
+    ask("version")
+    return Engine(program, "docker", "rootless" in ask("info", "--format={{.SecurityOptions}}"))
+
+
+def find(requested: str | None) -> Engine:
+    complaints = []
+    for program in [requested] if requested else NAMES:
+        try:
+            return _open(program)
+        except CommandError as error:
+            complaints.append(str(error))
+    raise CommandError(
+        f"no container engine works: {'; '.join(complaints)}. Install Docker or Podman. If Docker "
+        "is there, start its daemon and join the group docker. Without --container, a "
+        "conformance session needs no engine."
+    )
+
+
+def find_or_assume(requested: str | None) -> Engine:
+    """For a dry run, which must also work on a machine that has none."""
+    try:
+        return find(requested)
+    except CommandError:
+        return Engine(requested or NAMES[0], requested or NAMES[0])
