@@ -213,6 +213,15 @@ def report(session: nox.Session) -> None:
 
 
 @nox.session
+def regression(session: nox.Session) -> None:
+    """Fail if this code is slower than another commit's: `-- --against REF`."""
+    if not any(word.startswith("--against") for word in session.posargs):
+        session.error("name the commit to compare with: nox -s regression -- --against REF")
+    greenproof = Greenproof(session, torch_builds.present_target(), "bench")
+    greenproof("bench", *greenproof.arguments)
+
+
+@nox.session
 def tests(session: nox.Session) -> None:
     """The project's own tests."""
     greenproof = Greenproof(session, extras="test")

@@ -11,15 +11,9 @@ FROM scratch AS wheelhouse
 FROM ${BASE_IMAGE} AS packages
 # hadolint ignore=DL3002
 USER 0
-ARG TORCH
-ARG FLAVOUR
-ARG EXTRAS
-ARG NUMPY
-ARG PYTEST
-ARG TORCH_INDEX_URL
-ARG TORCH_COMMAND
+ARG TORCH="" FLAVOUR="" EXTRAS="" NUMPY PYTEST TORCH_INDEX_URL="" TORCH_COMMAND=""
 # Podman's cache does not look into a mount, so this changes when the wheels do.
-ARG WHEELHOUSE_STATE
+ARG WHEELHOUSE_STATE=""
 COPY suite/greenproof/containers/install.py /install/
 RUN --mount=type=bind,from=wheelhouse,target=/wheelhouse \
     --mount=type=secret,id=PIP_CONFIG_FILE \
@@ -33,15 +27,11 @@ USER 0
 COPY --from=packages /opt/greenproof /opt/greenproof
 # torch asks for the user's name, and the caller's id has none in here.
 ENV PATH=/opt/greenproof/venv/bin:${PATH} HOME=/tmp USER=user PYTHONUNBUFFERED=1
+COPY LICENSE /opt/greenproof/
 COPY reference /opt/greenproof/reference
 COPY suite /opt/greenproof/suite
 COPY docker/matrix.toml /opt/greenproof/docker/
-ARG BASE_IMAGE
-ARG NAME
-ARG TAG
-ARG VERSION
-ARG COMMIT
-ARG MODIFIED
+ARG BASE_IMAGE NAME TAG VERSION COMMIT="" MODIFIED=""
 RUN python -m greenproof.containers.seal
 LABEL org.opencontainers.image.title="greenproof" \
       org.opencontainers.image.description="Conformance and benchmark suite for PyTorch accelerators (${NAME})" \
