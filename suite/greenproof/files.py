@@ -251,25 +251,3 @@ def read_toml(kind: type[T], path: Path) -> T:
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path}: {error}. Correct the file and try again.") from None
     return record
-
-
-def read_toml(kind: type[T], path: Path) -> T:
-    """A file that people type. A field `schema: Literal[...]` names the versions that it reads."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    content = read_bytes(path, LARGEST_TOML)
-    try:
-        text = _decode(content)
-        for number, line in enumerate(text.split("\n"), start=1):
-            if len(line) > LONGEST_TOML_LINE:
-                raise ValueError(f"line {number} is longer than {LONGEST_TOML_LINE} characters")
-        data = tomllib.loads(text)
-        if versions := typing.get_args(_hints(kind).get("schema")):
-            _refuse_newer(data, path, max(versions))
-        record: T = convert(kind, data, closed=True)
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{path}: {error}. Correct the file and try again.") from None
-    return record

@@ -46,6 +46,20 @@ PERSONALITIES = {
 }
 
 
+def _numbers_as_tensors(op: Any, name: str, args: tuple[Any, ...]) -> list[Any]:
+    """The dispatcher unwraps a number that stands for a tensor, and few ops wrap it again."""
+    if torch._C._should_allow_numbers_as_tensors(name):
+        return list(args)
+
+    def wrapped(value: Any, declared: Any) -> Any:
+        if not (isinstance(value, int | float) and isinstance(declared.type, torch.TensorType)):
+            return value
+        tensor = next(each for each in args if isinstance(each, Tensor))
+        return torch.tensor(value, dtype=torch.result_type(tensor, value))
+
+    return list(map(wrapped, args, op._schema.arguments))
+
+
 class Emulator:
     """Runs the ops of one device. Non-blocking downloads wait in `queue` until the host waits."""
 
@@ -95,7 +109,7 @@ class Emulator:
 
         host_args = [
             to_host(value, host_allowed=name in _COPIES or (name in _INDEXING and position == 1))
-            for position, value in enumerate(args)
+            for position, value in enumerate(_numbers_as_tensors(op, name, args))
         ]
         host_kwargs = {key: to_host(value, host_allowed=False) for key, value in kwargs.items()}
         from_device, onto_device = self._ends(name, args, kwargs)
