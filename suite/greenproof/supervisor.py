@@ -1,21 +1,14 @@
 """Keeps a run going through crashes and hangs, by running the checks in worker processes."""
 
-import json
 import os
-import queue
-import signal
-import subprocess
-import sys
-import tempfile
-import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof import files
 from greenproof.errors import CommandError, Exit
+from greenproof.processes import Worker, WorkerDied
 from greenproof.results import Check, Device
 from greenproof.settings import Settings
 from greenproof.text import anonymous, printable
@@ -33,73 +26,6 @@ _DEFAULTS = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
 }
-
-
-class WorkerDied(Exception):
-    pass
-
-
-class Worker:
-    """One worker process, in a group of its own so that it can be ended with its children."""
-
-    def __init__(self, settings: Settings, selection: str | None, only: list[str] | None) -> None:
-        inherited = {k: v for k, v in os.environ.items() if k not in _FOREIGN_VARIABLES}
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", "greenproof.worker"],
-            env=_DEFAULTS | inherited | settings.environment() | _NO_FOREIGN_PLUG_INS,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            start_new_session=True,
-        )
-        self._lines: queue.Queue[bytes] = queue.Queue()
-        request = json.dumps({"selection": selection, "only": only}).encode() + b"\n"
-        threading.Thread(target=self._converse, args=[request], daemon=True).start()
-
-    def _converse(self, request: bytes) -> None:
-        assert self._process.stdin and self._process.stdout  # noqa: PT018
-        with suppress(OSError, ValueError), self._process.stdout as messages:
-            self._process.stdin.write(request)
-            self._process.stdin.flush()  # it stays open: its end tells the worker that we are gone
-            for line in messages:
-                if line.startswith(b'{"event"') and line.endswith(b"\n"):
-                    self._lines.put(line)
-
-    def receive(self, timeout: float) -> dict[str, Any]:
-        deadline, exited = time.monotonic() + timeout, False
-        while True:
-            with suppress(queue.Empty):
-                message: dict[str, Any] = json.loads(self._lines.get(timeout=0.2))
-                return message
-            if exited:  # and its last messages have had time to arrive
-                raise WorkerDied(self._how_it_died())
-            exited = self._process.poll() is not None
-            if not exited and time.monotonic() > deadline:
-                raise WorkerDied(f"no answer within {timeout:g} s; the worker was killed")
-
-    def _how_it_died(self) -> str:
-        code = self._process.returncode
-        how = f"was killed by {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 20_000, 0))
-        lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines()]
-        if code < 0:  # faulthandler lists the innermost frame first
-            current = next((i for i, line in enumerate(lines) if line.startswith("Current")), None)
-            lines = [] if current is None else lines[current + 1 : current + 2]
-        last_words = next((line for line in reversed(lines) if line.strip(".sxFE")), None)
-        return printable(anonymous(f"the worker {how}" + (f": {last_words}" if last_words else "")))
-
-    def end(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            if hasattr(os, "killpg"):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()
-        with suppress(subprocess.TimeoutExpired):  # a wedged driver can make a process unkillable
-            self._process.wait(10)
-        with suppress(OSError):
-            assert self._process.stdin
-            self._process.stdin.close()
-        self._log.close()
 
 
 @dataclass
@@ -134,7 +60,10 @@ class Supervisor:
 
     def run(self) -> None:
         while self._has_work():
-            worker = Worker(self.settings, self.selection, self.pending)
+            inherited = {k: v for k, v in os.environ.items() if k not in _FOREIGN_VARIABLES}
+            variables = _DEFAULTS | inherited | self.settings.environment() | _NO_FOREIGN_PLUG_INS
+            worker = Worker("greenproof.worker", variables)
+            worker.send(selection=self.selection, only=self.pending)
             try:
                 self._follow(worker)
             except WorkerDied as death:

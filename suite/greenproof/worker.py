@@ -13,21 +13,10 @@ from typing import Any
 
 from greenproof import files
 from greenproof.errors import CommandError, Exit, require_torch
+from greenproof.processes import Channel
 from greenproof.settings import Settings
 
 _CHECKS = Path(__file__).with_name("conformance")
-
-
-class Channel:
-    """Takes over standard output, so that nothing a driver prints can pass for a message."""
-
-    def __init__(self) -> None:
-        self._stream = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)
-
-    def send(self, event: str, **fields: object) -> None:
-        self._stream.write(json.dumps({"event": event, **fields}, default=str) + "\n")
-        self._stream.flush()
 
 
 def _exit_with_the_supervisor() -> None:

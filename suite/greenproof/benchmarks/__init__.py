@@ -1,1 +1,1 @@
-"""Timings of the on-device against the hybrid Cholesky, alone and inside an epoch."""
+"""Timings: which solver a device should use, and whether a commit has slowed anything down."""

@@ -1,78 +1,173 @@
-"""`greenproof bench`: times the solvers in turns, so that drift in the machine hits both alike."""
+"""`greenproof bench`: variants take turns, so that drift in the machine hits all of them alike."""
 
 import math
 import os
 import sys
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 
-from greenfit.devices.vendor import describe
-from greenproof import environment, provenance
-from greenproof.benchmarks import workloads
-from greenproof.benchmarks.record import ANCHORS, EPOCH_SIZES, SOLVERS, Case, Timings
+from greenproof import files, provenance, results
+from greenproof.benchmarks.plan import DEFAULT, Benchmark, Plan
+from greenproof.benchmarks.record import Case, Timings, Tracked, milliseconds
+from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
 from greenproof.errors import CommandError, Exit
+from greenproof.results import Device
 from greenproof.settings import Settings
-from greenproof.target import Target, open_target
+from greenproof.supervisor import Supervisor
+from greenproof.text import printable, say
 
-_SHORTEST_SAMPLE = 0.02  # seconds; shorter work is repeated within a sample
-_SECONDS_PER_CASE = 4
-_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 40  # six is the least that gives a 95% interval
+PROCESSES = 6  # the least that gives a 95% interval
+_MOST_ROUNDS = 12
+_WARM_AT_ONCE = 1.0  # seconds; a CPU's first call of longer work is no slower than its second
+_COUNTED = ("transfers", "ops", "beside_ops")
+_IN_A_FRESH_PROCESS = ("memory", "beside_memory", "final_solve")
 
 
-def _measure(
-    target: Target, benchmark: Literal["solve", "epoch"], size: str, budget: float
-) -> Case:
-    solvers = SOLVERS if target.can.cholesky else ("hybrid",)
-    prepare = {"solve": workloads.solve, "epoch": workloads.epoch}[benchmark]
-    prepared = {solver: prepare(target, size, solver) for solver in solvers}
-    works = {solver: work for solver, work in prepared.items() if work}
-    case = Case(benchmark, size, {s: [] for s in works}, [s for s in solvers if s not in works])
-    if not works:
-        return case
-    warm = sum(workloads.timed(work, target) for work in works.values()) / len(works)
-    calls = math.ceil(_SHORTEST_SAMPLE / warm)
-    rounds = min(max(int(budget / (warm * calls * len(works))), _FEWEST_ROUNDS), _MOST_ROUNDS)
-    for number in range(rounds):
-        for solver in sorted(works, reverse=number % 2 == 1):
-            case.seconds[solver].append(
-                float(f"{workloads.timed(works[solver], target, calls):.5g}")
-            )
+@dataclass
+class _Schedule:
+    """How a case is sampled. The first process settles it for all."""
+
+    case: Case
+    calls: dict[str, int]
+    rounds: int
+    cold: list[str]  # variants that each process must warm up
+
+
+def _admit(timer: Timer, benchmark: Benchmark, size: str) -> Case:
+    """A case with no samples yet, of the variants that deserve them."""
+    case, bits = Case(benchmark.name, size, {}, processes=PROCESSES), []
+    timer.ask("forget")
+    for variant in benchmark.variants:
+        try:
+            if not timer.ask("prepare", benchmark.name, size, variant):
+                continue
+            answer = timer.ask("judge", variant)
+        except WorkFailed as failure:
+            case.failed[variant] = str(failure)
+            continue
+        if answer["error"] is not None and math.isfinite(answer["error"]):
+            case.errors[variant] = float(f"{answer['error']:.3g}")
+        if not answer["right"]:
+            case.wrong.append(variant)
+        if answer["right"] or variant == "igl":  # whose time is the yardstick, right or not
+            case.seconds[variant] = []
+            bits.append(answer["bits"])
+    if len(bits) > 1 and all(bits):
+        case.same_bits = len(set(bits)) == 1
     return case
 
 
-def _describe(case: Case) -> str:
-    times = [f"{s} {seconds * 1e3:,.2f} ms" for s in SOLVERS if (seconds := case.median(s))]
-    return f"{case.benchmark} {case.size}: " + ", ".join(
-        [*times, *(f"{s} WRONG" for s in case.wrong)]
+def _schedule(timer: Timer, case: Case, budget: float) -> _Schedule:
+    once = {variant: timer.ask("time", variant, 1) for variant in case.seconds}
+    calls = {variant: calls_per_sample(seconds) for variant, seconds in once.items()}
+    one_round = sum(once[variant] * calls[variant] for variant in once) or budget
+    on_cpu = timer.about()["device"]["type"] == "cpu"
+    cold = [variant for variant in once if once[variant] < _WARM_AT_ONCE or not on_cpu]
+    return _Schedule(case, calls, min(math.ceil(budget / one_round), _MOST_ROUNDS), cold)
+
+
+def _warm_up(timer: Timer, schedule: _Schedule) -> None:
+    case = schedule.case
+    timer.ask("forget")
+    for variant in case.seconds:
+        timer.ask("prepare", case.benchmark, case.size, variant)
+    for variant in schedule.cold:
+        # A tracing runtime compiles anew once a fit has an optimizer state.
+        timer.ask("time", variant, 1 if timer.about()["device"]["type"] == "cpu" else 2)
+
+
+def _sample(timer: Timer, schedule: _Schedule, process: int) -> None:
+    for turn in range(process, process + schedule.rounds):
+        for variant in sorted(schedule.calls, reverse=turn % 2 == 1):
+            seconds = timer.ask("time", variant, schedule.calls[variant])
+            schedule.case.seconds[variant].append(float(f"{seconds:.4g}"))
+
+
+def _margin(settings: Settings, checks: str) -> dict[str, float]:
+    supervisor = Supervisor(
+        replace(settings, profile="quick"), 300, lambda _: None, f"test_{checks}"
     )
+    supervisor.run()
+    judged = [check for check in supervisor.checks.values() if check.status != "unsupported"]
+    shares = [math.inf if c.failed and (c.share or 0) <= 1 else c.share or 0 for c in judged]
+    return {"margin": max(shares)} if shares and not supervisor.pending else {}
 
 
-def run(settings: Settings, *, quick: bool) -> Timings:
+def _track(
+    settings: Settings, plan: Plan, variables: dict[str, str], host: bool
+) -> Iterator[Tracked]:
+    for benchmark in plan.tracked:
+        # The host transfers nothing and has blocks of its own, so CUDA's branch is counted.
+        emulated = host and benchmark.name in _COUNTED
+        where = replace(settings, device="sim-cuda") if emulated else settings
+        with ExitStack() as stack:
+            timer = None
+            for size, variant in benchmark.combinations():
+                if benchmark.name == "margin":
+                    figures = _margin(settings, variant)
+                else:
+                    if timer is None or benchmark.name in _IN_A_FRESH_PROCESS:
+                        stack.close()
+                        timer = stack.enter_context(Timer(where, variables))
+                    try:
+                        figures = timer.ask("track", benchmark.name, size, variant)
+                    except (WorkFailed, CommandError) as failure:
+                        say(f"Note: {benchmark.name} is not tracked: {failure}", sys.stderr)
+                        break
+                for name, value in figures.items():
+                    rounded = float(f"{value:.4g}") if value < 1e300 else results.UNBOUNDED
+                    yield Tracked(name, size, variant, rounded, emulated)
+
+
+def describe(case: Case) -> str:
+    parts = [f"{v} {milliseconds(seconds)} ms" for v in case.seconds if (seconds := case.median(v))]
+    parts += [f"{variant} WRONG" for variant in case.wrong]
+    parts += [f"{variant} FAILED ({why})" for variant, why in case.failed.items()]
+    return printable(f"{case.benchmark} {case.size}: {', '.join(parts)}")
+
+
+def _time(settings: Settings, plan: Plan, variables: dict[str, str]) -> tuple[Timer, list[Case]]:
+    schedules = []
+    with Timer(settings, variables) as first:
+        first.require_real_device()
+        if notice := first.about()["notice"]:
+            say(f"Note: {notice}.", sys.stderr)
+        say(f"Timing in process 1 of {PROCESSES}", sys.stderr)
+        for benchmark in plan.timed:
+            for size in benchmark.sizes:
+                schedules.append(_schedule(first, _admit(first, benchmark, size), plan.seconds))
+                _sample(first, schedules[-1], 0)
+    for process in range(1, PROCESSES):
+        say(f"Timing in process {process + 1} of {PROCESSES}", sys.stderr)
+        with Timer(settings, variables) as timer:
+            for schedule in schedules:
+                _warm_up(timer, schedule)
+                _sample(timer, schedule, process)
+    return first, [s.case for s in schedules if s.case.seconds or s.case.wrong or s.case.failed]
+
+
+def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) -> Timings:
     load = os.getloadavg()[0] / (os.cpu_count() or 1) if hasattr(os, "getloadavg") else None
-    target = open_target(settings)
-    if target.vendor.emulated:
-        raise CommandError(f"{settings.device} is emulated, so its timings would mean nothing.")
-    if target.notice:
-        print(f"Note: {target.notice}.", file=sys.stderr)
-    plan: list[tuple[Literal["solve", "epoch"], str]] = []
-    plan += [("solve", str(anchors)) for anchors in (ANCHORS[:4] if quick else ANCHORS)]
-    plan += [("epoch", size) for size in (EPOCH_SIZES[:2] if quick else EPOCH_SIZES)]
-    cases = []
-    for benchmark, size in plan:
-        try:
-            cases.append(_measure(target, benchmark, size, _SECONDS_PER_CASE / (4 if quick else 1)))
-        except RuntimeError as error:
-            raise CommandError(
-                f"{benchmark} {size} fails on this device ({describe(error)}). "
-                "`greenproof run` looks for the cause.",
-                Exit.NOT_CONFORMANT,
-            ) from None
-        print(_describe(cases[-1]), flush=True)
+    variables = with_threads(threads) if threads else {}
+    try:
+        first, cases = _time(settings, plan, variables)
+    except WorkFailed as failure:
+        raise CommandError(
+            f"work that had run once has failed since ({failure}). "
+            "`greenproof run --soak 600` looks for the cause.",
+            Exit.NOT_CONFORMANT,
+        ) from None
+    about = first.about()
+    device = files.convert(Device, about["device"])
     return Timings(
-        device=target.description(),
+        device=device,
         suite=provenance.suite(),
         date=provenance.now(),
-        environment=environment.describe(),
-        factorisation=target.can.linear_algebra["cholesky_ex"],
+        environment=about["environment"],
+        factorisation=about["factorisation"],
         load=None if load is None else round(load, 2),
+        peer=about.get("peer"),
         cases=cases,
+        tracked=list(_track(settings, plan, variables, host=device.type == "cpu")),
     )

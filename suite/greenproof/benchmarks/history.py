@@ -1,9 +1,10 @@
-"""Runs asv unattended in this environment, and files the result under the checkout's commit.
+"""Runs asv unattended in this environment, and files each result under its commit.
 
 Left to itself, asv would ask for a machine name, and put the host's name and the interpreter's
 path into what it stores.
 """
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -13,8 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import files, provenance
-from greenproof.benchmarks import record
+from greenproof.benchmarks import commits, record
+from greenproof.benchmarks.timer import Timer
 from greenproof.errors import CommandError, Exit
+from greenproof.settings import Settings
 from greenproof.text import slug
 
 _SCRATCH_MACHINE = "scratch"
@@ -63,21 +66,28 @@ def _file(scratch: Path, timings: record.Timings, history: Path) -> None:
     )
 
 
-def extend(device: str, imports: list[str], out: Path) -> None:
-    """Also leaves `timings.json` in `out`, as `greenproof bench` does."""
-    suite = provenance.suite()
-    if suite.commit is None or suite.modified:
+def _record(commit: str, variables: dict[str, str], out: Path) -> None:
+    config = json.loads((provenance.CHECKOUT / "asv.conf.json").read_bytes())
+    with tempfile.TemporaryDirectory() as scratch, commits.unpacked(commit) as code:
+        places = {"GREENPROOF_BENCH_OUT": str(out.resolve()), "GREENPROOF_BENCH_CODE": str(code)}
+        _run_asv(config, Path(scratch), commit, variables | places)
+        timings = record.read(out / "timings.json")
+        _file(Path(scratch), timings, provenance.CHECKOUT / config["results_dir"])
+
+
+def extend(settings: Settings, out: Path, span: str | None = None) -> None:
+    """Time HEAD, and leave `timings.json` in `out`; or time the commits of `span`."""
+    commits.require_checkout("asv history")
+    if importlib.util.find_spec("asv") is None:
+        raise CommandError("asv is not installed. Install greenproof[bench], or omit --asv.")
+    if span is None and provenance.suite().modified:
         raise CommandError(
             "asv history needs a git checkout whose reference/ and suite/ are committed. "
             "Commit first, or time this code without --asv."
         )
-    config = json.loads((provenance.CHECKOUT / "asv.conf.json").read_bytes())
-    variables = {
-        "GREENPROOF_DEVICE": device,
-        "GREENPROOF_IMPORT": ",".join(imports),
-        "GREENPROOF_BENCH_OUT": str(out.resolve()),
-    }
-    with tempfile.TemporaryDirectory() as scratch:
-        _run_asv(config, Path(scratch), suite.commit, variables)
-        timings = files.read_record(record.Timings, out / "timings.json", record.SCHEMA)
-        _file(Path(scratch), timings, provenance.CHECKOUT / config["results_dir"])
+    chosen = commits.in_range(span or "HEAD")
+    with Timer(settings) as timer:  # through asv, an absent device would lose its exit code
+        timer.require_real_device()
+    for commit in chosen:
+        with tempfile.TemporaryDirectory() as unwanted:
+            _record(commit, settings.environment(), Path(unwanted) if span else out)

@@ -1,22 +1,43 @@
-"""The work that is timed. Each workload first shows that its answer is right."""
+"""The work that is timed. A function gives None for a variant that the device does not have."""
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
+import greenfit
 from greenfit import draws
 from greenfit.data import draw_batches
-from greenproof import problems
-from greenproof.benchmarks.record import SOLVE_ROWS
+from greenfit.precision import full_precision
+from greenproof import identity, limits, measure, problems
+from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
+from greenproof.oracles import kernel as kernel_oracle
 from greenproof.oracles import readout
-from greenproof.problems import SolveShape
-from greenproof.subjects import Branch
+from greenproof.problems import KernelCase, KernelShape, SolveCase, SolveShape
+from greenproof.subjects import Branch, Subject, Tensors
 from greenproof.subjects.reference import Greenfit, GreenfitLearner
 from greenproof.target import Target
 
-Work = Callable[[], object]
+_JUDGED_ROWS = 32  # of Φ; the kernel's oracle is far too large for all of them
+_QUEUED_SOLVES = 4
 
 
-def timed(work: Work, target: Target, calls: int = 1) -> float:
+class Answer(NamedTuple):
+    right: bool
+    error: float | None = None  # of predictions, relative
+    bits: str | None = None
+
+
+class Work(NamedTuple):
+    run: Callable[[], object]
+    judge: Callable[[], Answer]  # does the work once
+
+
+def timed(work: Callable[[], object], target: Target, calls: int = 1) -> float:
     """Wall seconds per call, from an empty queue until it is empty again."""
     target.synchronize()
     started = time.perf_counter()
@@ -29,38 +50,173 @@ def timed(work: Work, target: Target, calls: int = 1) -> float:
     return elapsed / calls
 
 
-def _solves_correctly(target: Target, case: problems.SolveCase, solver: str) -> Work | None:
+# Variants share their inputs and their oracle.
+solve_case = lru_cache(1)(partial(problems.solve_case, seed=0))
+expected_readout = lru_cache(1)(readout.solve)
+
+
+def solving(target: Target, case: SolveCase, solver: str, subject: Subject) -> Work | None:
+    if solver == "device" and not target.can.cholesky:
+        return None
     phi, y = case.phi.to(target.device), case.y.to(target.device)
-    expected, subject = readout.solve(*case), Greenfit()
-    weights, ok = subject.solve(phi, y, case.l2, solver)
-    right = ok.cpu() and (expected.error(weights) <= expected.allowed).all()
-    return (lambda: subject.solve(phi, y, case.l2, solver)) if right else None
+    run = partial(subject.solve, phi, y, case.l2, solver)
+
+    def judge() -> Answer:
+        expected = expected_readout(*case, refined=isinstance(subject, Greenfit))
+        weights, ok = run()
+        if not ok.cpu():
+            return Answer(False)
+        right = bool((expected.error(weights) <= expected.allowed).all())
+        return Answer(right, expected.prediction_error(weights))
+
+    return Work(run, judge)
 
 
 def solve(target: Target, anchors: str, solver: str) -> Work | None:
-    """One readout solve, transfers included. None if its answer is wrong."""
-    case = problems.solve_case(SolveShape(SOLVE_ROWS, int(anchors), problems.OUTPUTS), 0)
-    return _solves_correctly(target, case, solver)
+    shape = SolveShape(SOLVE_ROWS, int(anchors), problems.OUTPUTS)
+    return solving(target, solve_case(shape), solver, Greenfit())
 
 
-def epoch(target: Target, size: str, solver: str) -> Work | None:
-    """One epoch of the device branch, without validation. None if its answer is wrong."""
+def targets(target: Target, count: str, solver: str) -> Work | None:
+    shape = SolveShape(SOLVE_ROWS, USUAL_ANCHORS, int(count))
+    return solving(target, solve_case(shape), solver, Greenfit())
+
+
+def factorise(target: Target, anchors: str, solver: str) -> Work | None:
+    """From a matrix on the device to its factor there."""
+    if solver == "device" and not target.can.cholesky:
+        return None
+    phi, _, l2 = solve_case(SolveShape(2 * int(anchors), int(anchors), 1))
+    gram = phi.T @ phi
+    matrix = (gram + l2 * gram.diagonal().mean() * torch.eye(len(gram))).to(target.device)
+
+    def run() -> Tensor:
+        with full_precision(target.device):
+            lower: Tensor = torch.linalg.cholesky_ex(
+                matrix if solver == "device" else matrix.cpu().double()
+            ).L
+        return lower.float().to(target.device)
+
+    def judge() -> Answer:
+        lower = measure.on_host(run())
+        allowed = limits.U * (limits.ELIMINATION + len(lower)) * (lower.abs() @ lower.abs().T)
+        return Answer(measure.compare("LLᵀ", matrix, lower @ lower.T, allowed).within)
+
+    return Work(run, judge)
+
+
+def read(target: Target, queue: str, host: str) -> Work | None:
+    """One scalar, computed from nothing or between two queues of solves, and read or not."""
+    solved = solve(target, "64", "device")
+    if target.is_host or not solved:
+        return None
+    ones, queued = torch.ones(8, device=target.device), _QUEUED_SOLVES * (queue == "full")
+
+    def run() -> tuple[Tensor, object]:
+        before, total = [solved.run() for _ in range(queued)], ones.sum()
+        target.vendor.end_step(target.device)
+        total = total.cpu() if host == "read" else total
+        return total, (before, [solved.run() for _ in range(queued)])
+
+    return Work(run, lambda: Answer(float(run()[0].cpu()) == len(ones) and solved.judge().right))
+
+
+def _our_kernel(operator: str, inputs: Tensors) -> torch.nn.Module:
+    anchors, latent_dim = inputs["anchors"].shape
+    scales = len(inputs["scale_logits"])
+    module = greenfit.GreenKernel(latent_dim, n_anchors=anchors, n_scales=scales, operator=operator)
+    module.load_state_dict({name: value for name, value in inputs.items() if name != "z"})
+    return module
+
+
+def kernel_work(
+    target: Target,
+    size: str,
+    path: str,
+    *,
+    backward: bool,
+    operator: str = "gaussian",
+    build: Callable[[str, Tensors], torch.nn.Module] = _our_kernel,
+) -> Work:
+    """Φ for an inner batch, and with `backward` the gradient of each input."""
+    of = problems.SIZES[size]
+    shape = KernelShape(of.inner_batch, of.anchors, of.scales, of.latent_dim)
+    case = problems.kernel_case(operator, shape, 0)
+    module = build(operator, case.inputs).to(target.device)
+    z = case.inputs["z"].to(target.device, copy=True).requires_grad_(backward)
+    upstream = case.upstream.to(target.device)
+
+    def run() -> tuple[Tensor, ...]:
+        with torch.set_grad_enabled(backward):
+            phi = module(z, path=path)
+            inputs = z, *module.parameters()
+            return phi, *(torch.autograd.grad(phi, inputs, upstream) if backward else ())
+
+    def judge() -> Answer:
+        rows = slice(_JUDGED_ROWS)
+        inputs = case.inputs | {"z": case.inputs["z"][rows]}
+        few: KernelCase = replace(case, inputs=inputs, upstream=case.upstream[rows])
+        expected = kernel_oracle.expectations(few)
+        found = zip(("phi", "z"), run(), strict=False)  # these two go by rows
+        return Answer(all(measure.compare(n, v.cpu()[rows], *expected[n]).within for n, v in found))
+
+    return Work(run, judge)
+
+
+def kernel(target: Target, size: str, path: str) -> Work:
+    return kernel_work(target, size, path, backward=False)
+
+
+def kernel_backward(target: Target, size: str, path: str) -> Work:
+    return kernel_work(target, size, path, backward=True)
+
+
+def device_branch(target: Target, solver: str | None = None, *, tf32: bool = True) -> Branch:
+    return Branch("generic" if target.is_host else "native", solver=solver, tf32=tf32)
+
+
+def _epochs(target: Target, size: str, branch: Branch) -> Work | None:
+    """Epochs of one fit, without validation."""
+    if branch.solver == "device" and not target.can.cholesky:
+        return None
     problem = problems.fit_problem(size, 0)
-    branch = Branch("generic" if target.is_host else "native", solver=solver, tf32=True)
     learner = GreenfitLearner(problem, target.device, branch)
     model, shape = learner.model, problem.size
     random = draws.random_state(0, draws.Stream.BATCHES)
 
-    def work() -> bool:
+    def run() -> bool:
         batches = draw_batches(random, model, shape.rows, shape.batch, shape.inner_batch)
         with learner.backend.precision(learner.device):
             done = learner.trainer.epoch(batches, None)
         learner.snapshot()
         return not done.diverged_in and not done.failed_solves
 
-    if not work():
+    def judge() -> Answer:
+        if not run():
+            return Answer(False)
+        rows, solver = slice(shape.inner_batch), learner.trainer.choices.loop_solver
+        with torch.no_grad():
+            phi = model.features(problem.x[rows], path=learner.backend.kernel_path).cpu()
+        solved = solving(target, SolveCase(phi, problem.y[rows], problem.l2), solver, Greenfit())
+        assert solved
+        return solved.judge()._replace(bits=identity.digest(learner.state()))
+
+    return Work(run, judge)
+
+
+def epoch(target: Target, size: str, solver: str) -> Work | None:
+    return _epochs(target, size, device_branch(target, solver))
+
+
+def tf32(target: Target, size: str, setting: str) -> Work | None:
+    if target.backend != "cuda":
         return None
-    rows = slice(shape.inner_batch)
-    phi = model.features(problem.x[rows], path="fast").detach().cpu()
-    case = problems.SolveCase(phi, problem.y[rows], problem.l2)
-    return work if _solves_correctly(target, case, solver) else None
+    return _epochs(target, size, device_branch(target, tf32=setting == "on"))
+
+
+def cpu_branch(target: Target, size: str, threads: str) -> Work | None:
+    """The cap is half of torch's threads."""
+    cap = torch.get_num_threads() // 2 if threads == "capped" else None
+    if not target.is_host or cap == 0:
+        return None
+    return _epochs(target, size, Branch("cpu", threads=cap))

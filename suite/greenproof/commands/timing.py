@@ -1,64 +1,117 @@
 """`bench`, `compare` and `report`."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
-from greenproof import files, output, report
-from greenproof.benchmarks import history
-from greenproof.commands.options import AddCommand, Arguments, add_device, add_out
-from greenproof.errors import CommandError, require_torch
+from greenproof import comparison, files, output, provenance, report
+from greenproof.benchmarks import commits, gate, harness, history, plan
+from greenproof.commands.options import AddCommand, Arguments, add_device, add_out, word
+from greenproof.errors import CommandError, Exit
 from greenproof.settings import Settings
+from greenproof.summary import as_lines
+from greenproof.text import counted, say
+
+
+def _gate(settings: Settings, against: str) -> int:
+    commits.require_checkout("--against")
+    commit = commits.resolve(against)
+    say(f"Time of this checkout over that of {commit[:8]}:")
+    with commits.unpacked(commit) as old:
+        trials = gate.compare(settings, old, provenance.CHECKOUT / "reference")
+    say(as_lines(f"  {trial}" for trial in trials))
+    objections = sum(trial.is_slower or trial.wrong for trial in trials)
+    say(f"{counted(objections, 'case')} slower by more than {gate.SLOWDOWN - 1:.0%}, or wrong.")
+    return Exit.NOT_CONFORMANT if objections else 0
 
 
 def _bench(arguments: Arguments) -> int:
-    if arguments.asv:
-        history.extend(arguments.device, arguments.imports, arguments.out)
-        return 0
-    require_torch()
-    from greenproof.benchmarks import harness
-
     settings = Settings(device=arguments.device, imports=tuple(arguments.imports))
+    if arguments.commits and not arguments.asv:
+        raise CommandError("--commits fills the asv history. Add --asv.")
+    if arguments.asv:
+        history.extend(settings, arguments.out, arguments.commits)
+        return 0
+    if arguments.against:
+        return _gate(settings, arguments.against)
+    path = arguments.out / ("peer.json" if arguments.peer else "timings.json")
     with output.staging_area(arguments.out):
-        timings = harness.run(settings, quick=arguments.quick)
-        files.write_atomically(arguments.out / "timings.json", files.to_json(timings))
-    print(f"Timings are in {arguments.out / 'timings.json'}.")
-    return 1 if any(case.wrong for case in timings.cases) else 0
+        if not arguments.peer:
+            timings = harness.run(settings, plan.QUICK if arguments.quick else plan.DEFAULT)
+        elif arguments.device.lower() in ("auto", "cpu"):
+            beside = replace(settings, device="cpu", subject=arguments.peer)
+            timings = harness.run(beside, plan.PEER, threads=1)
+        else:
+            raise CommandError("--peer compares on the CPU. Omit --device.")
+        files.write_atomically(path, files.to_json(timings))
+    say("\n".join(map(harness.describe, timings.cases)))
+    if noise := timings.noise():
+        say(f"The run is marked as noisy: {noise}.")
+    say(f"Timings are in {path}.")
+    ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
+    return Exit.NOT_CONFORMANT if any(ours) else 0
+
+
+def _compare(arguments: Arguments) -> int:
+    say(as_lines(comparison.describe(arguments.before, arguments.after)))
+    return 0
 
 
 def _report(arguments: Arguments) -> int:
-    if arguments.check:
-        if report.is_current(arguments.results, arguments.out):
-            return 0
+    if not arguments.check:
+        added = report.write(arguments.results, arguments.out, arguments.add)
+        say(f"Wrote {arguments.out}.")
+    elif not report.is_current(arguments.results, arguments.out):
         raise CommandError(f"{arguments.out} is out of date. Run `greenproof report`.", 1)
-    report.write(arguments.results, arguments.out, arguments.add)
-    print(f"Wrote {arguments.out}.")
+    if arguments.require:
+        report.require(arguments.require, added if arguments.add else arguments.results)
     return 0
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--quick", action="store_true", help="fewer sizes and rounds")
+    add("--quick", action="store_true", help="only the solvers, at fewer sizes")
     add("--asv", action="store_true", help="run through asv, and extend the checkout's history")
+    add("--against", metavar="REF", type=word, help="exit 1 if slower than this commit")
+    add("--peer", choices=["igl"], help="time greenfit beside this package, on one CPU thread")
+    parser.add_argument("--commits", metavar="A..B", type=word, help="with --asv: time these")
     add_out(parser)
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    kinds = "an --out folder, run.json or timings.json"
+    parser.add_argument("before", metavar="A", type=Path, help=f"the earlier result: {kinds}")
+    parser.add_argument("after", metavar="B", type=Path, help="the later one")
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--results", metavar="DIR", type=Path, default=Path("results"), help="default: results")
     add("--out", metavar="FILE", type=Path, default=Path("REPORT.md"), help="default: REPORT.md")
+    add(
+        "--require",
+        metavar="TARGET",
+        type=word,
+        nargs="+",
+        default=[],
+        help="exit 4 if one has no verdict, 1 if it is not conformant; with --add, among those",
+    )
     add = parser.add_mutually_exclusive_group().add_argument
     add(
         "--add",
-        metavar="DIR",
+        metavar="PATH",
         type=Path,
         nargs="+",
         default=[],
-        help="file these --out folders first",
+        help="file these --out folders or submissions first",
     )
     add("--check", action="store_true", help="write nothing; exit 1 if the report is out of date")
 
 
 def register(command: AddCommand) -> None:
-    _add_bench(command("bench", _bench, "time the device and hybrid solvers", "--device cuda"))
-    _add_report(command("report", _report, "write REPORT.md from results/", "--add greenproof-run"))
+    examples = "--device cuda", "--against origin/main"
+    _add_bench(command("bench", _bench, "time the solvers, or gate a commit", *examples))
+    _add_compare(command("compare", _compare, "show what changed between two results", "old new"))
+    examples = "--add greenproof-run", "--add submission.zip"
+    _add_report(command("report", _report, "write REPORT.md from results/", *examples))

@@ -24,6 +24,11 @@ class Readout:
         squares = (self.phi @ difference).square().sum(0) + self.ridge * difference.square().sum(0)
         return squares.sqrt()
 
+    def prediction_error(self, weights: Tensor) -> float:
+        """‖Φ(ŵ − w)‖ / ‖Φw‖."""
+        missed = self.phi @ (on_host(weights) - self.weights)
+        return float(missed.norm() / (self.phi @ self.weights).norm())
+
 
 def solve(phi: Tensor, y: Tensor, l2: float, *, refined: bool = True) -> Readout:
     phi, y = on_host(phi), on_host(y)

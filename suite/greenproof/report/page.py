@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import greenproof
 from greenproof import findings, specification, summary
-from greenproof.benchmarks.record import SOLVE_ROWS, SOLVERS, Case, Timings
+from greenproof.benchmarks.record import Case, Timings
 from greenproof.report.store import Results
 from greenproof.results import Device, Run, Suite
 from greenproof.selftest.record import HEALTHY, Selftest

@@ -185,6 +185,22 @@ class IglLearner:
         }
 
 
+def _bare_kernel(operator: str, inputs: Tensors) -> tuple[torch.nn.Module, Tensors]:
+    anchors, latent_dim = inputs["anchors"].shape
+    with torch.device("meta"):  # its own parameters are neither drawn nor used
+        module = _kernels.GreenKernel(
+            latent_dim, n_anchors=anchors, n_scales=len(inputs["scale_logits"]), operator=operator
+        )
+    return module, {them: inputs[us] for us, them in _KERNEL_NAMES.items()}
+
+
+def kernel_module(operator: str, inputs: Tensors) -> torch.nn.Module:
+    """For timing, which must not include the building of a module."""
+    module, parameters = _bare_kernel(operator, inputs)
+    module.load_state_dict(parameters, assign=True)
+    return module
+
+
 class Igl:
     name = "igl"
 
@@ -194,14 +210,7 @@ class Igl:
         return _DECLINED.get(check_id.partition("[")[0])
 
     def kernel(self, operator: str, inputs: Tensors, mask: Tensor, path: str) -> Tensor:
-        z, parameters = inputs["z"], {them: inputs[us] for us, them in _KERNEL_NAMES.items()}
-        with torch.device("meta"):  # its own parameters are neither drawn nor used
-            module = _kernels.GreenKernel(
-                z.shape[1],
-                n_anchors=len(inputs["anchors"]),
-                n_scales=len(inputs["scale_logits"]),
-                operator=operator,
-            )
+        z, (module, parameters) = inputs["z"], _bare_kernel(operator, inputs)
         _mind_the_emulator(z.device)
         options = {"gate_mask": mask, "path": path}
         phi: Tensor = torch.func.functional_call(module, parameters, z, options)

@@ -1,6 +1,7 @@
 """asv's view of `greenproof bench`, which runs once per commit on GREENPROOF_DEVICE.
 
-asv's own timer would neither synchronise the device nor interleave the two solvers.
+asv's own timer would neither synchronise the device nor let variants take turns. As is usual with
+asv, the benchmarks are the working tree's, and what they time is the installed commit's greenfit.
 """
 
 import math
@@ -8,39 +9,63 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from greenproof import files
-from greenproof.benchmarks import record
+_SUITE = Path(__file__).resolve().parents[3]
+sys.path.insert(0, str(_SUITE))
 
-Medians = dict[tuple[str, str, str], float | None]
+from greenproof.benchmarks import commits, plan, record  # noqa: E402
+
+_UNITS = {
+    "transfers": "per epoch",
+    "ops": "per step",
+    "memory": "bytes",
+    "margin": "share of limit",
+}
 
 
 class Solvers:
-    unit = "seconds"
-    param_names = ("size", "solver")
     # Without a version of its own, asv hides a benchmark's history whenever its source changes.
     version = "1"
 
-    def setup_cache(self) -> Medians:
+    def setup_cache(self) -> record.Timings:
         with tempfile.TemporaryDirectory() as scratch:
             out = os.environ.get("GREENPROOF_BENCH_OUT", scratch)
             command = [sys.executable, "-m", "greenproof", "bench", "--out", out]
             command += ["--device", os.environ.get("GREENPROOF_DEVICE", "auto")]
+            command += ["--quick"] * (os.environ.get("GREENPROOF_BENCH") == "quick")
             for module in os.environ.get("GREENPROOF_IMPORT", "").replace(",", " ").split():
                 command += ["--import", module]
-            subprocess.run(command, check=True)
-            timings = files.read_record(record.Timings, Path(out, "timings.json"), record.SCHEMA)
-        cases = timings.cases
-        return {(c.benchmark, c.size, s): c.median(s) for c in cases for s in record.SOLVERS}
+            variables = os.environ | commits.importing_from(_SUITE)
+            # asv clears PYTHONPATH, so `bench --asv` names the commit's code in another way.
+            if code := os.environ.get("GREENPROOF_BENCH_CODE"):
+                variables["PYTHONPATH"] = os.pathsep.join([code, str(_SUITE)])
+            subprocess.run(command, env=variables, check=True)
+            return record.read(Path(out, "timings.json"))
 
-    setup_cache.timeout = 3600  # type: ignore[attr-defined]
+    setup_cache.timeout = 7200  # type: ignore[attr-defined]
 
-    def track_solve(self, medians: Medians, anchors: int, solver: str) -> float:
-        return medians["solve", str(anchors), solver] or math.nan
 
-    def track_epoch(self, medians: Medians, size: str, solver: str) -> float:
-        return medians["epoch", size, solver] or math.nan
+def _tracker(benchmark: plan.Benchmark) -> Callable[..., float]:
+    name, is_timed = benchmark.name, benchmark in plan.DEFAULT.timed
 
-    track_solve.params = record.ANCHORS, record.SOLVERS  # type: ignore[attr-defined]
-    track_epoch.params = record.EPOCH_SIZES, record.SOLVERS  # type: ignore[attr-defined]
+    def track(self: Solvers, timings: record.Timings, size: object, variant: str) -> float:
+        case = timings.case(name, str(size))
+        found = case.median(variant) if case else timings.value(name, str(size), variant)
+        return math.nan if found is None else found
+
+    track.__name__ = f"track_{name}"
+    sizes = [int(size) if size.isdecimal() else size for size in benchmark.sizes]
+    vars(track).update(
+        params=(sizes, benchmark.variants),
+        param_names=("size", benchmark.axis),
+        unit="seconds" if is_timed else _UNITS.get(name, "relative"),
+        pretty_name=name.replace("_", " "),
+    )
+    return track
+
+
+for _benchmark in plan.DEFAULT.timed + plan.DEFAULT.tracked:
+    if _benchmark.name != "condition":  # the oracle's, which no commit changes
+        setattr(Solvers, f"track_{_benchmark.name}", _tracker(_benchmark))

@@ -1,0 +1,121 @@
+"""`greenproof bench --against`: two versions of greenfit take turns, in pairs of processes.
+
+Every case gets a few pairs. Only one that still looks slower gets more, which keeps the gate quick
+on unchanged code and lets it be sure before it objects.
+"""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from greenproof.benchmarks.commits import importing_from
+from greenproof.benchmarks.plan import GATE
+from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
+from greenproof.errors import CommandError, Exit
+from greenproof.settings import Settings
+
+SLOWDOWN = 1.05  # halfway to the 10% that must be caught
+_FEWEST_PAIRS, _MOST_PAIRS = 2, 9
+_CLEARED = 1.03  # for a case to leave early
+_SECONDS = 0.4  # per case and pair
+_FEWEST_ROUNDS = 6
+# One thread, as the idle process's would spin. The allocator keeps its memory, since whether it
+# returns some to the kernel between calls is an accident that differs from process to process.
+_STEADY = with_threads(1) | {
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
+    "PYTHONHASHSEED": "0",
+}
+
+
+@dataclass
+class Trial:
+    name: str
+    size: str
+    variant: str
+    ratios: list[float] = field(default_factory=list)  # new over old, per pair of processes
+    wrong: bool = False
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    @property
+    def is_slower(self) -> bool:
+        return len(self.ratios) > _FEWEST_PAIRS and self.ratio > SLOWDOWN
+
+    @property
+    def is_open(self) -> bool:
+        if self.wrong or len(self.ratios) < _FEWEST_PAIRS:
+            return not self.wrong
+        majority = sum(ratio > SLOWDOWN for ratio in self.ratios) > _MOST_PAIRS // 2
+        return self.ratio > _CLEARED and len(self.ratios) < _MOST_PAIRS and not majority
+
+    def __str__(self) -> str:
+        title = f"{self.name} {self.size} {self.variant}"
+        if self.wrong:
+            return f"{title}: WRONG ANSWER"
+        spread = f"{min(self.ratios):.2f} to {max(self.ratios):.2f} in {len(self.ratios)} pairs"
+        return f"{title}: {self.ratio:.2f} ({spread})" + " SLOWER" * self.is_slower
+
+
+def _ratio(old: Timer, new: Timer, variant: str) -> float:
+    for timer in (old, new):
+        timer.ask("time", variant, 1)
+    once = old.ask("time", variant, 1)
+    calls, ratios = calls_per_sample(once), []
+    for turn in range(max(round(_SECONDS / (2 * once * calls)), _FEWEST_ROUNDS)):
+        order = (old, new) if turn % 2 else (new, old)
+        seconds = {timer: timer.ask("time", variant, calls) for timer in order}
+        ratios.append(seconds[new] / seconds[old])
+    return float(statistics.median(ratios))
+
+
+def _advance(trial: Trial, old: Timer, new: Timer) -> bool:
+    """False if the device does not have this case."""
+    request = "prepare", trial.name, trial.size, trial.variant
+    try:
+        if not old.ask(*request):
+            return False
+        if not trial.ratios:
+            old.ask("judge", trial.variant)  # so that both fits are at the same epoch
+    except WorkFailed as failure:
+        raise CommandError(
+            f"the old commit cannot run today's benchmark {trial.name} ({failure}). "
+            "Compare with a later one.",
+            Exit.INCOMPLETE,
+        ) from None
+    trial.wrong = not new.ask(*request) or not (
+        trial.ratios or new.ask("judge", trial.variant)["right"]
+    )
+    if not trial.wrong:
+        trial.ratios.append(_ratio(old, new, trial.variant))
+    return True
+
+
+def _require_own_code(timer: Timer, folder: Path) -> None:
+    timer.require_real_device()
+    if not Path(timer.about()["greenfit"]).resolve().is_relative_to(folder.resolve()):
+        raise CommandError(
+            "another greenfit shadows the one to be timed. Run from a folder that holds none."
+        )
+
+
+def compare(settings: Settings, old_code: Path, new_code: Path) -> list[Trial]:
+    trials = [Trial(b.name, *each) for b in GATE.timed for each in b.combinations()]
+    while undecided := [trial for trial in trials if trial.is_open]:
+        with (
+            Timer(settings, _STEADY | importing_from(old_code)) as old,
+            Timer(settings, _STEADY | importing_from(new_code)) as new,
+        ):
+            _require_own_code(new, new_code)
+            _require_own_code(old, old_code)
+            try:
+                absent = [trial for trial in undecided if not _advance(trial, old, new)]
+            except WorkFailed as failure:
+                raise CommandError(
+                    f"a benchmark fails ({failure}). `greenproof run` looks for the cause.",
+                    Exit.NOT_CONFORMANT,
+                ) from None
+        trials = [trial for trial in trials if trial not in absent]
+    return trials

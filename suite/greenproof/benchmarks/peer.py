@@ -1,0 +1,104 @@
+"""The same work for greenfit and for igl, and the floor that neither can go below."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+
+import torch
+
+from greenproof import problems
+from greenproof.benchmarks import workloads
+from greenproof.benchmarks.workloads import Answer, Work
+from greenproof.problems import SolveCase
+from greenproof.subjects import Branch, Learner
+from greenproof.subjects.reference import GreenfitLearner
+from greenproof.target import Target, load_subject
+
+
+def _floor(run: Callable[[], object]) -> Work:
+    """Plain torch, which has no answer to judge."""
+    return Work(run, lambda: Answer(True))
+
+
+@lru_cache(1)
+def _inner_batch(size: str) -> SolveCase:
+    """The solve of a fit's first step."""
+    problem = problems.fit_problem(size, 0)
+    model = GreenfitLearner(problem, torch.device("cpu"), Branch()).model
+    rows = slice(problem.size.inner_batch)
+    with torch.no_grad():
+        return SolveCase(model.features(problem.x[rows], path="fast"), problem.y[rows], problem.l2)
+
+
+def beside_solve(solver: str, target: Target, size: str, subject: str) -> Work | None:
+    case = _inner_batch(size)
+    if subject == "floor":
+        phi = case.phi.to(target.device)
+        return _floor(lambda: phi.T @ phi)
+    return workloads.solving(target, case, solver, load_subject(subject))
+
+
+def _kernel(operator: str, target: Target, size: str, subject: str, *, backward: bool) -> Work:
+    if subject == "greenfit":
+        return workloads.kernel_work(target, size, "fast", backward=backward, operator=operator)
+    from greenproof.subjects.igl import kernel_module
+
+    return workloads.kernel_work(
+        target, size, "fast", backward=backward, operator=operator, build=kernel_module
+    )
+
+
+def beside_forward(operator: str, target: Target, size: str, subject: str) -> Work:
+    return _kernel(operator, target, size, subject, backward=False)
+
+
+def beside_backward(operator: str, target: Target, size: str, subject: str) -> Work:
+    return _kernel(operator, target, size, subject, backward=True)
+
+
+class _EpochOver(Exception):
+    pass
+
+
+def one_epoch(learner: Learner) -> None:
+    """A fit up to the end of its first validation: igl has no other way to a single epoch."""
+
+    def stop() -> None:
+        raise _EpochOver
+
+    with suppress(_EpochOver):
+        learner.fit(stop)
+
+
+def _encoder_alone(target: Target, problem: problems.Problem) -> Work:
+    """Each pass of an epoch through the encoder, in blocks that suit a CPU's cache."""
+    encoder, size = GreenfitLearner(problem, target.device, Branch()).model.encoder, problem.size
+    x, held = problem.x.to(target.device), problem.held_x.to(target.device)
+    steps = math.ceil(size.rows / size.batch)
+
+    def run() -> None:
+        for batch in x.split(size.batch):
+            encoder.zero_grad()
+            encoder(batch).sum().backward()
+        with torch.no_grad():
+            for rows in [x[: size.inner_batch]] * (steps + 1) + [held]:
+                for block in rows.split(1024):
+                    encoder(block)
+
+    return _floor(run)
+
+
+def beside_epoch(backend: str, target: Target, size: str, subject: str) -> Work:
+    problem = problems.fit_problem(size, 0)
+    if subject == "floor":
+        return _encoder_alone(target, problem)
+    learner = load_subject(subject).learner(problem, target.device, Branch(backend))
+
+    def judge() -> Answer:
+        one_epoch(learner)
+        with torch.no_grad():
+            missed = learner.predict(problem.held_x).cpu() - problem.held_y
+        return Answer(bool(missed.square().mean() < problem.held_y.var(0).mean()))
+
+    return Work(lambda: one_epoch(learner), judge)

@@ -1,0 +1,96 @@
+"""What is measured, by name. The workloads give the names their meaning. Needs no torch."""
+
+from typing import NamedTuple
+
+SOLVERS = ("lstsq", "device", "hybrid")
+CHOLESKY = ("device", "hybrid")
+SOLVE_ROWS = 4096
+ANCHORS = ("32", "64", "128", "256", "512", "1024")
+USUAL_ANCHORS = 256  # where something other than R is varied
+TARGETS = ("16", "256", "2000")
+EPOCH_SIZES = ("small", "medium", "large")
+RIDGES = ("1e-1", "1e-2", "1e-3", "1e-4", "1e-5")
+PATHS = ("reference", "fast")
+
+
+class Benchmark(NamedTuple):
+    name: str  # of a function; whatever follows a colon is its first argument
+    sizes: tuple[str, ...]
+    variants: tuple[str, ...]  # these take turns
+    axis: str = "solver"  # what the variants are of
+
+    def combinations(self) -> list[tuple[str, str]]:
+        return [(size, variant) for size in self.sizes for variant in self.variants]
+
+
+class Plan(NamedTuple):
+    timed: tuple[Benchmark, ...]
+    tracked: tuple[Benchmark, ...] = ()
+    seconds: float = 0.25  # per case and process, unless one round takes longer
+
+
+DEFAULT = Plan(
+    timed=(
+        Benchmark("solve", ANCHORS, SOLVERS),
+        Benchmark("targets", TARGETS, SOLVERS),
+        Benchmark("factorise", ANCHORS, CHOLESKY),
+        Benchmark("epoch", EPOCH_SIZES, SOLVERS),
+        Benchmark("read", ("idle", "full"), ("read", "none"), "host"),
+        Benchmark("kernel", EPOCH_SIZES[:2], PATHS, "path"),
+        Benchmark("kernel_backward", EPOCH_SIZES[:2], PATHS, "path"),
+        Benchmark("tf32", EPOCH_SIZES[1:], ("off", "on"), "tf32"),
+        Benchmark("cpu_branch", EPOCH_SIZES[:2], ("uncapped", "capped"), "threads"),
+    ),
+    tracked=(
+        Benchmark("condition", RIDGES, ("oracle",)),
+        Benchmark("error", RIDGES, SOLVERS),
+        Benchmark("transfers", ("small",), SOLVERS),
+        Benchmark("ops", ("small",), SOLVERS),
+        Benchmark("memory", ("large",), ("device",)),
+        Benchmark("margin", ("quick",), ("kernel", "solvers"), "checks"),
+    ),
+)
+
+QUICK = Plan(
+    timed=(
+        Benchmark("solve", ANCHORS[:4], SOLVERS),
+        Benchmark("epoch", EPOCH_SIZES[:2], CHOLESKY),
+    ),
+    tracked=DEFAULT.tracked[:2],
+    seconds=0.1,
+)
+
+# One case for each part that a commit might slow down, and small enough to be repeated often.
+GATE = Plan(
+    timed=(
+        Benchmark("solve", ("64",), SOLVERS),
+        Benchmark("kernel", ("medium",), ("fast",)),
+        Benchmark("kernel_backward", ("small",), PATHS),
+        Benchmark("epoch", ("small",), ("device",)),
+        Benchmark("cpu_branch", ("small",), ("uncapped",)),
+    ),
+)
+
+PEER_SIZES = EPOCH_SIZES[1:]
+OPERATORS = (
+    *("gaussian", "laplacian", "yukawa", "cauchy", "multiquadric"),
+    *("helmholtz", "gabor", "mexican_hat", "soft_box"),
+)
+_BOTH = ("greenfit", "igl")
+PEER = Plan(
+    timed=(
+        *(Benchmark(f"beside_solve:{s}", PEER_SIZES, (*_BOTH, "floor")) for s in CHOLESKY),
+        *(
+            Benchmark(f"beside_{passes}:{operator}", PEER_SIZES, _BOTH)
+            for operator in OPERATORS
+            for passes in ("forward", "backward")
+        ),
+        Benchmark("beside_epoch:generic", PEER_SIZES, (*_BOTH, "floor")),
+        Benchmark("beside_epoch:cpu", PEER_SIZES, _BOTH),
+    ),
+    tracked=(
+        Benchmark("beside_ops", PEER_SIZES, _BOTH),
+        Benchmark("beside_memory", ("large",), _BOTH),
+        Benchmark("final_solve", ("250000", "500000", "1000000"), ("device",)),
+    ),
+)
