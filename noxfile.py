@@ -187,13 +187,17 @@ def digests_qemu(session: nox.Session) -> None:
 
 @nox.session
 def bench(session: nox.Session) -> None:
-    """Time this machine's device through asv, extend results/asv, and write REPORT.md."""
+    """Time this machine's device through asv, extend results/asv, and write REPORT.md.
+
+    With `-- --quick`, the timings are fewer, and stay out of the asv history.
+    """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device", default="auto")
     named = parser.parse_known_args(session.posargs)[0].device.partition(":")[0].lower()
     target = named if named in torch_builds.BUILDS else torch_builds.present_target()
     greenproof, out = Greenproof(session, target, "bench"), OUT / "bench"
-    greenproof("bench", "--asv", "--out", out, *greenproof.arguments)
+    through_asv = [] if "--quick" in greenproof.arguments else ["--asv"]
+    greenproof("bench", *through_asv, "--out", out, *greenproof.arguments)
     greenproof("report", "--add", out)
 
 
@@ -219,6 +223,13 @@ def regression(session: nox.Session) -> None:
         session.error("name the commit to compare with: nox -s regression -- --against REF")
     greenproof = Greenproof(session, torch_builds.present_target(), "bench")
     greenproof("bench", *greenproof.arguments)
+
+
+@nox.session(name="gate-rates")
+def gate_rates(session: nox.Session) -> None:
+    """Measure the regression gate's false alarms and misses."""
+    greenproof = Greenproof(session, extras="bench")
+    greenproof.module("greenproof.benchmarks.gate_trial", *greenproof.arguments)
 
 
 @nox.session

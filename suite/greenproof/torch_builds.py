@@ -1,6 +1,5 @@
 """Which torch build a target needs, decided before anything is downloaded. Needs no torch."""
 
-import json
 import os
 import platform
 import re
@@ -8,25 +7,18 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from greenproof.containers import install, matrix
 from greenproof.containers.matrix import Hardware, Target
 from greenproof.errors import CommandError, Exit
 
+# Not the file that people edit: a slip in that one must not stop every command at its import.
+_PACKAGED = matrix.packaged()
+TORCH = _PACKAGED.torch
 _ROOT = Path("/")
-
-
-@dataclass(frozen=True)
-class Build:
-    label: str
-    oldest_torch: str
-
-
-# An installed package has no matrix beside it, so `nox -s matrix` copies what the report needs.
-SHIPPED = Path(__file__).with_name("containers") / "builds.json"
-BUILDS = {name: Build(**fields) for name, fields in json.loads(SHIPPED.read_bytes()).items()}
 
 
 def _unavailable(message: str) -> CommandError:
@@ -122,6 +114,41 @@ def require_hardware(target: Target) -> None:
         _PROBES[target.name]()
 
 
+def _index_name(target: Target) -> str | None:
+    return cuda_flavour() if target.name == "cuda" else target.flavour or None
+
+
+def flavour(target: Target) -> str:
+    """The name of PyTorch's own index for this machine, unless the user has chosen a build."""
+    return "" if install.overrides() else _index_name(target) or ""
+
+
+@dataclass(frozen=True)
+class Build:
+    label: str
+    oldest_torch: str
+    require_hardware: Callable[[], None] = lambda: None
+    torch: str | None = TORCH  # None where the vendor publishes no build
+    flavour: Callable[[], str | None] = lambda: None  # the name of PyTorch's own index
+    extras: tuple[str, ...] = ()
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+BUILDS = {
+    name: Build(
+        target.label,
+        target.oldest_torch,
+        partial(require_hardware, target),
+        target.torch or None,
+        partial(_index_name, target),
+        target.extras,
+        target.environment,
+    )
+    for name, target in _PACKAGED.targets.items()
+    if not target.emulates
+}
+
+
 def present_target() -> str:
     """The first target, in the order of `auto`, whose hardware this machine has."""
     targets = matrix.load().targets
@@ -133,13 +160,6 @@ def present_target() -> str:
     return "cpu"
 
 
-def flavour(target: Target) -> str:
-    """The name of PyTorch's own index for this machine, unless the user has chosen a build."""
-    if any(map(install.setting, install.OVERRIDES)):
-        return ""
-    return cuda_flavour() if target.name == "cuda" else target.flavour
-
-
 def torch_commands(version: str, flavour: str, extras: Sequence[str]) -> list[list[str]]:
     try:
         return install.torch_commands(version, flavour, extras)
@@ -147,13 +167,13 @@ def torch_commands(version: str, flavour: str, extras: Sequence[str]) -> list[li
         raise CommandError(str(error)) from None
 
 
-def pip_commands(name: str) -> list[list[str]]:
+def pip_commands(target: str) -> list[list[str]]:
     """Arguments for pip that install the target's torch, once its hardware is found."""
-    target = matrix.load().targets[name]
-    require_hardware(target)
-    if not (target.torch or install.setting("TORCH_COMMAND")):
+    entry = matrix.load().targets[target]
+    require_hardware(entry)
+    if not (entry.torch or install.setting("TORCH_COMMAND")):
         raise CommandError(
-            f"{target.label} has no public torch build. Set TORCH_COMMAND, or pass "
+            f"{entry.label} has no public torch build. Set TORCH_COMMAND, or pass "
             "-- --installed-torch inside the vendor's environment."
         )
-    return torch_commands(target.torch or "", flavour(target), target.extras)
+    return torch_commands(entry.torch or "", flavour(entry), entry.extras)

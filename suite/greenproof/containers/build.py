@@ -33,7 +33,7 @@ def arguments(pins: Matrix, image: Image) -> dict[str, str]:
 
 
 def _overrides() -> dict[str, str]:
-    overrides = {name: install.setting(name) for name in install.OVERRIDES}
+    overrides = install.overrides()
     for name, value in overrides.items():
         if re.search(r"://[^/\s]*@", value):
             raise CommandError(
@@ -98,10 +98,11 @@ def command(
 def download_commands(image: Image, folder: Path) -> list[list[str]]:
     pins = matrix.load()
     target = pins.own_target(image)
-    commands = [["install", "numpy", f"pytest=={pins.pytest}"]]
-    if image.base == pins.base or any(map(install.setting, install.OVERRIDES)):
-        commands[0][1] += f"=={pins.numpy}"
-        commands += torch_builds.torch_commands(target.torch or "", image.flavour, target.extras)
+    pytest = f"pytest=={pins.pytest}"
+    commands = [["install", "numpy", pytest]]  # all that a vendor's base can lack
+    if image.base == pins.base or install.overrides():
+        torch = torch_builds.torch_commands(target.torch or "", image.flavour, target.extras)
+        commands = [["install", f"numpy=={pins.numpy}", pytest], *torch]
     # --find-links lets the extras settle for the torch that was just fetched.
     download = [sys.executable, "-m", "pip", "download", "--dest", str(folder)]
     return [[*download, "--find-links", str(folder), *words[1:]] for words in commands]

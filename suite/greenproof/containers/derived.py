@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from greenproof import files, torch_builds
+from greenproof import files
 from greenproof.containers import build, flags, install
-from greenproof.containers.matrix import Image, Matrix
+from greenproof.containers.matrix import PACKAGED, Image, Matrix
 from greenproof.errors import CommandError
 from greenproof.provenance import CHECKOUT
 from greenproof.text import markdown
 
 BAKE = CHECKOUT / "docker" / "bake.json"
 MANUAL = CHECKOUT / "docs" / "containers.md"
+_NOTE = "Written by `nox -s matrix` from docker/matrix.toml."
 # No image can have this name, so the engine's complaint about it gives the remedy.
 _NO_BASE = "this vendor has no public base image, so set BASE_IMAGE"
 
@@ -51,7 +52,7 @@ def bake(matrix: Matrix) -> str:
     }
     return _json(
         {
-            "//": "Written by `nox -s matrix` from matrix.toml.",
+            "//": _NOTE,
             "variable": {name: {"default": ""} for name in ("BASE_IMAGE", *passed)},
             "group": {name: {"targets": members} for name, members in groups.items()},
             "target": {"_common": common} | targets,
@@ -104,20 +105,28 @@ def manual(matrix: Matrix, text: str) -> str:
     return text
 
 
+def _packaged(matrix: Matrix) -> str:
+    """An entry takes one line."""
+    content = files.plain(matrix)
+    lines = [f'"//": {json.dumps(_NOTE)}']
+    for key, value in content.items():
+        text = json.dumps(value)
+        if isinstance(value, dict):
+            entries = (f'  "{name}": {json.dumps(entry)}' for name, entry in value.items())
+            text = "{\n" + ",\n".join(entries) + "\n }"
+        lines.append(f'"{key}": {text}')
+    return "{\n " + ",\n ".join(lines) + "\n}\n"
+
+
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8") if path.exists() else ""
 
 
 def outdated(matrix: Matrix) -> dict[Path, str]:
     """The files that differ from what the matrix says, each with its right content."""
-    builds = {
-        name: files.plain(torch_builds.Build(target.label, target.oldest_torch))
-        for name, target in matrix.targets.items()
-        if not target.emulates
-    }
     right = {
         BAKE: bake(matrix),
         MANUAL: manual(matrix, _read(MANUAL)),
-        torch_builds.SHIPPED: _json(builds),
+        PACKAGED: _packaged(matrix),
     }
     return {path: content for path, content in right.items() if _read(path) != content}

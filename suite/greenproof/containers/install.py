@@ -26,6 +26,10 @@ def setting(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
+def overrides() -> dict[str, str]:
+    return {name: setting(name) for name in OVERRIDES if setting(name)}
+
+
 def _users_command(text: str) -> list[str]:
     try:
         words = shlex.split(text)
@@ -57,9 +61,9 @@ def torch_commands(version: str, flavour: str, extras: Sequence[str]) -> list[li
 def pip_commands(base_has_torch: bool, offline: bool) -> list[list[str]]:
     pytest = f"pytest=={setting('PYTEST')}"
     if base_has_torch:
-        if overrides := " and ".join(filter(setting, OVERRIDES)):
+        if names := " and ".join(overrides()):
             raise ValueError(
-                f"the base image has its own torch, which is never replaced. Unset {overrides}, "
+                f"the base image has its own torch, which is never replaced. Unset {names}, "
                 "or set BASE_IMAGE to an image without torch."
             )
         return [["install", "numpy", pytest]]  # unpinned, to keep the one that its torch expects

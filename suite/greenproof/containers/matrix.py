@@ -14,6 +14,8 @@ from greenproof.provenance import CHECKOUT
 T = TypeVar("T")
 
 PATH = CHECKOUT / "docker" / "matrix.toml"
+# An installed package has no docker/ beside it, so `nox -s matrix` keeps a copy in the package.
+PACKAGED = Path(__file__).with_name("matrix.json")
 
 
 @dataclass
@@ -126,6 +128,14 @@ class Matrix:
         raise CommandError(_unknown("target", word, [*self.targets, *self.images]) + ".")
 
 
-@cache
-def load(path: Path = PATH) -> Matrix:
+def read(path: Path) -> Matrix:
     return files.read_toml(Matrix, path)
+
+
+def packaged() -> Matrix:
+    return files.read_record(Matrix, PACKAGED, 1)
+
+
+@cache
+def load() -> Matrix:
+    return read(PATH) if PATH.exists() else packaged()
