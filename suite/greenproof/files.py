@@ -124,6 +124,8 @@ def convert(kind: Any, value: Any, where: str = "", closed: bool = False) -> Any
     expected = _EXPECTED.get(origin or kind, "a table")
     if origin is typing.Literal:
         expected = " or ".join(map(repr, inner))
+    if origin in (list, tuple) and isinstance(value, dict):
+        expected += ", which in TOML takes double brackets around each table's name"
     place = where.lstrip(".") or "the content"
     raise ValueError(f"{place:.200} cannot be {value!r:.60}: it must be {expected}")
 

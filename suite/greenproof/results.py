@@ -3,12 +3,11 @@
 import datetime
 import math
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from greenproof import files, specification
+from greenproof import files, manifest, specification
 from greenproof.errors import CommandError, Exit
 from greenproof.specification import REQUIREMENTS, Level
 
@@ -21,7 +20,6 @@ Status = Literal["pass", "fail", "error", "warn", "unsupported", "waived"]
 Verdict = Literal["conformant", "conformant-with-waivers", "not-conformant", "incomplete"]
 WaiverState = Literal["used", "unneeded", "expired", "unmatched", "out-of-scope", "idle"]
 
-LEVELS = {number: requirement.level for number, requirement in REQUIREMENTS.items()}
 _DEVICE_ALONE = {f"1.{number}" for number in range(1, 10)}  # these never call the subject
 
 EXIT_CODES = {
@@ -140,8 +138,20 @@ def may_leave_out(subject: str, requirement: str) -> bool:
     return subject != REFERENCE_SUBJECT and requirement not in _DEVICE_ALONE
 
 
-def unmet(run: Run, levels: Mapping[str, Level] = LEVELS) -> list[Check]:
+def _levels(version: str) -> dict[str, Level]:
+    if version != specification.VERSION:
+        return manifest.load(version).levels
+    return {number: requirement.level for number, requirement in REQUIREMENTS.items()}
+
+
+def lacks_digests(check: Check) -> bool:
+    absent = check.status == "unsupported" and not check.not_offered
+    return absent and check.requirement == specification.DIGESTS
+
+
+def unmet(run: Run) -> list[Check]:
     """Checks that came out `unsupported` although this run needed them."""
+    levels = _levels(run.specification)
     # Another implementation is judged on what it offers, provided that it offers something.
     judged = any(
         c.status != "unsupported" and c.requirement[:2] in ("2.", "4.") for c in run.checks
@@ -157,11 +167,15 @@ def unmet(run: Run, levels: Mapping[str, Level] = LEVELS) -> list[Check]:
     return [check for check in run.checks if check.status == "unsupported" and needed(check)]
 
 
+def _in_order(requirement: str) -> list[str]:
+    return [part.zfill(4) for part in requirement.split(".")]
+
+
 def coverage(run: Run) -> str | None:
     """What a verdict on another implementation leaves out."""
     if run.subject == REFERENCE_SUBJECT:
         return None
-    left_out = dict.fromkeys(c.requirement for c in run.checks if c.not_offered)
+    left_out = sorted({c.requirement for c in run.checks if c.not_offered}, key=_in_order)
     judged = {c.requirement for c in run.checks if c.status != "unsupported"}
     gaps = [number + " (in part)" * (number in judged) for number in left_out]
     if not gaps:
@@ -169,7 +183,7 @@ def coverage(run: Run) -> str | None:
     return f"The verdict covers what {run.subject} offers, and leaves out {', '.join(gaps)}."
 
 
-def verdict(run: Run, levels: Mapping[str, Level] = LEVELS) -> Verdict:
+def verdict(run: Run) -> Verdict:
     covered = {check_id for use in run.waivers for check_id in use.waived}
 
     def counts_against(check: Check) -> bool:
@@ -179,7 +193,7 @@ def verdict(run: Run, levels: Mapping[str, Level] = LEVELS) -> Verdict:
 
     if any(map(counts_against, run.checks)):
         return "not-conformant"
-    if run.not_run or run.stopped or not run.checks or unmet(run, levels):
+    if run.not_run or run.stopped or not run.checks or unmet(run):
         return "incomplete"
     waived = any(check.status == "waived" for check in run.checks)
     return "conformant-with-waivers" if waived else "conformant"
@@ -187,10 +201,8 @@ def verdict(run: Run, levels: Mapping[str, Level] = LEVELS) -> Verdict:
 
 def read_run(path: Path) -> Run:
     run = files.read_record(Run, path, SCHEMA)
-    # Another specification has other levels, but no level turns a failure into a pass.
-    current = run.specification == specification.VERSION
-    found = verdict(run, LEVELS if current else {})
-    if run.verdict != found and (current or run.verdict != "incomplete"):
+    _levels(run.specification)  # refuses one that this release does not know
+    if run.verdict != (found := verdict(run)):
         raise CommandError(
             f"{path} is damaged: it says {run.verdict}, and its checks say {found}. "
             "Restore it or produce it again."

@@ -12,9 +12,9 @@ from typing import Any
 
 from greenproof import output, provenance, results, specification, summary, text, waivers
 from greenproof.errors import CommandError, Exit
+from greenproof.manifest import fingerprints
 from greenproof.results import Run, Suite, Waiver
 from greenproof.settings import Settings
-from greenproof.submission import fingerprints
 from greenproof.supervisor import Supervisor
 
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick

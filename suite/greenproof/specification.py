@@ -3,7 +3,7 @@
 import enum
 from typing import NamedTuple
 
-VERSION = "1.0"
+VERSION = "1.1"
 
 
 class Level(enum.Enum):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from greenproof import findings, results, specification, waivers
+from greenproof import findings, results, waivers
 from greenproof.results import Check, Device, Run
 from greenproof.settings import Settings
 from greenproof.text import counted, highlighted, printable
@@ -85,8 +85,7 @@ def _caveats(run: Run) -> Iterator[str]:
         yield f"{counted(len(run.not_run), 'check')} did not run{narrowed}."
     unmet = results.unmet(run)
     for check in run.checks:
-        is_digest = check.requirement == specification.DIGESTS and check.status == "unsupported"
-        if is_digest or check in unmet[:_FINDINGS_SHOWN]:
+        if results.lacks_digests(check) or check in unmet[:_FINDINGS_SHOWN]:
             yield f"Not shown: {check.id}: {check.detail}"
     if coverage := results.coverage(run):
         yield coverage

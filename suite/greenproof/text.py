@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TextIO
 
@@ -14,6 +15,8 @@ _PATH = re.compile(
     r"""(?<![\w.:/\\)\]])(?:/|~/|[A-Za-z]:[\\/])"""
     r"""(?:[^\s/\\'":](?:[^/\\'":\n]*[^\s/\\'":])?[\\/]+)+(?=[^\s/\\]|$)"""
 )
+# The last two are where a renderer would make a link of a bare address.
+_MARKUP = re.compile(r"[\\`*\[\]|~$!@#]|(?<!\w)_|_(?![^\W_])|:(?=//)|(?<=[wW]{3})\.")
 _COMMON_NAMES = {"root", "user", "admin", "test", "runner", "localhost", "ubuntu", "debian"}
 
 
@@ -36,7 +39,7 @@ def anonymous(text: str) -> str:
 
 def markdown(text: object) -> str:
     """Inert in a paragraph or a table cell."""
-    escaped = re.sub(r"([\\`*\[\]|~$!@#]|(?<!\w)_|_(?![^\W_])|:(?=//))", r"\\\1", printable(text))
+    escaped = _MARKUP.sub(r"\\\g<0>", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
@@ -47,6 +50,11 @@ def hypertext(text: object) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(what: str, names: Sequence[str], shown: int = 3) -> str:
+    more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
+    return f"{what}: {', '.join(name[:100] for name in names[:shown])}{more}"
 
 
 def is_terminal(stream: TextIO | None) -> bool:

@@ -6,19 +6,19 @@ import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
-from greenproof import files, results, specification
+from greenproof import files, manifest, results, specification
 from greenproof.errors import CommandError
+from greenproof.manifest import Manifest
 from greenproof.results import Run, Waiver, WaiverState, WaiverUse
-from greenproof.submission import manifest
-from greenproof.submission.manifest import Manifest
 from greenproof.text import counted, printable
 
-MOST_WAIVERS = 500
+MOST_WAIVERS = 200
 LONGEST_PATTERN = 200
-WIDEST_SHARE = 0.1  # of the specification's checks, for one pattern
+WIDEST_PATTERN = 50  # checks
 
 _COMPARISONS = {
     ">=": operator.ge,
@@ -38,10 +38,15 @@ class _File:
     waiver: list[Waiver] = field(default_factory=list)
 
 
+@lru_cache(maxsize=4096)
+def _folded(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def matches(pattern: str, name: str) -> bool:
     """Only * is special, since check ids hold brackets. Letter case and spacing do not count."""
-    first, *others = " ".join(pattern.casefold().split()).split("*")
-    name = " ".join(name.casefold().split())
+    first, *others = _folded(pattern).split("*")
+    name = _folded(name)
     if not others or not name.startswith(first):
         return name == first
     position = len(first)
@@ -74,13 +79,13 @@ def _pattern_objection(pattern: str, known: Manifest) -> str | None:
     covered = [entry for entry in known.checks if matches(pattern, entry.id)]
     spared = {entry.group for entry in known.checks if not matches(pattern, entry.id)}
     identity = [entry.id for entry in covered if results.is_bit_identity(entry.requirement)]
-    too_many = len(covered) > WIDEST_SHARE * len(known.checks)
+    too_many = len(covered) > WIDEST_PATTERN
     if identity and not too_many:
         return f"it covers {identity[0]}, and the CPU branch's bit identity cannot be waived"
     if too_many or any(entry.group not in spared for entry in covered):
         return (
-            f"it is a catch-all, covering {len(covered)} checks. Name the op or the case, "
-            "as in ops.accuracy[cos-*]"
+            f"it is a catch-all, covering {len(covered)} checks. A pattern may cover up to "
+            f"{WIDEST_PATTERN}, and no whole group. Name the op or the case: ops.accuracy[cos-*]"
         )
     return None
 

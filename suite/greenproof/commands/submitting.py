@@ -1,10 +1,10 @@
 """`pack`, `verify` and `manifest`."""
 
-from greenproof import files, specification
+from greenproof import files, manifest, specification, submission
 from greenproof.commands.options import AddCommand, Arguments, path
 from greenproof.errors import CommandError, require_torch
-from greenproof.submission import audit, contents, manifest, page, verification
-from greenproof.text import printable, say
+from greenproof.submission import page
+from greenproof.text import listed, printable, say
 
 _VERIFY_EXIT_CODES = """
 
@@ -13,18 +13,20 @@ exit codes:
 
 
 def _pack(arguments: Arguments) -> int:
-    contents.pack(arguments.folder, arguments.out)
+    submission.pack(arguments.folder, arguments.out)
     say(printable(f"Wrote {arguments.out}. This is what `greenproof verify` finds in it:") + "\n")
-    say(verification.verify(arguments.out).render())
+    say(submission.verify(arguments.out).render())
     return 0
 
 
 def _verify(arguments: Arguments) -> int:
     if arguments.html and arguments.html.suffix.lower() not in (".html", ".htm"):
         raise CommandError(f"--html would overwrite {arguments.html}. End the name in .html.")
-    found = verification.verify(arguments.file)
+    found = submission.verify(arguments.file)
     say(found.render())
-    if arguments.html and not found.objections:
+    if arguments.html and found.objections:
+        say("No report was written, as it would restate what was rejected.")
+    elif arguments.html:
         files.write_atomically(arguments.html, page.render(found.run, found.timings is not None))
         say(printable(f"Wrote {arguments.html}."))
     return found.code
@@ -32,24 +34,18 @@ def _verify(arguments: Arguments) -> int:
 
 def _manifest(arguments: Arguments) -> int:
     require_torch()
-    from greenproof.submission import survey
+    from greenproof.manifest import survey
 
     version, found = specification.VERSION, survey.current()
-    stored = manifest.path_of(version)
-    if arguments.replace or (arguments.write and not stored.exists()):
-        files.write_atomically(stored, files.to_json(found))
-        say(f"Wrote {stored}, with {len(found.checks)} checks.")
-    elif not stored.exists():
-        raise CommandError(f"{version} has no manifest. Run `greenproof manifest --write`.", 1)
+    if arguments.write:
+        files.write_atomically(manifest.path_of(version), files.to_json(found))
     elif changed := survey.differences(manifest.load(version), found):
         raise CommandError(
-            f"{audit.listed(f'the checks have parted from manifest {version}', changed)}. Raise "
-            "specification.VERSION and run `greenproof manifest --write`; or, while that version "
-            "is unreleased, `greenproof manifest --replace`.",
+            f"{listed(f'these differ from manifest {version}', changed)}. If {version} is "
+            "released, raise specification.VERSION. Then run `greenproof manifest --write`.",
             1,
         )
-    else:
-        say(f"The {len(found.checks)} checks are those of manifest {version}.")
+    say(f"Manifest {version} lists the {len(found.checks)} checks and their limit formulas.")
     return 0
 
 
@@ -66,6 +62,5 @@ def register(command: AddCommand) -> None:
     verify.add_argument("--html", metavar="FILE", type=path, help="also write its report afresh")
 
     purpose = "check or write the specification's list of checks"
-    group = command("manifest", _manifest, purpose, "", "--write").add_mutually_exclusive_group()
-    group.add_argument("--write", action="store_true", help="if this version has none yet")
-    group.add_argument("--replace", action="store_true", help="only before the version's release")
+    add = command("manifest", _manifest, purpose, "", "--write").add_argument
+    add("--write", action="store_true", help="for maintainers; never for a released version")

@@ -4,26 +4,28 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import datetime
 
 from greenproof import results, waivers
+from greenproof.manifest import Entry, Manifest
 from greenproof.results import Check, Run
 from greenproof.settings import PROFILES
-from greenproof.specification import Level
+from greenproof.specification import REFERENCE_ONLY, Level
 from greenproof.submission.excuses import lacks
-from greenproof.submission.manifest import Entry, Manifest
-from greenproof.text import counted
+from greenproof.text import counted, listed
 
-_NAMED = 3
-_BEFORE_FINGERPRINTS = "1.0"
+_FIRST = "1.0"  # its runs have no digests of their code, and hold any subject to greenfit's bits
 _STRICT_BACKENDS = {"cuda", "mps"}
 _STRICT_DEVICES = {*_STRICT_BACKENDS, "rocm", "sim-cuda", "sim-mps"}
 _AN_ERRORS_DETAIL = re.compile(r"^(the worker (was|exited)|no answer within) |\(at \S+:\d+\)$")
-_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:]{8}Z")
 
 
-def listed(what: str, names: list[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return f"{what}: {', '.join(name[:100] for name in names[:_NAMED])}{more}"
+def _is_date(text: str) -> bool:
+    """As `provenance.now` writes it, since expiry is decided by comparing such texts."""
+    try:
+        return datetime.strptime(text, "%Y-%m-%dT%H:%M:%SZ").isoformat() + "Z" == text
+    except ValueError:
+        return False
 
 
 def _heading(run: Run, known: Manifest) -> Iterator[str]:
@@ -31,11 +33,9 @@ def _heading(run: Run, known: Manifest) -> Iterator[str]:
     names = {device.type, device.target, run.requested_device.lower().partition(":")[0]}
     if run.profile not in PROFILES:
         yield f"there is no profile {run.profile!r:.40}"
-    if not _DATE.fullmatch(run.date):
+    if not _is_date(run.date):
         yield f"{run.date!r:.40} is not the date of a run"
-    if run.suite.limits != known.limits and (
-        run.suite.limits or known.specification != _BEFORE_FINGERPRINTS
-    ):
+    if run.suite.limits != known.limits and (run.suite.limits or known.specification != _FIRST):
         yield f"the run's limit formulas are not those of specification {known.specification}"
     if isinstance(choices, dict) and run.subject == results.REFERENCE_SUBJECT:
         names.add(str(choices.get("backend")))
@@ -87,9 +87,14 @@ def _status(check: Check, entry: Entry, level: Level, run: Run) -> Iterator[str]
         yield "filed under another requirement"
     if check.not_offered and not left_out:
         yield "marked as not offered, which cannot excuse it"
+    foreign = run.subject != results.REFERENCE_SUBJECT and run.specification != _FIRST
+    if foreign and entry.requirement in REFERENCE_ONLY and check.status == "pass":
+        yield "a pass that only greenfit can have, in a run of another subject"
+    if check.status == "fail" and level.is_advisory(run.device.backend):
+        yield "an advisory check marked as failed"
     if check.status == "warn" and not level.is_advisory(run.device.backend):
         yield "a required check marked as advisory"
-    if check.status in ("warn", "waived") and _AN_ERRORS_DETAIL.search(check.detail or ""):
+    if check.status in ("fail", "warn", "waived") and _AN_ERRORS_DETAIL.search(check.detail or ""):
         yield f"an error marked as {check.status}"
     if check.status == "pass" and (check.detail or any(lacking)):
         yield "a pass with a failure's explanation, or of something that the device lacks"
@@ -125,7 +130,7 @@ def _recomputed(run: Run, known: Manifest) -> Run:
     )
     admitted = [use.waiver for use in run.waivers if not waivers.objection(use.waiver, known)]
     again = waivers.apply(admitted, again)
-    return replace(again, verdict=results.verdict(again, levels))
+    return replace(again, verdict=results.verdict(again))
 
 
 def objections(run: Run, known: Manifest) -> list[str]:

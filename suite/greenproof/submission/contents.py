@@ -11,8 +11,9 @@ from greenproof import files, output, results, waivers
 from greenproof.benchmarks import record
 from greenproof.benchmarks.record import Timings
 from greenproof.errors import CommandError
+from greenproof.manifest import fingerprints
 from greenproof.results import Run, Suite
-from greenproof.submission import archive, fingerprints, page
+from greenproof.submission import archive, page
 
 SCHEMA = 1
 INDEX, RUN, TIMINGS = "submission.json", "run.json", "timings.json"

@@ -4,8 +4,8 @@ import datetime
 from collections.abc import Iterator
 
 from greenproof import results, specification, waivers
+from greenproof.manifest import fingerprints
 from greenproof.results import Run
-from greenproof.submission import fingerprints
 
 
 def of_the_run(run: Run) -> Iterator[str]:
@@ -20,9 +20,7 @@ def of_the_run(run: Run) -> Iterator[str]:
         yield f"FOREIGN SUBJECT: this judges {run.subject}, and not greenfit. {coverage}"
     if run.profile == "quick":
         yield "QUICK PROFILE: large sizes and long repetition were not tried."
-    if any(
-        c.requirement == specification.DIGESTS and c.status == "unsupported" for c in run.checks
-    ):
+    if any(map(results.lacks_digests, run.checks)):
         yield "NO DIGESTS: bit identity across machines was not shown for this torch build."
 
 

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from greenproof import files, findings, results, summary
+from greenproof import files, findings, manifest, results, summary
 from greenproof.benchmarks import record
 from greenproof.benchmarks.record import Timings
 from greenproof.errors import CommandError, Exit
+from greenproof.manifest import fingerprints
 from greenproof.results import Run
-from greenproof.submission import archive, audit, contents, fingerprints, flags, manifest
+from greenproof.submission import archive, audit, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
-from greenproof.text import counted, highlighted
+from greenproof.text import counted, highlighted, listed
 
 
 @dataclass
@@ -57,12 +58,11 @@ def _shortcomings(run: Run) -> Iterator[str]:
         return
     yield f"the verdict is {run.verdict}"
     if grouped := findings.group([check for check in run.checks if check.failed]):
-        yield audit.listed("failures, by cause", [finding.title for finding in grouped])
+        yield listed("failures, by cause", [finding.title for finding in grouped])
     if run.stopped:
         yield f"the run ended early: {run.stopped}"
-    unmet = results.unmet(run, manifest.load(run.specification).levels)
-    if missing := [*run.not_run, *(check.id for check in unmet)]:
-        yield audit.listed(f"{counted(len(missing), 'needed check')} without a result", missing)
+    if missing := [*run.not_run, *(check.id for check in results.unmet(run))]:
+        yield listed(f"{counted(len(missing), 'needed check')} without a result", missing)
 
 
 def _checksums(index: Index, members: dict[str, bytes]) -> Iterator[str]:
@@ -73,16 +73,16 @@ def _checksums(index: Index, members: dict[str, bytes]) -> Iterator[str]:
         ("not listed in the checksums", [name for name in found if name not in index.sha256]),
     ):
         if names:
-            yield audit.listed(what, names)
+            yield listed(what, names)
 
 
 def _compare_members(found: Verification, index: Index, members: dict[str, bytes]) -> None:
     run = found.run
     reproducers = {name for names in contents.reproducers(run) for name in names}
     if strays := sorted(members.keys() - {INDEX, RUN, TIMINGS, PAGE, WAIVERS} - reproducers):
-        found.objections.append(audit.listed("no part of a submission", strays))
+        found.objections.append(listed("no part of a submission", strays))
     if absent := sorted(reproducers - members.keys()):
-        found.flags.append(audit.listed("REPRODUCERS LEFT OUT", absent))
+        found.flags.append(listed("REPRODUCERS LEFT OUT", absent))
     if found.timings and not contents.same_device(run, found.timings):
         found.objections.append("the timings are from another device than the run")
     if found.timings and found.timings.suite.modified:
@@ -118,7 +118,7 @@ def verify(path: Path) -> Verification:
             timings = files.parse_record(Timings, members[TIMINGS], name, record.SCHEMA)
     except CommandError:
         if objections:  # which is then the cause
-            raise refusal(path, objections) from None
+            raise _refusal(path, objections) from None
         raise
     objections += audit.objections(run, known)
     noted = [*flags.of_the_run(run), *flags.here_and_now(run)]
@@ -127,5 +127,13 @@ def verify(path: Path) -> Verification:
     return found
 
 
-def refusal(path: Path, reasons: list[str]) -> CommandError:
+def _refusal(path: Path, reasons: list[str]) -> CommandError:
     return CommandError(f"{path} is not accepted: {'; '.join(reasons)}.", Exit.NOT_CONFORMANT)
+
+
+def accepted(path: Path) -> Verification:
+    """A submission's `run` and `timings`, or a CommandError with verify's reasons and exit code."""
+    found = verify(path)
+    if found.reasons:
+        raise _refusal(path, found.reasons)
+    return found

@@ -10,7 +10,7 @@ from greenproof.errors import CommandError
 from greenproof.specification import Level
 
 SCHEMA = 1
-FOLDER = Path(__file__).with_name("manifests")
+FOLDER = Path(__file__).parent
 
 
 @dataclass

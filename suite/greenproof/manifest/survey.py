@@ -9,12 +9,11 @@ from unittest import mock
 
 import pytest
 
-from greenproof import conformance, files, limits, results, specification
+from greenproof import conformance, files, limits, specification
 from greenproof.conformance.identifiers import check_id, requirement_of
 from greenproof.errors import CommandError
+from greenproof.manifest import Entry, Manifest, fingerprints
 from greenproof.primitives.call import base_name
-from greenproof.submission import fingerprints
-from greenproof.submission.manifest import Entry, Manifest
 
 _CHECKS = Path(conformance.__file__).parent
 _CHOLESKY = ["cholesky_ex", "solve_triangular"]
@@ -36,7 +35,7 @@ _LIMITS = {
     "identity.repeated_solves": 0,
     "identity.": None,
 }
-# Likewise. `excuses.lacks` says what each word means.
+# Likewise. `submission.excuses.lacks` says what each word means.
 _NEEDS = {
     "ops.cholesky_refuses": ["cholesky_ex"],
     "solvers.accuracy[device": _CHOLESKY,
@@ -99,7 +98,7 @@ def current() -> Manifest:
     return Manifest(
         specification=specification.VERSION,
         limits=fingerprints.limits(),
-        requirements={number: level.value for number, level in results.LEVELS.items()},
+        requirements={n: each.level.value for n, each in specification.REQUIREMENTS.items()},
         checks=sorted(map(_entry, collector.items), key=lambda entry: entry.id),
     )
 
