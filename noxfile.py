@@ -194,7 +194,7 @@ def bench(session: nox.Session) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device", default="auto")
     named = parser.parse_known_args(session.posargs)[0].device.partition(":")[0].lower()
-    target = named if named in torch_builds.BUILDS else torch_builds.present_target()
+    target = named if named in TARGETS else torch_builds.present_target()
     greenproof, out = Greenproof(session, target, "bench"), OUT / "bench"
     through_asv = [] if "--quick" in greenproof.arguments else ["--asv"]
     greenproof("bench", *through_asv, "--out", out, *greenproof.arguments)

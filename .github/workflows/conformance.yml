@@ -129,6 +129,7 @@ jobs:
           overwrite: true
           path: |
             REPORT.md
+            report-plots/
             results/
       # Two images of one target answer to one name in --require.
       - name: Fail if any job did

@@ -7,17 +7,12 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from greenproof.containers import install, matrix
 from greenproof.containers.matrix import Hardware, Target
 from greenproof.errors import CommandError, Exit
 
-# Not the file that people edit: a slip in that one must not stop every command at its import.
-_PACKAGED = matrix.packaged()
-TORCH = _PACKAGED.torch
 _ROOT = Path("/")
 
 
@@ -114,39 +109,11 @@ def require_hardware(target: Target) -> None:
         _PROBES[target.name]()
 
 
-def _index_name(target: Target) -> str | None:
-    return cuda_flavour() if target.name == "cuda" else target.flavour or None
-
-
 def flavour(target: Target) -> str:
     """The name of PyTorch's own index for this machine, unless the user has chosen a build."""
-    return "" if install.overrides() else _index_name(target) or ""
-
-
-@dataclass(frozen=True)
-class Build:
-    label: str
-    oldest_torch: str
-    require_hardware: Callable[[], None] = lambda: None
-    torch: str | None = TORCH  # None where the vendor publishes no build
-    flavour: Callable[[], str | None] = lambda: None  # the name of PyTorch's own index
-    extras: tuple[str, ...] = ()
-    environment: dict[str, str] = field(default_factory=dict)
-
-
-BUILDS = {
-    name: Build(
-        target.label,
-        target.oldest_torch,
-        partial(require_hardware, target),
-        target.torch or None,
-        partial(_index_name, target),
-        target.extras,
-        target.environment,
-    )
-    for name, target in _PACKAGED.targets.items()
-    if not target.emulates
-}
+    if install.overrides():
+        return ""
+    return cuda_flavour() if target.name == "cuda" else target.flavour
 
 
 def present_target() -> str:

@@ -6,6 +6,7 @@ import pytest
 
 from greenfit.devices.registry import BUILT_IN
 from greenproof import torch_builds
+from greenproof.containers import matrix
 from greenproof.errors import CommandError
 
 WHEELS = "https://download.pytorch.org/whl"
@@ -94,7 +95,7 @@ def test_other_targets(gpu, shell, monkeypatch, target, last_word):
 
 
 def test_oldest_torch_agrees_with_detection():
-    oldest = {name: build.oldest_torch for name, build in torch_builds.BUILDS.items()}
+    oldest = {name: t.oldest_torch for name, t in matrix.load().targets.items() if not t.emulates}
     assert oldest == {name: vendor.oldest_torch for name, vendor in BUILT_IN.items()}
 
 

@@ -70,8 +70,8 @@ def main() -> int:
         print(f"unchanged, {halfway - started:.0f} s: {unfounded}")
         print(f"{name} slowed, {time.monotonic() - halfway:.0f} s: {founded}", flush=True)
     print(f"False alarms: {alarms} of {runs}. Slowdowns of 10% caught: {runs - misses} of {runs}.")
-    return max(alarms, misses) > runs // 20
+    return int(max(alarms, misses) > runs // 20)
 
 
 if __name__ == "__main__":
-    sys.exit(int(main()))
+    sys.exit(main())

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from greenproof import files, provenance, results
-from greenproof.benchmarks.plan import DEFAULT, Benchmark, Plan
+from greenproof.benchmarks.plan import DEFAULT, PROCESSES, Benchmark, Plan
 from greenproof.benchmarks.record import Case, Timings, Tracked, milliseconds
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
 from greenproof.errors import CommandError, Exit
@@ -17,7 +17,6 @@ from greenproof.settings import Settings
 from greenproof.supervisor import Supervisor
 from greenproof.text import printable, say
 
-PROCESSES = 6  # the least that gives a 95% interval
 _MOST_ROUNDS = 12
 _WARM_AT_ONCE = 1.0  # seconds; a CPU's first call of longer work is no slower than its second
 _COUNTED = ("transfers", "ops", "beside_ops")

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+PROCESSES = 6  # the least that gives a 95% interval
 SOLVERS = ("lstsq", "device", "hybrid")
 CHOLESKY = ("device", "hybrid")
 SOLVE_ROWS = 4096

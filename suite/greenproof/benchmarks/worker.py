@@ -40,7 +40,7 @@ class Bench:
         import greenfit
         from greenproof import environment
 
-        found = {
+        found: dict[str, object] = {
             "device": files.plain(self.target.description()),
             "environment": environment.describe(),
             "factorisation": self.target.can.linear_algebra["cholesky_ex"],

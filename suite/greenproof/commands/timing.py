@@ -6,11 +6,12 @@ from pathlib import Path
 
 from greenproof import comparison, files, output, provenance, report
 from greenproof.benchmarks import commits, gate, harness, history, plan
-from greenproof.commands.options import AddCommand, Arguments, add_device, add_out, word
+from greenproof.commands.options import AddCommand, Arguments, add_device, add_out, path, word
 from greenproof.errors import CommandError, Exit
+from greenproof.report import store
 from greenproof.settings import Settings
 from greenproof.summary import as_lines
-from greenproof.text import counted, say
+from greenproof.text import counted, printable, say
 
 
 def _gate(settings: Settings, against: str) -> int:
@@ -34,7 +35,7 @@ def _bench(arguments: Arguments) -> int:
         return 0
     if arguments.against:
         return _gate(settings, arguments.against)
-    path = arguments.out / ("peer.json" if arguments.peer else "timings.json")
+    stored = arguments.out / ("peer.json" if arguments.peer else "timings.json")
     with output.staging_area(arguments.out):
         if not arguments.peer:
             timings = harness.run(settings, plan.QUICK if arguments.quick else plan.DEFAULT)
@@ -43,11 +44,11 @@ def _bench(arguments: Arguments) -> int:
             timings = harness.run(beside, plan.PEER, threads=1)
         else:
             raise CommandError("--peer compares on the CPU. Omit --device.")
-        files.write_atomically(path, files.to_json(timings))
+        files.write_atomically(stored, files.to_json(timings))
     say("\n".join(map(harness.describe, timings.cases)))
     if noise := timings.noise():
         say(f"The run is marked as noisy: {noise}.")
-    say(f"Timings are in {path}.")
+    say(printable(f"Timings are in {stored}."))
     ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
     return Exit.NOT_CONFORMANT if any(ours) else 0
 
@@ -58,13 +59,15 @@ def _compare(arguments: Arguments) -> int:
 
 
 def _report(arguments: Arguments) -> int:
+    added = []
     if not arguments.check:
         added = report.write(arguments.results, arguments.out, arguments.add)
-        say(f"Wrote {arguments.out}.")
+        say(printable(f"Wrote {arguments.out}."))
     elif not report.is_current(arguments.results, arguments.out):
         raise CommandError(f"{arguments.out} is out of date. Run `greenproof report`.", 1)
     if arguments.require:
-        report.require(arguments.require, added if arguments.add else arguments.results)
+        runs = added if arguments.add else store.load(arguments.results).runs
+        report.require(arguments.require, runs)
     return 0
 
 
@@ -81,19 +84,20 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
     kinds = "an --out folder, run.json or timings.json"
-    parser.add_argument("before", metavar="A", type=Path, help=f"the earlier result: {kinds}")
-    parser.add_argument("after", metavar="B", type=Path, help="the later one")
+    parser.add_argument("before", metavar="A", type=path, help=f"the earlier result: {kinds}")
+    parser.add_argument("after", metavar="B", type=path, help="the later one")
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--results", metavar="DIR", type=Path, default=Path("results"), help="default: results")
-    add("--out", metavar="FILE", type=Path, default=Path("REPORT.md"), help="default: REPORT.md")
+    add("--results", metavar="DIR", type=path, default=Path("results"), help="default: results")
+    add("--out", metavar="FILE", type=path, default=Path("REPORT.md"), help="default: REPORT.md")
     add(
         "--require",
         metavar="TARGET",
         type=word,
         nargs="+",
+        action="extend",
         default=[],
         help="exit 4 if one has no verdict, 1 if it is not conformant; with --add, among those",
     )
@@ -101,8 +105,9 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add(
         "--add",
         metavar="PATH",
-        type=Path,
+        type=path,
         nargs="+",
+        action="extend",
         default=[],
         help="file these --out folders or submissions first",
     )

@@ -48,7 +48,7 @@ PERSONALITIES = {
 
 def _numbers_as_tensors(op: Any, name: str, args: tuple[Any, ...]) -> list[Any]:
     """The dispatcher unwraps a number that stands for a tensor, and few ops wrap it again."""
-    if torch._C._should_allow_numbers_as_tensors(name):
+    if not hasattr(op, "_schema") or torch._C._should_allow_numbers_as_tensors(name):
         return list(args)
 
     def wrapped(value: Any, declared: Any) -> Any:

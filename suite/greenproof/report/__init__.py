@@ -1,24 +1,66 @@
-"""REPORT.md, as a function of the results folder alone."""
+"""REPORT.md and its plots, as a function of the results folder alone."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from greenproof import files
-from greenproof.report import page, store
+from greenproof.errors import CommandError, Exit
+from greenproof.report import page, plot, store
+from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run
+from greenproof.text import slug
 
 
-def write(results: Path, out: Path, add: list[Path]) -> None:
-    """Everything is read before anything is written, so a damaged file changes nothing."""
+def _plot_folder(out: Path) -> Path:
+    return out.with_name(f"{slug(out.stem)}-plots")
+
+
+def _rendered(results: Path, out: Path) -> dict[Path, str]:
+    """The page comes last, so that it never names a plot that is not there yet."""
+    if not results.is_dir():
+        raise CommandError(
+            f"there is no folder {results}. Pass --results DIR, or --add a run's folder."
+        )
+    gallery = plot.Gallery(_plot_folder(out).name)
+    text = page.render(store.load(results), gallery)
+    return {_plot_folder(out) / name: svg for name, svg in gallery.plots.items()} | {out: text}
+
+
+def _holds(path: Path, text: str) -> bool:
+    return path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == files.encoded(text)
+
+
+def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
+    """Returns the added runs. All is read before any is written, so damage changes nothing."""
+    if out.is_dir():
+        raise CommandError(f"{out} is a folder. Give --out a file's name, such as REPORT.md.")
     incoming = store.prepare(add)
-    if not (results.is_dir() or add):
-        raise store.no_results(results)
     store.load(results, replaced=set(incoming))
-    for name, content in incoming.items():
-        files.write_atomically(results / name, content)
-    files.write_atomically(out, page.render(store.load(results)))
+    for name, record in incoming.items():
+        files.write_atomically(results / name, files.to_json(record))
+    rendered = _rendered(results, out)
+    for path, text in rendered.items():
+        if not _holds(path, text):
+            files.write_atomically(path, text)
+    for path in _plot_folder(out).glob("*.svg"):
+        if path not in rendered and path.read_bytes().startswith(plot.OPENING.encode()):
+            path.unlink()
+    return [record for record in incoming.values() if isinstance(record, Run)]
 
 
 def is_current(results: Path, out: Path) -> bool:
-    if not results.is_dir():
-        raise store.no_results(results)
-    expected = page.render(store.load(results)).encode()
-    return out.is_file() and out.read_bytes().replace(b"\r\n", b"\n") == expected
+    return all(_holds(path, text) for path, text in _rendered(results, out).items())
+
+
+def require(targets: Sequence[str], runs: Sequence[Run]) -> None:
+    """Every run of greenfit on these targets must be conformant, and each must have one."""
+    wanted = dict.fromkeys(target.lower() for target in targets)
+    judged = [r for r in runs if r.subject == REFERENCE_SUBJECT and r.device.target in wanted]
+    codes = [EXIT_CODES[run.verdict] for run in judged]
+    faults = [f"{r.device.target} is {r.verdict}" for r in judged if EXIT_CODES[r.verdict]]
+    present = {run.device.target for run in judged}
+    faults += [f"{target} has no result" for target in wanted if target not in present]
+    if faults:
+        raise CommandError(
+            f"of the required targets, {', '.join(faults)}. See the log of that job.",
+            Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else Exit.INCOMPLETE,
+        )

@@ -1,81 +1,122 @@
-"""The results folder: the current run and timings per target and machine, and the selftest."""
+"""The results folder: the current results of each target and machine, and the selftest."""
 
-from collections.abc import Collection
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from greenproof import files
+from greenproof import files, submission
 from greenproof.benchmarks import record as timing_record
 from greenproof.benchmarks.record import Timings
 from greenproof.errors import CommandError
-from greenproof.results import Run, read_run
+from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run, read_run
 from greenproof.selftest import record as selftest_record
 from greenproof.selftest.record import Selftest
 from greenproof.text import slug
 
+_SUBMITTED = "submitted--"
+_SELFTEST = "selftest.json"
+_READERS: dict[str, Callable[[Path], Any]] = {
+    "run.json": read_run,
+    "timings.json": timing_record.read,
+    "peer.json": timing_record.read,
+}
+
+
+@dataclass
+class Entry:
+    folder: str
+    run: Run | None = None
+    timings: Timings | None = None
+    peer: Timings | None = None
+
+    @property
+    def submitted(self) -> bool:
+        return self.folder.startswith(_SUBMITTED)
+
 
 @dataclass
 class Results:
-    runs: list[Run]
-    timings: list[Timings]
-    selftest: Selftest | None
+    entries: list[Entry]
+    selftest: Selftest | None = None
+
+    @property
+    def runs(self) -> list[Run]:
+        return [entry.run for entry in self.entries if entry.run]
+
+    @property
+    def timed(self) -> list[tuple[Entry, Timings]]:
+        """An emulator's timings are never shown."""
+        return [(e, e.timings) for e in self.entries if e.timings and not e.timings.device.emulated]
 
 
-def no_results(folder: Path) -> CommandError:
-    return CommandError(
-        f"there is no folder {folder}. Pass --results DIR, or --add a run's folder."
-    )
-
-
-def _timings(path: Path) -> Timings:
-    return files.read_record(Timings, path, timing_record.SCHEMA)
-
-
-def _selftest(path: Path) -> Selftest:
+def _read_selftest(path: Path) -> Selftest:
     return files.read_record(Selftest, path, selftest_record.SCHEMA)
 
 
 def load(folder: Path, replaced: Collection[Path] = ()) -> Results:
     def found(pattern: str) -> list[Path]:
-        return sorted(p for p in folder.glob(pattern) if p.relative_to(folder) not in replaced)
+        return [path for path in folder.glob(pattern) if path.relative_to(folder) not in replaced]
 
-    return Results(
-        [read_run(path) for path in found("**/run.json")],
-        [_timings(path) for path in found("**/timings.json")],
-        next(map(_selftest, found("selftest.json")), None),
-    )
+    entries: dict[str, Entry] = {}
+    for name, read in _READERS.items():
+        for path in found(f"**/{name}"):
+            place = path.parent.relative_to(folder).as_posix()
+            setattr(entries.setdefault(place, Entry(place)), path.stem, read(path))
+    selftest = next(map(_read_selftest, found(_SELFTEST)), None)
+    return Results([entries[place] for place in sorted(entries)], selftest)
+
+
+def _distinct(text: object) -> str:
+    """A slug loses what is not ASCII and what is past its length, so those get a checksum."""
+    name = str(text)
+    is_whole = name.isascii() and slug(name) != slug(name + "x")
+    return slug(name) if is_whole else f"{slug(name)[:31]}-{zlib.crc32(files.encoded(name)):08x}"
 
 
 def _folder_name(result: Run | Timings) -> str:
-    device = result.device
-    hardware = result.environment.get("cpu") if device.emulated or device.on_host else device.name
-    parts = [device.target, str(hardware)]
-    if isinstance(result, Run) and result.subject != "greenfit":
-        parts.append(result.subject)
-    return "--".join(map(slug, parts))
+    device, environment = result.device, result.environment
+    hardware = environment.get("cpu") if device.emulated or device.on_host else device.name
+    parts = [device.target, hardware, environment.get("image")]
+    subject = result.subject if isinstance(result, Run) else (result.peer or "").partition(" ")[0]
+    if subject not in ("", REFERENCE_SUBJECT):
+        parts.append(f"{subject} {environment.get('torch')}")
+    return "--".join(_distinct(part) for part in parts if part is not None)
 
 
-def prepare(folders: list[Path]) -> dict[Path, str]:
-    """What the `--out` folders of other commands add, by its place in the results folder."""
-    incoming: dict[Path, str] = {}
-    for folder in folders:
-        run, timings, selftest = (folder / f"{n}.json" for n in ("run", "timings", "selftest"))
-        if not any(path.exists() for path in (run, timings, selftest)):
-            raise CommandError(f"{folder} holds no results. Name the --out folder of a command.")
-        if run.exists():
-            judged = read_run(run)
-            if judged.selection:
-                raise CommandError(
-                    f"{run} was narrowed by -k. Add a whole run, or remove the file."
-                )
-            incoming[Path(_folder_name(judged), run.name)] = files.to_json(judged)
-        if timings.exists():
-            timed = _timings(timings)
-            incoming[Path(_folder_name(timed), timings.name)] = files.to_json(timed)
-        if selftest.exists():
-            if (tried := _selftest(selftest)).partial:
-                raise CommandError(
-                    f"{selftest} was narrowed by --only. Add a whole one, or remove it."
-                )
-            incoming[Path(selftest.name)] = files.to_json(tried)
+def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
+    """Filed apart, so that it replaces nothing that was measured here."""
+    found = submission.accepted(path)
+    for name, result in (("run.json", found.run), ("timings.json", found.timings)):
+        if result:
+            yield Path(_SUBMITTED + _folder_name(result), name), result
+
+
+def _from_folder(folder: Path) -> Iterator[tuple[Path, object]]:
+    if not any((folder / name).exists() for name in (*_READERS, _SELFTEST)):
+        raise CommandError(
+            f"{folder} holds no results. Name the --out folder of a command, or a submission."
+        )
+    for name, read in _READERS.items():
+        if (path := folder / name).exists():
+            result = read(path)
+            if isinstance(result, Run) and result.selection:
+                raise CommandError(f"{path} was narrowed by -k. Add a whole run, or remove it.")
+            yield Path(_folder_name(result), name), result
+    if (path := folder / _SELFTEST).exists():
+        if (selftest := _read_selftest(path)).partial:
+            raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
+        yield Path(_SELFTEST), selftest
+
+
+def prepare(paths: Sequence[Path]) -> dict[Path, object]:
+    """What these folders and submissions add, by its place in the results folder."""
+    incoming: dict[Path, object] = {}
+    for path in paths:
+        for place, result in _from_submission(path) if path.is_file() else _from_folder(path):
+            earlier = incoming.get(place)
+            # Two runners with one kind of card share a place, and a pass must not hide a failure.
+            if not (isinstance(earlier, Run) and EXIT_CODES[earlier.verdict]):
+                incoming[place] = result
     return incoming

@@ -14,7 +14,7 @@ from greenproof.selftest.device_faults import on_result
 def _running_product(a: Tensor, b: Tensor) -> Tensor:
     left, right = a.numpy(), b.numpy()
     with np.errstate(all="ignore"):
-        if len(left) * right.shape[1] <= 256:
+        if left.ndim == 2 and len(left) * right.shape[1] <= 256:
             terms = left[:, None, :] * right.T[None]
             return torch.from_numpy(np.add.accumulate(terms, axis=-1)[..., -1])
     total = torch.zeros(*a.shape[:-1], b.shape[-1])

@@ -1,0 +1,105 @@
+"""greenfit beside igl, against the project's goals."""
+
+from collections.abc import Iterator
+
+from greenproof.benchmarks.plan import CHOLESKY, OPERATORS, PEER_SIZES
+from greenproof.benchmarks.record import Case, Timings
+from greenproof.report import markup
+from greenproof.report.store import Results
+from greenproof.text import markdown
+
+# By benchmark: its title, and how many times as fast greenfit should be.
+_MAIN = {
+    **{f"beside_solve:{solver}": (f"{solver} solve", 2.0) for solver in CHOLESKY},
+    "beside_forward:gaussian": ("gaussian kernel", 4.0),
+    "beside_backward:gaussian": ("gaussian kernel and its gradients", 2.0),
+    "beside_epoch:generic": ("epoch, device branch", 2.0),
+    "beside_epoch:cpu": ("epoch, CPU branch", 1.0),
+}
+_OTHER_OPERATORS = {
+    f"beside_{passes}:{operator}": (f"{operator} kernel{words}", 1.5)
+    for operator in OPERATORS[1:]
+    for passes, words in (("forward", ""), ("backward", " and its gradients"))
+}
+_TIME_HEADING = ["Work", "greenfit (ms)", "igl (ms)", "Floor (ms)", "igl / greenfit", "Goal"]
+_MET = "met"
+
+
+def _outcome(case: Case, goal: float) -> str:
+    if not (ratio := case.ratio("igl", "greenfit")):
+        return "not measured"
+    return _MET if ratio.low >= goal else "MISSED" if ratio.high < goal else "within the interval"
+
+
+def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterator[list[str]]:
+    for name, (title, goal) in goals.items():
+        for case in timings.of(name):
+            yield [
+                f"{title}, {case.size}",
+                markup.time_of(case, "greenfit"),
+                markup.time_of(case, "igl") + " (outside its limit)" * ("igl" in case.wrong),
+                markup.time_of(case, "floor") if "floor" in case.seconds else "",
+                str(case.ratio("igl", "greenfit") or ""),
+                f"{goal:g} or more: {_outcome(case, goal)}",
+            ]
+
+
+def _figures(timings: Timings) -> Iterator[tuple[str, list[float | None], float | None]]:
+    """A title, the two values, and the share of igl's that greenfit's should stay within."""
+    both = ("greenfit", "igl")
+    for solver in CHOLESKY:
+        for case in timings.of(f"beside_solve:{solver}"):
+            yield (
+                f"prediction error, {solver} solve, {case.size}",
+                [*map(case.errors.get, both)],
+                0.2,
+            )
+    for name, title, goal in (("ops", "ops", 0.6), ("launches", "ops but for views", None)):
+        for size in PEER_SIZES:
+            values = [timings.value(name, size, each) for each in both]
+            yield f"{title} per step, {size} (on sim-cuda, emulated)", values, goal
+    peaks = [timings.value("memory", "large", each) for each in both]
+    yield "peak memory of an epoch in MB, large", [peak and peak / 1e6 for peak in peaks], 0.5
+
+
+def _figure_rows(timings: Timings) -> Iterator[list[str]]:
+    for title, (ours, theirs), goal in _figures(timings):
+        if ours is not None and theirs:
+            outcome = (
+                f"{goal} or less: {_MET if ours <= goal * theirs else 'MISSED'}" if goal else ""
+            )
+            yield [title, f"{ours:.3g}", f"{theirs:.3g}", f"{ours / theirs:.2f}", outcome]
+
+
+def _long_solves(timings: Timings) -> Iterator[list[str]]:
+    for rows in (t.size for t in timings.tracked if t.name == "final_solve seconds"):
+        seconds, memory, share = (
+            timings.value(f"final_solve {name}", rows, "device")
+            for name in ("seconds", "memory", "share")
+        )
+        peak = "" if memory is None else markup.megabytes(memory)
+        yield [rows, f"{seconds or 0:.3g}", peak, "" if share is None else f"{share:.1%}"]
+
+
+def _blocks(timings: Timings) -> Iterator[str]:
+    yield f"## {markdown(f'greenfit beside {timings.peer}')}"
+    yield markdown(f"On {timings.device.name}. {markup.circumstances(timings)}") + (
+        " A floor is the Gram alone for a solve, and the encoder alone for an epoch."
+        " `nox -s conformance-igl` measures all this."
+    )
+    yield markup.table(_TIME_HEADING, _time_rows(timings, _MAIN))
+    heading = ["Figure", "greenfit", "igl", "greenfit / igl", "Goal"]
+    yield markup.table(heading, _figure_rows(timings))
+    others = list(_time_rows(timings, _OTHER_OPERATORS))
+    met = sum(row[-1].endswith(f": {_MET}") for row in others)
+    title = f"The other operators: {met} of {len(others)} goals met"
+    yield markup.folded(title, markup.table(_TIME_HEADING, others))
+    heading = ["Rows", "Seconds", "Memory above the data", "Share of the error limit"]
+    title = "greenfit's final solve over many rows, once each"
+    yield markup.folded(title, markup.table(heading, _long_solves(timings)))
+
+
+def section(results: Results) -> Iterator[str]:
+    for entry in results.entries:
+        if entry.peer and not entry.peer.device.emulated:
+            yield from _blocks(entry.peer)

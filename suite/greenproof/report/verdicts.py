@@ -1,0 +1,123 @@
+"""The sections on conformance: the matrix, what failed, the margins and the selftest."""
+
+from collections.abc import Iterator
+
+from greenproof import findings, results, specification, summary, waivers
+from greenproof.containers import matrix
+from greenproof.report import markup
+from greenproof.report.store import Results
+from greenproof.results import REFERENCE_SUBJECT, Device, Run
+from greenproof.selftest.record import HEALTHY, Selftest
+from greenproof.specification import REQUIREMENTS
+from greenproof.text import counted, markdown
+
+_FINDINGS_SHOWN = 10
+
+
+def _evidence(device: Device) -> str:
+    if device.emulated:
+        return "emulated"
+    return "real runtime, no hardware" if device.on_host else "hardware"
+
+
+def _row(run: Run, submitted: bool) -> list[object]:
+    verdict: str = run.verdict
+    if run.specification != specification.VERSION:
+        verdict += f" (SUPERSEDED specification {run.specification})"
+    return [
+        *(markup.target(run), run.device.name, _evidence(run.device) + ", submitted" * submitted),
+        *(verdict, f"{run.profile}, {run.seconds:.0f} s: {summary.tally(run)}"),
+        *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
+    ]
+
+
+def matrix_section(stored: Results) -> Iterator[str]:
+    judged = [(entry.run, entry.submitted) for entry in stored.entries if entry.run]
+    judged.sort(key=lambda pair: (pair[0].device.emulated, pair[0].device.on_host))
+    ours = [pair for pair in judged if pair[0].subject == REFERENCE_SUBJECT]
+    present = {run.device.target for run, _ in ours}
+    not_run = [
+        [name, target.label, "not run", *[""] * 5]
+        for name, target in matrix.packaged().targets.items()
+        if name not in present and not target.emulates
+    ]
+    heading = ["Target", "Device", "Evidence", "Verdict", "Checks", "torch", "Commit", "Date"]
+    yield "## Verdicts"
+    yield markup.table(heading, [*(_row(*pair) for pair in ours), *not_run])
+    if others := [pair for pair in judged if pair[0].subject != REFERENCE_SUBJECT]:
+        yield "These judge another implementation of the workload, on what it offers:"
+        yield markup.table(heading, (_row(*pair) for pair in others))
+
+
+def _findings(run: Run) -> Iterator[str]:
+    if coverage := results.coverage(run):
+        yield markdown(coverage)
+    if isinstance(fallbacks := run.observed.get("host_fallbacks"), list) and fallbacks:
+        yield markdown(f"Ops that fell back to the host: {', '.join(map(str, fallbacks))}.")
+    grouped = [
+        finding
+        for statuses in (("fail", "error"), ("waived",), ("warn",))
+        for finding in findings.group([c for c in run.checks if c.status in statuses])
+    ]
+    rows = [
+        [f.checks[0].status, f.title, len(f.checks), f"{f.checks[0].id}: {f.checks[0].detail}"]
+        for f in grouped[:_FINDINGS_SHOWN]
+    ]
+    if rows:
+        yield markup.table(["Status", "Cause", "Checks", "First of them"], rows)
+    if len(grouped) > _FINDINGS_SHOWN:
+        yield f"The run's own file has {counted(len(grouped) - _FINDINGS_SHOWN, 'more cause')}."
+    rows = [
+        [use.waiver.check, waivers.outcome(use, run), use.waiver.reason, use.waiver.link]
+        for use in run.waivers
+        if use.waived
+    ]
+    if rows:
+        yield markup.table(["Waiver", "Effect", "Reason", "Link"], rows)
+
+
+def findings_section(runs: list[Run]) -> Iterator[str]:
+    noted = [(run, blocks) for run in runs if (blocks := list(_findings(run)))]
+    if noted:
+        yield "## Failures, waivers and advisories"
+    for run, blocks in noted:
+        title = f"{markup.target(run)}: {run.device.name}, torch {run.environment.get('torch')}"
+        yield markup.folded(title, *blocks)
+
+
+def margins_section(runs: list[Run]) -> Iterator[str]:
+    worst: dict[str, list[object]] = {}
+    ours = [run for run in runs if run.subject == REFERENCE_SUBJECT]
+    ranked = [(check, run) for run in ours for check in summary.thinnest(run.checks)]
+    for check, run in sorted(ranked, key=lambda pair: -(pair[0].share or 0)):
+        if check.requirement not in worst:
+            where = run.device.target + " (emulated)" * run.device.emulated
+            worst[check.requirement] = [f"{check.share:.0%}", where, check.id]
+    if worst:
+        yield "## Thinnest margins"
+        yield "The largest share of its limit that a passed check of greenfit used."
+        rows = [[f"{n} {r.title}", *worst[n]] for n, r in REQUIREMENTS.items() if n in worst]
+        yield markup.table(["Requirement", "Used", "Target", "Check"], rows)
+
+
+def selftest_section(selftest: Selftest) -> Iterator[str]:
+    yield "## What the suite catches"
+    yield markdown(
+        f"{selftest.summary()} Run {selftest.date[:10]} at {markup.commit(selftest.suite)}."
+    )
+    preface = (
+        "Each fault is an imitation. A source is the public report that it restates; bare numbers "
+        "are pytorch/pytorch issues or pull requests."
+    )
+    rows = [
+        [
+            *(trial.kind, trial.description, trial.source),
+            trial.outcome
+            + " (full)" * (trial.profile == "full")
+            + " WRONG" * (not trial.as_expected),
+            trial.caught_by[0] if trial.caught_by else "",
+        ]
+        for trial in sorted(selftest.trials, key=lambda trial: (trial.kind == HEALTHY, trial.kind))
+    ]
+    heading = ["Kind", "Variant", "Source", "Outcome", "First check to catch it"]
+    yield markup.folded("Each fault and variant", preface, markup.table(heading, rows))
