@@ -27,7 +27,7 @@ nox.options.sessions = ["main"]
 
 OUT = Path("greenproof-run")
 VERDICTS = [Exit.CONFORMANT, Exit.NOT_CONFORMANT, Exit.INCOMPLETE]
-IGL_TORCH = "2.14.1"
+IGL_TORCHES = ["2.14.1", "2.10"]
 IGL_BACKENDS = "micromamba|mamba|conda|virtualenv"
 
 
@@ -139,33 +139,28 @@ def derive(session: nox.Session) -> None:
     containers(session, "matrix", *session.posargs)
 
 
-def with_igl(session: nox.Session) -> Greenproof:
-    """`--torch VERSION` picks the build; conda-forge's is for the CPU, and far smaller."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--torch", default=IGL_TORCH)
-    options, others = parser.parse_known_args(session.posargs)
+@nox.session(name="conformance-igl", python="3.13", venv_backend=IGL_BACKENDS)
+@nox.parametrize("torch", IGL_TORCHES, ids=IGL_TORCHES)
+def conformance_igl(session: nox.Session, torch: str) -> None:
+    """Judge the igl package. On the newer torch, also on the emulator, and time it."""
     if session.venv_backend == "virtualenv":
-        session.install(f"torch=={options.torch}")
-    else:
-        packages = f"pytorch-cpu={options.torch}", "numpy", "scipy", "scikit-learn"
+        session.install(f"torch=={torch}")
+    else:  # this build is for the CPU, and far smaller
+        packages = f"pytorch-cpu={torch}", "numpy", "scipy", "scikit-learn"
         session.conda_install(*packages, channel="conda-forge")
     session.install("-e", ".[igl]")
-    session.posargs[:] = [f"--installed-torch={Path(session.bin) / 'python'}", *others]
-    return Greenproof(session)
-
-
-@nox.session(name="conformance-igl", python="3.13", venv_backend=IGL_BACKENDS)
-def conformance_igl(session: nox.Session) -> None:
-    """Judge the igl package on the CPU and both emulated devices."""
-    greenproof = with_igl(session)
-    devices = ("cpu", "sim-cuda", "sim-mps")
-    for device in devices:
-        options = ["--subject", "igl", "--device", device, "--out", OUT / f"igl-{device}"]
+    session.posargs[:] = [f"--installed-torch={Path(session.bin) / 'python'}", *session.posargs]
+    greenproof, is_newer = Greenproof(session), torch == IGL_TORCHES[0]
+    devices = ("cpu", "sim-cuda", "sim-mps") if is_newer else ("cpu",)
+    outs = {device: OUT / f"igl-{torch}-{device}" for device in devices}
+    for device, out in outs.items():
+        options = ["--subject", "igl", "--device", device, "--out", out]
         greenproof("run", *options, *greenproof.arguments, accept=VERDICTS)
-    greenproof("bench", "--peer", "igl", "--device", "cpu", "--out", OUT / "igl-cpu")
-    greenproof("report", "--add", *(OUT / f"igl-{device}" for device in devices))
-    for device in devices:
-        greenproof("show", OUT / f"igl-{device}")
+    if is_newer:
+        greenproof("bench", "--peer", "igl", "--out", outs["cpu"])
+    greenproof("report", "--add", *outs.values())
+    for out in outs.values():
+        greenproof("show", out)
 
 
 @nox.session

@@ -1,13 +1,13 @@
 """`greenproof bench`: variants take turns, so that drift in the machine hits all of them alike."""
 
 import math
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from greenproof import files, provenance, results
+from greenproof.benchmarks import load
 from greenproof.benchmarks.plan import DEFAULT, PROCESSES, Benchmark, Plan
 from greenproof.benchmarks.record import Case, Timings, Tracked, milliseconds
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
@@ -147,7 +147,7 @@ def _time(settings: Settings, plan: Plan, variables: dict[str, str]) -> tuple[Ti
 
 
 def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) -> Timings:
-    load = os.getloadavg()[0] / (os.cpu_count() or 1) if hasattr(os, "getloadavg") else None
+    load_before, meter = load.average(), load.Meter()
     variables = with_threads(threads) if threads else {}
     try:
         first, cases = _time(settings, plan, variables)
@@ -165,7 +165,8 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
         date=provenance.now(),
         environment=about["environment"],
         factorisation=about["factorisation"],
-        load=None if load is None else round(load, 2),
+        load=load_before,
+        others=meter.share_of_others(),
         peer=about.get("peer"),
         cases=cases,
         tracked=list(_track(settings, plan, variables, host=device.type == "cpu")),

@@ -13,6 +13,7 @@ from greenproof.results import Device, Suite
 SCHEMA = 2
 NEGLIGIBLE = 0.03  # a difference this small is no reason to choose a variant
 _BUSY = 0.5  # load per core
+_CROWDED = 0.1
 _UNSTEADY = 0.1  # a typical round's distance from its case's median
 
 
@@ -93,6 +94,7 @@ class Timings:
     environment: dict[str, Any]
     factorisation: str  # where the "device" solver's Cholesky really ran
     load: float | None = None  # the one-minute load average beforehand, per core
+    others: float | None = None  # the share of all cores that other processes used meanwhile
     peer: str | None = None  # the other implementation, with its version
     cases: list[Case]
     tracked: list[Tracked] = field(default_factory=list)
@@ -111,7 +113,9 @@ class Timings:
 
     def noise(self) -> str | None:
         """Why these timings deserve less trust than usual."""
-        if (self.load or 0) > _BUSY:
+        if (self.others or 0) > _CROWDED:
+            return f"other processes used {self.others:.0%} of the machine"
+        if self.others is None and (self.load or 0) > _BUSY:
             return f"the load had been {self.load} per core"
         distances = [
             abs(math.log(sample / statistics.median(samples)))
