@@ -1,8 +1,11 @@
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import greenproof
 from greenproof import results, specification
+from greenproof.benchmarks.record import Case, Timings
 from greenproof.results import Check, Device, Run, Suite
 
 
@@ -13,7 +16,7 @@ def make_run():
             specification=specification.VERSION,
             verdict="incomplete",
             device=Device("cpu", name, False, "cpu", "cpu"),
-            suite=Suite("0.1.0"),
+            suite=Suite(greenproof.__version__),
             date="2026-01-01T00:00:00Z",
             seconds=1.0,
             subject="greenfit",
@@ -24,8 +27,49 @@ def make_run():
                 Check("a.b", "1.2", "pass", 0.5, 1),
                 Check("c.d", requirement, status, detail=name),
             ],
-            **fields,
         )
+        run = replace(run, **fields)
         return replace(run, verdict=results.verdict(run))
 
     return make
+
+
+@pytest.fixture
+def make_timings(make_run):
+    def make(run=None, **ratios):
+        """Each keyword is a benchmark, with hybrid / device per size."""
+        run = run or make_run()
+        cases = [
+            Case(name, size, {"device": [0.001] * 8, "hybrid": [0.001 * ratio] * 8})
+            for name, sizes in (ratios or {"solve": {"32": 2}}).items()
+            for size, ratio in sizes.items()
+        ]
+        fields = {name: getattr(run, name) for name in ("device", "suite", "date", "environment")}
+        return Timings(**fields, factorisation="host-fallback", cases=cases)
+
+    return make
+
+
+@pytest.fixture
+def hostile():
+    return "GPU | <script>alert(1)</script> [x](http://e) *b* `c`\n# h\x00"
+
+
+@pytest.fixture(scope="session")
+def stored():
+    return Path(__file__).with_name("stored")
+
+
+@pytest.fixture
+def damage():
+    junk = [None, True, -1, 0, 10**400, 1e308, 1e-320, "", "x", [], [None], [0], {}, {"a": []}]
+
+    def damage(data, draw):
+        """Replace one value of parsed JSON, at any depth."""
+        key = draw.choice(list(data) if isinstance(data, dict) else range(len(data)))
+        if isinstance(data[key], dict | list) and data[key] and draw.random() < 0.85:
+            damage(data[key], draw)
+        else:
+            data[key] = draw.choice(junk)
+
+    return damage

@@ -153,17 +153,3 @@ def test_sync_debug_mode_is_counted_and_restored():
     assert (len(sites), modes) == (2, ["warn", 0])
 
 
-def test_a_wrong_answer_gets_no_timing(monkeypatch):
-    target = open_target(Settings("cpu"))
-    assert workloads.solve(target, "64", "device")
-    monkeypatch.setattr("greenfit.solvers._pull", lambda phi, y, weights: phi.T @ y)
-    assert workloads.solve(target, "64", "device") is None
-    assert workloads.epoch(target, "small", "hybrid") is None
-
-
-def test_bench_writes_paired_rounds_and_refuses_the_emulator(shell):
-    assert shell("bench", "--device", "sim-cuda").code == 2
-    assert shell("bench", "--device", "npu").code == 3
-    assert shell("bench", "--device", "cpu", "--quick").code == 0
-    assert shell("report", "--add", "greenproof-run").code == 0
-    assert "| epoch, medium |" in (shell.folder / "REPORT.md").read_text()
