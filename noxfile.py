@@ -234,6 +234,13 @@ def tests(session: nox.Session) -> None:
     greenproof.module("pytest", "-n", "auto", "--dist", "worksteal", *greenproof.arguments)
 
 
+@nox.session(name="tests-slow")
+def tests_slow(session: nox.Session) -> None:
+    """The tests that install the package, run asv or follow the vendor guide. Needs a clone."""
+    greenproof = Greenproof(session, extras="test")
+    greenproof.module("pytest", "-m", "slow", *greenproof.arguments)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code, and strict mypy on the source."""

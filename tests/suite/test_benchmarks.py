@@ -114,7 +114,9 @@ def test_the_gate_runs_each_sides_own_code(root, tmp_path, monkeypatch):
     with (new / "greenfit/solvers.py").open("a") as file:
         file.write('SOLVERS["hybrid"] = lambda phi, y, l2: hybrid(phi, y, 2 * l2)')
     monkeypatch.setattr(gate, "GATE", Plan((Benchmark("solve", ("32",), ("hybrid",)),)))
-    assert [trial.wrong for trial in gate.compare(Settings("cpu"), root / "reference", new)] == [True]
+    assert [trial.wrong for trial in gate.compare(Settings("cpu"), root / "reference", new)] == [
+        True
+    ]
 
 
 @pytest.mark.slow

@@ -85,7 +85,9 @@ def test_the_exit_code_passes_through(containers, code):
 )
 def test_refusals(containers, words, options, code, message):
     done = containers(words, **options)
-    assert (done.code, message in done.err, "me:secret" in done.err) == (code, True, False), done.err
+    assert (done.code, message in done.err, "me:secret" in done.err) == (code, True, False), (
+        done.err
+    )
 
 
 def test_device_nodes_are_found_on_the_host(shell, monkeypatch):

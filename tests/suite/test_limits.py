@@ -151,5 +151,3 @@ def test_sync_debug_mode_is_counted_and_restored():
         for message in ("called a synchronizing CUDA operation",) * 2 + ("a prototype feature",):
             warnings.warn(message, stacklevel=1)
     assert (len(sites), modes) == (2, ["warn", 0])
-
-

@@ -121,7 +121,9 @@ def test_packing_repeats_itself_and_binds_the_page(members, tmp_path):
     packed = archive.read(tmp_path / "a")
     index = json.loads(packed[contents.INDEX])
     index["sha256"][contents.PAGE] = contents.checksum(b"Fine")
-    archive.write(tmp_path / "b", packed | {contents.PAGE: b"Fine", contents.INDEX: json.dumps(index)})
+    archive.write(
+        tmp_path / "b", packed | {contents.PAGE: b"Fine", contents.INDEX: json.dumps(index)}
+    )
     assert [outcome(tmp_path / name)[0] for name in "ab"] == [0, 1]
     with pytest.raises(CommandError, match="is not an archive"):
         submission.pack(tmp_path, tmp_path / "run.json")

@@ -36,7 +36,11 @@ def judged(make_run):
     ("changes", "state", "verdict"),
     [
         ({}, "used", "conformant-with-waivers"),
-        ({"device": "TEST  dev*", "check": "OPS.accuracy[cos-*]"}, "used", "conformant-with-waivers"),
+        (
+            {"device": "TEST  dev*", "check": "OPS.accuracy[cos-*]"},
+            "used",
+            "conformant-with-waivers",
+        ),
         ({"expires": date(2025, 12, 31)}, "expired", "not-conformant"),
         ({"device": "cuda"}, "out-of-scope", "not-conformant"),
         ({"torch_version": "<2.13"}, "out-of-scope", "not-conformant"),

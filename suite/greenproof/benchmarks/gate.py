@@ -15,16 +15,16 @@ from greenproof.errors import CommandError, Exit
 from greenproof.settings import Settings
 
 SLOWDOWN = 1.05  # halfway to the 10% that must be caught
-_FEWEST_PAIRS, _MOST_PAIRS = 2, 9
+_FEWEST_PAIRS, _MOST_PAIRS = 2, 11
 _CLEARED = 1.03  # for a case to leave early
 _SECONDS = 0.4  # per case and pair
 _FEWEST_ROUNDS = 6
-# One thread, as the idle process's would spin. The allocator keeps its memory, since whether it
-# returns some to the kernel between calls is an accident that differs from process to process.
+# One thread, as the idle process's would spin. glibc's allocator keeps its memory, and no caches of
+# small chunks, which fragment the heap: both make equal processes differ in speed.
 _STEADY = with_threads(1) | {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "PYTHONHASHSEED": "0",
+    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
 }
 
 
