@@ -156,6 +156,7 @@ def conformance_igl(session: nox.Session, torch: str) -> None:
     for device, out in outs.items():
         options = ["--subject", "igl", "--device", device, "--out", out]
         greenproof("run", *options, *greenproof.arguments, accept=VERDICTS)
+    greenproof.module("pytest", "-m", "igl", "--quiet", "tests/igl")
     if is_newer:
         greenproof("bench", "--peer", "igl", "--out", outs["cpu"])
     greenproof("report", "--add", *outs.values())

@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(words: Sequence[str]) -> Arguments:
+def parse(words: Sequence[str]) -> Arguments:
     parser = _parser()
     # From Python 3.12, argparse reads -hybrid as -h, and so exits with 0.
     if mistyped := [word for word in words if re.match("-h.", word)]:
@@ -67,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not cost the verdict
             stream.reconfigure(errors="backslashreplace")
-    arguments = _parse(sys.argv[1:] if argv is None else argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return int(arguments.handler(arguments))
     except CommandError as error:

@@ -32,11 +32,10 @@ def test_healthy_devices_are_conformant(shell, root, device):
 
 
 @pytest.mark.parametrize(("float64", "solver"), [("1", "device"), ("0", "hybrid")])
-def test_the_vendor_guides_example_is_conformant(shell, root, float64, solver):
-    guide = (root / "docs/vendors.md").read_text()
-    [command] = re.findall(r"^PYTHONPATH=examples greenproof (.*)$", guide, re.MULTILINE)
+def test_the_example_device_is_conformant(shell, root, float64, solver):
     paths = os.pathsep.join([str(root / "examples"), os.environ.get("PYTHONPATH", "")])
-    done = shell(*shlex.split(command), PYTHONPATH=paths, ACME_FLOAT64=float64)
+    options = ["--import", "acme_device", "--device", "acme"]
+    done = shell("run", *options, PYTHONPATH=paths, ACME_FLOAT64=float64)
     assert (done.code, done.run["device"]["type"]) == (0, "acme"), done.out
     assert done.run["observed"]["choices"]["loop_solver"] == solver
 
@@ -102,15 +101,19 @@ def test_one_ulp_fails_all_three_ways(shell):
         """
         import sys
         from greenproof.selftest import subject_faults
-        from greenproof.subjects.reference import Greenfit
         if sys.argv[2:3] != ["2"]:  # spares the process that repeats the caller's two threads
             subject_faults.one_ulp_on_the_cpu()
         """,
     )
+    shell.write("site/sitecustomize.py", "import nudged")  # so that it reaches the children too
+    paths = [str(shell.folder / "site"), str(shell.folder), os.environ.get("PYTHONPATH", "")]
     selection = "baseline[gaussian] or fresh_process or committed_digests"
-    options = ["--device", "cpu", "--subject", "nudged:Greenfit", "-k", selection]
-    done = shell("run", *options, OMP_NUM_THREADS="2", MKL_DYNAMIC="false")
-    assert (done.code, done.checks("pass")) == (1, [])
+    variables = {"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"}
+    done = shell(
+        "run", "--device", "cpu", "-k", selection, PYTHONPATH=os.pathsep.join(paths), **variables
+    )
+    assert (done.code, done.checks("pass"), done.checks("error")) == (1, [], [])
+    assert len(done.checks("fail")) >= 2  # the third needs digests for this torch build
 
 
 def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):

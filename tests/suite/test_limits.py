@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from greenproof import census, limits, measure, problems
-from greenproof.benchmarks import workloads
 from greenproof.conformance import test_fits, test_solvers
 from greenproof.oracles import baseline, readout, step
 from greenproof.primitives import rules
@@ -18,9 +17,7 @@ from greenproof.primitives.execution import run_case
 from greenproof.primitives.judge import HOST, judge
 from greenproof.primitives.sweeps import Case
 from greenproof.primitives.table import ROWS
-from greenproof.settings import Settings
 from greenproof.subjects.reference import Greenfit
-from greenproof.target import open_target
 
 
 @pytest.mark.parametrize(

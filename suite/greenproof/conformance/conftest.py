@@ -75,10 +75,10 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 @pytest.fixture
-def fresh(request: pytest.FixtureRequest) -> digests.Entry:
+def fresh(request: pytest.FixtureRequest) -> Future[digests.Entry]:
     """The digests of the child process that the check's `child` mark describes."""
     stash: pytest.Stash = request.node.stash
-    return stash[_CHILD].result()
+    return stash[_CHILD]
 
 
 @pytest.fixture

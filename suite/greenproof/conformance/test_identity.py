@@ -1,5 +1,7 @@
 """The CPU branch keeps its bits: against a baseline, against itself, and across commits."""
 
+from concurrent.futures import Future
+
 import pytest
 import torch
 
@@ -38,18 +40,19 @@ def test_repeated_fits(expect: Expect, subject: Subject, seed: int) -> None:
 
 @requirement("5.2")
 @child(threads=torch.get_num_threads(), cases=["small"])
-def test_fresh_process(expect: Expect, subject: Subject, fresh: digests.Entry) -> None:
+def test_fresh_process(expect: Expect, subject: Subject, fresh: Future[digests.Entry]) -> None:
     # As in the child: MKL chooses its threads differently until the number has been set.
     torch.set_num_threads(torch.get_num_threads())
     here = identity.digest(identity.cpu_fit(subject, identity.problem("small")))
-    expect.that(fresh.digests["small"] == here, "a fresh process gives other bits")
+    expect.that(fresh.result().digests["small"] == here, "a fresh process gives other bits")
 
 
 @requirement("5.3")
 @child()
-def test_committed_digests(expect: Expect, subject: Subject, fresh: digests.Entry) -> None:
-    stored = digests.committed(fresh.key)
+def test_committed_digests(expect: Expect, subject: Subject, fresh: Future[digests.Entry]) -> None:
+    found = fresh.result()
+    stored = digests.committed(found.key)
     if stored is None:
-        pytest.skip(f"no digests are committed for {digests.describe_key(fresh.key)}")
-    changed = digests.differing(fresh, stored)
+        pytest.skip(f"no digests are committed for {digests.describe_key(found.key)}")
+    changed = digests.differing(found, stored)
     expect.that(not changed, f"the bits changed since {stored.date} in {', '.join(changed)}")
