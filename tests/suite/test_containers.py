@@ -22,8 +22,8 @@ def test_everything_derived_is_in_step(root):
 
 
 def test_each_target_has_its_session(shell, root):
-    listed = json.loads(shell.python("-m", "nox", "-f", root / "noxfile.py", "-l", "--json").out)
-    assert {f"conformance-{name}" for name in MATRIX.targets} <= {s["name"] for s in listed}
+    listed = shell.python("-m", "nox", "-f", root / "noxfile.py", "--list").out
+    assert [name for name in MATRIX.targets if f" conformance-{name} " not in listed] == []
 
 
 def test_the_matrix_reads_as_people_save_it(tmp_path):

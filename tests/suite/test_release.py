@@ -23,7 +23,7 @@ def test_every_documented_command_parses(root):
     lines = [line for path in documents(root) for b in blocks(path, "sh") for line in b.split("\n")]
     found = [m[1] for line in lines if (m := re.match(r"(?:\w+=\S+ )*greenproof (.*)", line))]
     handlers = {cli.parse(shlex.split(each, comments=True)).handler for each in found}
-    assert len(handlers) >= 9
+    assert {"_run", "_bench", "_pack", "_verify", "_report"} <= {h.__name__ for h in handlers}
 
 
 def test_every_link_between_documents_leads_somewhere(root):
