@@ -60,14 +60,13 @@ class Trial:
 
 
 def _ratio(old: Timer, new: Timer, variant: str) -> float:
-    for timer in (old, new):
-        timer.ask("time", variant, 1)
-    once = old.ask("time", variant, 1)
+    """In strict turns: a side that ran twice in a row would find its data in the cache."""
+    for timer in (old, new, old, new):
+        once = timer.ask("time", variant, 1)
     calls, ratios = calls_per_sample(once), []
-    for turn in range(max(round(_SECONDS / (2 * once * calls)), _FEWEST_ROUNDS)):
-        order = (old, new) if turn % 2 else (new, old)
-        seconds = {timer: timer.ask("time", variant, calls) for timer in order}
-        ratios.append(seconds[new] / seconds[old])
+    for _ in range(max(round(_SECONDS / (2 * once * calls)), _FEWEST_ROUNDS)):
+        before = old.ask("time", variant, calls)
+        ratios.append(new.ask("time", variant, calls) / before)
     return float(statistics.median(ratios))
 
 

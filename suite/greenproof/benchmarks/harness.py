@@ -77,8 +77,9 @@ def _warm_up(timer: Timer, schedule: _Schedule) -> None:
 
 
 def _sample(timer: Timer, schedule: _Schedule, process: int) -> None:
-    for turn in range(process, process + schedule.rounds):
-        for variant in sorted(schedule.calls, reverse=turn % 2 == 1):
+    """The order changes only between processes: running twice in a row would favour a variant."""
+    for _ in range(schedule.rounds):
+        for variant in sorted(schedule.calls, reverse=process % 2 == 1):
             seconds = timer.ask("time", variant, schedule.calls[variant])
             schedule.case.seconds[variant].append(float(f"{seconds:.4g}"))
 
