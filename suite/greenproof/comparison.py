@@ -23,9 +23,10 @@ def _read(path: Path) -> tuple[Run | None, Timings | None]:
         holds_timings = b'"cases"' in files.read_bytes(path).replace(b"\0", b"")
         return (None, record.read(path)) if holds_timings else (read_run(path), None)
     run, timings = path / "run.json", path / "timings.json"
-    return read_run(run) if run.exists() else None, record.read(
-        timings
-    ) if timings.exists() else None
+    return (
+        read_run(run) if run.exists() else None,
+        record.read(timings) if timings.exists() else None,
+    )
 
 
 def _flat(value: Any, name: str = "") -> dict[str, object]:
@@ -60,9 +61,9 @@ def _statuses(before: Run, after: Run) -> Iterator[str]:
     for name in old | new:
         if old.get(name) != new.get(name):
             changes[old.get(name, "not run"), new.get(name, "not run")].append(f"  {name}")
-    for (was, now), names in sorted(
-        changes.items(), key=lambda c: c[0][1] not in ("fail", "error")
-    ):
+    failures_first = sorted(changes, key=lambda change: change[1] not in ("fail", "error"))
+    for was, now in failures_first:
+        names = changes[was, now]
         yield f"{was} -> {now}: {counted(len(names), 'check')}"
         yield from _first(names)
 

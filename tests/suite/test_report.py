@@ -66,9 +66,15 @@ def test_devices_whose_names_differ_never_share_a_place(make_run, tmp_path):
 @pytest.mark.parametrize(
     ("ratios", "advice"),
     [
-        ((1, 1.02, 1), "**Use either.** In a fit: no difference at every size timed."),
-        ((1, 1.2, 1.2), "**Use device.** In a fit: no difference at small; device is faster from "),
-        ((0.8, 1, 1), "**Use hybrid.** In a fit: hybrid is faster at small; no difference from "),
+        ((1, 1.02, 1), "**Use either.** In a fit: no clear difference at every size timed."),
+        (
+            (1, 1.2, 1.2),
+            "**Use device.** In a fit: no clear difference at small; device is faster from ",
+        ),
+        (
+            (0.8, 1, 1),
+            "**Use hybrid.** In a fit: hybrid is faster at small; no clear difference from ",
+        ),
         ((0.8, 0.8, 1.2), "**Use hybrid, and device from size large.**"),
         ((0.8, 1.2, 0.8), "**It depends on the size.**"),
     ],

@@ -28,7 +28,7 @@ _MET = "met"
 def _outcome(case: Case, goal: float) -> str:
     if not (ratio := case.ratio("igl", "greenfit")):
         return "not measured"
-    return _MET if ratio.low >= goal else "MISSED" if ratio.high < goal else "within the interval"
+    return _MET if ratio.low >= goal else "MISSED" if ratio.high < goal else "too close to tell"
 
 
 def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterator[list[str]]:
@@ -78,7 +78,7 @@ def _long_solves(timings: Timings) -> Iterator[list[str]]:
             for name in ("seconds", "memory", "share")
         )
         peak = "" if memory is None else markup.megabytes(memory)
-        yield [rows, f"{seconds or 0:.3g}", peak, "" if share is None else f"{share:.1%}"]
+        yield [rows, f"{seconds or 0:.3g}", peak, "" if share is None else f"{100 * share:.2g}%"]
 
 
 def _blocks(timings: Timings) -> Iterator[str]:

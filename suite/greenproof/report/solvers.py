@@ -10,7 +10,7 @@ from greenproof.report.plot import Gallery
 from greenproof.report.store import Entry, Results
 from greenproof.text import markdown
 
-_NO_DIFFERENCE, _UNDECIDED = "no difference", "undecided"
+_NO_DIFFERENCE, _UNDECIDED = "no clear difference", "undecided"
 _SOLVER_ROWS = {
     "solve": "solve, R = {}",
     "targets": "solve, {} targets",
@@ -43,7 +43,7 @@ def _choice(case: Case) -> str:
 
 
 def _by_size(cases: list[Case], unit: str = "") -> str:
-    """Such as "no difference at R = 32 to 64; hybrid is faster from R = 128"."""
+    """Such as "device is faster at R = 32 to 64; hybrid is faster from R = 128"."""
     stretches = [(choice, [c.size for c in group]) for choice, group in groupby(cases, _choice)]
 
     def in_words(choice: str, sizes: list[str]) -> str:

@@ -94,11 +94,10 @@ def _compare_members(found: Verification, index: Index, members: dict[str, bytes
         if index.packed_by.code == fingerprints.code():
             found.objections.append(f"{name} does not say what {RUN} says")
         else:  # another revision may word it differently
+            remedy = " `greenproof verify --html FILE` writes a true one." if name == PAGE else ""
             found.flags.append(
                 f"UNCHECKED COPY: {name} is not what this greenproof makes of {RUN}, so do not "
-                "rely on it."
-                + " `greenproof verify --html FILE` writes a true one."
-                * (name == PAGE)
+                f"rely on it.{remedy}"
             )
 
 
