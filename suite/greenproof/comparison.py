@@ -1,12 +1,13 @@
 """`greenproof compare`: what changed between two results, such as across a driver's upgrade."""
 
 import statistics
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from greenproof import files
+from greenproof import files, submission
 from greenproof.benchmarks import record
 from greenproof.benchmarks.record import Case, Timings, milliseconds
 from greenproof.errors import CommandError
@@ -19,6 +20,11 @@ _MOVED_FIGURE = 0.05
 
 
 def _read(path: Path) -> tuple[Run | None, Timings | None]:
+    if zipfile.is_zipfile(path):
+        found = submission.verify(path)
+        if found.objections:
+            raise CommandError(f"{path} is damaged, or was edited. `greenproof verify` says how.")
+        return found.run, found.timings
     if not path.is_dir():
         holds_timings = b'"cases"' in files.read_bytes(path).replace(b"\0", b"")
         return (None, record.read(path)) if holds_timings else (read_run(path), None)

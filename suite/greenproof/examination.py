@@ -3,7 +3,9 @@
 import json
 import os
 import sys
+import traceback
 import warnings
+from pathlib import Path
 from typing import Any
 
 import greenfit
@@ -47,7 +49,9 @@ def _diagnosis(vendor: devices.Vendor) -> dict[str, Any]:
         return {"usable": False, "reason": error.reason, "fix": error.remedy}
     except Exception as error:  # a half-working runtime is a finding, not a crash
         reason = f"it runs a kernel, but fails when asked about itself ({describe(error)})"
-        return {"usable": False, "reason": reason, "fix": vendor.install_hint}
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        fix = f"See {Path(place.filename).name}, line {place.lineno}. {vendor.install_hint}"
+        return {"usable": False, "reason": reason, "fix": fix}
 
 
 def examine(imports: list[str]) -> dict[str, Any]:

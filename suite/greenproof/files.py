@@ -26,6 +26,12 @@ LARGEST_FILE = 32 * 2**20
 DEEPEST_JSON = 32
 LARGEST_TOML = 256 * 2**10
 LONGEST_TOML_LINE = 2000  # the parser is quadratic in the length of a dotted key
+_SLIPS = {
+    "“”„‘’": "curly quotes, where TOML needs straight ones",
+    "\N{NO-BREAK SPACE}": "a no-break space",
+    "\\": "a backslash, which needs doubling or single quotes",
+    "`": "a backtick, as from a Markdown fence",
+}
 
 
 def encoded(content: str | bytes) -> bytes:
@@ -233,6 +239,14 @@ def parse_record(kind: type[T], content: bytes, name: str, schema: int) -> T:
     return record
 
 
+def _likely_slip(text: str, complaint: str) -> str:
+    """What word processors, web pages and Windows paths do to TOML."""
+    number = re.search(r"at line (\d+)", complaint)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    slips = (slip for signs, slip in _SLIPS.items() if any(sign in line for sign in signs))
+    return next((f": the line has {slip}" for slip in slips), "")
+
+
 def read_toml(kind: type[T], path: Path) -> T:
     """A file that people type. A field `schema: Literal[...]` names the versions that it reads."""
     if sys.version_info >= (3, 11):
@@ -246,7 +260,10 @@ def read_toml(kind: type[T], path: Path) -> T:
         for number, line in enumerate(text.split("\n"), start=1):
             if len(line) > LONGEST_TOML_LINE:
                 raise ValueError(f"line {number} is longer than {LONGEST_TOML_LINE} characters")
-        data = tomllib.loads(text)
+        try:
+            data = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise ValueError(f"{error}{_likely_slip(text, str(error))}") from None
         if versions := typing.get_args(_hints(kind).get("schema")):
             _refuse_newer(data, path, max(versions))
         record: T = convert(kind, data, closed=True)

@@ -3,14 +3,18 @@
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from greenproof import files, junit
-from greenproof.results import Run
+from greenproof.errors import CommandError
+from greenproof.results import Run, read_run
+from greenproof.text import printable, say
 
+LAST_WHOLE_RUN = "last-whole-run"
 REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 
@@ -49,6 +53,20 @@ def _one_at_a_time(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _keep_whole_run(out: Path) -> None:
+    """A check that is repeated with -k must not cost the run that it came from."""
+    try:
+        if read_run(out / "run.json").selection:
+            return
+    except CommandError:
+        return
+    kept = out / LAST_WHOLE_RUN
+    for path in (*out.glob(f"{REPRODUCERS}/*"), out / "junit.xml", out / "run.json"):
+        if path.is_file():
+            files.write_atomically(kept / path.relative_to(out), path.read_bytes())
+    say(printable(f"Note: the earlier, whole run is kept in {kept}."), sys.stderr)
+
+
 def publish(run: Run, staging: Path, out: Path) -> None:
     """Write everything first, then only rename; `run.json` goes last."""
     files.write_atomically(staging / "junit.xml", junit.render(run))
@@ -56,6 +74,8 @@ def publish(run: Run, staging: Path, out: Path) -> None:
     fresh = {path.name for path in staging.glob(f"{REPRODUCERS}/*")}
     try:
         with _one_at_a_time(out):
+            if run.selection:
+                _keep_whole_run(out)
             if fresh:
                 (out / REPRODUCERS).mkdir(exist_ok=True)
             for name in (*(f"{REPRODUCERS}/{each}" for each in fresh), "junit.xml", "run.json"):

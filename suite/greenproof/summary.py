@@ -1,5 +1,6 @@
 """What `greenproof run` prints at the end."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -38,12 +39,15 @@ def thinnest(checks: list[Check]) -> list[Check]:
     return sorted(bounded, key=lambda check: -(check.share or 0))
 
 
-def _findings(heading: str, checks: list[Check], settings: Settings, out: Path) -> Iterator[str]:
+def _findings(
+    heading: str, checks: list[Check], settings: Settings, out: Path, whole: bool
+) -> Iterator[str]:
     grouped = findings.group(checks)
+    shown = grouped if whole else grouped[:_FINDINGS_SHOWN]
     if grouped:
         yield ""
         yield heading
-    for number, finding in enumerate(grouped[:_FINDINGS_SHOWN], start=1):
+    for number, finding in enumerate(shown, start=1):
         first, others = finding.checks[0], len(finding.checks) - 1
         seeded = settings if first.seed is None else replace(settings, seed=first.seed)
         yield f"  {number}. {finding.title}"
@@ -52,8 +56,11 @@ def _findings(heading: str, checks: list[Check], settings: Settings, out: Path) 
         yield f"     rerun: {seeded.rerun_command(first.id)}"
         if reproducer := next((c.reproducer for c in finding.checks if c.reproducer), None):
             yield f"     reproducer: {out / reproducer}"
-    if len(grouped) > _FINDINGS_SHOWN:
-        yield f"  and {len(grouped) - _FINDINGS_SHOWN} more in run.json"
+        if whole:
+            yield from (f"     also {check.status}: {check.id}" for check in finding.checks[1:])
+    if len(checks) > len(shown) and not whole:
+        more = f"and {len(grouped) - len(shown)} more. " * (len(grouped) > len(shown))
+        yield f"  {more}To list every check: {shlex.join(['greenproof', 'show', str(out), '--all'])}"
 
 
 def waiver_lines(run: Run) -> Iterator[str]:
@@ -93,15 +100,16 @@ def _caveats(run: Run) -> Iterator[str]:
         yield "The device is emulated: this says nothing about any hardware."
 
 
-def render(run: Run, out: Path) -> str:
+def render(run: Run, out: Path, *, whole: bool = False) -> str:
     device = run.device.target if run.requested_device == "auto" else run.requested_device
     settings = Settings(device, tuple(run.imports), run.subject, run.profile, run.seed)
     lines = [""]
     if margins := thinnest(run.checks)[:_MARGINS_SHOWN]:
         lines.append("Thinnest margins (share of the limit used)")
         lines += [f"  {check.share:4.0%}  {check.id}" for check in margins]
-    lines += _findings("Advisories", [c for c in run.checks if c.status == "warn"], settings, out)
-    lines += _findings("Failures, by cause", [c for c in run.checks if c.failed], settings, out)
+    for heading, statuses in (("Advisories", ["warn"]), ("Failures, by cause", ["fail", "error"])):
+        checks = [check for check in run.checks if check.status in statuses]
+        lines += _findings(heading, checks, settings, out, whole)
     lines += waiver_lines(run)
     verdict = highlighted(run.verdict.upper(), good=not results.EXIT_CODES[run.verdict])
     closing = [

@@ -12,6 +12,8 @@ import torch
 
 import greenfit
 from greenfit import devices
+from greenfit.devices.plugin import PlugIn
+from greenfit.devices.registry import BUILT_IN
 from greenfit.devices.vendor import describe
 from greenproof import emulator, results
 from greenproof.errors import CommandError, Exit
@@ -80,6 +82,17 @@ def _device(request: str) -> torch.device:
     return devices.open_device(devices.vendor_of(chosen), chosen.index, deep=True)
 
 
+def _stray_description(vendor: devices.Vendor) -> str | None:
+    """A description under the wrong device type would be ignored, its `emulated` included."""
+    others = [v for name, v in devices.vendors().items() if name not in BUILT_IN and not v.module]
+    if type(vendor) is not PlugIn or not others:
+        return None
+    return (
+        f"{vendor.name} is judged without a description; {type(others[0]).__name__} has the "
+        f"device_type {others[0].device_type!r}"
+    )
+
+
 @cache
 def open_target(settings: Settings) -> Target:
     for module in settings.imports:
@@ -107,7 +120,8 @@ def open_target(settings: Settings) -> Target:
             Exit.UNAVAILABLE,
         )
     notices = (str(w.message) for w in caught if w.category is devices.CpuFallbackWarning)
-    return Target(device, vendor, greenfit.select_backend(device).name, next(notices, None))
+    notice = next(notices, None) or _stray_description(vendor)
+    return Target(device, vendor, greenfit.select_backend(device).name, notice)
 
 
 def _igl() -> Subject:

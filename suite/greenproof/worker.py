@@ -51,7 +51,10 @@ def _run(channel: Channel, selection: str | None, only: list[str] | None) -> Non
         arguments.append(f"-k={selection}")
     code = pytest.main(arguments, plugins=[Reporter(channel.send, opened, only)])
     if code == pytest.ExitCode.USAGE_ERROR and selection is not None:
-        raise CommandError(f"-k {selection!r} is not an expression. Try -k 'solvers and hybrid'.")
+        raise CommandError(
+            f"-k {selection!r} is not an expression. Join parts of ids with and, or and not, and "
+            "use no *: -k 'solvers and hybrid'."
+        )
 
 
 def main() -> None:

@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 
+from greenproof import files, results
+
 ONE_CHECK = "solvers.accuracy[device-easy]"
 
 
@@ -46,8 +48,10 @@ def test_lazy_runs_a_fit_and_names_its_fallbacks(shell):
     assert "linalg_cholesky_ex" in done.run["observed"]["host_fallbacks"]
 
 
-def test_a_narrowed_run_is_incomplete_and_auto_announces_the_cpu(shell):
+def test_a_narrowed_run_is_incomplete_and_auto_announces_the_cpu(shell, make_run):
+    shell.write("greenproof-run/run.json", files.to_json(make_run()))
     done = shell("run", "-k", ONE_CHECK, CUDA_VISIBLE_DEVICES="")
+    assert results.read_run(done.folder / "last-whole-run/run.json") == make_run()
     assert (done.code, [check["id"] for check in done.run["checks"]]) == (4, [ONE_CHECK])
     assert ("the CPU is used" in done.err) == (done.run["device"]["type"] == "cpu")
     assert ElementTree.parse(done.folder / "junit.xml").find("testsuite").get("errors") == "1"
@@ -133,9 +137,15 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     [shadowed] = [check for check in done.checks("fail") if check["requirement"] == "1.10"]
     assert "called at greenfit/kernel.py:" in shadowed["detail"]
 
-    script, path = done.folder / shadowed["reproducer"], {"PYTHONPATH": str(shell.folder)}
-    assert "elements are wrong" in shell.python(script, **path).err
-    assert shell.python(script, **path, FIXED="1").code == 0
+    listed = shell("show", done.folder, "--all").out
+    assert [check["id"] for check in done.checks("fail") if check["id"] not in listed] == []
+
+    script = done.folder / shadowed["reproducer"]
+    assert "elements are wrong" in shell.python(script).err
+    assert shell.python(script, FIXED="1").code == 0
+    (shell.folder / "faulty.py").rename(shell.folder / "away")
+    assert shell.python(script).code == 2
+    (shell.folder / "away").rename(shell.folder / "faulty.py")
     rerun = shlex.split(re.search(r"rerun: greenproof (.*)", done.out)[1])
     assert len(shell(*rerun).checks("fail")) == 1
 
@@ -222,3 +232,17 @@ def test_an_entry_point_ships_a_description_and_a_backend(shell):
     out = shell("doctor", CUDA_VISIBLE_DEVICES="").out
     assert [part for part in ("auto=acme", "name=mps", "under 4 GB") if part not in out] == []
     assert "\x1b" not in out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "message"),
+    [
+        ("register(Acme())", "register(Acme)", 3, "must be an instance"),
+        ("label =", "lable =", 3, "must set label"),
+        ('device_type = "acme"', 'device_type = "other"', 4, "has the device_type 'other'"),
+    ],
+)
+def test_a_slip_in_a_description_is_named(shell, root, old, new, code, message):
+    shell.write("mine.py", (root / "examples/acme_device.py").read_text().replace(old, new))
+    done = shell("run", "--import", "mine", "--device", "acme", "-k", "round_trip[bool]")
+    assert (done.code, message in done.err) == (code, True), done.err

@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from greenproof import files, report, results, submission
+from greenproof import comparison, files, report, results, submission
 from greenproof.errors import CommandError
 from greenproof.submission import archive, contents, page
 
@@ -204,3 +204,12 @@ def test_verify_and_report_need_no_torch(shell, stored):
 def test_the_manifest_is_that_of_the_checks(shell):
     done = shell("manifest")
     assert done.code == 0, done.err
+
+
+def test_submissions_of_other_devices_or_drivers_are_filed_apart(run, forge, stored, tmp_path):
+    paths = [stored / "format-1/submission.zip"]
+    for number, change in enumerate([{"name": "Other"}, {"facts": {"driver": "0.9"}}]):
+        forged = forge(run | {"device": run["device"] | change})
+        paths.append(forged.rename(tmp_path / f"{number}.zip"))
+    assert len(report.write(tmp_path / "results", tmp_path / "REPORT.md", paths)) == 3
+    assert "  device.facts.driver: 1.0 -> 0.9" in comparison.describe(paths[0], paths[2])

@@ -16,7 +16,7 @@ from greenfit.devices.tpu import Tpu, Xla
 from greenfit.devices.tracing import Lazy
 from greenfit.devices.vendor import Vendor, describe
 from greenfit.devices.xpu import Xpu
-from greenfit.errors import DeviceUnavailableError
+from greenfit.errors import ArgumentError, DeviceUnavailableError
 
 ENTRY_POINT_GROUP = "greenfit.vendors"
 
@@ -36,12 +36,20 @@ class _BrokenEntryPoint(plugin.PlugIn):
         )
 
 
+def _checked(vendor: Vendor) -> Vendor:
+    if isinstance(vendor, type):
+        raise ArgumentError(f"vendor must be an instance; pass {vendor.__name__}()")
+    if missing := [name for name in ("name", "device_type", "label") if not hasattr(vendor, name)]:
+        raise ArgumentError(f"vendor {type(vendor).__name__} must set {' and '.join(missing)}")
+    return vendor
+
+
 @cache
 def _shipped() -> dict[str, Vendor]:
     found: dict[str, Vendor] = {}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         try:
-            vendor = entry.load()()
+            vendor = _checked(entry.load()())
             found[vendor.name] = vendor
         except Exception as error:
             found[entry.name] = _BrokenEntryPoint(entry.name, error)
@@ -50,7 +58,7 @@ def _shipped() -> dict[str, Vendor]:
 
 def register(vendor: Vendor) -> None:
     """Describe a device, or replace the description of a known one."""
-    _registered[vendor.name] = vendor
+    _registered[_checked(vendor).name] = vendor
 
 
 def vendors() -> dict[str, Vendor]:

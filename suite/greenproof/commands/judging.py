@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+import sys
 from pathlib import Path
 
 from greenproof import digests, doctor, files, output, results, runner, summary, waivers
@@ -17,9 +18,9 @@ from greenproof.commands.options import (
     whole_number,
     word,
 )
-from greenproof.errors import Exit, require_torch
+from greenproof.errors import CommandError, Exit, require_torch
 from greenproof.settings import PROFILES, Settings
-from greenproof.text import say
+from greenproof.text import printable, say
 
 
 def _run(arguments: Arguments) -> int:
@@ -40,15 +41,22 @@ def _run(arguments: Arguments) -> int:
         arguments.fail_fast,
         waivers.read(arguments.waivers) if arguments.waivers else (),
     )
+    if arguments.waivers and not options.waivers:
+        say(printable(f"Note: {arguments.waivers} holds no waiver."), sys.stderr)
     return _conclude(runner.run(settings, options), options.out)
 
 
 def _show(arguments: Arguments) -> int:
-    return _conclude(results.read_run(arguments.folder / "run.json"), arguments.folder)
+    folder = arguments.folder
+    if folder.is_file():
+        raise CommandError(
+            f"{folder} is a file. Name a run's folder; `greenproof verify` reads a submission."
+        )
+    return _conclude(results.read_run(folder / "run.json"), folder, whole=arguments.all)
 
 
-def _conclude(run: results.Run, folder: Path) -> int:
-    say(summary.render(run, folder))
+def _conclude(run: results.Run, folder: Path, *, whole: bool = False) -> int:
+    say(summary.render(run, folder, whole=whole))
     return results.EXIT_CODES[run.verdict]
 
 
@@ -128,6 +136,7 @@ def register(command: AddCommand) -> None:
     )
     show = command("show", _show, "repeat a run's summary and exit code", "greenproof-run")
     show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
+    show.add_argument("--all", action="store_true", help="list every failed or advisory check")
     _add_doctor(command("doctor", _doctor, "explain which devices work, and why not", "--json"))
     _add_selftest(
         command("selftest", _selftest, "plant faults and see them caught", "--only always-tf32")

@@ -51,7 +51,9 @@ def _manifest(arguments: Arguments) -> int:
 
 def register(command: AddCommand) -> None:
     purpose = "make a run's folder into one archive for others to check"
-    add = command("pack", _pack, purpose, "greenproof-run --out submission.zip").add_argument
+    pack = command("pack", _pack, purpose, "greenproof-run --out submission.zip")
+    pack.epilog = f"{pack.epilog}\n\nIt exits with 0 whatever the verdict; verify judges that."
+    add = pack.add_argument
     add("folder", metavar="RUN_DIR", type=path, help="the --out folder of run, and of bench")
     add("--out", metavar="FILE", type=path, required=True, help="the ZIP file to write")
 

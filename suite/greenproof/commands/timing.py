@@ -83,7 +83,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
-    kinds = "an --out folder, run.json or timings.json"
+    kinds = "an --out folder, a submission, run.json or timings.json"
     parser.add_argument("before", metavar="A", type=path, help=f"the earlier result: {kinds}")
     parser.add_argument("after", metavar="B", type=path, help="the later one")
 

@@ -15,7 +15,7 @@ from greenproof.primitives.call import base_name
 from greenproof.primitives.judge import Evidence
 
 _SCRIPT = Template('''\
-"""Shows one wrong result of $op. Exits with 1 while the fault is there."""
+"""Shows one wrong result of $op. Exits with 1 while the fault is there, and 0 after."""
 
 import sys
 from math import inf, nan
@@ -24,8 +24,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
+sys.path.append("")  # the device's module may lie in the current folder
+try:
 $preamble
-device = torch.device($device)
+except Exception as error:
+    print(f"the device cannot be set up ({error!r}). Is it on PYTHONPATH?", file=sys.stderr)
+    sys.exit(2)
 data = np.load(Path(__file__).with_suffix(".npz"))
 # Seen on torch $version: $detail
 
@@ -88,10 +92,10 @@ def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list
     allowed = torch.zeros(()) if evidence.allowed is None else evidence.allowed
     arrays |= {"expected": evidence.expected.double().numpy(), "allowed": allowed.numpy()}
     keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
+    set_up = [*preamble, f"device = torch.device({str(device)!r})", "torch.zeros(1).to(device)"]
     script = _SCRIPT.substitute(
         op=call.op,
-        preamble="\n".join(preamble),
-        device=repr(str(device)),
+        preamble="\n".join(f"    {line}" for line in set_up),
         version=torch.__version__,
         detail=ascii(evidence.measurement.detail),
         attempts=2000 if evidence.repeats > 1 else 3,

@@ -7,7 +7,7 @@ from greenproof import files
 from greenproof.errors import CommandError, Exit
 from greenproof.report import page, plot, store
 from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run
-from greenproof.text import slug
+from greenproof.text import printable, say, slug
 
 
 def _plot_folder(out: Path) -> Path:
@@ -36,7 +36,9 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
     incoming = store.prepare(add)
     store.load(results, replaced=set(incoming))
     for name, record in incoming.items():
+        done = "Replaced" if (results / name).exists() else "Added"
         files.write_atomically(results / name, files.to_json(record))
+        say(printable(f"{done} {results / name}."))
     rendered = _rendered(results, out)
     for path, text in rendered.items():
         if not _holds(path, text):

@@ -28,7 +28,7 @@ def commit(suite: Suite) -> str:
     notes = ["modified"] * bool(suite.modified)
     if suite.version != greenproof.__version__:
         notes.append(f"SUITE {suite.version}, not {greenproof.__version__}")
-    return ", ".join([(suite.commit or "no commit")[:8], *notes])
+    return ", ".join([suite.commit[:8] if suite.commit else "no commit", *notes])
 
 
 def target(run: Run) -> str:

@@ -1,5 +1,6 @@
 """The results folder: the current results of each target and machine, and the selftest."""
 
+import sys
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from greenproof.errors import CommandError
 from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run, read_run
 from greenproof.selftest import record as selftest_record
 from greenproof.selftest.record import Selftest
-from greenproof.text import slug
+from greenproof.text import printable, say, slug
 
 _SUBMITTED = "submitted--"
+_LONGEST_PART = 45  # five of them must fit in a file name
 _SELFTEST = "selftest.json"
 _READERS: dict[str, Callable[[Path], Any]] = {
     "run.json": read_run,
@@ -71,8 +73,13 @@ def load(folder: Path, replaced: Collection[Path] = ()) -> Results:
 def _distinct(text: object) -> str:
     """A slug loses what is not ASCII and what is past its length, so those get a checksum."""
     name = str(text)
-    is_whole = name.isascii() and slug(name) != slug(name + "x")
-    return slug(name) if is_whole else f"{slug(name)[:31]}-{zlib.crc32(files.encoded(name)):08x}"
+    if name.isascii() and len(slug(name)) <= _LONGEST_PART:
+        return slug(name)
+    return f"{slug(name)[:30]}-{zlib.crc32(files.encoded(name)):08x}"
+
+
+def _joined(parts: Sequence[object]) -> str:
+    return "--".join(_distinct(part) for part in parts if part is not None)
 
 
 def _folder_name(result: Run | Timings) -> str:
@@ -82,15 +89,18 @@ def _folder_name(result: Run | Timings) -> str:
     subject = result.subject if isinstance(result, Run) else (result.peer or "").partition(" ")[0]
     if subject not in ("", REFERENCE_SUBJECT):
         parts.append(f"{subject} {environment.get('torch')}")
-    return "--".join(_distinct(part) for part in parts if part is not None)
+    return _joined(parts)
 
 
 def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
-    """Filed apart, so that it replaces nothing that was measured here."""
+    """Filed apart, so that it replaces nothing that was measured here or on other software."""
     found = submission.accepted(path)
+    device, environment = found.run.device, found.run.environment
+    parts = [device.target, device.name, environment.get("torch"), device.facts.get("driver")]
+    parts += [found.run.subject] * (found.run.subject != REFERENCE_SUBJECT)
     for name, result in (("run.json", found.run), ("timings.json", found.timings)):
         if result:
-            yield Path(_SUBMITTED + _folder_name(result), name), result
+            yield Path(_SUBMITTED + _joined(parts), name), result
 
 
 def _from_folder(folder: Path) -> Iterator[tuple[Path, object]]:
@@ -117,6 +127,9 @@ def prepare(paths: Sequence[Path]) -> dict[Path, object]:
         for place, result in _from_submission(path) if path.is_file() else _from_folder(path):
             earlier = incoming.get(place)
             # Two runners with one kind of card share a place, and a pass must not hide a failure.
-            if not (isinstance(earlier, Run) and EXIT_CODES[earlier.verdict]):
-                incoming[place] = result
+            keeps = isinstance(earlier, Run) and EXIT_CODES[earlier.verdict]
+            incoming[place] = earlier if keeps else result
+            if earlier:
+                kept = "the earlier one, which is not conformant," if keeps else f"that of {path}"
+                say(printable(f"Note: two results share {place}, and {kept} is kept."), sys.stderr)
     return incoming

@@ -24,8 +24,10 @@ def _row(run: Run, submitted: bool) -> list[object]:
     verdict: str = run.verdict
     if run.specification != specification.VERSION:
         verdict += f" (SUPERSEDED specification {run.specification})"
+    driver = run.device.facts.get("driver")
+    name = run.device.name + (f", driver {driver}" if driver else "")
     return [
-        *(markup.target(run), run.device.name, _evidence(run.device) + ", submitted" * submitted),
+        *(markup.target(run), name, _evidence(run.device) + ", submitted" * submitted),
         *(verdict, f"{run.profile}, {run.seconds:.0f} s: {summary.tally(run)}"),
         *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
     ]

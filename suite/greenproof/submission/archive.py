@@ -57,7 +57,10 @@ def _check_the_members(members: list[zipfile.ZipInfo]) -> None:
     for member in members:
         name = member.orig_filename
         if not name or not _NAME.fullmatch(name):
-            raise ValueError(f"{name!r:.80} is not a plain name, at most one folder deep")
+            raise ValueError(
+                f"{name!r:.80} is not a plain name, at most one folder deep; it may have been "
+                "zipped again inside a folder"
+            )
         if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
             raise ValueError(f"{name} is a link or a special file")
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
