@@ -60,7 +60,7 @@ def _findings(
             yield from (f"     also {check.status}: {check.id}" for check in finding.checks[1:])
     if len(checks) > len(shown) and not whole:
         more = f"and {len(grouped) - len(shown)} more. " * (len(grouped) > len(shown))
-        yield f"  {more}To list every check: {shlex.join(['greenproof', 'show', str(out), '--all'])}"
+        yield f"  {more}To list every check: greenproof show {shlex.quote(str(out))} --all"
 
 
 def waiver_lines(run: Run) -> Iterator[str]:
