@@ -135,7 +135,7 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     assert (done.code, {check["cause"] for check in done.checks("fail")}) == (1, {"exp"})
     assert re.findall(r"^  \d+\. (.*)", done.out, re.MULTILINE) == ["op exp"]
     [shadowed] = [check for check in done.checks("fail") if check["requirement"] == "1.10"]
-    assert "called at greenfit/kernel.py:" in shadowed["detail"]
+    assert "called at greenfit/fast_path.py:" in shadowed["detail"]
 
     listed = shell("show", done.folder, "--all").out
     assert [check["id"] for check in done.checks("fail") if check["id"] not in listed] == []
