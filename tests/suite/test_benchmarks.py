@@ -133,7 +133,8 @@ def test_asv_and_the_gate_see_a_planted_slow_commit(shell, root):
     git("commit", "--quiet", "--message=Slow", "reference")
     git("revert", "--no-edit", "HEAD")
     own = {"PYTHONPATH": f"{shell.folder / 'reference'}:{shell.folder / 'suite'}"}
-    asv = partial(shell.python, "-m", "asv", GREENPROOF_BENCH="quick")
+    asv = partial(shell.python, "-m", "asv", GREENPROOF_BENCH="quick", HOME=str(shell.folder))
+    assert asv("machine", "--yes", "--machine=test").code == 0
     assert asv("run", "HEAD~2..HEAD", "--bench=track_solve", "--machine=test").code == 0
 
     def hybrid_over_device(commit):
