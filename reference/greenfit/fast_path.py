@@ -1,8 +1,7 @@
 """The kernel from tensors no larger than [d, N·R] and [K, N·R], with its gradients by hand.
 
 It starts from the differences t = z − μ. Expanding the square instead would cancel for latents far
-from the anchors' centre, so accuracy here does not depend on where the origin lies. Logarithms are
-to base 2: on a CPU, exp2 is up to four times as fast as exp, most of all where it underflows.
+from the anchors' centre, so accuracy here does not depend on where the origin lies.
 """
 
 import math
@@ -15,12 +14,10 @@ import torch
 from torch import Tensor
 
 from greenfit import reference_path
-from greenfit.blocks import join_rows, row_blocks
+from greenfit.blocks import Blocking, join_rows, row_blocks
 from greenfit.operators import FLOOR, Decay, Operator, Shape, masked_product
 from greenfit.precision import full_precision
 from greenfit.reference_path import Parameters
-
-_LN_2 = math.log(2)
 
 
 def _total(parts: Iterable[Tensor]) -> Tensor:
@@ -37,17 +34,21 @@ class _Kept(NamedTuple):
 class FastPath:
     """Φ as a function of z. What depends on the parameters alone is computed once."""
 
-    def __init__(self, operator: Operator, parameters: Parameters, mask: Tensor, block: int):
+    def __init__(
+        self, operator: Operator, parameters: Parameters, mask: Tensor, blocking: Blocking
+    ):
         self.operator, self.parameters, self.mask = operator, parameters, mask
+        self.base_two, self.ln_base = blocking.base_two, math.log(2) if blocking.base_two else 1
         with torch.no_grad():
             self.anchors = parameters.anchors.T.contiguous().unsqueeze(1)
             self.weights, self.sigma = parameters.weights.unsqueeze(0), parameters.log_sigma.exp()
             if decay := operator.decay:
-                # log₂ G = rates · |t|^p, with rates = −1 / (ln 2 · p · σ^p)
+                # log G = rates · |t|^p, with rates = −1 / (ln base · p · σ^p)
                 self.floor = FLOOR / decay.power
                 self.width = decay.distance(self.sigma) if decay.power > 1 else self.sigma
-                self.rates = mask * (-1 / _LN_2 / decay.power) / self.width.clamp(min=self.floor)
-        self.rows = max(block // (len(parameters.anchors) * max(self.sigma.shape)), 1)
+                scaled_mask = mask * (-1 / self.ln_base / decay.power)
+                self.rates = scaled_mask / self.width.clamp(min=self.floor)
+        self.rows = max(blocking.elements // (len(parameters.anchors) * max(self.sigma.shape)), 1)
 
     def __call__(self, z: Tensor) -> Tensor:
         if torch.is_grad_enabled():
@@ -63,11 +64,12 @@ class FastPath:
             mask, sigma = self.mask[:, None], self.sigma[:, :, None]
             products = (masked_product(shape(t, sigma[k]), mask) for k in range(len(sigma)))
             natural_logs, each_sign = zip(*products, strict=True)
-            logs.append(torch.stack(natural_logs).mul_(1 / _LN_2))
+            stacked = torch.stack(natural_logs)
+            logs.append(stacked.mul_(1 / self.ln_base) if self.base_two else stacked)
             signs = None if each_sign[0] is None else torch.stack(each_sign)
         if decay:
             logs.append(self.rates @ (decay.distance if keep_t else decay.distance_in_place)(t))
-        terms = _total(logs).exp2_()
+        terms = _total(logs).exp2_() if self.base_two else _total(logs).exp_()
         return terms if signs is None else terms.mul_(signs)
 
     def mixture(self, z: Tensor, kept: list[_Kept] | None = None) -> Tensor:
@@ -85,7 +87,7 @@ class FastPath:
     # Both give the gradients by μ − z and by log σ, from `pull`: that by the logarithm of each
     # term, before its weight.
     def _through_decay(self, decay: Decay, t: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
-        slopes = self.rates.T * (self.weights * (-_LN_2 * decay.power))
+        slopes = self.rates.T * (self.weights * (-self.ln_base * decay.power))
         by_log_sigma = (pull @ decay.distance(t).T).mul_(slopes.T).mul_(self.width >= self.floor)
         return (slopes @ pull).mul_(decay.direction(t)), by_log_sigma
 

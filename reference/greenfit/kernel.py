@@ -61,8 +61,7 @@ class GreenKernel(nn.Module):
             weights, gates = self.scale_logits.softmax(0), self.anchor_logits.sigmoid()
             parameters = reference_path.Parameters(self.anchors, self.log_sigma, weights, gates)
             if path == "fast":
-                block = (blocking or blocking_for(device)).elements
-                return FastPath(operator, parameters, mask, block)
+                return FastPath(operator, parameters, mask, blocking or blocking_for(device))
         return partial(reference_path.features, operator, parameters, mask)
 
     def _as_mask(self, mask: Array | None) -> Tensor:

@@ -61,7 +61,7 @@ def expect_within_limits(case, path):
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_random_shapes_in_several_blocks_stay_within_limits(monkeypatch, operator, path):
     monkeypatch.setattr(reference_path, "_BLOCK", 200)
-    monkeypatch.setattr(base, "IN_CACHE", Blocking(8, 200))
+    monkeypatch.setattr(base, "IN_CACHE", Blocking(8, 200, base_two=True))
     random = np.random.RandomState(0)
     for seed in range(6):
         shape = problems.KernelShape(

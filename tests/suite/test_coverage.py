@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from greenproof import specification
+from greenproof import manifest, specification
 from greenproof.primitives import rules
 from greenproof.primitives.call import base_name
 from greenproof.primitives.table import ROWS
@@ -55,7 +55,7 @@ import greenfit
 target = open_target(Settings(sys.argv[1]))
 target.can.as_dict()
 greenfit.reference_path._BLOCK = 2000  # several blocks
-greenfit.backends.base.IN_CACHE = greenfit.blocks.Blocking(100, 2000)
+greenfit.backends.base.IN_CACHE = greenfit.blocks.Blocking(100, 2000, base_two=True)
 branches = [Branch(tf32=True), Branch("mps"), Branch("generic", solver="hybrid")]
 branches += [Branch(mixed=mode) for mode in ("float16", "bfloat16", "float8")]
 for number, operator in enumerate(GREENS):
@@ -82,3 +82,9 @@ def test_every_op_of_the_workload_has_a_row(shell, device):
     dispatched = set(done.out.split()) - (LABEL_CHECKS if device == "cpu" else set())
     assert (done.code, "aten.linalg_cholesky_ex.default" in dispatched) == (0, True), done.err
     assert dispatched - {str(op) for row in ROWS for op in row.ops} == set()
+
+
+def test_no_required_check_needs_what_a_device_may_lack():
+    known = manifest.load(specification.VERSION)
+    required = [e for e in known.checks if known.requirements[e.requirement] == "required"]
+    assert [entry.id for entry in required if entry.needs] == []

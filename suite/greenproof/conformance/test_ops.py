@@ -37,7 +37,7 @@ def has_own_kernel(op_name: str, device: torch.device) -> bool:
 def require_op(target: Target, row: Row) -> None:
     name = base_name(row.op)
     if "host" in row.traits and not target.is_host:
-        pytest.skip("only the CPU branch uses this op")
+        pytest.skip("the workload uses this op only on the CPU")
     if "whole-linear" in row.traits and not has_own_kernel("aten::linear_backward", target.device):
         pytest.skip("on this device a linear layer is addmm, mm and sum")
     if name == "_fused_adamw":

@@ -30,7 +30,7 @@ class Row:
     racy: its library keeps workspaces, so even the quick profile looks for rare faults.
     vast: sweep it past 2²⁴ elements.
     optional: a backend does without it where it is missing.
-    host: only the CPU branch uses it.
+    host: the workload uses it only on the CPU.
     whole-linear: only a device that has its own kernel for a linear layer uses it, as MPS does.
     """
 
@@ -192,7 +192,7 @@ ELEMENTWISE = (
     row(aten.bitwise_and.Tensor, "", lambda d: (d.flags(), d.flags())),
     row(aten.sqrt.default, "inplace out", of.positive),
     row(aten.exp.default, _ARITHMETIC, lambda d: (d.any_float().clamp(max=88),)),
-    row(aten.exp2.default, _ARITHMETIC, lambda d: (d.any_float().clamp(max=127),)),
+    row(aten.exp2.default, "inplace out host", lambda d: (d.any_float().clamp(max=127),)),
     row(aten.log.default, "inplace out", of.positive, lambda d: (1 + d.values().abs(),)),
     row(aten.log1p.default, "inplace out", of.positive),
     row(aten.cos.default, "inplace out", of.angle),
