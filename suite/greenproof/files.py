@@ -12,7 +12,7 @@ import types
 import typing
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, ValuesView
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -96,6 +96,16 @@ _EXPECTED = {
 }
 
 
+@cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+@cache
+def _fields(kind: Any) -> dict[str, "dataclasses.Field[Any]"]:
+    return {field.name: field for field in dataclasses.fields(kind) if field.init}
+
+
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     """What a mistyped `word` was probably meant to be."""
     by_case = {each.casefold(): each for each in known}
@@ -110,11 +120,11 @@ def convert(kind: Any, value: Any, where: str = "", closed: bool = False) -> Any
     """
     if kind is Any or (type(value) is kind and kind is not float):
         return value
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else convert(inner[0], value, where, closed)
     if kind is float and type(value) in (int, float) and abs(value) <= sys.float_info.max:
         return float(value)
+    origin, inner = _parts(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else convert(inner[0], value, where, closed)
     if kind is str and isinstance(value, datetime.date):
         return value.isoformat()
     if kind is datetime.date and (day := _date(value)):
@@ -145,7 +155,7 @@ def _date(value: object) -> datetime.date | None:
 
 
 def _record(kind: Any, value: dict[str, Any], where: str, closed: bool) -> Any:
-    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    fields, hints = _fields(kind), _hints(kind)
     inside = f" in {where.lstrip('.'):.200}" if where else ""
     for key in (key for key in value if key not in fields):
         # A later release may add fields to a stored format, but none so like an absent one.
@@ -155,7 +165,7 @@ def _record(kind: Any, value: dict[str, Any], where: str, closed: bool) -> Any:
     given = {}
     for name, field in fields.items():
         if name in value:
-            given[name] = convert(_hints(kind)[name], value[name], f"{where}.{name}", closed)
+            given[name] = convert(hints[name], value[name], f"{where}.{name}", closed)
         elif field.default is field.default_factory is dataclasses.MISSING:
             raise ValueError(f"{where}.{name} is missing".lstrip("."))
     try:
@@ -210,10 +220,10 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _refuse_deep(data: object) -> None:
-    level = [data]
+    level: list[Any] = [data]
     for _ in range(DEEPEST_JSON):
-        lists = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [item for each in lists if isinstance(each, list | ValuesView) for item in each]
+        holders = [each for each in level if type(each) in (dict, list)]
+        level = [v for each in holders for v in (each.values() if type(each) is dict else each)]
     if level:
         raise ValueError(f"it is nested more than {DEEPEST_JSON} deep")
 

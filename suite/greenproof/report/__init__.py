@@ -33,8 +33,8 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
     """Returns the added runs. All is read before any is written, so damage changes nothing."""
     if out.is_dir():
         raise CommandError(f"{out} is a folder. Give --out a file's name, such as REPORT.md.")
-    incoming = store.prepare(add)
-    store.load(results, replaced=set(incoming))
+    if incoming := store.prepare(add):
+        store.load(results, replaced=set(incoming))
     for name, record in incoming.items():
         done = "Replaced" if (results / name).exists() else "Added"
         files.write_atomically(results / name, files.to_json(record))
