@@ -85,7 +85,9 @@ def test_refusals(shell, arguments, code, message):
     assert (done.code, message in done.err, [*shell.folder.iterdir()]) == (code, True, [])
 
 
-def test_pytest_benchmark_runs_the_same_definitions(shell):
+def test_pytest_benchmark_runs_the_same_definitions(shell, monkeypatch):
+    for name in ("PYTEST_XDIST_WORKER", "PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID"):
+        monkeypatch.delenv(name, raising=False)  # under xdist, pytest-benchmark times nothing
     command = ["-m", "pytest", "--pyargs", "greenproof.benchmarks", "-k", "solve-32-hybrid"]
     options = ["--benchmark-json=out.json", "--benchmark-max-time=0.05"]
     assert shell.python(*command, *options, GREENPROOF_DEVICE="cpu").code == 0
