@@ -24,6 +24,9 @@ RUN --mount=type=bind,from=wheelhouse,target=/wheelhouse \
 # hadolint ignore=DL3006
 FROM ${BASE_IMAGE}
 USER 0
+ARG COMPILER=""
+COPY suite/greenproof/containers/toolchain.py /opt/greenproof/
+RUN python3 /opt/greenproof/toolchain.py
 COPY --from=packages /opt/greenproof /opt/greenproof
 # torch asks for the user's name, and the caller's id has none in here.
 ENV PATH=/opt/greenproof/venv/bin:${PATH} HOME=/tmp USER=user PYTHONUNBUFFERED=1

@@ -41,6 +41,16 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise ArgumentError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
 
 
+def require_instance(name: str, value: object, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise ArgumentError(f"{name} must be an object such as {example}, not {value!r:.60}")
+
+
+def require_float32(name: str, parameter: Tensor) -> None:
+    if parameter.dtype != torch.float32:
+        raise ArgumentError(f"{name} must be float32, not {parameter.dtype}; call {name}.float()")
+
+
 def require_finite(name: str, tensor: Tensor) -> Tensor:
     """Reads the device, so it has no place inside a training step."""
     blocks = row_blocks(tensor, _ROWS_CHECKED_AT_ONCE) if tensor.ndim else [tensor]
@@ -61,13 +71,19 @@ def as_tensor(name: str, value: Array) -> Tensor:
         raise ArgumentError(f"{name} has masked entries; fill or drop them")
     try:
         array = np.asarray(value)
+        if array.dtype == object:  # as from a data frame with bool or nullable columns
+            array = np.array(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:
         raise ArgumentError(f"{name} is not an array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
-        raise ArgumentError(f"{name} must hold real numbers, not {array.dtype}")
+        raise ArgumentError(
+            f"{name} must hold real numbers, not {array.dtype}; convert, fill or drop the rest"
+        )
     # The copy also mends what torch refuses: negative strides, foreign byte order, read-only data.
     with np.errstate(over="ignore"):
-        dtype = np.float32 if array.dtype.kind == "f" else np.int64
+        dtype: type = np.float32 if array.dtype.kind == "f" else np.int64
+        if array.dtype.kind == "u" and array.max(initial=0) >= np.uint64(2**63):
+            dtype = np.uint64
         return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
 
 

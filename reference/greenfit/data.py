@@ -58,6 +58,8 @@ def _as_labels(name: str, y: Tensor, *, rows: int, classes: int) -> Tensor:
         raise ArgumentError(f"{name} needs a model whose output_dim is 2 or more; {hint}")
     labels = y.cpu().long()
     low, high = int(labels.min()), int(labels.max())
+    if low < 0 and not y.dtype.is_signed:  # uint64 past the range of int64
+        low, high = min(values := y.tolist()), max(values)
     if low < 0 or high >= classes:
         raise ArgumentError(
             f"{name} must hold labels from 0 to {classes - 1}, not {low} to {high}; {hint}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,6 +49,7 @@ class GreenKernel(nn.Module):
 
     def forward(self, z: Array, *, mask: Array | None = None, path: str = "auto") -> Tensor:
         """Features [N, R] for latents [N, d]. Values are not checked, as that would read them."""
+        arguments.require_float32("kernel", self.anchors)
         z = arguments.as_matrix("z", z, columns=self.latent_dim).to(self.anchors.device)
         return self.bind(mask, path)(z)
 
@@ -63,6 +65,25 @@ class GreenKernel(nn.Module):
             if path == "fast":
                 return FastPath(operator, parameters, mask, blocking or blocking_for(device))
         return partial(reference_path.features, operator, parameters, mask)
+
+    def get_extra_state(self) -> Tensor:
+        """The operator's name, as a tensor so that every entry of a state dict is one."""
+        return torch.tensor(list(self.operator.encode()), device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        if (saved := "".join(chr(int(code)) for code in state.tolist())) != self.operator:
+            raise ArgumentError(
+                f"state_dict is of the operator {saved!r}, and this kernel's is {self.operator!r}; "
+                f"build it with operator={saved!r}"
+            )
+
+    def check_operator(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """State dicts of release 0.2 and earlier name no operator, and load into any."""
+        self.set_extra_state(state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state()))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self.check_operator(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def _as_mask(self, mask: Array | None) -> Tensor:
         if mask is None:

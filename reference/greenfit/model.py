@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from greenfit import arguments, draws
 from greenfit.arguments import Array
 from greenfit.blocks import FEW_LAUNCHES, join_rows, row_blocks
+from greenfit.devices import vendor_of
+from greenfit.devices.switches import vendor_full_precision
 from greenfit.kernel import GreenKernel
 from greenfit.precision import exact_matmul
 
@@ -70,6 +73,10 @@ class Model(nn.Module):
     def device(self) -> torch.device:
         return self.bias.device
 
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        self.kernel.check_operator(state_dict, f"{prefix}kernel.")  # before anything is overwritten
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def features(
         self,
         x: Array,
@@ -79,9 +86,11 @@ class Model(nn.Module):
         encode: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
         """Φ for the rows of `x`. `encode` stands in for the encoder's own forward pass."""
+        arguments.require_float32("model", self.bias)
         x = arguments.as_matrix("x", x, columns=self.input_dim).to(self.device)
         encode, kernel = encode or self.encoder, self.kernel.bind(mask, path)
-        return join_rows([kernel(encode(block)) for block in row_blocks(x, FEW_LAUNCHES.rows)])
+        with vendor_full_precision(vendor_of(self.device)):
+            return join_rows([kernel(encode(block)) for block in row_blocks(x, FEW_LAUNCHES.rows)])
 
     def forward(self, x: Array, *, mask: Array | None = None, path: str = "auto") -> Tensor:
         """Outputs [N, output_dim]: class scores or regression values."""

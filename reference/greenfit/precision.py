@@ -1,67 +1,25 @@
-"""Control of reduced-precision matrix products, through whichever interface torch has."""
+"""True float32 matrix products, whatever the caller or the vendor has switched on."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# Torch 2.9 added `fp32_precision`. Where it exists the older flags are left alone: reading them
-# raises once the two disagree, and writing them back turns "none" into "ieee".
-_PER_BACKEND = hasattr(torch.backends, "fp32_precision")
+from greenfit.devices import vendor_of
+from greenfit.devices.switches import matmul_precision, vendor_full_precision, without_autocast
 
-
-@contextmanager
-def _backend_precision(flags: Any, wanted: str) -> Iterator[None]:
-    before = flags.fp32_precision
-    flags.fp32_precision = wanted
-    try:
-        yield
-    finally:
-        # A read shows the inherited value, so go back to inheriting if that explains it.
-        flags.fp32_precision = "none"
-        if flags.fp32_precision != before:
-            flags.fp32_precision = before
-
-
-@contextmanager
-def _global_precision(wanted: str) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(wanted)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
-
-
-@contextmanager
-def matmul_precision(*, tf32: bool) -> Iterator[None]:
-    """Allow or forbid TF32 on CUDA, and forbid oneDNN's reduced products on the CPU and XPU."""
-    with ExitStack() as stack:
-        if _PER_BACKEND:
-            backends: Any = torch.backends
-            stack.enter_context(_backend_precision(backends.mkldnn.matmul, "ieee"))
-            stack.enter_context(
-                _backend_precision(backends.cuda.matmul, "tf32" if tf32 else "ieee")
-            )
-        else:
-            stack.enter_context(_global_precision("high" if tf32 else "highest"))
-        yield
-
-
-@contextmanager
-def without_autocast(device: torch.device) -> Iterator[None]:
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        yield
+__all__ = ["exact_matmul", "full_precision", "matmul_precision", "without_autocast"]
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """True float32, whatever the caller has switched on."""
-    with matmul_precision(tf32=False), without_autocast(device):
+    with (
+        matmul_precision(tf32=False),
+        vendor_full_precision(vendor_of(device)),
+        without_autocast(device),
+    ):
         yield
 
 

@@ -80,8 +80,18 @@ def fit(
 
     `callback` sees the history after each epoch, under the caller's own precision settings.
     """
-    if model.bias.dtype != torch.float32:
-        raise ArgumentError(f"model must be float32, not {model.bias.dtype}; call model.float()")
+    _check_arguments(model, config, backend, callback)
+    if torch.is_inference_mode_enabled():  # which enable_grad does not undo
+        with torch.inference_mode(False), torch.no_grad():
+            return fit(
+                model,
+                x,
+                y,
+                validation=validation,
+                config=config,
+                backend=backend,
+                callback=callback,
+            )
     data = Dataset.for_model(model, x, y)
     held_out = _validation_data(model, data, validation, config)
     device = model.device
@@ -120,6 +130,20 @@ def fit(
         message = f"{failures} readout solves failed and kept the last good readout; raise l2"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return history
+
+
+def _check_arguments(model: Model, config: object, backend: object, callback: object) -> None:
+    arguments.require_instance("model", model, Model, "greenfit.Model(4, 4, 2)")
+    arguments.require_instance("config", config, FitConfig, "greenfit.FitConfig(epochs=10)")
+    if backend is not None and (isinstance(backend, type) or not hasattr(backend, "choices")):
+        raise ArgumentError(
+            f"backend must be an object such as greenfit.select_backend('cpu'), not {backend!r}"
+        )
+    if callback is not None and not callable(callback):
+        raise ArgumentError(f"callback must be a function of the history, not {callback!r}")
+    arguments.require_float32("model", model.bias)
+    if model.bias.is_inference():
+        raise ArgumentError("model was built under torch.inference_mode; build it outside")
 
 
 def _validation_data(

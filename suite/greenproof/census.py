@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from greenfit.devices import Vendor
+from greenfit.devices import Vendor, vendor_of
 from greenproof import tf32
 from greenproof.dispatch import Watcher, proceed
 from greenproof.primitives.call import MATRIX_PRODUCTS, Call, base_name, tensors_in
@@ -34,7 +34,7 @@ class Event:
     site: str
     shapes: tuple[tuple[int, ...], ...]
     dtypes: frozenset[torch.dtype]  # of the tensors on the device
-    tf32_allowed: bool
+    tf32_allowed: bool  # or the vendor's own reduced mode
 
     @property
     def is_matmul(self) -> bool:
@@ -91,7 +91,7 @@ def _kind(call: Call, outputs: list[Tensor], device_type: str) -> Kind | None:
 class Census(Watcher):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device_type = device.type
+        self.device_type, self.vendor = device.type, vendor_of(device)
         self.events: list[Event] = []
         self._epoch_ends: list[int] = []
 
@@ -102,7 +102,7 @@ class Census(Watcher):
             touched = call.tensors + outputs
             shapes = tuple(tuple(each.shape) for each in touched)
             dtypes = frozenset(t.dtype for t in touched if t.device.type == self.device_type)
-            event = Event(call.op, kind, call_site(), shapes, dtypes, tf32.is_allowed())
+            event = Event(call.op, kind, call_site(), shapes, dtypes, tf32.is_reduced(self.vendor))
             self.events.append(event)
         return result
 
@@ -115,7 +115,7 @@ class Census(Watcher):
 
 
 @contextmanager
-def runtime_waits(vendor: Vendor) -> Iterator[list[str]]:
+def runtime_waits(vendor: Vendor, device: torch.device) -> Iterator[list[str]]:
     """The call site of each wait that CUDA's sync debug mode reports, below the dispatcher too."""
     sites: list[str] = []
 
@@ -129,6 +129,10 @@ def runtime_waits(vendor: Vendor) -> Iterator[list[str]]:
         warnings.showwarning = note  # type: ignore[assignment]
         vendor.module.set_sync_debug_mode("warn")
         try:
+            torch.ones(1, device=device).item()
+            if not sites:  # or no wait at all would be counted, which is within any limit
+                raise RuntimeError("the sync debug mode did not report the wait of an item() call")
+            sites.clear()
             yield sites
         finally:
             vendor.module.set_sync_debug_mode(before)

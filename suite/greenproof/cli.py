@@ -3,11 +3,13 @@
 import argparse
 import io
 import re
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 import greenproof
-from greenproof import files
+from greenproof import files, processes
 from greenproof.commands import judging, submitting, timing
 from greenproof.commands.options import Arguments
 from greenproof.errors import CommandError, Exit
@@ -68,15 +70,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not cost the verdict
             stream.reconfigure(errors="backslashreplace")
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    return exit_code(lambda: arguments.handler(arguments))
+
+
+def exit_code(command: Callable[[], int]) -> int:
+    """Runs a command. Left to Python, an exception would exit with 1, which is a verdict."""
     try:
-        return int(arguments.handler(arguments))
+        with processes.on_stop_signals(signal.default_int_handler):
+            return int(command())
     except CommandError as error:
-        say(f"greenproof: {printable(error)}", sys.stderr)
-        return int(error.code)
+        message, code = str(error), error.code
     except KeyboardInterrupt:
-        say("greenproof: interrupted.", sys.stderr)
-        return Exit.INCOMPLETE
+        message, code = "interrupted.", Exit.INCOMPLETE
     except BrokenPipeError:
         say("")  # retires the stream, or Python would complain again as it exits
-        say("greenproof: the output was closed before the command had finished.", sys.stderr)
-        return Exit.INCOMPLETE
+        message, code = "the output was closed before the command had finished.", Exit.INCOMPLETE
+    except OSError as error:
+        place = error.filename or "the current or the temporary folder"
+        message = f"cannot use {place}: {error.strerror}. Check its path, permissions and space."
+        code = Exit.USAGE
+    except Exception:
+        traceback.print_exc()
+        message, code = "this is a fault of greenproof's own. Please report it.", Exit.INCOMPLETE
+    say(f"greenproof: {printable(message)}", sys.stderr)
+    return int(code)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

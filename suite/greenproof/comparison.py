@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import files, submission
+from greenproof.audit import read_run
 from greenproof.benchmarks import record
 from greenproof.benchmarks.record import Case, Timings, milliseconds
 from greenproof.errors import CommandError
-from greenproof.results import Run, read_run
+from greenproof.results import Run
 from greenproof.text import counted
 
 _SHOWN = 10

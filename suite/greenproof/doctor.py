@@ -2,12 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 from typing import Any
 
+from greenproof import processes
 from greenproof.errors import CommandError
 from greenproof.text import printable
 
@@ -16,20 +15,16 @@ _PATIENCE = 120
 
 def _attempt(imports: list[str], **variables: str) -> dict[str, Any] | str:
     """The child's findings, or why it has none."""
-    command = [sys.executable, "-m", "greenproof.examination", *imports]
+    command = processes.python("greenproof.examination", *imports)
     try:
-        done = subprocess.run(
-            command, env=os.environ | variables, capture_output=True, timeout=_PATIENCE, check=False
-        )
-    except subprocess.TimeoutExpired:
+        done = processes.run(command, timeout=_PATIENCE, variables=os.environ | variables)
+    except processes.TimedOut:
         return f"no answer within {_PATIENCE} s"
-    for line in done.stdout.splitlines():
+    for line in done.output.splitlines():
         if line.startswith((b'{"problems"', b'{"usage"')):
             findings: dict[str, Any] = json.loads(line)
             return findings
-    if done.returncode < 0:
-        return f"killed by signal {-done.returncode}"
-    return done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+    return done.last_words
 
 
 def examine(imports: list[str]) -> dict[str, Any]:

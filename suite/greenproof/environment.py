@@ -8,12 +8,15 @@ import numpy as np
 import torch
 
 from greenfit import devices
+from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenproof import provenance
 from greenproof.text import anonymous
 
 
 def numerics_variables() -> dict[str, str]:
     names = {name for vendor in devices.vendors().values() for name in vendor.numerics_variables}
+    if cpu_is_forced():
+        names.add(FORCE_CPU)
     return {name: anonymous(os.environ[name]) for name in sorted(names) if name in os.environ}
 
 

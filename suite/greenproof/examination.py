@@ -8,12 +8,16 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import greenfit
 from greenfit import devices
+from greenfit.devices.capabilities import FEATURES
 from greenfit.devices.vendor import describe
-from greenproof import environment
+from greenproof import environment, known_faults, torch_defaults
 from greenproof.errors import CommandError, Exit
 from greenproof.target import import_plug_in
+from greenproof.text import publishable
 
 _LEAST_MEMORY = 4 * 10**9
 
@@ -29,13 +33,20 @@ def _details(vendor: devices.Vendor) -> dict[str, Any]:
         )
     if vendor.emulated:
         cautions.append("it is emulated, and says nothing about any hardware")
+    if reason := vendor.hidden_waits():
+        cautions.append(f"requirement 3.2 cannot be shown: {reason}")
+    cautions += known_faults.cautions(vendor.name, vendor.device_name(device), torch.__version__)
+    can = devices.capabilities(device)
+    for feature in FEATURES:
+        if (probe := can.settle(feature)).outcome in ("wrong", "error"):
+            cautions.append(f"{feature} is broken: {probe.evidence}")
     backend = greenfit.select_backend(device)
     return {
         "usable": True,
         "name": vendor.device_name(device),
         "count": vendor.count(),
-        "facts": vendor.facts(device) | {"free_memory": free, "total_memory": total},
-        "capabilities": devices.capabilities(device).as_dict(),
+        "facts": publishable(vendor.facts(device)) | {"free_memory": free, "total_memory": total},
+        "capabilities": can.as_dict(),
         "backend": {"name": backend.name} | backend.choices(device).as_dict(),
         "quirks": dict(vendor.quirks(device)),
         "cautions": cautions,
@@ -56,6 +67,7 @@ def _diagnosis(vendor: devices.Vendor) -> dict[str, Any]:
 
 def examine(imports: list[str]) -> dict[str, Any]:
     problems = []
+    torch_defaults.restore()
     for module in imports:
         try:
             import_plug_in(module)

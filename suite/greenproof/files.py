@@ -12,8 +12,8 @@ import types
 import typing
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,19 +39,42 @@ def encoded(content: str | bytes) -> bytes:
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
+def write_durably(new_file: Path, content: bytes) -> None:
+    with new_file.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
     staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with staged.open("xb") as file:
-            file.write(encoded(content))
-            file.flush()
-            os.fsync(file.fileno())
+        write_durably(staged, encoded(content))
         staged.replace(path)
     except OSError as error:
-        if staged.exists():
-            staged.unlink()
         raise cannot_write(path, error) from None
+    finally:
+        with suppress(OSError):
+            staged.unlink()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lets one command at a time change a folder, which is made if need be."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":  # each file is still replaced whole
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def cannot_write(path: Path, error: OSError) -> CommandError:

@@ -31,6 +31,8 @@ def render(run: Run) -> bytes:
     waivers = {check_id: use.waiver for use in run.waivers for check_id in use.waived}
     for check in run.checks:
         message = f"{check.status}: requirement {check.requirement}. {check.detail or ''}"
+        if check.hint:
+            message += f" Possibly this known fault: {check.hint}"
         if waiver := waivers.get(check.id):
             message += f" Waived until {waiver.expires}: {waiver.reason} ({waiver.link})"
         add(check.id, _TAGS.get(check.status), message, check.seconds or 0)
@@ -38,7 +40,8 @@ def render(run: Run) -> bytes:
         add(check_id, "skipped", "not run")
     if run.verdict == "incomplete":  # or a dashboard would show it green
         missing = len(run.not_run) + len(results.unmet(run))
-        add("run.complete", "error", run.stopped or f"{missing} needed checks did not run")
+        reason = run.stopped or "; ".join(run.objections or ())
+        add("run.complete", "error", reason or f"{missing} needed checks did not run")
 
     suite.set("tests", str(len(suite.findall("testcase"))))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):

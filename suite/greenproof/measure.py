@@ -67,6 +67,15 @@ def compare(what: str, actual: Tensor, expected: Tensor, allowed: Tensor | float
     return worst(what, shares(actual, expected, allowed), actual, expected, allowed)
 
 
+def compare_exactly(what: str, actual: Tensor, expected: Tensor) -> Measurement:
+    """For integers and bools on the host. As float64, those past 2⁵³ would lose their low bits."""
+    if not len(wrong := (actual != expected).nonzero()):
+        return Measurement(0, 1, f"{what} is exact")
+    at = tuple(wrong[0].tolist())
+    values = f"is {actual[at].item()}, expected {expected[at].item()}"
+    return Measurement(math.inf, 1, f"{what}{list(at) or ''} {values}")
+
+
 def same_bits(left: Tensor, right: Tensor) -> bool:
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return False

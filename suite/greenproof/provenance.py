@@ -1,13 +1,13 @@
 """Which code produced a result, and when."""
 
-import subprocess
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Literal
 
 import greenproof
-from greenproof import files
+from greenproof import files, processes
+from greenproof.errors import CommandError
 from greenproof.results import Suite
 
 # Meaningful only when the package is run from a checkout.
@@ -32,16 +32,18 @@ def stamp() -> Stamp | None:
     return files.read_record(Stamp, STAMP, 1) if STAMP.exists() else None
 
 
+def run_git(*arguments: str) -> processes.Finished:
+    return processes.run(["git", "-C", str(CHECKOUT), *arguments], timeout=120)
+
+
 def git(*arguments: str) -> str | None:
     if not (CHECKOUT / ".git").exists() or not (CHECKOUT / "suite" / "greenproof").is_dir():
         return None
     try:
-        done = subprocess.run(
-            ["git", "-C", str(CHECKOUT), *arguments], capture_output=True, text=True, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
+        done = run_git(*arguments)
+    except CommandError:
         return None
-    return done.stdout.strip()
+    return None if done.code else done.text
 
 
 def suite() -> Suite:

@@ -6,15 +6,20 @@ from typing import Any
 import pytest
 
 from greenfit import DeviceUnavailableError, devices
-from greenproof import files
-from greenproof.conformance.identifiers import EXPECT, RESULT, check_id, op_of, requirement_of
+from greenproof import files, needs
+from greenproof.conformance.expect import EXPECT, RESULT
+from greenproof.conformance.marks import check_id, op_of, requirement_of
 from greenproof.errors import Exit
+from greenproof.settings import Settings
 from greenproof.target import Target
+from greenproof.text import publishable
 
 
 class Reporter:
-    def __init__(self, send: Callable[..., None], target: Target, only: list[str] | None) -> None:
-        self.send, self.target = send, target
+    def __init__(
+        self, send: Callable[..., None], target: Target, settings: Settings, only: list[str] | None
+    ) -> None:
+        self.send, self.target, self.settings = send, target, settings
         self.only = None if only is None else set(only)
         self.deselected: list[str] = []
 
@@ -32,16 +37,30 @@ class Reporter:
             items[:] = [item for item in items if check_id(item) in self.only]
         self.send("planned", selected=list(map(check_id, items)), deselected=self.deselected)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        """Each probe is announced, so that one that crashes or hangs is recorded as broken."""
+        for name in needs.unsettled() if session.items else ():
+            self.send("probing", name=name)
+            found = needs.settle(name, self.target, self.settings)
+            self.send("probed", capability=files.plain(found))
+            if found.outcome == "error" and not self._device_survived(found.evidence):
+                self._ask_for_a_new_process()
+
+    def _ask_for_a_new_process(self) -> None:
+        self.send("spoiled")
+        pytest.exit("the device needs a new process")
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self.send("started", id=check_id(item), requirement=requirement_of(item), cause=op_of(item))
         outcome = yield
         check, expect = item.stash[RESULT], item.stash.get(EXPECT, None)
         spoiled = check.status == "error" and not self._device_survived(check.detail or "")
-        self.send("finished", check=files.plain(check), observed=expect.observed if expect else {})
+        observed = publishable(expect.observed if expect else {})
+        self.send("finished", check=files.plain(check), observed=observed)
         if spoiled:
-            self.send("spoiled")
-            pytest.exit("the device needs a new process")
+            self._ask_for_a_new_process()
         return outcome
 
     def _device_survived(self, error: str) -> bool:

@@ -18,9 +18,12 @@ UNBOUNDED = sys.float_info.max
 
 Status = Literal["pass", "fail", "error", "warn", "unsupported", "waived"]
 Verdict = Literal["conformant", "conformant-with-waivers", "not-conformant", "incomplete"]
-WaiverState = Literal["used", "unneeded", "expired", "unmatched", "out-of-scope", "idle"]
+WaiverState = Literal[
+    "used", "unneeded", "expired", "unmatched", "out-of-scope", "idle", "too-long", "too-wide"
+]
+Outcome = Literal["works", "host-fallback", "narrowed", "absent", "wrong", "error"]
 
-_DEVICE_ALONE = {f"1.{number}" for number in range(1, 10)}  # these never call the subject
+_DEVICE_ALONE = {f"1.{number}" for number in (*range(1, 10), 11)}  # these never call the subject
 
 EXIT_CODES = {
     "conformant": Exit.CONFORMANT,
@@ -43,6 +46,7 @@ class Check:
     seconds: float | None = None
     seed: int | None = None  # where it differs from the run's, after --soak
     not_offered: bool | None = None  # `unsupported` by the subject, not by the device
+    hint: str | None = None  # a known fault that the miss resembles
 
     @property
     def failed(self) -> bool:
@@ -77,11 +81,25 @@ class Device:
 
 
 @dataclass
+class Capability:
+    """What was found, once for a whole run, about one thing that checks may need."""
+
+    name: str
+    outcome: Outcome
+    evidence: str
+
+    @property
+    def is_lacking(self) -> bool:
+        """A broken feature is not lacking: its checks run, and meet the fault."""
+        return self.outcome in ("absent", "narrowed")
+
+
+@dataclass
 class Suite:
     version: str
     commit: str | None = None
     modified: bool | None = None
-    code: str | None = None  # digests of the source that ran, and of its limit formulas
+    code: str | None = None  # digests of the source that ran, and of its limits
     limits: str | None = None
 
 
@@ -123,10 +141,16 @@ class Run:
     require_digests: bool = False
     stopped: str | None = None  # why the run ended early
     environment: dict[str, Any]
+    capabilities: list[Capability] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
     not_run: list[str] = field(default_factory=list)
     waivers: list[WaiverUse] = field(default_factory=list)
+    objections: list[str] | None = None  # where it departs from its manifest
     checks: list[Check]
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.checks) and not self.not_run
 
 
 def is_bit_identity(requirement: str) -> bool:
@@ -147,6 +171,12 @@ def _levels(version: str) -> dict[str, Level]:
 def lacks_digests(check: Check) -> bool:
     absent = check.status == "unsupported" and not check.not_offered
     return absent and check.requirement == specification.DIGESTS
+
+
+def cpu_was_forced(run: Run) -> bool:
+    variables = run.environment.get("variables")
+    is_set = isinstance(variables, dict) and "GREENFIT_FORCE_CPU" in variables
+    return is_set and run.device.target == "cpu" and run.requested_device.lower() != "cpu"
 
 
 def unmet(run: Run) -> list[Check]:
@@ -193,13 +223,14 @@ def verdict(run: Run) -> Verdict:
 
     if any(map(counts_against, run.checks)):
         return "not-conformant"
-    if run.not_run or run.stopped or not run.checks or unmet(run):
+    if not run.is_whole or run.stopped or run.objections or unmet(run):
         return "incomplete"
     waived = any(check.status == "waived" for check in run.checks)
     return "conformant-with-waivers" if waived else "conformant"
 
 
-def read_run(path: Path) -> Run:
+def parse_run(path: Path) -> Run:
+    """The run as it is stored. Whatever acts on its verdict uses `audit.read_run`."""
     run = files.read_record(Run, path, SCHEMA)
     _levels(run.specification)  # refuses one that this release does not know
     if run.verdict != (found := verdict(run)):

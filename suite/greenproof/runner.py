@@ -2,18 +2,28 @@
 
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from greenproof import output, provenance, results, specification, summary, text, waivers
+from greenproof import (
+    audit,
+    digests,
+    known_faults,
+    output,
+    processes,
+    provenance,
+    results,
+    specification,
+    summary,
+    text,
+    waivers,
+)
 from greenproof.errors import CommandError, Exit
 from greenproof.manifest import fingerprints
-from greenproof.results import Run, Suite, Waiver
+from greenproof.results import Check, Run, Suite, Waiver
 from greenproof.settings import Settings
 from greenproof.supervisor import Supervisor
 
@@ -58,20 +68,6 @@ class Progress:
         text.say(text.printable(line), sys.stderr)
 
 
-@contextmanager
-def _on_stop_signals(handler: Any) -> Iterator[None]:
-    numbers = [getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP")]
-    # Under nohup, SIGHUP is meant to be ignored.
-    if numbers[2] and signal.getsignal(numbers[2]) is signal.SIG_IGN:
-        numbers.pop()
-    before = {number: signal.signal(number, handler) for number in numbers if number}
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
-
-
 def _soak(first: Supervisor, seconds: float) -> None:
     """Repeat what passed, on new seeds, until the time is up. Each check keeps its worst result."""
     deadline = time.monotonic() + seconds
@@ -82,7 +78,15 @@ def _soak(first: Supervisor, seconds: float) -> None:
         seed = first.settings.seed + number * _SOAK_SEED_STRIDE
         Progress.say(f"Soaking: round {number}, seed {seed}")
         settings = replace(first.settings, seed=seed)
-        again = Supervisor(settings, first.timeout, Progress(), planned=passed, deadline=deadline)
+        again = Supervisor(
+            settings,
+            first.timeout,
+            Progress(),
+            planned=passed,
+            deadline=deadline,
+            device=first.device,
+            capabilities=first.capabilities,
+        )
         try:
             again.run()
         except CommandError:
@@ -91,6 +95,9 @@ def _soak(first: Supervisor, seconds: float) -> None:
             first.stopped = again.stopped
             first.observed["soak_checks"] = first.observed.get("soak_checks", 0) + len(again.checks)
             for check in again.checks.values():
+                if check.status == "unsupported":
+                    detail = f"it passed once, and was then left out: {check.detail}"
+                    check = Check(check.id, check.requirement, "error", detail=detail)
                 if check.status != "pass" or (check.share or 0) > (
                     first.checks[check.id].share or 0
                 ):
@@ -104,7 +111,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
         specification=specification.VERSION,
         verdict="incomplete",
         device=supervisor.device,
-        suite=suite,
+        suite=replace(suite, limits=supervisor.fingerprint),
         date=provenance.now(),
         seconds=round(seconds, 1),
         subject=settings.subject,
@@ -116,17 +123,16 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
         require_digests=options.require_digests,
         stopped=supervisor.stopped,
         environment=supervisor.environment,
+        capabilities=list(supervisor.capabilities.values()),
         observed=supervisor.observed,
         not_run=[*(supervisor.pending or []), *supervisor.deselected],
         checks=list(supervisor.checks.values()),
     )
-    run = waivers.apply(options.waivers, run)
-    return replace(run, verdict=results.verdict(run))
+    return waivers.apply(options.waivers, run)
 
 
-def run(settings: Settings, options: Options) -> Run:
-    started, progress = time.monotonic(), Progress()
-    suite = replace(provenance.suite(), code=fingerprints.code(), limits=fingerprints.limits())
+def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor:
+    progress = Progress()
 
     def on_progress(supervisor: Supervisor) -> None:
         # Waived as they come, so that --fail-fast does not stop at a known fault.
@@ -136,24 +142,66 @@ def run(settings: Settings, options: Options) -> Run:
             supervisor.checks |= {check.id: check for check in so_far.checks}
         progress(supervisor)
 
-    with _on_stop_signals(signal.default_int_handler), output.staging_area(options.out) as staging:
-        settings = replace(settings, reproducers=str(staging.resolve() / output.REPRODUCERS))
-        supervisor = Supervisor(
-            settings, options.timeout, on_progress, options.selection, fail_fast=options.fail_fast
+    supervisor = Supervisor(
+        settings, options.timeout, on_progress, options.selection, fail_fast=options.fail_fast
+    )
+    try:
+        supervisor.run()
+        _soak(supervisor, options.soak)
+    except KeyboardInterrupt:
+        supervisor.stopped = "it was interrupted"
+    except OSError as error:  # as when no new worker can start; what is finished still counts
+        if not supervisor.checks:
+            raise
+        supervisor.stopped = f"the system refused to go on ({error.strerror})"
+    if supervisor.planned is None:
+        raise CommandError("interrupted before any check ran.", Exit.INCOMPLETE)
+    if not supervisor.planned:
+        raise CommandError(
+            f"-k {options.selection!r} selects no check of the {settings.profile} profile. "
+            "Try a part of an id, such as kernel, solvers or ops.accuracy[mm-sizes]."
         )
+    return supervisor
+
+
+def _store(run: Run, scratch: Path, out: Path) -> None:
+    try:
+        output.publish(run, scratch, out)
+    except CommandError as error:
+        kept = output.rescue(run, scratch)
+        text.say(summary.render(run, kept, whole=not kept))
+        ending = f"The run is kept in {kept}." if kept else "Only the summary above is left of it."
+        raise CommandError(f"{error} {ending}") from None
+    text.say(summary.render(run, out))
+
+
+def _keep_digests(run: Run, settings: Settings) -> None:
+    """The first run on a build without digests records those that later runs must match."""
+    identity = [check for check in run.checks if results.is_bit_identity(check.requirement)]
+    if run.stopped or any(check.failed for check in identity):
+        return
+    if any(map(results.lacks_digests, identity)):
         try:
-            supervisor.run()
-            _soak(supervisor, options.soak)
-        except KeyboardInterrupt:
-            supervisor.stopped = "it was interrupted"
-        with _on_stop_signals(signal.SIG_IGN):
-            if supervisor.planned is None:
-                raise CommandError("interrupted before any check ran.", Exit.INCOMPLETE)
-            if not supervisor.planned:
-                raise CommandError(
-                    f"-k {options.selection!r} selects no check of the {settings.profile} profile. "
-                    "Try a part of an id, such as kernel, solvers or ops.accuracy[mm-sizes]."
-                )
+            Progress.say(digests.record("The first run on this build.", settings.digests))
+        except CommandError as error:
+            Progress.say(f"Note: {error}")
+
+
+def run(settings: Settings, options: Options) -> Run:
+    """Judges the device, stores the run and prints its summary."""
+    started, suite = time.monotonic(), replace(provenance.suite(), code=fingerprints.code())
+    output.require_writable(options.out)
+    if settings.digests and not digests.own_entries(settings.digests):
+        output.require_writable(Path(settings.digests))
+    # Not in the run's folder, where it would stay if this process were killed.
+    with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch:
+        settings = replace(settings, reproducers=str(Path(scratch, output.REPRODUCERS)))
+        supervisor = _supervise(settings, options, suite)
+        with processes.on_stop_signals(signal.SIG_IGN):
             record = _record(supervisor, options, suite, time.monotonic() - started)
-            output.publish(record, staging, options.out)
+            record = known_faults.annotate(record)
+            record = audit.judged(replace(record, verdict=results.verdict(record)))
+            _store(record, Path(scratch), options.out)
+    if settings.digests:
+        _keep_digests(record, settings)
     return record

@@ -18,6 +18,7 @@ class Settings:
     seed: int = 0
     vendor: str = ""  # if set, a device of any other vendor counts as unavailable
     reproducers: str = ""  # the folder for them, if they are wanted
+    digests: str = ""  # the folder with a runner's own
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -37,6 +38,7 @@ class Settings:
             seed=int(seed),
             vendor=read("VENDOR"),
             reproducers=read("REPRODUCERS"),
+            digests=read("DIGESTS"),
         )
 
     def environment(self) -> dict[str, str]:
@@ -48,6 +50,7 @@ class Settings:
             "GREENPROOF_SEED": str(self.seed),
             "GREENPROOF_VENDOR": self.vendor,
             "GREENPROOF_REPRODUCERS": self.reproducers,
+            "GREENPROOF_DIGESTS": self.digests,
         }
 
     def rerun_command(self, check_id: str) -> str:

@@ -3,7 +3,11 @@
 import enum
 from typing import NamedTuple
 
-VERSION = "1.1"
+VERSION = "1.2"
+
+# Past either, waivers would excuse a device as a whole, or for good.
+MOST_WAIVED_CHECKS = 100  # that a run's waivers cover together, whether those fail or not
+LONGEST_WAIVER_DAYS = 366  # from the run to a waiver's expiry
 
 
 class Level(enum.Enum):
@@ -35,6 +39,7 @@ REQUIREMENTS = {
     "1.8": Requirement(Level.CONDITIONAL, "Cholesky refuses an indefinite matrix"),
     "1.9": Requirement(Level.ADVISORY, "The runtime's claims are true"),
     "1.10": Requirement(Level.REQUIRED, "Each op of a real fit is accurate"),
+    "1.11": Requirement(Level.REQUIRED, "An optional feature works or is absent"),
     "2.1": Requirement(Level.REQUIRED, "Kernel values"),
     "2.2": Requirement(Level.REQUIRED, "Kernel gradients"),
     "2.3": Requirement(Level.REQUIRED, "The lstsq and hybrid solvers"),

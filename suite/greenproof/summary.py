@@ -40,7 +40,7 @@ def thinnest(checks: list[Check]) -> list[Check]:
 
 
 def _findings(
-    heading: str, checks: list[Check], settings: Settings, out: Path, whole: bool
+    heading: str, checks: list[Check], settings: Settings, out: Path | None, whole: bool
 ) -> Iterator[str]:
     grouped = findings.group(checks)
     shown = grouped if whole else grouped[:_FINDINGS_SHOWN]
@@ -53,8 +53,12 @@ def _findings(
         yield f"  {number}. {finding.title}"
         yield f"     {first.status}: {first.id}" + (f" and {others} more" if others else "")
         yield f"     {first.detail or ''}"
+        if hint := next((c.hint for c in finding.checks if c.hint), None):
+            yield f"     possibly this known fault: {hint}"
         yield f"     rerun: {seeded.rerun_command(first.id)}"
-        if reproducer := next((c.reproducer for c in finding.checks if c.reproducer), None):
+        if out and (
+            reproducer := next((c.reproducer for c in finding.checks if c.reproducer), None)
+        ):
             yield f"     reproducer: {out / reproducer}"
         if whole:
             yield from (f"     also {check.status}: {check.id}" for check in finding.checks[1:])
@@ -79,41 +83,55 @@ def waiver_lines(run: Run) -> Iterator[str]:
             yield f"     and {len(use.waived) - _FINDINGS_SHOWN} more in run.json"
 
 
+def left_out(run: Run) -> Iterator[str]:
+    """Each reason for which checks were skipped or calls went unjudged."""
+    reasons = Counter(check.detail for check in run.checks if check.status == "unsupported")
+    yield from (f"{counted(count, 'check')}: {reason}" for reason, count in reasons.most_common())
+    if isinstance(calls := run.observed.get("not_judged"), list) and calls:
+        yield f"Calls not judged in the shadowed fit: {', '.join(map(str, calls))}"
+
+
 def as_lines(lines: Iterable[str]) -> str:
     """Each line made printable, with its indentation."""
     return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + printable(line) for line in lines)
 
 
 def _caveats(run: Run) -> Iterator[str]:
+    for objection in run.objections or ():
+        yield f"It departs from the manifest of specification {run.specification}: {objection}."
     if run.stopped:
         yield f"The run ended early: {run.stopped}."
     if run.not_run:
         narrowed = " (-k narrowed the run)" if run.selection else ""
         yield f"{counted(len(run.not_run), 'check')} did not run{narrowed}."
-    unmet = results.unmet(run)
-    for check in run.checks:
-        if results.lacks_digests(check) or check in unmet[:_FINDINGS_SHOWN]:
-            yield f"Not shown: {check.id}: {check.detail}"
+    for check in results.unmet(run)[:_FINDINGS_SHOWN]:
+        yield f"Required, and left out: {check.id}: {check.detail}"
     if coverage := results.coverage(run):
         yield coverage
+    if results.cpu_was_forced(run):
+        yield "GREENFIT_FORCE_CPU was set, so no accelerator was looked for."
     if run.device.emulated:
         yield "The device is emulated: this says nothing about any hardware."
 
 
-def render(run: Run, out: Path, *, whole: bool = False) -> str:
+def render(run: Run, out: Path | None, *, whole: bool = False) -> str:
+    """`out` is the run's folder, or None if it could not be stored."""
     device = run.device.target if run.requested_device == "auto" else run.requested_device
     settings = Settings(device, tuple(run.imports), run.subject, run.profile, run.seed)
     lines = [""]
     if margins := thinnest(run.checks)[:_MARGINS_SHOWN]:
         lines.append("Thinnest margins (share of the limit used)")
         lines += [f"  {check.share:4.0%}  {check.id}" for check in margins]
+    if reasons := list(left_out(run)):
+        lines += ["", "Left out", *(f"  {reason}" for reason in reasons)]
     for heading, statuses in (("Advisories", ["warn"]), ("Failures, by cause", ["fail", "error"])):
         checks = [check for check in run.checks if check.status in statuses]
         lines += _findings(heading, checks, settings, out, whole)
     lines += waiver_lines(run)
     verdict = highlighted(run.verdict.upper(), good=not results.EXIT_CODES[run.verdict])
+    place = f"results in {out}" if out else "NOT STORED"
     closing = [
-        f"{tally(run)} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); results in {out}",
+        f"{tally(run)} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); {place}",
         *_caveats(run),
     ]
     headline = f"Verdict: {verdict} on {printable(describe_device(run.device))}"

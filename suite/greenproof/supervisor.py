@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof import files
+from greenproof.channel import Worker, WorkerDied
 from greenproof.errors import CommandError, Exit
-from greenproof.processes import Worker, WorkerDied
-from greenproof.results import Check, Device
+from greenproof.results import Capability, Check, Device
 from greenproof.settings import Settings
 from greenproof.text import anonymous, printable
 
@@ -22,6 +22,8 @@ _NO_FOREIGN_PLUG_INS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 _DEFAULTS = {
     # Threads that spin between small ops starve the digest processes, and the runner's other jobs.
     "OMP_WAIT_POLICY": "passive",
+    # Only in this mode does MKL promise equal bits from run to run with several threads.
+    "MKL_CBWR": "AUTO",
     # Otherwise glibc returns each of the oracles' temporaries to the kernel and faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
@@ -39,8 +41,11 @@ class Supervisor:
     planned: list[str] | None = None  # all checks of the selection, unless given
     deadline: float = float("inf")
     fail_fast: bool = False
-
+    # These two are settled by the first worker, unless given, and hold for every later one.
     device: Device | None = None
+    capabilities: dict[str, Capability] = field(default_factory=dict)
+
+    fingerprint: str | None = None  # of the limits
     environment: dict[str, Any] = field(default_factory=dict)
     notice: str | None = None
     observed: dict[str, Any] = field(default_factory=dict)
@@ -48,6 +53,7 @@ class Supervisor:
     checks: dict[str, Check] = field(default_factory=dict)
     stopped: str | None = None
     _running: Check | None = None
+    _probing: str | None = None
     _deaths: int = 0
     _deaths_in_a_row: int = 0
 
@@ -63,13 +69,18 @@ class Supervisor:
             inherited = {k: v for k, v in os.environ.items() if k not in _FOREIGN_VARIABLES}
             variables = _DEFAULTS | inherited | self.settings.environment() | _NO_FOREIGN_PLUG_INS
             worker = Worker("greenproof.worker", variables)
-            worker.send(selection=self.selection, only=self.pending)
+            worker.send(
+                selection=self.selection,
+                only=self.pending,
+                settled=[files.plain(each) for each in self.capabilities.values()],
+                fingerprint=self.planned is None,
+            )
             try:
                 self._follow(worker)
             except WorkerDied as death:
                 self._after_death(str(death))
             except CommandError as refusal:
-                if not self.checks:
+                if not (self.checks or self.capabilities):
                     raise
                 self.stopped = printable(anonymous(f"the device did not come back: {refusal}"))
             finally:
@@ -77,25 +88,45 @@ class Supervisor:
 
     def _follow(self, worker: Worker) -> None:
         while self._has_work():
-            waiting = self.timeout if self._running else max(self.timeout, _START_UP_SECONDS)
-            match worker.receive(waiting):
+            is_busy = self._running or self._probing
+            match worker.receive(self.timeout if is_busy else max(self.timeout, _START_UP_SECONDS)):
                 case {"event": "refused", "message": message, "code": code}:
                     raise CommandError(message, code)
-                case {"event": "opened"} as opened if self.device is None:
-                    self.device = files.convert(Device, opened["device"])
-                    self.environment, self.notice = opened["environment"], opened["notice"]
+                case {"event": "opened"} as opened:
+                    self._open(opened)
+                case {"event": "probing", "name": name}:
+                    self._probing = name
+                case {"event": "probed", "capability": found}:
+                    self._settle(files.convert(Capability, found))
                 case {"event": "planned"} as plan if self.planned is None:
                     self.planned, self.deselected = plan["selected"], plan["deselected"]
                     self.on_progress(self)
                 case {"event": "started", "id": name, "requirement": number, "cause": cause}:
                     self._start(Check(name, number, "error", cause=cause))
                 case {"event": "finished", "check": check, "observed": observed}:
-                    self.observed |= observed
+                    self._observe(observed)
                     self._finish(files.convert(Check, check))
                     if check["status"] != "error":
                         self._deaths_in_a_row = 0
                 case {"event": "spoiled"}:
                     raise WorkerDied("an error left the device unusable")
+
+    def _open(self, opened: dict[str, Any]) -> None:
+        found = files.convert(Device, opened["device"])
+        self.device = self.device or found
+        if (found.target, found.name) != (self.device.target, self.device.name):
+            raise CommandError(f"a new worker found {found.name} [{found.target}] in its place")
+        if not self.environment:
+            self.environment, self.notice = opened["environment"], opened["notice"]
+            self.fingerprint = opened["limits"]
+
+    def _settle(self, capability: Capability) -> None:
+        self.capabilities[capability.name], self._probing = capability, None
+
+    def _observe(self, observed: dict[str, Any]) -> None:
+        for name, value in observed.items():
+            earlier = self.observed.get(name)
+            self.observed[name] = sorted({*earlier, *value}) if isinstance(earlier, list) else value
 
     def _start(self, check: Check) -> None:
         self._running = check
@@ -120,6 +151,8 @@ class Supervisor:
                 "`greenproof doctor` may say more.",
                 Exit.UNAVAILABLE,
             )
+        if self._probing:
+            self._settle(Capability(self._probing, "error", how))
         if self._running:
             self._running.detail = how
             self._finish(self._running)

@@ -3,9 +3,13 @@
 import difflib
 import importlib
 import pkgutil
+import sys
 import warnings
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -14,12 +18,14 @@ import greenfit
 from greenfit import devices
 from greenfit.devices.plugin import PlugIn
 from greenfit.devices.registry import BUILT_IN
+from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenfit.devices.vendor import describe
-from greenproof import emulator, results
+from greenproof import emulator, results, tf32, torch_defaults
 from greenproof.errors import CommandError, Exit
 from greenproof.settings import Settings
 from greenproof.subjects import Subject
 from greenproof.subjects.reference import Greenfit
+from greenproof.text import publishable
 
 
 @dataclass(frozen=True)
@@ -43,24 +49,42 @@ class Target:
     def description(self) -> results.Device:
         return results.Device(
             type=self.device.type,
-            name=self.vendor.device_name(self.device),
+            name=publishable(str(self.vendor.device_name(self.device))),
             emulated=self.vendor.emulated,
             target=self.vendor.name,
             backend=self.backend,
             on_host=self.vendor.on_host,
-            facts=self.vendor.facts(self.device),
-            quirks=dict(self.vendor.quirks(self.device)),
+            facts=publishable(self.vendor.facts(self.device)),
+            quirks=publishable(dict(self.vendor.quirks(self.device))),
         )
+
+
+def _import_from_here(package: str) -> None:
+    """The current folder supplies the package that is named, and can hide no other module."""
+    folder = str(Path.cwd())
+    if package in sys.modules or not (spec := PathFinder.find_spec(package, [folder])):
+        return
+    sys.path.append(folder)  # for the modules beside it
+    if spec.loader:
+        sys.modules[package] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
 
 
 def import_plug_in(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise CommandError(f"{name!r} is not a module name. Give it as `import` takes it.")
     try:
+        _import_from_here(name.partition(".")[0])
         return importlib.import_module(name)
+    except EOFError:
+        raise CommandError(
+            f"the module {name!r} asks for input as it is imported, and a run has none to give. "
+            f"Answer it beforehand; `python -c 'import {name}'` shows the question.",
+            Exit.UNAVAILABLE,
+        ) from None
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            installed = [module.name for module in pkgutil.iter_modules()]
+            installed = [module.name for module in pkgutil.iter_modules([*sys.path, "."])]
             close = difflib.get_close_matches(name, installed) or ["none"]
             raise CommandError(
                 f"there is no module {name!r}. Choose one that is installed, on PYTHONPATH or in "
@@ -71,6 +95,8 @@ def import_plug_in(name: str) -> ModuleType:
             f"`python -c 'import {name}'` shows where.",
             Exit.UNAVAILABLE,
         ) from None
+    finally:
+        torch_defaults.restore()
 
 
 def _device(request: str) -> torch.device:
@@ -95,6 +121,7 @@ def _stray_description(vendor: devices.Vendor) -> str | None:
 
 @cache
 def open_target(settings: Settings) -> Target:
+    torch_defaults.restore()  # a plug-in may have loaded itself with torch
     for module in settings.imports:
         import_plug_in(module)
     try:
@@ -121,6 +148,10 @@ def open_target(settings: Settings) -> Target:
         )
     notices = (str(w.message) for w in caught if w.category is devices.CpuFallbackWarning)
     notice = next(notices, None) or _stray_description(vendor)
+    if cpu_is_forced() and settings.device.lower() != "cpu":
+        notice = f"{FORCE_CPU} is set, so the CPU is used whatever else is there"
+    torch_defaults.restore()  # opening a device may have imported its vendor's package
+    tf32.watch(vendor)
     return Target(device, vendor, greenfit.select_backend(device).name, notice)
 
 

@@ -2,13 +2,14 @@
 
 import getpass
 import html
+import math
 import os
 import re
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 # No space before a separator, so that "a / b" stays; folder names may hold spaces.
 _PATH = re.compile(
@@ -35,6 +36,21 @@ def anonymous(text: str) -> str:
         if len(name) > 3 and name not in _COMMON_NAMES:
             text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", stand_in, text)
     return text
+
+
+def publishable(value: Any, depth: int = 8) -> Any:
+    """What a plug-in reports, as strict JSON can hold it, and with all its text anonymous."""
+    if (
+        value is None
+        or isinstance(value, int)
+        or (isinstance(value, float) and math.isfinite(value))
+    ):
+        return value
+    if depth and isinstance(value, Mapping):
+        return {anonymous(str(key)): publishable(item, depth - 1) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [publishable(item, depth - 1) for item in value]
+    return anonymous(str(value))
 
 
 def markdown(text: object) -> str:

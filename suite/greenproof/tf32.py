@@ -1,11 +1,14 @@
-"""TF32: its rounding, and torch's switches for it."""
+"""TF32: its rounding, torch's switches for it, and a vendor's switch for the like."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from greenfit.devices import Vendor
 
 MANTISSA_BITS = 10
 
@@ -27,6 +30,35 @@ def is_allowed() -> bool:
     if HAS_NEW_INTERFACE:
         return bool(_BACKENDS.cuda.matmul.fp32_precision == "tf32")
     return bool(_BACKENDS.cuda.matmul.allow_tf32)
+
+
+_open_blocks: Counter[Vendor] = Counter()  # of `full_precision`, for each vendor that has one
+
+
+def watch(vendor: Vendor) -> None:
+    """Follow a vendor's switch by its use, since not every description can read it."""
+    switch = vendor.full_precision
+    if getattr(switch, "__func__", None) is Vendor.full_precision or vendor in _open_blocks:
+        return
+
+    @contextmanager
+    def counted() -> Iterator[None]:
+        with switch():
+            _open_blocks[vendor] += 1
+            try:
+                yield
+            finally:
+                _open_blocks[vendor] -= 1
+
+    _open_blocks[vendor] = 0
+    vendor.full_precision = counted  # type: ignore[method-assign]
+
+
+def is_reduced(vendor: Vendor) -> bool:
+    """Whether torch's switch or the vendor's would let a float32 product lose bits now."""
+    if (reduced := vendor.reduced_precision()) is None:
+        reduced = _open_blocks.get(vendor) == 0
+    return reduced or is_allowed()
 
 
 def _new_switches() -> dict[str, Any]:

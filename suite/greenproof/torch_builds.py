@@ -3,12 +3,13 @@
 import os
 import platform
 import re
-import subprocess
+import shutil
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from greenproof import processes
 from greenproof.containers import install, matrix
 from greenproof.containers.matrix import Hardware, Target
 from greenproof.errors import CommandError, Exit
@@ -24,13 +25,13 @@ def _nvidia_smi(field: str) -> list[str]:
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
     remedy = "Install the NVIDIA driver; in a container, pass the GPU in with --gpus all."
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        why = "is not installed" if isinstance(error, FileNotFoundError) else f"fails ({error})"
+        done = processes.run(command, timeout=60)
+    except CommandError as error:
+        why = f"fails ({error})" if shutil.which(command[0]) else "is not installed"
         raise _unavailable(f"no NVIDIA GPU: nvidia-smi {why}. {remedy}") from None
-    lines = [line.strip() for line in done.stdout.splitlines() if line.strip()]
-    if done.returncode or not lines:
-        said = (lines or done.stderr.splitlines() or ["nothing"])[0]
+    lines = [line.strip() for line in done.text.splitlines() if line.strip()]
+    if done.code or not lines:
+        said = lines[0] if lines else done.last_words or "nothing"
         raise _unavailable(
             f"no NVIDIA GPU: asked for its {field}, nvidia-smi says {said!r}. {remedy}"
         )

@@ -141,18 +141,31 @@ def _out_of_scope(waiver: Waiver, run: Run) -> str | None:
     return None
 
 
+def _barred(waiver: Waiver, run: Run, known: Manifest) -> WaiverState | None:
+    """Why a waiver does not count in this run, whatever the other waivers are."""
+    if waiver.expires.isoformat() < run.date[:10]:
+        return "expired"
+    if _out_of_scope(waiver, run):
+        return "out-of-scope"
+    if known.longest_waiver_days is None:
+        return None
+    first_day = waiver.expires.toordinal() - known.longest_waiver_days
+    is_early = run.date[:10] < datetime.date.fromordinal(max(first_day, 1)).isoformat()
+    return "too-long" if is_early else None
+
+
+def covered_checks(waivers: Sequence[Waiver], known: Manifest) -> int:
+    return sum(any(matches(waiver.check, entry.id) for waiver in waivers) for entry in known.checks)
+
+
 def _use(waiver: Waiver, run: Run) -> WaiverUse:
     covered = [check for check in run.checks if matches(waiver.check, check.id)]
     pending = any(matches(waiver.check, check_id) for check_id in run.not_run)
     waived = [check.id for check in covered if check.waivable]
     state: WaiverState
-    if waiver.expires.isoformat() < run.date[:10]:
-        state = "expired"
-    elif _out_of_scope(waiver, run):
-        state = "out-of-scope"
-    elif waived:
+    if waived:
         return WaiverUse(waiver, "used", waived)
-    elif pending or any(check.failed for check in covered):
+    if pending or any(check.failed for check in covered):
         state = "idle"
     else:
         state = "unneeded" if covered else "unmatched"
@@ -161,7 +174,14 @@ def _use(waiver: Waiver, run: Run) -> WaiverUse:
 
 def apply(waivers: Sequence[Waiver], run: Run) -> Run:
     """The run with exactly those failures waived that these waivers cover on its date."""
-    uses = [_use(waiver, run) for waiver in waivers]
+    known = manifest.load(run.specification)
+    bars = [_barred(waiver, run, known) for waiver in waivers]
+    in_force = [waiver for waiver, bar in zip(waivers, bars, strict=True) if not bar]
+    if known.most_waived_checks and covered_checks(in_force, known) > known.most_waived_checks:
+        bars = [bar or "too-wide" for bar in bars]
+    uses = [
+        WaiverUse(w, bar) if bar else _use(w, run) for w, bar in zip(waivers, bars, strict=True)
+    ]
     waived = {check_id for use in uses for check_id in use.waived}
     checks = [
         replace(check, status="waived" if check.id in waived else "fail")
@@ -181,6 +201,16 @@ def outcome(use: WaiverUse, run: Run) -> str:
             return f"EXPIRED on {use.waiver.expires}, so it waives nothing. Renew or remove it."
         case "out-of-scope":
             return f"does not apply: {_out_of_scope(use.waiver, run)}"
+        case "too-long":
+            return (
+                f"waives nothing: {use.waiver.expires} is more than "
+                f"{specification.LONGEST_WAIVER_DAYS} days after the run. Give an earlier expiry."
+            )
+        case "too-wide":
+            return (
+                "waives nothing: together, the waivers cover more than "
+                f"{specification.MOST_WAIVED_CHECKS} checks. Narrow them to those that fail."
+            )
         case "unneeded":
             return "no longer needed: nothing that it covers failed in this run"
         case "idle" if any(c.failed and matches(use.waiver.check, c.id) for c in run.checks):

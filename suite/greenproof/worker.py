@@ -2,46 +2,46 @@
 
 import faulthandler
 import gc
-import json
 import os
-import signal
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from greenproof import files
-from greenproof.errors import CommandError, Exit, require_torch
-from greenproof.processes import Channel
+from greenproof.channel import Channel
+from greenproof.errors import CommandError, require_torch
+from greenproof.results import Capability
 from greenproof.settings import Settings
 
 _CHECKS = Path(__file__).with_name("conformance")
 
 
-def _exit_with_the_supervisor() -> None:
-    while os.read(0, 1024):
-        pass
-    if hasattr(os, "killpg") and os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    os._exit(Exit.INCOMPLETE)
-
-
-def _run(channel: Channel, selection: str | None, only: list[str] | None) -> None:
+def _run(
+    channel: Channel,
+    selection: str | None,
+    only: list[str] | None,
+    settled: list[Any],
+    fingerprint: bool,
+) -> None:
     require_torch()
     import pytest
 
-    from greenproof import environment, target
+    from greenproof import environment, needs, target
+    from greenproof.manifest import allowances
     from greenproof.reporter import Reporter
 
     settings = Settings.from_environment()
     opened = target.open_target(settings)
     target.load_subject(settings.subject)
+    for capability in settled:
+        needs.adopt(files.convert(Capability, capability), opened)
     channel.send(
         "opened",
         device=files.plain(opened.description()),
         environment=environment.describe(),
         notice=opened.notice,
+        limits=allowances.fingerprint(allowances.current()) if fingerprint else None,
     )
     gc.freeze()  # or each full collection walks all of torch
     arguments = [str(_CHECKS), "-c", str(_CHECKS / "pytest.ini"), f"--confcutdir={_CHECKS}"]
@@ -49,7 +49,7 @@ def _run(channel: Channel, selection: str | None, only: list[str] | None) -> Non
     arguments += ["-qq", "--capture=no", "--tb=native", "--no-summary", "--assert=plain"]
     if selection is not None:
         arguments.append(f"-k={selection}")
-    code = pytest.main(arguments, plugins=[Reporter(channel.send, opened, only)])
+    code = pytest.main(arguments, plugins=[Reporter(channel.send, opened, settings, only)])
     if code == pytest.ExitCode.USAGE_ERROR and selection is not None:
         raise CommandError(
             f"-k {selection!r} is not an expression. Join parts of ids with and, or and not, and "
@@ -60,10 +60,8 @@ def _run(channel: Channel, selection: str | None, only: list[str] | None) -> Non
 def main() -> None:
     faulthandler.enable()
     channel = Channel()
-    request: dict[str, Any] = json.loads(sys.stdin.readline())
-    threading.Thread(target=_exit_with_the_supervisor, daemon=True).start()
     try:
-        _run(channel, **request)
+        _run(channel, **next(channel.requests()))
     except CommandError as error:
         channel.send("refused", message=str(error), code=error.code)
     with suppress(OSError):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from greenfit import arguments, mixed
 from greenfit.blocks import FEW_LAUNCHES, IN_CACHE, Blocking
 from greenfit.devices import capabilities, vendor_of
+from greenfit.devices.switches import matmul_precision, vendor_full_precision
 from greenfit.errors import ArgumentError
-from greenfit.precision import matmul_precision
 from greenfit.solvers import SOLVERS, Readout
 
 
@@ -87,7 +87,7 @@ class BaseBackend(ABC):
 
     @contextmanager
     def precision(self, device: torch.device) -> Iterator[None]:
-        with matmul_precision(tf32=False), vendor_of(device).full_precision():
+        with matmul_precision(tf32=False), vendor_full_precision(vendor_of(device)):
             yield
 
     def encoder_dtype(self, device: torch.device) -> torch.dtype:

@@ -9,8 +9,8 @@ import torch
 from greenfit.backends.base import BaseBackend, Choices
 from greenfit.devices import vendor_of
 from greenfit.devices.cuda import CUDNN_BENCHMARK
+from greenfit.devices.switches import matmul_precision, vendor_full_precision
 from greenfit.devices.vendor import overridden
-from greenfit.precision import matmul_precision
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,11 @@ class CudaBackend(BaseBackend):
 
     @contextmanager
     def precision(self, device: torch.device) -> Iterator[None]:
-        quirks = {quirk.name for quirk in vendor_of(device).quirks(device)}
+        vendor = vendor_of(device)
+        quirks = {quirk.name for quirk in vendor.quirks(device)}
         with matmul_precision(tf32=self.tf32), ExitStack() as stack:
+            if not self.tf32:
+                stack.enter_context(vendor_full_precision(vendor))
             if CUDNN_BENCHMARK in quirks and self.encoder_dtype(device) == torch.float16:
                 stack.enter_context(overridden(torch.backends.cudnn, "benchmark", True))
             yield

@@ -1,84 +1,59 @@
-"""What a device can do, found by trying it. Each answer is measured on first use and kept.
+"""What a device can do. Each feature is probed on first use, and the answer is kept."""
 
-A probe asks whether something exists, not whether it is accurate: a wrong result must reach the
-conformance checks, and not be taken for an absent feature.
-"""
-
-import re
-from collections.abc import Callable
-from functools import cache, cached_property
-from typing import Any, Literal
+from functools import cache, cached_property, partial
+from typing import Literal
 
 import torch
-from torch import Tensor
-from torch.nn import functional
-from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
+from greenfit.devices import probes, switches
+from greenfit.devices.probes import Probe
 from greenfit.devices.registry import vendor_of
-from greenfit.devices.vendor import NO_AUTOCAST
-from greenfit.precision import full_precision
 
 Place = Literal["device", "host-fallback", "unknown", "missing"]
 
-_REFUSAL = re.compile(
-    r"support|implement|could not run|(undefined|unknown|invalid) \w* ?type", re.IGNORECASE
-)
-_LINEAR_ALGEBRA: dict[str, Callable[[Tensor], Any]] = {
-    "cholesky_ex": lambda a: torch.linalg.cholesky_ex(a).L,
-    "solve_triangular": lambda a: torch.linalg.solve_triangular(a, a, upper=False),
-    "cholesky_solve": lambda a: torch.cholesky_solve(a, a),
-    "lstsq": lambda a: torch.linalg.lstsq(a, a, driver="gels").solution,
-}
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether a runtime says that it lacks something, as against failing at it."""
-    refusals = (NotImplementedError, TypeError)
-    return isinstance(error, refusals) or bool(_REFUSAL.search(str(error)))
-
-
-def _exists(probe: Callable[[], Tensor]) -> bool:
-    try:
-        probe().cpu()
-    except Exception as error:
-        return not _is_refusal(error)
-    return True
+FEATURES = (*probes.TRIALS, "autocast")
 
 
 class Capabilities:
     def __init__(self, device: torch.device) -> None:
         self.device, self.vendor = device, vendor_of(device)
+        self.settled: dict[str, Probe] = {}
 
-    def _identity(self, dtype: torch.dtype = torch.float32, size: int = 8) -> Tensor:
-        return torch.eye(size, dtype=dtype).to(self.device)
+    def probe(self, feature: str) -> Probe:
+        """Try one of `FEATURES` now, whatever was found before."""
+        trial = probes.TRIALS.get(feature) or partial(probes.autocast, self.vendor, self.half)
+        return probes.probe(feature, trial, self.vendor, self.device)
 
-    def _multiplies(self, dtype: torch.dtype) -> bool:
-        return _exists(lambda: self._identity(dtype) @ self._identity(dtype))
+    def settle(self, feature: str) -> Probe:
+        """The first answer for one of `FEATURES`, with its evidence."""
+        if feature not in self.settled:
+            self.settled[feature] = self.probe(feature)
+        return self.settled[feature]
+
+    def _has(self, feature: str) -> bool:
+        return self.settle(feature).outcome != "absent"
 
     @cached_property
     def float64(self) -> Literal["real", "float32", "absent"]:
         """Some runtimes accept the type and compute it as "float32"."""
-        fine = torch.full((8,), 1 + 2.0**-40, dtype=torch.float64)
-        try:
-            difference = (fine.to(self.device) - 1).cpu()
-        except Exception as error:
-            return "absent" if _is_refusal(error) else "real"
-        return "real" if difference.any() else "float32"
+        if not self._has("float64"):
+            return "absent"
+        return "float32" if self.settle("float64").outcome == "narrowed" else "real"
 
     @cached_property
     def float16(self) -> bool:
-        return self._multiplies(torch.float16)
+        return self._has("float16")
 
     @cached_property
     def bfloat16(self) -> Literal["native", "emulated", "absent"]:
         """Counts as "emulated" unless the vendor's description vouches for the hardware."""
-        if not self._multiplies(torch.bfloat16):
+        if not self._has("bfloat16"):
             return "absent"
         return "native" if self.vendor.native_bfloat16(self.device) else "emulated"
 
     @cached_property
     def float8(self) -> bool:
-        return _exists(lambda: self._identity().to(torch.float8_e4m3fn).float())
+        return self._has("float8")
 
     @cached_property
     def half(self) -> torch.dtype | None:
@@ -89,71 +64,45 @@ class Capabilities:
 
     @cached_property
     def autocast(self) -> bool:
-        ruled_out = any(quirk.name == NO_AUTOCAST for quirk in self.vendor.quirks(self.device))
-        if ruled_out or not self.half or not torch.amp.is_autocast_available(self.device.type):
-            return False
-        try:
-            with torch.autocast(self.device.type, self.half):
-                return functional.linear(self._identity(), self._identity()).dtype == self.half
-        except Exception:  # casting by hand does the same work, and is judged the same
-            return False
+        """False if it is broken, too, since casting by hand does the same work."""
+        return self.settle("autocast").outcome in ("works", "host-fallback")
 
     @cached_property
     def matmul_mantissa_bits(self) -> int:
         """Stored bits that survive a float32 product: 23 if all do, 10 for TF32."""
-        rows = (1 + 2.0 ** -torch.arange(1, 24.0))[:, None].repeat(1, 128)
-        rows = torch.cat([rows, torch.ones(128 - len(rows), 128)]).float()
-        with full_precision(self.device), self.vendor.full_precision():
-            product = (rows.to(self.device) @ self._identity(size=128)).cpu()
+        rows = torch.ones(128, 128, dtype=torch.float32, device="cpu")
+        rows[:23] += 2.0 ** -torch.arange(1, 24, device="cpu")[:, None]
+        identity = torch.eye(128, dtype=torch.float32, device="cpu")
+        with (
+            switches.matmul_precision(tf32=False),
+            switches.vendor_full_precision(self.vendor),
+            switches.without_autocast(self.device),
+        ):
+            product = (rows.to(self.device) @ identity.to(self.device)).cpu()
         return int((product == rows)[:23].all(dim=1).cumprod(0).sum())
 
     @cached_property
     def subnormals(self) -> bool:
-        smallest_normal = torch.full((8,), 2.0**-126, dtype=torch.float32)
+        smallest_normal = torch.full((8,), 2.0**-126, dtype=torch.float32, device="cpu")
         return bool((smallest_normal.to(self.device) * 0.25).cpu().ne(0).all())
 
     @cached_property
     def fused_adamw(self) -> bool:
-        if self.device.type not in _get_fused_kernels_supported_devices():
-            return False
-
-        def step() -> Tensor:
-            parameter, gradient, mean, square = (self._identity() for _ in range(4))
-            torch._fused_adamw_(
-                *([parameter], [gradient], [mean], [square], [], [parameter.new_ones(())]),
-                lr=0.1,
-                beta1=0.9,
-                beta2=0.999,
-                weight_decay=0.0,
-                eps=1e-8,
-                amsgrad=False,
-                maximize=False,
-            )
-            return parameter
-
-        return _exists(step)
+        return self._has("fused_adamw")
 
     @cached_property
     def linear_algebra(self) -> dict[str, Place]:
-        return {
-            name: self._place(lambda op=op: op(self._identity()))  # type: ignore[misc]
-            for name, op in _LINEAR_ALGEBRA.items()
+        places: dict[str, Place] = {
+            "absent": "missing",
+            "host-fallback": "host-fallback",
+            "works": "device" if self.vendor.reports_every_fallback() else "unknown",
         }
+        return {op: places.get(self.settle(op).outcome, "unknown") for op in probes.LINEAR_ALGEBRA}
 
     @property
     def cholesky(self) -> bool:
         """Whether the `device` solver can run."""
         return "missing" not in map(self.linear_algebra.get, ("cholesky_ex", "solve_triangular"))
-
-    def _place(self, probe: Callable[[], Tensor]) -> Place:
-        try:
-            with self.vendor.watch_fallbacks(self.device) as fallbacks:
-                probe().cpu()
-        except Exception as error:
-            return "missing" if _is_refusal(error) else "unknown"
-        if fallbacks - {"_local_scalar_dense"}:
-            return "host-fallback"
-        return "device" if self.vendor.reports_every_fallback() else "unknown"
 
     def as_dict(self) -> dict[str, object]:
         measured = (

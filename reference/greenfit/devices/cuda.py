@@ -21,6 +21,11 @@ class CudaRuntime(Vendor):
     """What NVIDIA and AMD share: torch calls both `cuda`."""
 
     device_type = "cuda"
+    guaranteed = (
+        *("float64", "float16", "fused_adamw"),
+        *("cholesky_ex", "solve_triangular", "cholesky_solve"),
+    )
+    numerics_variables: tuple[str, ...] = ("PYTORCH_TUNABLEOP_ENABLED", "TORCH_DISABLE_NATIVE_JIT")
 
     def count(self) -> int:
         with warnings.catch_warnings():
@@ -31,6 +36,14 @@ class CudaRuntime(Vendor):
         if device.index is not None:
             self.module.set_device(device)
 
+    def uses_magma(self) -> bool:
+        return "magma" in str(torch.backends.cuda.preferred_linalg_library()).lower()
+
+    def hidden_waits(self) -> str | None:
+        if self.uses_magma():
+            return "Cholesky is MAGMA's, which waits for the host below torch's dispatcher"
+        return None
+
 
 class Cuda(CudaRuntime):
     name = "cuda"
@@ -38,12 +51,16 @@ class Cuda(CudaRuntime):
     install_hint = "Install the NVIDIA driver; in a container, pass the GPU in with --gpus all"
     visibility_variables = ("CUDA_VISIBLE_DEVICES",)
     numerics_variables = (
+        *CudaRuntime.numerics_variables,
         "NVIDIA_TF32_OVERRIDE",
         "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
         "CUBLAS_WORKSPACE_CONFIG",
         "TORCH_LINALG_PREFER_CUSOLVER",
         "TORCH_BLAS_PREFER_CUBLASLT",
     )
+
+    def describes_this_machine(self) -> bool:
+        return not torch.version.hip
 
     def count(self) -> int:
         return super().count() if torch.version.cuda else 0
@@ -100,7 +117,7 @@ class Cuda(CudaRuntime):
 
     def reports_every_fallback(self) -> bool:
         # CUDA has no fallback, but MAGMA's routines work partly on the host.
-        return "magma" not in str(torch.backends.cuda.preferred_linalg_library()).lower()
+        return not self.uses_magma()
 
 
 def _smi(field: str) -> str | None:

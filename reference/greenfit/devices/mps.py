@@ -17,6 +17,7 @@ class Mps(Vendor):
     label = "Apple MPS"
     oldest_torch = "2.7"  # MpsBackend needs a native cholesky_ex
     install_hint = "Run natively on an Apple-silicon Mac; containers cannot reach Metal"
+    guaranteed = ("float16", "cholesky_ex", "solve_triangular")
     numerics_variables = (_FALLBACK, "PYTORCH_MPS_FAST_MATH", "PYTORCH_MPS_PREFER_METAL")
 
     def load(self) -> None:

@@ -13,6 +13,7 @@ class Npu(Vendor):
     package = "torch_npu"
     install_hint = "For an Ascend NPU, install CANN, the CPU build of torch and its torch-npu"
     visibility_variables = ("ASCEND_RT_VISIBLE_DEVICES",)
+    guaranteed = ("float16",)
     numerics_variables = ("TORCH_NPU_FALLBACK_CPU_DISABLE", "INF_NAN_MODE_ENABLE")
 
     def activate(self, device: torch.device) -> None:
@@ -23,3 +24,6 @@ class Npu(Vendor):
 
     def full_precision(self) -> AbstractContextManager[object]:
         return overridden(self.module.matmul, "allow_hf32", False)
+
+    def reduced_precision(self) -> bool:
+        return bool(self.module.matmul.allow_hf32)

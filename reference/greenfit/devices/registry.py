@@ -22,6 +22,7 @@ ENTRY_POINT_GROUP = "greenfit.vendors"
 
 BUILT_IN = {kind.name: kind() for kind in (Mps, Cuda, Rocm, Mlu, Xpu, Npu, Tpu, Xla, Lazy, Cpu)}
 _registered: dict[str, Vendor] = {}
+_opened: dict[str, Vendor] = {}  # by device type
 
 
 class _BrokenEntryPoint(plugin.PlugIn):
@@ -65,13 +66,20 @@ def vendors() -> dict[str, Vendor]:
     known = BUILT_IN | _shipped() | _registered
     device_type = plugin.registered_device_type()
     if device_type and all(vendor.device_type != device_type for vendor in known.values()):
-        known[device_type] = plugin.PlugIn(device_type)
+        known[device_type] = plugin.undescribed(device_type)
     return known
 
 
+def note_opened(vendor: Vendor) -> None:
+    _opened[vendor.device_type] = vendor
+
+
 def vendor_of(device: torch.device) -> Vendor:
-    """The description of a device that torch already knows."""
-    known = vendors()
-    name = "rocm" if device.type == "cuda" and torch.version.hip else device.type
-    same_type = (vendor for vendor in known.values() if vendor.device_type == device.type)
-    return known.get(name) or next(same_type, plugin.PlugIn(device.type))
+    """The description of a device that torch already knows.
+
+    Where several share its type, as tpu and xla do, it is the one that the device was opened by.
+    """
+    same_type = [vendor for vendor in vendors().values() if vendor.device_type == device.type]
+    same_type.sort(key=lambda vendor: vendor is not _opened.get(device.type))
+    fitting = (vendor for vendor in same_type if vendor.describes_this_machine())
+    return next(fitting, None) or plugin.undescribed(device.type)

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from greenfit.devices.registry import BUILT_IN, vendors
+from greenfit.devices.registry import BUILT_IN, note_opened, vendors
 from greenfit.devices.vendor import Vendor, describe
 from greenfit.errors import ArgumentError, DeviceUnavailableError
 
@@ -46,7 +46,10 @@ def _count(vendor: Vendor) -> int | DeviceUnavailableError:
 
 def _run_a_kernel(vendor: Vendor, device: torch.device) -> None:
     # Only whether it runs: a device that computes wrongly is there, and is for the suite to judge.
-    (torch.ones(8, 8, device=device) * 2).sum().cpu()
+    total = (torch.ones(8, 8, dtype=torch.float32, device=device) * 2).sum()
+    if total.device.type != device.type:
+        raise RuntimeError(f"its result is on {total.device}")
+    total.cpu()
     vendor.synchronize(device)
 
 
@@ -66,12 +69,19 @@ def open_device(vendor: Vendor, index: int | None = None, *, deep: bool = False)
             f"Use an index from 0 to {count - 1}",
         )
     device = vendor.device(index)
+    if device.type != vendor.device_type or (index and device.index != index):
+        asked = vendor.device_type if index is None else f"{vendor.device_type}:{index}"
+        raise DeviceUnavailableError(
+            f"asked for {asked}, the description of {vendor.label} gives {device}",
+            f"Correct {type(vendor).__name__}.device, so that no other device is used in its name",
+        )
     try:
         vendor.activate(device)
         if deep:
             _run_a_kernel(vendor, device)
     except Exception as error:
         raise vendor.explain_failure(device, error) from error
+    note_opened(vendor)
     return device
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from typing import Any
 
 import torch
@@ -82,6 +83,9 @@ class Xla(TracingRuntime):
 class Tpu(Xla):
     name = "tpu"
     label = "Google TPU"
+
+    def describes_this_machine(self) -> bool:
+        return "torch_xla" in sys.modules and self.runtime() == "TPU"
 
     def count(self) -> int:
         if self.runtime() != "TPU":

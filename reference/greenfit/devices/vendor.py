@@ -44,6 +44,7 @@ class Vendor:
     visibility_variables: tuple[str, ...] = ()
     numerics_variables: tuple[str, ...] = ()
     backend_class: type[BaseBackend] | None = None  # None: chosen by the device's type
+    guaranteed: tuple[str, ...] = ()  # features that its stack always has: a refusal is a fault
     emulated = False  # True for a stand-in, whose results say nothing about hardware
     on_host = False  # True for a real runtime that computes on the CPU
 
@@ -57,6 +58,10 @@ class Vendor:
             return getattr(self.module, function)(*args)
         except (AttributeError, NotImplementedError):
             return None
+
+    def describes_this_machine(self) -> bool:
+        """Tells apart vendors that share a device type."""
+        return True
 
     def load(self) -> None:
         """Check torch's version and import the vendor's package."""
@@ -155,8 +160,16 @@ class Vendor:
         return peak
 
     def full_precision(self) -> AbstractContextManager[object]:
-        """Turn off the vendor's own reduced float32 products."""
+        """Turn off the vendor's own reduced float32 products, for the whole process."""
         return nullcontext()
+
+    def reduced_precision(self) -> bool | None:
+        """Whether those products are on at this moment. None if the switch cannot be read."""
+        return None
+
+    def hidden_waits(self) -> str | None:
+        """Why the host may wait for the device where neither torch nor the runtime shows it."""
+        return None
 
     @contextmanager
     def watch_fallbacks(self, device: torch.device) -> Iterator[set[str]]:

@@ -14,7 +14,12 @@ class Xpu(Vendor):
     oldest_torch = "2.6"
     install_hint = "Install Intel's GPU driver (Level Zero), and give this user access to /dev/dri"
     visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")
-    numerics_variables = ("PYTORCH_ENABLE_XPU_FALLBACK", "PYTORCH_DEBUG_XPU_FALLBACK")
+    numerics_variables = (
+        "PYTORCH_ENABLE_XPU_FALLBACK",
+        "PYTORCH_DEBUG_XPU_FALLBACK",
+        "TORCH_DISABLE_NATIVE_JIT",
+    )
+    guaranteed = ("float16",)
 
     def load(self) -> None:
         if sys.platform == "darwin":

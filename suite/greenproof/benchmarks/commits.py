@@ -1,8 +1,6 @@
 """Other commits' greenfit, unpacked so that today's benchmarks can time it."""
 
 import io
-import os
-import subprocess
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -51,16 +49,9 @@ def in_range(span: str) -> list[str]:
 @contextmanager
 def unpacked(commit: str) -> Iterator[Path]:
     """A folder that holds the commit's `greenfit` package."""
-    command = ["git", "-C", str(provenance.CHECKOUT), "archive", "--format=zip"]
-    done = subprocess.run([*command, commit, "reference"], capture_output=True, check=False)
-    if done.returncode:
+    done = provenance.run_git("archive", "--format=zip", commit, "reference")
+    if done.code:
         raise CommandError(f"commit {commit[:8]} has no reference/ folder. Name a later one.")
     with tempfile.TemporaryDirectory() as scratch:
-        zipfile.ZipFile(io.BytesIO(done.stdout)).extractall(scratch)
+        zipfile.ZipFile(io.BytesIO(done.output)).extractall(scratch)
         yield Path(scratch, "reference")
-
-
-def importing_from(folder: Path) -> dict[str, str]:
-    """Variables that put this folder before whatever is installed."""
-    paths = [str(folder), os.environ.get("PYTHONPATH", "")]
-    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}

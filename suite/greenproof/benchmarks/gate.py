@@ -8,7 +8,6 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from greenproof.benchmarks.commits import importing_from
 from greenproof.benchmarks.plan import GATE
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
 from greenproof.errors import CommandError, Exit
@@ -96,7 +95,7 @@ def _require_own_code(timer: Timer, folder: Path) -> None:
     timer.require_real_device()
     if not Path(timer.about()["greenfit"]).resolve().is_relative_to(folder.resolve()):
         raise CommandError(
-            "another greenfit shadows the one to be timed. Run from a folder that holds none."
+            "another greenfit was loaded at start-up, as by a sitecustomize module. Remove that."
         )
 
 
@@ -104,8 +103,8 @@ def compare(settings: Settings, old_code: Path, new_code: Path) -> list[Trial]:
     trials = [Trial(b.name, *each) for b in GATE.timed for each in b.combinations()]
     while undecided := [trial for trial in trials if trial.is_open]:
         with (
-            Timer(settings, _STEADY | importing_from(old_code)) as old,
-            Timer(settings, _STEADY | importing_from(new_code)) as new,
+            Timer(settings, _STEADY, old_code) as old,
+            Timer(settings, _STEADY, new_code) as new,
         ):
             _require_own_code(new, new_code)
             _require_own_code(old, old_code)

@@ -120,11 +120,18 @@ def _track(
                     yield Tracked(name, size, variant, rounded, emulated)
 
 
-def describe(case: Case) -> str:
+def _describe(case: Case) -> str:
     parts = [f"{v} {milliseconds(seconds)} ms" for v in case.seconds if (seconds := case.median(v))]
     parts += [f"{variant} WRONG" for variant in case.wrong]
     parts += [f"{variant} FAILED ({why})" for variant, why in case.failed.items()]
     return printable(f"{case.benchmark} {case.size}: {', '.join(parts)}")
+
+
+def summary(timings: Timings) -> str:
+    lines = list(map(_describe, timings.cases))
+    if noise := timings.noise():
+        lines.append(f"The run is marked as noisy: {noise}.")
+    return "\n".join(lines)
 
 
 def _time(settings: Settings, plan: Plan, variables: dict[str, str]) -> tuple[Timer, list[Case]]:

@@ -7,14 +7,13 @@ path into what it stores.
 import importlib.util
 import json
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from greenproof import files, provenance
+from greenproof import files, processes, provenance
 from greenproof.benchmarks import commits, record
+from greenproof.benchmarks.plan import LONGEST_BENCH
 from greenproof.benchmarks.timer import Timer
 from greenproof.errors import CommandError, Exit
 from greenproof.settings import Settings
@@ -29,12 +28,13 @@ def _run_asv(config: dict[str, Any], scratch: Path, commit: str, variables: dict
     (scratch / "asv.conf.json").write_text(json.dumps(config | local | in_scratch))
     machines = {_SCRATCH_MACHINE: {"machine": _SCRATCH_MACHINE}, "version": 1}
     (scratch / ".asv-machine.json").write_text(json.dumps(machines))
-    command = [sys.executable, "-m", "asv", "run", "--python=same", "--show-stderr"]
+    command = processes.python("asv", "run", "--python=same", "--show-stderr")
     command += ["--machine", _SCRATCH_MACHINE, "--set-commit-hash", commit]
     home = {"HOME": str(scratch), "USERPROFILE": str(scratch)}  # asv keeps its machines there
-    if subprocess.run(
-        command, cwd=scratch, env=os.environ | home | variables, check=False
-    ).returncode:
+    variables = os.environ | home | variables
+    if processes.run(
+        command, timeout=LONGEST_BENCH + 600, variables=variables, folder=scratch, capture=False
+    ).code:
         raise CommandError("asv failed; its output is above.", Exit.INCOMPLETE)
 
 
@@ -69,7 +69,11 @@ def _file(scratch: Path, timings: record.Timings, history: Path) -> None:
 def _record(commit: str, variables: dict[str, str], out: Path) -> None:
     config = json.loads((provenance.CHECKOUT / "asv.conf.json").read_bytes())
     with tempfile.TemporaryDirectory() as scratch, commits.unpacked(commit) as code:
-        places = {"GREENPROOF_BENCH_OUT": str(out.resolve()), "GREENPROOF_BENCH_CODE": str(code)}
+        places = {
+            "GREENPROOF_BENCH_OUT": str(out.resolve()),
+            "GREENPROOF_BENCH_CODE": str(code),
+            "GREENPROOF_BENCH_FOLDER": str(Path.cwd()),  # where --import looks
+        }
         _run_asv(config, Path(scratch), commit, variables | places)
         timings = record.read(out / "timings.json")
         _file(Path(scratch), timings, provenance.CHECKOUT / config["results_dir"])

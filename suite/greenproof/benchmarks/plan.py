@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 PROCESSES = 6  # the least that gives a 95% interval
+LONGEST_BENCH = 7200  # seconds, for one commit under asv
 SOLVERS = ("lstsq", "device", "hybrid")
 CHOLESKY = ("device", "hybrid")
 SOLVE_ROWS = 4096

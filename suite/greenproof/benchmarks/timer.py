@@ -2,10 +2,11 @@
 
 import math
 import os
+from pathlib import Path
 from typing import Any
 
+from greenproof.channel import Worker, WorkerDied
 from greenproof.errors import CommandError, Exit
-from greenproof.processes import Worker, WorkerDied
 from greenproof.settings import Settings
 from greenproof.text import anonymous, printable
 
@@ -28,10 +29,15 @@ def calls_per_sample(seconds_per_call: float) -> int:
 class Timer:
     """Use it in a `with` block. The process starts at once, so several can load side by side."""
 
-    def __init__(self, settings: Settings, variables: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        variables: dict[str, str] | None = None,
+        greenfit: Path | None = None,
+    ) -> None:
         self._settings = settings
         variables = os.environ | settings.environment() | (variables or {})
-        self._worker = Worker("greenproof.benchmarks.worker", variables)
+        self._worker = Worker("greenproof.benchmarks.worker", variables, greenfit)
         self._worker.send(do="describe", arguments=[])
         self._about: dict[str, Any] | None = None
 

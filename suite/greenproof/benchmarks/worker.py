@@ -3,16 +3,14 @@
 import faulthandler
 import gc
 import importlib.metadata
-import json
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from greenproof import files
+from greenproof.channel import Channel
 from greenproof.errors import CommandError, require_torch
-from greenproof.processes import Channel
 from greenproof.settings import Settings
 
 
@@ -73,8 +71,7 @@ class Bench:
 def main() -> None:
     faulthandler.enable()
     channel, bench = Channel(), None
-    for line in sys.stdin:
-        request = json.loads(line)
+    for request in channel.requests():
         try:
             bench = bench or Bench()
             channel.send("answered", value=getattr(bench, request["do"])(*request["arguments"]))

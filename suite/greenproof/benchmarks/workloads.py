@@ -24,6 +24,7 @@ from greenproof.target import Target
 
 _JUDGED_ROWS = 32  # of Φ; the kernel's oracle is far too large for all of them
 _QUEUED_SOLVES = 4
+_BALLAST_SIDES = (256, 512, 1024, 2048, 4096, 8192)
 
 
 class Answer(NamedTuple):
@@ -105,18 +106,35 @@ def factorise(target: Target, anchors: str, solver: str) -> Work | None:
     return Work(run, judge)
 
 
+@lru_cache(1)
+def _ballast(target: Target) -> Tensor:
+    """A matrix whose square keeps the device busy for longer than the host takes over the solves.
+
+    Small solves alone would leave a fast GPU's queue empty, as launching them is the slower part.
+    """
+    solved = solve(target, "64", "device")
+    assert solved
+    needed = 2 * _QUEUED_SOLVES * min(timed(solved.run, target) for _ in range(3))
+    for side in _BALLAST_SIDES:
+        matrix = torch.ones(side, side, device=target.device)
+        if min(timed(partial(torch.mm, matrix, matrix), target) for _ in range(3)) > needed:
+            break
+    return matrix
+
+
 def read(target: Target, queue: str, host: str) -> Work | None:
-    """One scalar, computed from nothing or between two queues of solves, and read or not."""
+    """One scalar, read or not: from an idle device, or behind a long product and before solves."""
     solved = solve(target, "64", "device")
     if target.is_host or not solved:
         return None
-    ones, queued = torch.ones(8, device=target.device), _QUEUED_SOLVES * (queue == "full")
+    ones = torch.ones(8, device=target.device)
+    ballast, solves = ([_ballast(target)], _QUEUED_SOLVES) if queue == "full" else ([], 0)
 
     def run() -> tuple[Tensor, object]:
-        before, total = [solved.run() for _ in range(queued)], ones.sum()
+        before, total = [matrix @ matrix for matrix in ballast], ones.sum()
         target.vendor.end_step(target.device)
         total = total.cpu() if host == "read" else total
-        return total, (before, [solved.run() for _ in range(queued)])
+        return total, (before, [solved.run() for _ in range(solves)])
 
     return Work(run, lambda: Answer(float(run()[0].cpu()) == len(ones) and solved.judge().right))
 

@@ -4,9 +4,9 @@ import argparse
 import json
 import shlex
 import sys
-from pathlib import Path
 
-from greenproof import digests, doctor, files, output, results, runner, summary, waivers
+from greenproof import audit, digests, doctor, files, output, results, runner, summary, waivers
+from greenproof.benchmarks import harness, record
 from greenproof.commands.options import (
     AddCommand,
     Arguments,
@@ -23,6 +23,10 @@ from greenproof.settings import PROFILES, Settings
 from greenproof.text import printable, say
 
 
+def _own_digests(arguments: Arguments) -> str:
+    return str(arguments.digests.absolute()) if arguments.digests else ""
+
+
 def _run(arguments: Arguments) -> int:
     settings = Settings(
         device=arguments.device,
@@ -31,6 +35,7 @@ def _run(arguments: Arguments) -> int:
         profile=arguments.profile,
         seed=arguments.seed,
         vendor=arguments.vendor or "",
+        digests=_own_digests(arguments),
     )
     options = runner.Options(
         arguments.out,
@@ -43,7 +48,7 @@ def _run(arguments: Arguments) -> int:
     )
     if arguments.waivers and not options.waivers:
         say(printable(f"Note: {arguments.waivers} holds no waiver."), sys.stderr)
-    return _conclude(runner.run(settings, options), options.out)
+    return results.EXIT_CODES[runner.run(settings, options).verdict]
 
 
 def _show(arguments: Arguments) -> int:
@@ -52,19 +57,22 @@ def _show(arguments: Arguments) -> int:
         raise CommandError(
             f"{folder} is a file. Name a run's folder; `greenproof verify` reads a submission."
         )
-    return _conclude(results.read_run(folder / "run.json"), folder, whole=arguments.all)
-
-
-def _conclude(run: results.Run, folder: Path, *, whole: bool = False) -> int:
-    say(summary.render(run, folder, whole=whole))
+    timed = [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
+    if timed and not (folder / "run.json").exists():
+        say("\n".join(harness.summary(record.read(path)) for path in timed))
+        raise CommandError(
+            f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
+        )
+    run = audit.read_run(folder / "run.json")
+    say(summary.render(run, folder, whole=arguments.all))
     return results.EXIT_CODES[run.verdict]
 
 
 def _digests(arguments: Arguments) -> int:
     if arguments.record is not None:
-        say(digests.record(arguments.record))
+        say(digests.record(arguments.record, _own_digests(arguments), arguments.timeout))
         return 0
-    message, code = digests.verify(arguments.launcher)
+    message, code = digests.verify(arguments.launcher, _own_digests(arguments), arguments.timeout)
     say(message)
     return code
 
@@ -79,10 +87,10 @@ def _selftest(arguments: Arguments) -> int:
     require_torch()
     from greenproof.selftest import trial
 
-    with output.staging_area(arguments.out):
-        outcome = trial.run(arguments.only, arguments.jobs)
-        files.write_atomically(arguments.out / "selftest.json", files.to_json(outcome))
+    output.require_writable(arguments.out)
+    outcome = trial.run(arguments.only, arguments.jobs)
     say(outcome.summary())
+    files.write_atomically(arguments.out / "selftest.json", files.to_json(outcome))
     return 0 if all(each.as_expected for each in outcome.trials) else 1
 
 
@@ -98,6 +106,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--soak", metavar="SECONDS", type=seconds, default=0, help="then repeat, on new seeds")
     add("--fail-fast", action="store_true", help="stop after the first finding")
     add("--require-digests", action="store_true", help="exit 4 if this torch build has none")
+    add("--digests", metavar="DIR", type=path, help="keep a runner's own, if this build has none")
     add("--waivers", metavar="FILE", type=path, help="known failures, in TOML; they still run")
     add_out(parser)
     add("-k", metavar="EXPR", type=word, help="run only matching checks; at best incomplete")
@@ -116,6 +125,9 @@ def _add_selftest(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_digests(parser: argparse.ArgumentParser) -> None:
+    add, timeout = parser.add_argument, digests.TIMEOUT
+    add("--digests", metavar="DIR", type=path, help="a runner's own, for a build that has none")
+    add("--timeout", metavar="SECONDS", type=seconds, default=timeout, help=f"default: {timeout}")
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--record", metavar="REASON", help="store this torch build's digests")
     group.add_argument(

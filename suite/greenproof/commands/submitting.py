@@ -3,7 +3,6 @@
 from greenproof import files, manifest, specification, submission
 from greenproof.commands.options import AddCommand, Arguments, path
 from greenproof.errors import CommandError, require_torch
-from greenproof.submission import page
 from greenproof.text import listed, printable, say
 
 _VERIFY_EXIT_CODES = """
@@ -27,7 +26,7 @@ def _verify(arguments: Arguments) -> int:
     if arguments.html and found.objections:
         say("No report was written, as it would restate what was rejected.")
     elif arguments.html:
-        files.write_atomically(arguments.html, page.render(found.run, found.timings is not None))
+        files.write_atomically(arguments.html, found.page())
         say(printable(f"Wrote {arguments.html}."))
     return found.code
 
@@ -45,7 +44,7 @@ def _manifest(arguments: Arguments) -> int:
             "released, raise specification.VERSION. Then run `greenproof manifest --write`.",
             1,
         )
-    say(f"Manifest {version} lists the {len(found.checks)} checks and their limit formulas.")
+    say(f"Manifest {version} lists the {len(found.checks)} checks and their limits.")
     return 0
 
 

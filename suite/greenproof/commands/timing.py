@@ -36,18 +36,18 @@ def _bench(arguments: Arguments) -> int:
     if arguments.against:
         return _gate(settings, arguments.against)
     stored = arguments.out / ("peer.json" if arguments.peer else "timings.json")
-    with output.staging_area(arguments.out):
-        if not arguments.peer:
-            timings = harness.run(settings, plan.QUICK if arguments.quick else plan.DEFAULT)
-        elif arguments.device.lower() in ("auto", "cpu"):
-            beside = replace(settings, device="cpu", subject=arguments.peer)
-            timings = harness.run(beside, plan.PEER, threads=1)
-        else:
-            raise CommandError("--peer compares on the CPU. Omit --device.")
+    output.require_writable(arguments.out)
+    if not arguments.peer:
+        timings = harness.run(settings, plan.QUICK if arguments.quick else plan.DEFAULT)
+    elif arguments.device.lower() in ("auto", "cpu"):
+        beside = replace(settings, device="cpu", subject=arguments.peer)
+        timings = harness.run(beside, plan.PEER, threads=1)
+    else:
+        raise CommandError("--peer compares on the CPU. Omit --device.")
+    try:
         files.write_atomically(stored, files.to_json(timings))
-    say("\n".join(map(harness.describe, timings.cases)))
-    if noise := timings.noise():
-        say(f"The run is marked as noisy: {noise}.")
+    finally:  # a full disk must not cost the figures
+        say(harness.summary(timings))
     say(printable(f"Timings are in {stored}."))
     ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
     return Exit.NOT_CONFORMANT if any(ours) else 0

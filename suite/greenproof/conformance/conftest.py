@@ -13,9 +13,9 @@ import pytest
 import torch
 
 from greenfit.devices.vendor import describe
-from greenproof import digests, results, tf32
-from greenproof.conformance.expect import Expect, Miss
-from greenproof.conformance.identifiers import EXPECT, RESULT, check_id, op_of, requirement_of
+from greenproof import digests, needs, results, torch_defaults
+from greenproof.conformance.expect import EXPECT, RESULT, Expect, Miss
+from greenproof.conformance.marks import MARKS, check_id, needs_of, op_of, requirement_of
 from greenproof.errors import CommandError
 from greenproof.primitives import reproducer, shadow
 from greenproof.results import Check, Status
@@ -41,11 +41,20 @@ def _is_ours_alone(item: pytest.Item) -> bool:
     return foreign and requirement_of(item) in REFERENCE_ONLY
 
 
+class _Lacking(Exception):
+    """The one way to skip a check for the device's sake. A `pytest.skip` is an error."""
+
+
+def _lack(item: pytest.Item, mark: str = "needs") -> _Lacking | None:
+    for name in needs_of(item, mark):
+        if (found := needs.settle(name, open_target(settings()), settings())).is_lacking:
+            return _Lacking(f"needs {name}: {found.evidence}")
+    return None
+
+
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "requirement(number): where the specification demands it")
-    config.addinivalue_line("markers", "op(name): the one op that it exercises")
-    config.addinivalue_line("markers", "child(**options): needs digests from a fresh process")
-    config.addinivalue_line("markers", "full: runs in the full profile only")
+    for mark in MARKS:
+        config.addinivalue_line("markers", mark)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -68,10 +77,22 @@ def pytest_collection_finish(session: pytest.Session) -> None:
     pool = ThreadPoolExecutor(max_workers=1)
     for item in session.items:
         marker = item.get_closest_marker("child")
-        if marker and not session.config.option.collectonly and not _is_ours_alone(item):
+        if (
+            marker
+            and not session.config.option.collectonly
+            and not (_is_ours_alone(item) or _lack(item))
+        ):
             start = partial(digests.in_fresh_process, settings().subject, **marker.kwargs)
             item.stash[_CHILD] = pool.submit(start)
     pool.shutdown(wait=False)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # All at once and beforehand, or a probe would run inside whichever check came first.
+    for name in needs.unsettled():
+        needs.settle(name, open_target(settings()), settings())
+    if not _is_ours_alone(item) and (lack := _lack(item)):
+        raise lack
 
 
 @pytest.fixture
@@ -105,6 +126,11 @@ def subject(request: pytest.FixtureRequest, device: torch.device) -> Subject:
 
 
 @pytest.fixture
+def own_digests() -> str:
+    return settings().digests
+
+
+@pytest.fixture
 def is_reference() -> bool:
     return settings().subject == results.REFERENCE_SUBJECT
 
@@ -123,12 +149,13 @@ def expect(request: pytest.FixtureRequest) -> Expect:
 
 @pytest.fixture(autouse=True)
 def _default_settings(target: Target) -> Iterator[None]:
-    """What one check leaves changed must not fail the next."""
+    """No check depends on what a plug-in or an earlier check has changed."""
     threads = torch.get_num_threads()
-    with tf32.switched_on_through("default"):
-        yield
-    if torch.get_num_threads() != threads:
-        torch.set_num_threads(threads)
+    torch.set_num_threads(threads)  # MKL chooses its threads differently until this is called
+    torch_defaults.restore()
+    yield
+    torch_defaults.restore()
+    torch.set_num_threads(threads)
     target.vendor.end_step(target.device)
 
 
@@ -143,6 +170,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         raise
     if not expect.statements:
         raise RuntimeError("the check stated no expectation")
+    if lack := _lack(pyfuncitem, "needs_to_pass"):
+        expect.closest = None
+        raise lack
     return outcome
 
 
@@ -164,9 +194,11 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
     if call.excinfo is None:
         return "pass", None
     error = call.excinfo.value
-    if isinstance(error, pytest.skip.Exception):
-        return "unsupported", error.msg
-    if isinstance(error, NotOffered):
+    if isinstance(error, _Lacking):
+        return "unsupported", str(error)
+    if isinstance(error, NotOffered) and results.may_leave_out(
+        settings().subject, requirement_of(item)
+    ):
         return "unsupported", f"{settings().subject} does not offer this: {error}"
     if isinstance(error, Miss):
         level = REQUIREMENTS[requirement_of(item)].level
@@ -195,7 +227,7 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         finite = math.isfinite(closest.measured)
         check.measured = float(closest.measured) if finite else results.UNBOUNDED
         check.limit = closest.limit
-    if call.excinfo and call.excinfo.errisinstance(NotOffered):
+    if status == "unsupported" and call.excinfo and call.excinfo.errisinstance(NotOffered):
         check.not_offered = True
     if detail:
         check.detail = printable(anonymous(detail))[:_LONGEST_DETAIL]
@@ -214,7 +246,7 @@ def pytest_runtest_makereport(
         check = item.stash[RESULT] = _result(item, call)
         if check.status == "warn":
             report.outcome, report.wasxfail = "skipped", f"advisory: {check.detail}"
-        elif check.not_offered:
+        elif check.status == "unsupported":
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, check.detail)
     if EXPECT in item.stash:
         item.stash[EXPECT].evidence = None  # it may hold large tensors

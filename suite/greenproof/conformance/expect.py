@@ -9,10 +9,7 @@ from greenproof import measure
 from greenproof.measure import Measurement
 from greenproof.primitives.call import base_name
 from greenproof.primitives.judge import Evidence
-
-requirement = pytest.mark.requirement
-full = pytest.mark.full
-op = pytest.mark.op
+from greenproof.results import Check
 
 
 class Miss(AssertionError):
@@ -68,6 +65,5 @@ class Expect:
         self.observed |= facts
 
 
-def require_capability(present: object, what: str) -> None:
-    if not present:
-        pytest.skip(f"the device lacks {what}")
+EXPECT = pytest.StashKey[Expect]()
+RESULT = pytest.StashKey[Check]()

@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
-from greenproof.conformance.expect import Expect, full, op, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import full, limit, op, requirement
 from greenproof.primitives.layouts import LAYOUTS
 from greenproof.target import Target
 
-pytestmark = [requirement("1.1"), op("copy")]
+pytestmark = [requirement("1.1"), op("copy"), limit(None)]
 
 SHAPES = [(1, 1), (3, 5), (2, 19, 67), (257, 33), (2, 65537)]
 DTYPES = {"float32": torch.float32, "int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
@@ -19,7 +20,8 @@ def values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> torch.Tenso
     random = torch.Generator().manual_seed(seed)
     if dtype.is_floating_point:
         return torch.randn(shape, generator=random) * 10.0 ** (seed % 41 - 20)
-    return torch.randint(2 if dtype == torch.bool else 2**31, shape, generator=random).to(dtype)
+    low, high = (0, 2) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    return torch.randint(low, high, shape, generator=random).to(dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=list(DTYPES))

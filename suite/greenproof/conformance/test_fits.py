@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from greenproof import limits, problems
-from greenproof.conformance.expect import Expect, full, require_capability, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import full, needs, requirement
 from greenproof.measure import on_host
 from greenproof.oracles import adamw, baseline, step
 from greenproof.problems import Problem
@@ -23,11 +24,8 @@ BRANCHES = {
 MIXED = ("float16", "bfloat16", "float8")
 
 
-def branch_for(target: Target, name: str) -> Branch:
-    if name not in MIXED:
-        return BRANCHES[name]
-    require_capability(getattr(target.can, name) not in (False, "absent") and target.can.half, name)
-    return Branch(mixed=name)
+def branch_for(name: str) -> Branch:
+    return Branch(mixed=name) if name in MIXED else BRANCHES[name]
 
 
 def encoder_roundoff(target: Target, branch: str) -> float:
@@ -38,7 +36,11 @@ def encoder_roundoff(target: Target, branch: str) -> float:
 
 
 def case(required: str, branch: str, size: str, operator: str, classify: bool) -> Any:
-    marks = [requirement("4.4" if branch in MIXED else required), *[full] * (size != "tiny")]
+    marks = (
+        [requirement("4.4"), needs(branch, "half")] if branch in MIXED else [requirement(required)]
+    )
+    if size != "tiny":
+        marks.append(full)
     options = {"size": size, "operator": operator, "classify": classify}
     return pytest.param(branch, options, id=f"{branch}-{size}-{operator}", marks=marks)
 
@@ -68,7 +70,7 @@ def test_gradients(
     expect: Expect, subject: Subject, target: Target, seed: int, branch: str, options: Any
 ) -> None:
     problem = problems.fit_problem(seed=seed, **options)
-    learner = subject.learner(problem, target.device, branch_for(target, branch))
+    learner = subject.learner(problem, target.device, branch_for(branch))
     state, batch = baseline.initial_parameters(problem), draw_batch(problem)
     expect.same_bits("the initial parameters", learner.state(), state)
 
@@ -134,7 +136,7 @@ def learnable_problem(seed: int, options: Any) -> tuple[Problem, float, float]:
 def test_free_run(
     expect: Expect, subject: Subject, target: Target, seed: int, branch: str, options: Any
 ) -> None:
-    chosen = branch_for(target, branch)
+    chosen = branch_for(branch)
     problem, start, goal = learnable_problem(seed, options)
     fitted = subject.learner(problem, target.device, chosen).fit()
     reached = baseline.held_out_loss(problem, fitted)

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from greenproof import digests, identity, problems
-from greenproof.conformance.expect import Expect, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import child, limit, needs, requirement
 from greenproof.oracles import baseline
 from greenproof.problems import SolveShape
 from greenproof.subjects import Subject
 
-child = pytest.mark.child
+pytestmark = limit(None)
 
 
 @requirement("5.1")
@@ -24,6 +25,7 @@ def test_baseline(expect: Expect, subject: Subject, seed: int, case: str) -> Non
 
 
 @requirement("5.2")
+@limit(0)
 def test_repeated_solves(expect: Expect, subject: Subject, seed: int) -> None:
     case = problems.solve_case(SolveShape(1024, 32, 3), seed)
     patterns = {identity.digest({"w": subject.solve(*case, "lstsq")[0]}) for _ in range(50)}
@@ -41,18 +43,21 @@ def test_repeated_fits(expect: Expect, subject: Subject, seed: int) -> None:
 @requirement("5.2")
 @child(threads=torch.get_num_threads(), cases=["small"])
 def test_fresh_process(expect: Expect, subject: Subject, fresh: Future[digests.Entry]) -> None:
-    # As in the child: MKL chooses its threads differently until the number has been set.
-    torch.set_num_threads(torch.get_num_threads())
     here = identity.digest(identity.cpu_fit(subject, identity.problem("small")))
     expect.that(fresh.result().digests["small"] == here, "a fresh process gives other bits")
 
 
 @requirement("5.3")
+@needs("digests")
 @child()
-def test_committed_digests(expect: Expect, subject: Subject, fresh: Future[digests.Entry]) -> None:
+def test_committed_digests(
+    expect: Expect, subject: Subject, own_digests: str, fresh: Future[digests.Entry]
+) -> None:
     found = fresh.result()
-    stored = digests.committed(found.key)
+    stored = digests.stored(found.key, own_digests)
     if stored is None:
-        pytest.skip(f"no digests are committed for {digests.describe_key(found.key)}")
+        raise RuntimeError(
+            f"the digest process ran another build: {digests.describe_key(found.key)}"
+        )
     changed = digests.differing(found, stored)
     expect.that(not changed, f"the bits changed since {stored.date} in {', '.join(changed)}")

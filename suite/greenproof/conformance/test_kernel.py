@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from greenproof import problems
-from greenproof.conformance.expect import Expect, full, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import full, requirement
 from greenproof.oracles import kernel as oracle
 from greenproof.problems import KernelShape
 from greenproof.subjects import Subject

@@ -7,10 +7,12 @@ from typing import Any
 import pytest
 import torch
 
+from greenfit.devices.switches import vendor_full_precision
 from greenproof import problems
-from greenproof.conformance.expect import Expect, full, op, require_capability, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import full, limit, needs, op, requirement
 from greenproof.primitives import execution, shadow, sweeps, table
-from greenproof.primitives.call import base_name
+from greenproof.primitives.call import base_name, output_mask_position
 from greenproof.primitives.draws import Draw
 from greenproof.primitives.sweeps import Case
 from greenproof.primitives.table import ROWS, Row
@@ -29,35 +31,21 @@ AXES = {
 FULL_AXES = {"large-sizes": sweeps.by_large_size, "long-history": sweeps.by_long_history}
 
 
-def has_own_kernel(op_name: str, device: torch.device) -> bool:
-    key = torch._C._dispatch_key_for_device(device.type)
-    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op_name, key))
+def needs_of(row: Row) -> list[str]:
+    names = sorted(row.traits & {"host", "whole-linear"})
+    if "optional" in row.traits:
+        names.append(base_name(row.op).removeprefix("linalg_").removeprefix("_"))
+    return names
 
 
-def require_op(target: Target, row: Row) -> None:
-    name = base_name(row.op)
-    if "host" in row.traits and not target.is_host:
-        pytest.skip("the workload uses this op only on the CPU")
-    if "whole-linear" in row.traits and not has_own_kernel("aten::linear_backward", target.device):
-        pytest.skip("on this device a linear layer is addmm, mm and sum")
-    if name == "_fused_adamw":
-        require_capability(target.can.fused_adamw, "fused AdamW")
-    elif "optional" in row.traits:
-        require_capability(
-            target.can.linear_algebra[name.removeprefix("linalg_")] != "missing", name
-        )
-
-
-def require_type(target: Target, name: str) -> None:
-    offered = getattr(target.can, name) not in (False, "absent", "float32")
-    require_capability(offered, name)
+def marks_of(row: Row, *more_needs: str) -> list[pytest.MarkDecorator]:
+    return [op(base_name(row.op)), needs(*needs_of(row), *more_needs)]
 
 
 @pytest.fixture
 def sweep(expect: Expect, target: Target, seed: int) -> Sweep:
     def run(row: Row, cases: Iterable[Case]) -> None:
-        require_op(target, row)
-        with target.vendor.full_precision():
+        with vendor_full_precision(target.vendor):
             expect.op_is_right(execution.sweep(row, cases, target.device, seed))
 
     return run
@@ -65,9 +53,10 @@ def sweep(expect: Expect, target: Target, seed: int) -> Sweep:
 
 def accuracy_cases() -> Iterable[Any]:
     for row in ROWS:
-        number = requirement("1.3" if row.traits & {"optional", "host", "whole-linear"} else "1.2")
-        for name, axis in (AXES | FULL_AXES).items():
-            marks = [number, op(base_name(row.op)), *[full] * (name in FULL_AXES)]
+        number = requirement("1.3" if needs_of(row) else "1.2")
+        masks = {"masks": sweeps.by_mask} if output_mask_position(row.op) else {}
+        for name, axis in (AXES | masks | FULL_AXES).items():
+            marks = [number, *marks_of(row), *([full] if name in FULL_AXES else [])]
             yield pytest.param(row, axis, id=f"{row.name}-{name}", marks=marks)
 
 
@@ -80,22 +69,22 @@ def test_accuracy(sweep: Sweep, seed: int, row: Row, axis: Any) -> None:
 @pytest.mark.parametrize(
     ("row", "name"),
     [
-        pytest.param(row, name, id=f"{row.name}-{name}", marks=op(base_name(row.op)))
+        pytest.param(row, name, id=f"{row.name}-{name}", marks=marks_of(row, name))
         for name in TYPES
         for row in ROWS
         if ("float64" if name == "float64" else "half") in row.traits
     ],
 )
-def test_other_type(sweep: Sweep, target: Target, seed: int, row: Row, name: str) -> None:
-    require_type(target, name)
+def test_other_type(sweep: Sweep, seed: int, row: Row, name: str) -> None:
     sweep(row, sweeps.in_type(row, TYPES[name], seed))
 
 
 @requirement("1.4")
 @op("_to_copy")
-@pytest.mark.parametrize("name", [*TYPES, "float8"])
-def test_cast(sweep: Sweep, target: Target, seed: int, name: str) -> None:
-    require_type(target, name)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs(name)) for name in (*TYPES, "float8")]
+)
+def test_cast(sweep: Sweep, seed: int, name: str) -> None:
     row = table.cast_row(TYPES.get(name, torch.float8_e4m3fn))
     sweep(row, [*sweeps.by_value(row, seed), *sweeps.by_size(row, seed)])
 
@@ -106,7 +95,7 @@ def test_cast(sweep: Sweep, target: Target, seed: int, name: str) -> None:
         pytest.param(
             row,
             id=row.name,
-            marks=[requirement("1.5" if carries else "1.6"), op(base_name(row.op))],
+            marks=[requirement("1.5" if carries else "1.6"), *marks_of(row)],
         )
         for row in ROWS
         if (carries := "carries-nan" in row.traits)
@@ -118,17 +107,14 @@ def test_nonfinite(sweep: Sweep, row: Row) -> None:
 
 
 @requirement("1.7")
-@pytest.mark.parametrize("name", ["float32", "float16"])
-def test_subnormals(sweep: Sweep, target: Target, name: str) -> None:
-    if name != "float32":
-        require_type(target, name)
+@pytest.mark.parametrize("name", ["float32", pytest.param("float16", marks=needs("float16"))])
+def test_subnormals(sweep: Sweep, name: str) -> None:
     for row in table.SUBNORMAL_ROWS:
         sweep(row, sweeps.with_subnormals(row, getattr(torch, name)))
 
 
-def cholesky_info(expect: Expect, target: Target, seed: int, pivot: float) -> dict[str, int]:
+def cholesky_info(target: Target, seed: int, pivot: float) -> dict[str, int]:
     """`info` for matrices with one spoiled diagonal entry, by order and position."""
-    require_capability(target.can.linear_algebra["cholesky_ex"] != "missing", "cholesky_ex")
     reported = {}
     for order in (1, 5, 33, 130, 257):
         for position in {0, order // 2, order - 1}:
@@ -143,21 +129,26 @@ def cholesky_info(expect: Expect, target: Target, seed: int, pivot: float) -> di
 
 
 @requirement("1.8")
+@needs("cholesky_ex")
+@limit(None)
 @op("linalg_cholesky_ex")
 @pytest.mark.parametrize("pivot", [-1.0, 0.0], ids=["negative", "zero"])
 def test_cholesky_refuses(expect: Expect, target: Target, seed: int, pivot: float) -> None:
-    for where, info in cholesky_info(expect, target, seed, pivot).items():
+    for where, info in cholesky_info(target, seed, pivot).items():
         expect.that(info != 0, f"cholesky_ex reports success with {pivot} as {where}")
 
 
 @requirement("1.6")
+@needs("cholesky_ex")
+@limit(None)
 @op("linalg_cholesky_ex")
 def test_cholesky_refuses_nan(expect: Expect, target: Target, seed: int) -> None:
-    for where, info in cholesky_info(expect, target, seed, math.nan).items():
+    for where, info in cholesky_info(target, seed, math.nan).items():
         expect.that(info != 0, f"cholesky_ex reports success with NaN as {where}")
 
 
 @requirement("1.9")
+@limit(None)
 def test_claims(expect: Expect, target: Target) -> None:
     can, vendor = target.can, target.vendor
     expect.observe(capabilities=can.as_dict())
@@ -191,7 +182,10 @@ def test_shadowed_fit(
 ) -> None:
     problem = problems.fit_problem(size, seed, classify=classify, operator=operator, epochs=1)
     seen = shadow.shadow(subject.learner(problem, device, Branch()).fit, device)
-    expect.observe(ops_without_a_limit=sorted(seen.without_a_rule))
+    expect.observe(
+        ops_without_a_limit=sorted(op for op, why in seen.not_judged if why == shadow.NO_LIMIT),
+        not_judged=sorted(f"{op} ({why})" for op, why in seen.not_judged),
+    )
     expect.that(seen.closest, "the fit ran no op on the device")
     assert seen.closest
     expect.op_is_right(seen.closest)

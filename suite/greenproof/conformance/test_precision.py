@@ -8,7 +8,8 @@ import torch
 
 from greenproof import problems, tf32
 from greenproof.census import Census, Event
-from greenproof.conformance.expect import Expect, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import limit, needs, requirement
 from greenproof.dispatch import Watcher, proceed
 from greenproof.primitives.call import MATRIX_PRODUCTS, Call, base_name
 from greenproof.problems import KernelShape, SolveShape
@@ -24,10 +25,12 @@ def expect_no_tf32(expect: Expect, events: list[Event]) -> None:
     products = [event for event in events if event.is_matmul]
     expect.that(products, "no matrix product was seen")
     loose = [event for event in products if event.tf32_allowed]
-    expect.at_most(f"products with TF32 allowed ({loose[0] if loose else 'none'})", len(loose), 0)
+    what = f"products with TF32 or the vendor's reduced mode on ({loose[0] if loose else 'none'})"
+    expect.at_most(what, len(loose), 0)
 
 
 @requirement("3.4")
+@limit(0)
 @pytest.mark.parametrize("backend", ["native", "generic"])
 @pytest.mark.parametrize("allowed", [True, False], ids=["tf32-on", "tf32-off"])
 def test_tf32_in_a_fit(
@@ -41,6 +44,7 @@ def test_tf32_in_a_fit(
 
 
 @requirement("3.4")
+@limit(0)
 def test_callers_tf32_reaches_no_component(
     expect: Expect, subject: Subject, target: Target, seed: int
 ) -> None:
@@ -85,12 +89,17 @@ def global_settings() -> dict[str, object]:
 
 
 @requirement("3.5")
-@pytest.mark.parametrize("interface", tf32.INTERFACES)
+@limit(None)
+@pytest.mark.parametrize(
+    "interface",
+    [
+        pytest.param(name, marks=[needs(name)] if name == "fp32_precision" else [])
+        for name in tf32.INTERFACES
+    ],
+)
 def test_settings_are_restored(
     expect: Expect, subject: Subject, device: torch.device, seed: int, interface: str
 ) -> None:
-    if interface == "fp32_precision" and not tf32.HAS_NEW_INTERFACE:
-        pytest.skip("this torch predates fp32_precision")
     problem = problems.fit_problem("tiny", seed, epochs=1)
     fits = [
         (device, Branch(tf32=interface == "default")),  # the opposite of the caller's setting
@@ -101,7 +110,6 @@ def test_settings_are_restored(
         # In the encoder, the kernel's contraction, the Gram, and nowhere.
         for product in (1, 4, 6, 0):
             learner = subject.learner(problem, place, branch)
-            learner.choices()  # capability probes are not what is to be interrupted
             with tf32.switched_on_through(interface):
                 before = global_settings()
                 if product:

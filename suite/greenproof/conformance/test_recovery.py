@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from greenproof import problems
-from greenproof.conformance.expect import Expect, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import limit, requirement
 from greenproof.subjects import Branch, Subject, Tensors
 
+pytestmark = limit(None)
 each_backend = pytest.mark.parametrize("backend", ["native", "generic"])
 
 

@@ -7,12 +7,20 @@ import torch
 
 from greenproof import census, limits, problems
 from greenproof.census import Census, Event
-from greenproof.conformance.expect import Expect, require_capability, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import (
+    limit,
+    needs,
+    needs_device_solver,
+    needs_to_pass,
+    requirement,
+)
 from greenproof.subjects import Branch, Learner, Subject
 from greenproof.target import Target
 
 Fit = Callable[..., Learner]
 
+WAITS_PER_EPOCH = limits.READS_PER_EPOCH + limits.UPLOADS_PER_EPOCH
 KINDS = [("gaussian", False), ("helmholtz", True)]
 each_kind = pytest.mark.parametrize(("operator", "classify"), KINDS, ids=["regress", "classify"])
 
@@ -24,11 +32,6 @@ def learner(subject: Subject, target: Target, seed: int) -> Fit:
         return subject.learner(problem, target.device, branch)
 
     return make
-
-
-def require_a_device(target: Target) -> None:
-    if target.is_host:
-        pytest.skip("the CPU is the host, so nothing is transferred")
 
 
 def steady_epochs(learner: Learner, target: Target) -> list[list[Event]]:
@@ -46,17 +49,18 @@ def listed(events: list[Event]) -> str:
 
 def expect_few_transfers(expect: Expect, epochs: list[list[Event]]) -> None:
     for epoch in epochs:
-        for kind, limit in (("read", limits.READS_PER_EPOCH), ("upload", limits.UPLOADS_PER_EPOCH)):
+        for kind, most in (("read", limits.READS_PER_EPOCH), ("upload", limits.UPLOADS_PER_EPOCH)):
             transfers = [event for event in epoch if event.kind == kind]
-            expect.at_most(f"{kind}s in an epoch ({listed(transfers)})", len(transfers), limit)
+            expect.at_most(f"{kind}s in an epoch ({listed(transfers)})", len(transfers), most)
 
 
 @requirement("3.1")
+@needs("accelerator")
+@limit(0)
 @each_kind
 def test_work_stays_on_the_device(
     expect: Expect, learner: Fit, target: Target, operator: str, classify: bool
 ) -> None:
-    require_a_device(target)
     fitted = learner(Branch(tf32=True), operator=operator, classify=classify, epochs=2)
     on_host = [event for event in steady_epochs(fitted, target)[0] if event.kind == "host"]
     expect.at_most(f"ops on host tensors ({listed(on_host)})", len(on_host), 0)
@@ -66,36 +70,42 @@ def test_work_stays_on_the_device(
 
 
 @requirement("3.2")
+@needs("accelerator")
+@needs_to_pass("visible-waits")
 @each_kind
 def test_transfers(
     expect: Expect, learner: Fit, target: Target, operator: str, classify: bool
 ) -> None:
-    require_a_device(target)
     fitted = learner(Branch(tf32=True), operator=operator, classify=classify, epochs=2)
     expect_few_transfers(expect, steady_epochs(fitted, target))
 
 
 @requirement("3.2")
+@needs("accelerator", "float16")
+@needs_to_pass("visible-waits")
 def test_transfers_in_mixed_precision(expect: Expect, learner: Fit, target: Target) -> None:
-    require_a_device(target)
-    require_capability(target.can.float16, "float16")
     expect_few_transfers(expect, steady_epochs(learner(Branch(mixed="float16"), epochs=2), target))
 
 
 @requirement("3.2")
+@needs("sync-debug-mode")
+@needs_to_pass("visible-waits")
+@limit(WAITS_PER_EPOCH)
 def test_waits_that_the_runtime_reports(expect: Expect, learner: Fit, target: Target) -> None:
-    require_capability(hasattr(target.vendor.module, "set_sync_debug_mode"), "a sync debug mode")
     fitted, ends = learner(Branch(tf32=True), epochs=3), []
-    with census.runtime_waits(target.vendor) as sites:
+    with census.runtime_waits(target.vendor, target.device) as sites:
         fitted.fit(lambda: ends.append(len(sites)))
     last_epoch = sites[ends[-2] : ends[-1]]
-    limit = limits.READS_PER_EPOCH + limits.UPLOADS_PER_EPOCH
     expect.at_most(
-        f"waits in an epoch ({', '.join(sorted(set(last_epoch)))})", len(last_epoch), limit
+        f"waits in an epoch ({', '.join(sorted(set(last_epoch)))})",
+        len(last_epoch),
+        WAITS_PER_EPOCH,
     )
 
 
 @requirement("3.3")
+@needs_to_pass("fallback-reports")
+@limit(None)
 def test_no_host_fallback(expect: Expect, learner: Fit, target: Target) -> None:
     fitted = learner(Branch(tf32=True), operator="gabor", classify=True, epochs=1)
     choices, place = fitted.choices(), target.can.linear_algebra["cholesky_ex"]
@@ -105,14 +115,13 @@ def test_no_host_fallback(expect: Expect, learner: Fit, target: Target) -> None:
     if place == "host-fallback":  # a runtime may say so only once
         fallbacks.add("linalg_cholesky_ex")
     expect.observe(choices=choices, factorisation=place, host_fallbacks=sorted(fallbacks))
-    if not fallbacks and not target.vendor.reports_every_fallback():
-        pytest.skip("the runtime does not tell whether an op falls back")
     expect.that(not fallbacks, f"these ops ran on the host: {', '.join(sorted(fallbacks))}")
 
 
 @requirement("3.9")
+@needs_device_solver
+@limit(0)
 def test_mps_branch_has_no_float64(expect: Expect, learner: Fit, target: Target) -> None:
-    require_capability(target.can.cholesky, "the Cholesky solve that the MPS branch needs")
     fitted = learner(Branch("mps"), epochs=2)
     with Census(target.device) as taken:
         fitted.fit(taken.end_epoch)

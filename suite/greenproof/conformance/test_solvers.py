@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from greenproof import limits, problems
-from greenproof.conformance.expect import Expect, full, require_capability, requirement
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import full, limit, needs_device_solver, requirement
 from greenproof.oracles import readout as oracle
 from greenproof.problems import SolveCase, SolveShape
 from greenproof.subjects import Subject
@@ -43,8 +44,6 @@ FULL = {
 
 
 def solve(subject: Subject, target: Target, case: SolveCase, method: str) -> tuple[Any, bool]:
-    if method == "device":
-        require_capability(target.can.cholesky, "Cholesky or a triangular solve")
     device = torch.device("cpu") if method == "lstsq" else target.device
     weights, ok = subject.solve(case.phi.to(device), case.y.to(device), case.l2, method)
     return weights, bool(ok.cpu())
@@ -60,10 +59,11 @@ def solve(subject: Subject, target: Target, case: SolveCase, method: str) -> tup
 @pytest.mark.parametrize(
     "method",
     [
-        pytest.param(method, marks=requirement("2.4" if method == "device" else "2.3"))
-        for method in ("device", "hybrid", "lstsq")
+        pytest.param("device", marks=[requirement("2.4"), needs_device_solver]),
+        *(pytest.param(method, marks=requirement("2.3")) for method in ("hybrid", "lstsq")),
     ],
 )
+@limit(1, may_refuse=True)
 def test_accuracy(
     expect: Expect,
     subject: Subject,
@@ -108,8 +108,9 @@ UNSOLVABLE = {
 
 
 @requirement("3.7")
+@limit(None)
 @pytest.mark.parametrize("damage", UNSOLVABLE.values(), ids=list(UNSOLVABLE))
-@pytest.mark.parametrize("method", ["device", "hybrid"])
+@pytest.mark.parametrize("method", [pytest.param("device", marks=needs_device_solver), "hybrid"])
 def test_failure_is_flagged(
     expect: Expect, subject: Subject, target: Target, seed: int, method: str, damage: Any
 ) -> None:

@@ -7,15 +7,20 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from greenproof import files, torch_builds
+from greenproof import cli, files, output, processes, torch_builds
 from greenproof.commands.options import Arguments, word
 from greenproof.containers import build, derived, engine, launch, matrix, plan
 from greenproof.containers.engine import Engine
 from greenproof.containers.install import setting
 from greenproof.containers.matrix import Image, Target
-from greenproof.containers.relay import relay
-from greenproof.errors import CommandError, Exit
+from greenproof.errors import CommandError
 from greenproof.text import printable
+
+_LONGEST_BUILD = 6 * 3600  # seconds; a vendor's base image has tens of gigabytes
+
+
+def _fails(command: list[str]) -> bool:
+    return bool(processes.run(command, timeout=_LONGEST_BUILD, capture=False).code)
 
 
 def _image(name: str) -> Image:
@@ -55,7 +60,7 @@ def _build_with(found: Engine, image: Image, arguments: Arguments) -> None:
         return
     if found.kind == "docker" and not found.accepts("buildx", "version"):
         raise CommandError("Docker lacks buildx. Install that plug-in, or use --engine podman.")
-    if relay(command)[0]:
+    if _fails(command):
         raise CommandError(
             "the image was not built; the reason is above. With no network, give a local --base "
             "and a --wheelhouse."
@@ -92,18 +97,19 @@ def _run(arguments: Arguments) -> int:
         tag=tag,
         out=out,
         waivers=arguments.waivers,
+        digests=arguments.digests,
         extra_flags=arguments.run_flag,
         has_device=_has_device(target, arguments),
     )
     if not arguments.dry_run:
-        launch.prepare(out)
+        output.require_writable(out)  # before a long build
     if not arguments.no_build:
         _build_with(found, image, arguments)
     if not _announce(command, arguments):
         return 0
     if not found.accepts("image", "inspect", tag):
         raise CommandError(f"{found.program} has no image {tag}. Load it, or drop --no-build.")
-    code = launch.run(found, command, out)
+    code = launch.run(found, command, [out, *filter(None, [arguments.digests])])
     if out.exists():
         print(f"The container's /results is {printable(out)}.", file=sys.stderr)
     return code
@@ -112,7 +118,7 @@ def _run(arguments: Arguments) -> int:
 def _wheelhouse(arguments: Arguments) -> int:
     image = _image(arguments.target)
     for command in build.download_commands(image, arguments.out or Path("wheelhouse", image.name)):
-        if _announce(command, arguments) and relay(command)[0]:
+        if _announce(command, arguments) and _fails(command):
             raise CommandError("pip failed; its output is above. TORCH_INDEX_URL names a mirror.")
     return 0
 
@@ -159,6 +165,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--run-flag", metavar="FLAG", action="append", default=[], help="for the engine's run")
     add("--out", metavar="DIR", type=Path, help="default: greenproof-run/TARGET")
     add("--waivers", metavar="FILE", type=Path, help="mounted for the run")
+    add("--digests", metavar="DIR", type=Path, help="mounted for the run")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -191,13 +198,7 @@ def main(argv: list[str] | None = None) -> int:
     if words and arguments.handler is not _run:
         parser.error(f"unrecognized arguments: {' '.join(words)}")
     arguments.words = words
-    try:
-        return int(arguments.handler(arguments))
-    except CommandError as error:
-        print(f"greenproof: {printable(error)}", file=sys.stderr)
-        return int(error.code)
-    except KeyboardInterrupt:
-        return Exit.INCOMPLETE
+    return cli.exit_code(lambda: arguments.handler(arguments))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def arguments(pins: Matrix, image: Image) -> dict[str, str]:
         "TORCH": target.torch or "",
         "FLAVOUR": image.flavour,
         "EXTRAS": " ".join(target.extras),
+        "COMPILER": "1" if image.compiler else "",
         "NUMPY": pins.numpy,
         "PYTEST": pins.pytest,
     }

@@ -2,9 +2,9 @@
 
 import os
 import shutil
-import subprocess
 from dataclasses import dataclass
 
+from greenproof import processes
 from greenproof.errors import CommandError
 
 NAMES = ("docker", "podman")
@@ -19,17 +19,11 @@ class Engine:
 
     def ask(self, *words: str) -> str:
         """Its answer, or a CommandError that holds its complaint."""
-        command = [self.program, *words]
-        try:
-            done = subprocess.run(
-                command, capture_output=True, errors="replace", timeout=_PATIENCE, check=False
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise CommandError(f"{self.program} does not answer ({error})") from None
-        if done.returncode:
-            complaint = done.stderr.strip().partition("\n")[0]
+        done = processes.run([self.program, *words], timeout=_PATIENCE)
+        if done.code:
+            complaint = done.errors.decode(errors="replace").strip().partition("\n")[0]
             raise CommandError(f"{self.program} says {complaint!r:.300}")
-        return done.stdout
+        return done.text
 
     def accepts(self, *words: str) -> bool:
         try:

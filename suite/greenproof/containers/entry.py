@@ -3,13 +3,13 @@
 import argparse
 import os
 import platform
+import runpy
 import shlex
 import sys
-from contextlib import suppress
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
-from greenproof import provenance
+from greenproof import cli, processes, provenance
 from greenproof.containers import flags, matrix
 from greenproof.containers.matrix import Image, Target
 from greenproof.containers.relay import relay
@@ -43,10 +43,11 @@ def with_device(words: list[str], device: str) -> list[str]:
 
 
 def _holds_pinned_torch(image: Image, target: Target) -> bool:
-    with suppress(metadata.PackageNotFoundError):
-        pin = f"{target.torch}+{image.flavour}"
-        return (metadata.version("torch"), platform.machine()) == (pin, "x86_64")
-    return False
+    if (found := find_spec("torch")) is None or found.origin is None:
+        return False
+    # A wheel's metadata may lack the flavour, and importing torch takes seconds.
+    version = runpy.run_path(str(Path(found.origin).with_name("version.py")))["__version__"]
+    return (version, platform.machine()) == (f"{target.torch}+{image.flavour}", "x86_64")
 
 
 def with_defaults(words: list[str], image: Image, target: Target) -> list[str]:
@@ -87,7 +88,7 @@ def _say(message: object) -> None:
 def _run(words: list[str], image: Image, target: Target) -> int:
     _check_folders(words)
     os.environ.update(target.environment | dict(os.environ))
-    command = [sys.executable, "-m", "greenproof", *words]
+    command = processes.python("greenproof.cli", *words)
     if image.set_up and Path(image.set_up).exists():  # the work of the base's own entry point
         command = ["bash", "-c", 'source "$0" >&2; exec "$@"', image.set_up, *command]
     code, _ = relay(command)
@@ -98,13 +99,13 @@ def _run(words: list[str], image: Image, target: Target) -> int:
     return code
 
 
+def _main() -> int:
+    if (stamp := provenance.stamp()) is None:
+        raise CommandError("this is an image's entry point. Use `python -m greenproof` here.")
+    image = matrix.load().images[stamp.name]
+    target = matrix.load().own_target(image)
+    return _run(with_defaults(sys.argv[1:], image, target), image, target)
+
+
 def main() -> int:
-    try:
-        if (stamp := provenance.stamp()) is None:
-            raise CommandError("this is an image's entry point. Use `python -m greenproof` here.")
-        image = matrix.load().images[stamp.name]
-        target = matrix.load().own_target(image)
-        return _run(with_defaults(sys.argv[1:], image, target), image, target)
-    except CommandError as error:
-        _say(error)
-        return int(error.code)
+    return cli.exit_code(_main)

@@ -19,6 +19,7 @@ HOME = Path("/opt/greenproof")
 WHEELHOUSE = Path("/wheelhouse")
 SECRETS = ("PIP_CONFIG_FILE", "PIP_CERT", "NETRC")
 OVERRIDES = ("TORCH_INDEX_URL", "TORCH_COMMAND")
+_PIP_SECONDS = 4 * 3600
 _WHEELS = "https://download.pytorch.org/whl"
 
 
@@ -104,7 +105,9 @@ def main() -> None:
         remedy = f"The wheelhouse must hold every wheel, for Python {python_version}."
     python = make_environment(HOME)
     for command in commands:
-        if subprocess.call([str(python), "-m", "pip", *command], env=os.environ | variables):
+        if subprocess.call(
+            [str(python), "-m", "pip", *command], env=os.environ | variables, timeout=_PIP_SECONDS
+        ):
             raise ValueError(f"pip failed; its output is above. {remedy}")
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from greenproof import output
@@ -28,6 +29,7 @@ def command(
     tag: str,
     out: Path,
     waivers: Path | None,
+    digests: Path | None,
     extra_flags: Sequence[str],
     has_device: bool,
 ) -> list[str]:
@@ -43,6 +45,9 @@ def command(
             raise CommandError(f"there is no file {waivers}. Correct --waivers.")
         mounts.append(flags.mount(waivers.resolve(), "/waivers.toml", "readonly"))
         words = [*words, "--waivers", "/waivers.toml"]
+    if digests:
+        mounts.append(flags.mount(digests.resolve(), "/digests"))
+        words = [*words, "--digests", "/digests"]
     return [
         *(engine.program, "run", "--rm", "--pull=never"),
         *flags.CONFINED,
@@ -56,14 +61,10 @@ def command(
     ]
 
 
-def prepare(out: Path) -> None:
-    """Before a long build, and before an engine could make the folder in root's name."""
-    with output.staging_area(out):
-        pass
-
-
-def run(engine: Engine, words: list[str], out: Path) -> int:
-    with output.staging_area(out):
+def run(engine: Engine, words: list[str], mounted: Sequence[Path]) -> int:
+    with ExitStack() as stack:
+        for folder in mounted:  # or an engine would make it, in root's name
+            stack.enter_context(output.writable(folder))
         code, complaint = relay(words)
     if code in _ENGINE_FAILED and _NO_TOOLKIT.search(complaint):
         raise CommandError(

@@ -58,6 +58,7 @@ class Image:
     flavour: str = ""
     set_up: str = ""
     require_digests: bool = False
+    compiler: bool = False
     tested: str = "Only linted"
     name: str = field(init=False)
 

@@ -2,13 +2,13 @@
 
 import compileall
 import os
-import subprocess
 import sys
 from pathlib import Path
 
-from greenproof import files, provenance
+from greenproof import files, processes, provenance
 from greenproof.containers.entry import RESULTS
 from greenproof.containers.install import setting
+from greenproof.errors import CommandError
 
 _ANYONE = 10001
 _FINDS_TORCH = "import importlib.util as u, sys; sys.exit(u.find_spec('torch') is None)"
@@ -27,8 +27,9 @@ def stamp() -> provenance.Stamp:
 
 def _anyone_finds_torch() -> bool:
     try:
-        return not subprocess.call([sys.executable, "-c", _FINDS_TORCH], user=_ANYONE, cwd="/")
-    except PermissionError:
+        with processes.Child([sys.executable, "-c", _FINDS_TORCH], user=_ANYONE, cwd="/") as child:
+            return not child.process.wait(120)
+    except CommandError:
         return False
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from greenfit import CudaBackend, MpsBackend, devices
 from greenfit.backends import BaseBackend
+from greenfit.devices.cuda import Cuda
+from greenfit.devices.mps import Mps
 from greenproof import tf32
 from greenproof.emulator import memory
 
@@ -32,16 +34,18 @@ class Personality:
     autocast: bool = True
     whole_linear: bool = False  # a kernel for a linear layer and one for its gradients
     missing_ops: frozenset[str] = frozenset()
+    guaranteed: tuple[str, ...] = ()
 
 
 PERSONALITIES = {
-    "sim-cuda": Personality(backend_class=CudaBackend, tf32=True),
+    "sim-cuda": Personality(backend_class=CudaBackend, tf32=True, guaranteed=Cuda.guaranteed),
     "sim-mps": Personality(
         backend_class=MpsBackend,
         float64=False,
         autocast=False,
         whole_linear=True,
         missing_ops=frozenset({"linalg_lstsq"}),
+        guaranteed=Mps.guaranteed,
     ),
 }
 
@@ -165,7 +169,7 @@ class _Description(devices.Vendor):
     def __init__(self, name: str, personality: Personality) -> None:
         self.name, self.label = name, f"{name} (emulated)"
         self.device_type = personality.device_type
-        self.backend_class = personality.backend_class
+        self.backend_class, self.guaranteed = personality.backend_class, personality.guaranteed
 
     def set_up_code(self) -> list[str]:
         if self.name not in PERSONALITIES:

@@ -1,6 +1,6 @@
 """What each version of the specification demands, as data that outlives its checks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -20,19 +20,32 @@ class Entry:
     full: bool | None = None  # in the full profile only
     limit: float | None = None  # None: the check measures nothing
     may_refuse: bool | None = None  # it may pass with no measurement
-    needs: list[str] | None = None  # it is `unsupported` exactly where one of these is lacking
+    needs: list[str] | None = None  # it is `unsupported` only where one of these is lacking
 
     @property
     def group(self) -> str:
         return self.id.partition(".")[0]
 
 
+@dataclass
+class Allowance:
+    """The allowed errors of one fixed case."""
+
+    case: str
+    values: list[float]
+
+
 @dataclass(kw_only=True)
 class Manifest:
     schema: Literal[1] = 1
     specification: str
-    limits: str  # the digest of the limit formulas
+    limits: str  # the digest of `allowances`; up to 1.1, of the limits' source
+    most_waived_checks: int | None = None
+    longest_waiver_days: int | None = None
     requirements: dict[str, Literal["required", "conditional", "cuda and mps", "advisory"]]
+    # By target: the needs that it cannot lack.
+    guaranteed: dict[str, list[str]] = field(default_factory=dict)
+    allowances: list[Allowance] = field(default_factory=list)
     checks: list[Entry]
 
     @property

@@ -1,18 +1,10 @@
-"""Digests of the installed source, which tell an edited suite from a released one without git."""
+"""A digest of the installed source, which tells an edited suite from a released one without git."""
 
-import ast
 import hashlib
-import re
-from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
 
 _SUITE = Path(__file__).parents[1]
-FORMULAS = ("limits.py", "primitives/rules.py")
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:16]
 
 
 def code() -> str:
@@ -24,18 +16,5 @@ def code() -> str:
         for root in roots
         for path in (*root.rglob("[!.]*.py"), *root.glob("digests.json"), *root.rglob("*.css"))
     }
-    return _digest(name + sources[name] for name in sorted(sources))
-
-
-def formulas(source: str) -> str:
-    """The code alone, without docstrings, comments or layout, and the same on every Python."""
-    lines = source.split("\n")
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            for number in range(node.lineno - 1, node.end_lineno or node.lineno):
-                lines[number] = ""
-    return re.sub(r"#.*|\s", "", "\n".join(lines))
-
-
-def limits() -> str:
-    return _digest(formulas((_SUITE / name).read_text("utf-8")) for name in FORMULAS)
+    text = "\0".join(name + sources[name] for name in sorted(sources))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

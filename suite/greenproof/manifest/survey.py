@@ -4,78 +4,34 @@ import io
 import os
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import pytest
 
-from greenproof import conformance, files, limits, specification
-from greenproof.conformance.identifiers import check_id, requirement_of
+from greenfit.devices.registry import BUILT_IN
+from greenproof import conformance, emulator, files, specification
+from greenproof.conformance.marks import check_id, needs_of, requirement_of
 from greenproof.errors import CommandError
-from greenproof.manifest import Entry, Manifest, fingerprints
-from greenproof.primitives.call import base_name
+from greenproof.manifest import Entry, Manifest, allowances
+from greenproof.needs import NEEDS
 
 _CHECKS = Path(conformance.__file__).parent
-_CHOLESKY = ["cholesky_ex", "solve_triangular"]
-_TYPES = ("float8", "float16", "bfloat16", "float64")
-
-# By the start of a check's id. Any other check measures a share of an error bound, with limit 1.
-_LIMITS = {
-    "copies.": None,
-    "ops.cholesky_refuses": None,
-    "ops.claims": None,
-    "solvers.failure_is_flagged": None,
-    "precision.settings_are_restored": None,
-    "precision.": 0,
-    "recovery.": None,
-    "residency.no_host_fallback": None,
-    "residency.transfers": max(limits.READS_PER_EPOCH, limits.UPLOADS_PER_EPOCH),
-    "residency.waits": limits.READS_PER_EPOCH + limits.UPLOADS_PER_EPOCH,
-    "residency.": 0,
-    "identity.repeated_solves": 0,
-    "identity.": None,
-}
-# Likewise. `submission.excuses.lacks` says what each word means.
-_NEEDS = {
-    "ops.cholesky_refuses": ["cholesky_ex"],
-    "solvers.accuracy[device": _CHOLESKY,
-    "solvers.failure_is_flagged[device": _CHOLESKY,
-    "precision.settings_are_restored[fp32_precision": ["fp32_precision"],
-    "residency.mps_branch": _CHOLESKY,
-    "residency.no_host_fallback": ["fallback-reports"],
-    "residency.transfers_in_mixed_precision": ["accelerator", "float16"],
-    "residency.waits": ["sync-debug-mode"],
-    "residency.": ["accelerator"],
-    "identity.committed_digests": ["digests"],
-}
-
-
-def _by_start(table: dict[str, Any], name: str, default: Any) -> Any:
-    return next((value for start, value in table.items() if name.startswith(start)), default)
-
-
-def _needs(name: str, parameters: dict[str, Any]) -> list[str]:
-    needs = list(_by_start(_NEEDS, name, []))
-    if row := parameters.get("row"):
-        needs += sorted(row.traits & {"host", "whole-linear"})
-        if "optional" in row.traits or base_name(row.op) == "_fused_adamw":
-            needs.append(base_name(row.op).removeprefix("linalg_").lstrip("_"))
-    if parameters.get("name") in _TYPES:
-        needs.append(parameters["name"])
-    if parameters.get("branch") in _TYPES:
-        needs += [parameters["branch"], "half"]
-    return needs
 
 
 def _entry(item: pytest.Item) -> Entry:
-    name = check_id(item)
+    needs, limit = (
+        needs_of(item) + needs_of(item, "needs_to_pass"),
+        item.get_closest_marker("limit"),
+    )
+    if unknown := [name for name in needs if name not in NEEDS]:
+        raise CommandError(f"{check_id(item)} needs {unknown[0]!r}. Add that to `NEEDS`.")
     return Entry(
-        name,
+        check_id(item),
         requirement_of(item),
         full=bool(item.get_closest_marker("full")) or None,
-        limit=_by_start(_LIMITS, name, 1),
-        may_refuse=name.startswith("solvers.accuracy") or None,
-        needs=_needs(name, item.callspec.params if hasattr(item, "callspec") else {}) or None,
+        limit=limit.args[0] if limit else 1,
+        may_refuse=limit.kwargs.get("may_refuse") if limit else None,
+        needs=sorted(needs) or None,
     )
 
 
@@ -95,16 +51,29 @@ def current() -> Manifest:
         code = pytest.main([*arguments, "-qq", "-p", "no:cacheprovider"], plugins=[collector])
     if code != pytest.ExitCode.OK:
         raise CommandError(f"the checks do not load: {said.getvalue()[-500:]}")
+    allowed = allowances.current()
+    described = BUILT_IN | emulator.PERSONALITIES
     return Manifest(
         specification=specification.VERSION,
-        limits=fingerprints.limits(),
+        limits=allowances.fingerprint(allowed),
+        most_waived_checks=specification.MOST_WAIVED_CHECKS,
+        longest_waiver_days=specification.LONGEST_WAIVER_DAYS,
+        guaranteed={
+            name: [*each.guaranteed] for name, each in described.items() if each.guaranteed
+        },
+        allowances=allowed,
         requirements={n: each.level.value for n, each in specification.REQUIREMENTS.items()},
         checks=sorted(map(_entry, collector.items), key=lambda entry: entry.id),
     )
 
 
+def _parts(known: Manifest) -> dict[str, object]:
+    whole = {f"its {name}": value for name, value in files.plain(known).items()}
+    del whole["its checks"], whole["its allowances"]
+    allowed = {f"the limits of {each.case}": each.values for each in known.allowances}
+    return {entry.id: entry for entry in known.checks} | allowed | whole
+
+
 def differences(stored: Manifest, found: Manifest) -> list[str]:
-    before, now = ({entry.id: files.plain(entry) for entry in m.checks} for m in (stored, found))
-    changed = [name for name in before | now if before.get(name) != now.get(name)]
-    changed += ["the limit formulas"] * (stored.limits != found.limits)
-    return changed + ["the requirements' levels"] * (stored.requirements != found.requirements)
+    before, now = _parts(stored), _parts(found)
+    return [name for name in before | now if before.get(name) != now.get(name)]

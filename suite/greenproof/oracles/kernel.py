@@ -29,8 +29,13 @@ def _square(t: Tensor, sigma: Tensor) -> Tensor:
     return (t / sigma) ** 2 / 2
 
 
+def _abs(t: Tensor) -> Tensor:
+    """The second derivative of `Tensor.abs` would import torch.compile, which takes seconds."""
+    return t * t.detach().sign()
+
+
 def _absolute(t: Tensor, sigma: Tensor) -> Tensor:
-    return t.abs() / sigma
+    return _abs(t) / sigma
 
 
 def _cosine(t: Tensor, sigma: Tensor) -> Tensor:
@@ -57,7 +62,7 @@ GREENS = {
     "soft_box": Green(
         factor=_box,
         floor=FLOOR,
-        cancelling=lambda t, sigma: 2 * torch.sigmoid(10 * (sigma - t.abs())),
+        cancelling=lambda t, sigma: 2 * torch.sigmoid(10 * (sigma - _abs(t))),
         steepness=10,
     ),
 }
@@ -86,7 +91,7 @@ def expectations(case: KernelCase) -> dict[str, Expectation]:
     """Φ under the key "phi", and the gradient of each input under its name."""
     inputs = {name: value.double().requires_grad_() for name, value in case.inputs.items()}
     phi = features(case.operator, inputs, case.mask)
-    gradients = torch.autograd.grad(phi, list(inputs.values()), case.upstream.double())
+    gradients = torch.autograd.grad((phi * case.upstream.double()).sum(), list(inputs.values()))
     values = {"phi": phi.detach(), **dict(zip(inputs, gradients, strict=True))}
     allowed = _allowed_errors(case)
     return {name: Expectation(value, allowed[name]) for name, value in values.items()}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import compress
 from typing import Any
 
 import torch
@@ -35,6 +36,13 @@ def base_name(op: Any) -> str:
     return str(op.overloadpacket.__name__).removeprefix("_foreach_").removesuffix("_")
 
 
+@cache
+def output_mask_position(op: Any) -> int | None:
+    """Of the argument by which a backward op is told which gradients are wanted."""
+    names = [each.name for each in op._schema.arguments]
+    return names.index("output_mask") if "output_mask" in names else None
+
+
 @dataclass(frozen=True)
 class Call:
     op: Any
@@ -53,6 +61,11 @@ class Call:
             [args[i] if i < len(args) else kwargs.get(name) for i, name in _writable(self.op)]
         )
 
+    @property
+    def output_mask(self) -> list[bool] | None:
+        position = output_mask_position(self.op)
+        return None if position is None else list(self.args[position])
+
     def map(self, convert: Callable[[Tensor], Tensor], device: torch.device) -> "Call":
         """The call on converted tensors, and with `device` wherever it names one."""
         args = tuple(_converted(self.args, convert))
@@ -67,6 +80,8 @@ class Call:
     def outputs(self, result: object) -> list[Tensor]:
         if isinstance(result, bool | int | float):
             return [torch.tensor(result, dtype=self.args[0].dtype)]
+        if (mask := self.output_mask) and isinstance(result, list | tuple):
+            return tensors_in(list(compress(result, mask)))  # the others may hold anything
         return self.written or tensors_in(result)
 
     def __str__(self) -> str:
@@ -74,7 +89,8 @@ class Call:
             strides = "" if tensor.is_contiguous() else f" strides {list(tensor.stride())}"
             return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{strides}"
 
-        return f"{self.op}({', '.join(map(show, self.tensors[:6]))})"
+        mask = f", output_mask={self.output_mask}" if self.output_mask else ""
+        return f"{self.op}({', '.join(map(show, self.tensors[:6]))}{mask})"
 
 
 def linear_backward(x: Tensor, gradient: Tensor, weight: Tensor, wanted: list[bool]) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from greenproof.measure import Measurement, same_bits
-from greenproof.primitives.call import Call
+from greenproof.primitives.call import Call, output_mask_position
 from greenproof.primitives.draws import Draw
 from greenproof.primitives.judge import HOST, Evidence, judge
 from greenproof.primitives.layouts import CONTIGUOUS, LAYOUTS, Layout
@@ -27,9 +27,11 @@ class _Operand:
         return self.layout.view(buffer, self.shape)
 
 
-def _call(row: Row, case: Case, draw: Draw) -> Call:
+def build_call(row: Row, case: Case, draw: Draw) -> Call:
     *args, last = case.build(draw)
     args, kwargs = (args, last) if isinstance(last, dict) else ([*args, last], {})
+    if case.output_mask and (position := output_mask_position(row.op)):
+        args[position] = case.output_mask
     lists = tuple(list(each) if isinstance(each, tuple) else each for each in args)
     call = Call(row.inplace_op if case.form == "inplace" else row.op, lists, kwargs)
     if case.form != "out":
@@ -88,7 +90,7 @@ def _damage(operand: _Operand, after: Tensor) -> str | None:
 
 def run_case(row: Row, case: Case, device: torch.device, generator: torch.Generator) -> Evidence:
     draw = Draw(case.shape, case.regime, generator, case.dtype)
-    call = _call(row, case, draw)
+    call = build_call(row, case, draw)
     operands = _operands(row, case, call, draw)
     before = _placed(call, draw, operands, {key: o.buffer for key, o in operands.items()}, HOST)
     if case.used_allocator:

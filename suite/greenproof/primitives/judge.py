@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 import torch
 from torch import Tensor
@@ -82,7 +83,10 @@ def _expectations(
             summed = wide.map(torch.abs, HOST).run()[0]
 
     expectations: list[tuple[Tensor, Tensor | None]] = []
-    for result, budget, output in zip(results, budgets, outputs, strict=False):
+    # The last output stands in for any that the device left out, which the caller then counts.
+    for result, budget, output in zip(
+        results, budgets, chain(outputs, repeat(outputs[-1])), strict=False
+    ):
         if budget is not None and result.is_floating_point():
             kind = torch.finfo(dtype := _roundoff(call, output))
             budget = limits.op_error(budget.double(), dtype, summed)
@@ -119,8 +123,8 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
     With `may_flush`, a subnormal input or result may count as zero.
     """
     exact = base_name(call.op) in rules.EXACT
-    expectations = _expectations(call, outputs, may_flush=may_flush)
-    if not outputs or (exact and len(outputs) != len(expectations)):
+    expectations = _expectations(call, outputs, may_flush=may_flush) if outputs else []
+    if not outputs or len(outputs) != len(expectations):
         return Evidence(call, Measurement(math.inf, 1, f"{call} gives {len(outputs)} outputs"))
     evidence = [Evidence(call, Measurement(0, 1, f"{call} has the right form"))]
     for index, (output, (expected, allowed)) in enumerate(zip(outputs, expectations, strict=True)):
@@ -131,9 +135,13 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
             return Evidence(call, Measurement(math.inf, 1, f"{what} {fault}"), index, expected)
         if allowed is None:
             continue
+        if not expected.is_floating_point():
+            worst = measure.compare_exactly(what, output, expected)
+            evidence.append(Evidence(call, worst, index, expected, allowed))
+            continue
         actual, expected = output.double(), expected.double()
         share = _shares(actual, expected, allowed, exact=exact)
-        if may_flush and output.is_floating_point():
+        if may_flush:
             tiny = torch.finfo(_roundoff(call, output)).tiny
             share.masked_fill_((actual == 0) & (expected.abs() < tiny), 0)
         if may_flush and (share > 1).any():

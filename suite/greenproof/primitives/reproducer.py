@@ -30,6 +30,8 @@ $preamble
 except Exception as error:
     print(f"the device cannot be set up ({error!r}). Is it on PYTHONPATH?", file=sys.stderr)
     sys.exit(2)
+torch.set_default_dtype(torch.float32)
+torch.set_default_device(None)
 data = np.load(Path(__file__).with_suffix(".npz"))
 # Seen on torch $version: $detail
 
@@ -52,7 +54,8 @@ $operands
         same = torch.allclose(view.cpu().double(), original.double(), 0, 0, equal_nan=True)
         if not same and not any(view is output for output in outputs):
             sys.exit(f"the input {name} was changed")
-    actual = torch.as_tensor(outputs[$output]).cpu().double().numpy()
+    actual = torch.as_tensor(outputs[$output]).cpu()
+    actual = (actual.double() if actual.is_floating_point() else actual.long()).numpy()
     expected, allowed = data["expected"], data["allowed"]
     if actual.shape != expected.shape:
         sys.exit(f"the shape is {actual.shape}, expected {expected.shape}")
@@ -90,7 +93,14 @@ def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list
     names = {key: f"x{number}" for number, key in enumerate(tensors)}
     arrays = {names[key]: _storage_bytes(tensor) for key, tensor in tensors.items()}
     allowed = torch.zeros(()) if evidence.allowed is None else evidence.allowed
-    arrays |= {"expected": evidence.expected.double().numpy(), "allowed": allowed.numpy()}
+    expected = (
+        evidence.expected.double()
+        if evidence.expected.is_floating_point()
+        else evidence.expected.long()
+    )
+    # The judge counts only the outputs that a backward op was asked for.
+    wanted = [index for index, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
+    arrays |= {"expected": expected.numpy(), "allowed": allowed.numpy()}
     keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
     set_up = [*preamble, f"device = torch.device({str(device)!r})", "torch.zeros(1).to(device)"]
     script = _SCRIPT.substitute(
@@ -108,7 +118,7 @@ def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list
         outputs=_source(call.written, names)
         if call.written
         else "result if isinstance(result, (list, tuple)) else [result]",
-        output=evidence.output,
+        output=wanted[evidence.output] if wanted else evidence.output,
     )
     packed = io.BytesIO()
     np.savez_compressed(packed, **arrays)

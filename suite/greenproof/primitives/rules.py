@@ -89,7 +89,12 @@ def _norm(
     return (terms + ARITHMETIC + ELEMENTARY) * y + squares_lost_to_underflow
 
 
-def _addmm(y: Tensor, c: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+def _addmm(
+    y: Tensor, c: Tensor | None, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    if c is not None and (beta, alpha) != (1, 1):
+        a, c = alpha * a, beta * c
+        return _addmm(y, c, a, b) + ARITHMETIC * (a.abs() @ b.abs() + c.abs())
     magnitude = a.abs() @ b.abs() + (0 if c is None else c.abs())
     terms = ((a != 0).float() @ (b != 0).float()).double()
     bound = (PRODUCT + terms + 1) * magnitude
@@ -164,17 +169,19 @@ def _layer_norm_backward(
     mean: Tensor,
     rstd: Tensor,
     weight: Tensor,
-    *__: object,
+    __: object,
+    wanted: list[bool],
 ) -> list[Tensor]:
     reach, pull = (x.abs() + mean.abs()) * rstd, (gradient * weight).abs()
     shared = pull.mean(-1, keepdim=True) + reach * (pull * reach).mean(-1, keepdim=True)
     leading = list(range(x.ndim - 1))
     terms = (gradient != 0).sum(leading)
-    return [
+    bounds = (
         rstd * (2 * ELEMENTARY * pull + (x.shape[-1] + 2 * ELEMENTARY) * shared),
         (terms + 2 * ARITHMETIC) * (gradient.abs() * reach).sum(leading),
-        _sum(y[2], gradient, leading),
-    ]
+        _sum(x, gradient, leading),
+    )
+    return list(compress(bounds, wanted))
 
 
 def _inverse(triangle: Tensor, *, upper: bool) -> Tensor:

@@ -15,6 +15,8 @@ from greenproof.primitives import rules
 from greenproof.primitives.call import MATRIX_PRODUCTS, Call, base_name
 from greenproof.primitives.judge import HOST, Evidence, judge
 
+NO_LIMIT = "no limit"
+
 
 class _Finished(BaseException):
     """Unwinds the code under the shadow, past any handler of its own."""
@@ -37,29 +39,35 @@ class Shadow(Watcher):
         self.device, self.ops_left = device, most_ops
         self.vendor = vendor_of(device)
         self.closest: Evidence | None = None
-        self.without_a_rule: set[str] = set()
+        self.not_judged: set[tuple[str, str]] = set()  # each op with its reason
 
-    def _has_limit(self, call: Call) -> bool:
-        name = base_name(call.op)
+    def _computes(self, call: Call) -> bool:
         on_device = any(t.device.type == self.device.type and t.numel() for t in call.tensors)
-        if not on_device or call.op.is_view or torch.Tag.view_copy in call.op.tags:
-            return False
+        return on_device and not (call.op.is_view or torch.Tag.view_copy in call.op.tags)
+
+    def _why_not_judged(self, before: Call) -> str | None:
+        name = base_name(before.op)
         if not rules.has_rule(name):
-            self.without_a_rule.add(name)
-            return False
-        return not (name in MATRIX_PRODUCTS and (tf32.is_allowed() or call.kwargs))
+            return NO_LIMIT
+        if name in MATRIX_PRODUCTS and tf32.is_reduced(self.vendor):
+            return "reduced precision was on"
+        # These have requirements of their own, some of them advisory.
+        if not all(each.double().isfinite().all() for each in before.tensors):
+            return "an input was not finite"
+        return None
 
     def handle(self, call: Call) -> Any:
         if self.ops_left <= 0 and torch._C._current_graph_task_id() == -1:
             raise _Finished  # never from a backward pass, which some runtimes cannot unwind
-        if self.ops_left <= 0 or not self._has_limit(call):
+        if self.ops_left <= 0 or not self._computes(call):
             return proceed(call)
         before = call.map(_host_copy, HOST)
         result = proceed(call)
         self.ops_left -= 1
         self.vendor.end_step(self.device)  # or each download would replay the step so far
-        # Values that are not finite have requirements of their own, some of them advisory.
-        if all(each.double().isfinite().all() for each in before.tensors):
+        if reason := self._why_not_judged(before):
+            self.not_judged.add((base_name(call.op), reason))
+        else:
             self._judge(before, [_host_copy(each) for each in call.outputs(result)])
         return result
 

@@ -29,6 +29,7 @@ class Case:
     dtype: torch.dtype = torch.float32
     repeats: int = 1
     used_allocator: bool = False
+    output_mask: tuple[bool, ...] | None = None  # None: as the build has it
 
 
 def _regimes_for_sums(row: Row) -> tuple[str, ...]:
@@ -76,6 +77,13 @@ def by_layout(row: Row, seed: int) -> Iterator[Case]:
             yield Case(row.builds[0], small, layouts=("contiguous", layout), form=form)
     for build, layout in product(row.builds[1:], LAYOUTS):
         yield Case(build, larger[0], layouts=(layout,))
+
+
+def by_mask(row: Row, seed: int) -> Iterator[Case]:
+    """Every choice of gradients, as frozen layers and inputs make them."""
+    for mask, shape in product(product((True, False), repeat=3), row.sizes.typical):
+        if any(mask):
+            yield Case(row.builds[0], shape, output_mask=mask)
 
 
 def _valued(row: Row, regimes: tuple[str, ...], builds: int | None = None) -> Iterator[Case]:

@@ -14,12 +14,16 @@ def _plot_folder(out: Path) -> Path:
     return out.with_name(f"{slug(out.stem)}-plots")
 
 
-def _rendered(results: Path, out: Path) -> dict[Path, str]:
-    """The page comes last, so that it never names a plot that is not there yet."""
+def _require_folder(results: Path) -> None:
     if not results.is_dir():
         raise CommandError(
             f"there is no folder {results}. Pass --results DIR, or --add a run's folder."
         )
+
+
+def _rendered(results: Path, out: Path) -> dict[Path, str]:
+    """The page comes last, so that it never names a plot that is not there yet."""
+    _require_folder(results)
     gallery = plot.Gallery(_plot_folder(out).name)
     text = page.render(store.load(results), gallery)
     return {_plot_folder(out) / name: svg for name, svg in gallery.plots.items()} | {out: text}
@@ -33,7 +37,15 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
     """Returns the added runs. All is read before any is written, so damage changes nothing."""
     if out.is_dir():
         raise CommandError(f"{out} is a folder. Give --out a file's name, such as REPORT.md.")
-    if incoming := store.prepare(add):
+    if not (incoming := store.prepare(add)):
+        _require_folder(results)
+    with files.locked(results):  # or a report of fewer results could be written last
+        _add_and_render(results, out, incoming)
+    return [record for record in incoming.values() if isinstance(record, Run)]
+
+
+def _add_and_render(results: Path, out: Path, incoming: dict[Path, object]) -> None:
+    if incoming:
         store.load(results, replaced=set(incoming))
     for name, record in incoming.items():
         done = "Replaced" if (results / name).exists() else "Added"
@@ -46,7 +58,6 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
     for path in _plot_folder(out).glob("*.svg"):
         if path not in rendered and path.read_bytes().startswith(plot.OPENING.encode()):
             path.unlink()
-    return [record for record in incoming.values() if isinstance(record, Run)]
 
 
 def is_current(results: Path, out: Path) -> bool:

@@ -1,5 +1,6 @@
 """The results folder: the current results of each target and machine, and the selftest."""
 
+import os
 import sys
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -7,20 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from greenproof import files, submission
+from greenproof import audit, files, submission
 from greenproof.benchmarks import record as timing_record
 from greenproof.benchmarks.record import Timings
 from greenproof.errors import CommandError
-from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run, read_run
+from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
 from greenproof.selftest import record as selftest_record
 from greenproof.selftest.record import Selftest
 from greenproof.text import printable, say, slug
 
 _SUBMITTED = "submitted--"
 _LONGEST_PART = 45  # five of them must fit in a file name
+_WORST_FIRST = ("not-conformant", "incomplete", "conformant-with-waivers", "conformant")
 _SELFTEST = "selftest.json"
 _READERS: dict[str, Callable[[Path], Any]] = {
-    "run.json": read_run,
+    "run.json": audit.read_run,
     "timings.json": timing_record.read,
     "peer.json": timing_record.read,
 }
@@ -57,16 +59,23 @@ def _read_selftest(path: Path) -> Selftest:
     return files.read_record(Selftest, path, selftest_record.SCHEMA)
 
 
-def load(folder: Path, replaced: Collection[Path] = ()) -> Results:
-    def found(pattern: str) -> list[Path]:
-        return [path for path in folder.glob(pattern) if path.relative_to(folder) not in replaced]
+def _refuse(error: OSError) -> None:
+    raise error
 
+
+def load(folder: Path, replaced: Collection[Path] = ()) -> Results:
     entries: dict[str, Entry] = {}
-    for name, read in _READERS.items():
-        for path in found(f"**/{name}"):
-            place = path.parent.relative_to(folder).as_posix()
-            setattr(entries.setdefault(place, Entry(place)), path.stem, read(path))
-    selftest = next(map(_read_selftest, found(_SELFTEST)), None)
+    selftest = None
+    # Unlike glob, this does not pass over a folder that it cannot read, which may hold a failure.
+    for parent, children, names in os.walk(folder, onerror=_refuse):
+        children[:] = [name for name in children if not name.startswith(".")]
+        place = Path(parent).relative_to(folder)
+        for name in (name for name in names if place / name not in replaced):
+            if read := _READERS.get(name):
+                entry = entries.setdefault(place.as_posix(), Entry(place.as_posix()))
+                setattr(entry, Path(name).stem, read(Path(parent, name)))
+            elif place / name == Path(_SELFTEST):
+                selftest = _read_selftest(Path(parent, name))
     return Results([entries[place] for place in sorted(entries)], selftest)
 
 
@@ -103,6 +112,19 @@ def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
             yield Path(_SUBMITTED + _joined(parts), name), result
 
 
+def _run_to_add(path: Path) -> Run:
+    """A pass that its manifest does not bear out must not replace what is stored."""
+    run = parse_run(path)
+    if run.selection:
+        raise CommandError(f"{path} was narrowed by -k. Add a whole run, or remove it.")
+    if (judged := audit.judged(run)).verdict != run.verdict:
+        raise CommandError(
+            f"{path} is not accepted: {'; '.join(judged.objections or ())}. Produce it again.",
+            EXIT_CODES[judged.verdict],
+        )
+    return run
+
+
 def _from_folder(folder: Path) -> Iterator[tuple[Path, object]]:
     if not any((folder / name).exists() for name in (*_READERS, _SELFTEST)):
         raise CommandError(
@@ -110,14 +132,16 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, object]]:
         )
     for name, read in _READERS.items():
         if (path := folder / name).exists():
-            result = read(path)
-            if isinstance(result, Run) and result.selection:
-                raise CommandError(f"{path} was narrowed by -k. Add a whole run, or remove it.")
+            result = _run_to_add(path) if name == "run.json" else read(path)
             yield Path(_folder_name(result), name), result
     if (path := folder / _SELFTEST).exists():
         if (selftest := _read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
         yield Path(_SELFTEST), selftest
+
+
+def _rank(result: object) -> int:
+    return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 
 def prepare(paths: Sequence[Path]) -> dict[Path, object]:
@@ -126,10 +150,10 @@ def prepare(paths: Sequence[Path]) -> dict[Path, object]:
     for path in paths:
         for place, result in _from_submission(path) if path.is_file() else _from_folder(path):
             earlier = incoming.get(place)
-            # Two runners with one kind of card share a place, and a pass must not hide a failure.
-            keeps = isinstance(earlier, Run) and EXIT_CODES[earlier.verdict]
+            # Two runners with one kind of card share a place, and nothing may hide a failure.
+            keeps = earlier and _rank(earlier) < _rank(result)
             incoming[place] = earlier if keeps else result
             if earlier:
-                kept = "the earlier one, which is not conformant," if keeps else f"that of {path}"
+                kept = "the earlier one, whose verdict is worse," if keeps else f"that of {path}"
                 say(printable(f"Note: two results share {place}, and {kept} is kept."), sys.stderr)
     return incoming

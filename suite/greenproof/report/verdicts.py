@@ -52,6 +52,8 @@ def matrix_section(stored: Results) -> Iterator[str]:
 
 
 def _findings(run: Run) -> Iterator[str]:
+    if run.objections:
+        yield markdown(f"The run departs from its manifest: {'; '.join(run.objections)}.")
     if coverage := results.coverage(run):
         yield markdown(coverage)
     if isinstance(fallbacks := run.observed.get("host_fallbacks"), list) and fallbacks:

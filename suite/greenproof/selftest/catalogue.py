@@ -12,6 +12,7 @@ from typing import Literal
 
 import torch
 
+from greenfit import devices
 from greenproof import emulator, tf32
 from greenproof.emulator.device import Interceptor
 from greenproof.selftest import device_faults as kernels
@@ -20,6 +21,8 @@ from greenproof.selftest.device_faults import on_inputs, on_result
 from greenproof.selftest.record import HEALTHY
 
 Outcome = Literal["not-conformant", "warn", "unavailable", "conformant"]
+
+PLAIN = "sim-plain"  # an emulated plug-in, of which no feature is known beforehand
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Variant:
     op: str | None = None  # what the summary must name first
     expected: Outcome = "not-conformant"
     selection: str | None = None  # spares checks that cannot meet the fault
+
+    def install(self) -> None:
+        if self.device == PLAIN:
+            emulator.install(PLAIN, emulator.Personality())
+        self.plant()
 
 
 def _in_op(
@@ -112,7 +120,7 @@ _REPORTED = (
            "Products round their operands to bfloat16", "mm addmm", kernels.short_operands(7)),
     _in_op("narrow-float64", "Hidden precision loss", "the sources of torch_npu and torch_mlu",
            "float64 is computed as float32", "_to_copy add sub mul sum",
-           kernels.float64_as_float32, advisory=True),
+           kernels.float64_as_float32, device=PLAIN, advisory=True),
     _in_op("flushed-float16", "Subnormals", "182952", "Subnormal float16 operands are flushed",
            "mm addmm", on_inputs(kernels.flush_float16), advisory=True),
     _in_op("clamp-swallows-nan", "NaN swallowed", "120899, 183571", "clamp turns NaN into a number",
@@ -155,6 +163,8 @@ _SAME_KINDS_ELSEWHERE = (
            "linear_backward", kernels.short_operands(10), device="sim-mps"),
     _in_op("short-exp", "Hidden precision loss", "", "exp loses four mantissa bits",
            "exp", on_result(lambda y, x: tf32.keep_mantissa_bits(y, 19))),
+    _in_op("large-integers", "Value range", "", "clone passes int64 through float64",
+           "clone", kernels.integers_through_float64),
     _in_op("naive-log1p", "Value range", "", "log1p is log(1 + x)",
            "log1p", on_result(lambda y, x: (1 + x).log())),
     _in_op("naive-cos", "Value range", "", "cos reduces large arguments in float32",
@@ -163,6 +173,15 @@ _SAME_KINDS_ELSEWHERE = (
            on_result(lambda y, x, dim, _: x.exp() / x.exp().sum(dim, keepdim=True))),
     _in_op("one-pass-variance", "Value range", "", "layer_norm takes E[x²] − E[x]²",
            "native_layer_norm", kernels.one_pass_layer_norm),
+    _in_op("frozen-input", "Gradient mask", "183825",
+           "Layer norm's parameter gradients are 0 when its input needs none",
+           "native_layer_norm_backward", kernels.needs_the_input_gradient),
+    _in_op("solver-crashes", "Broken, not absent", "", "Every Cholesky raises an error",
+           "linalg_cholesky_ex", kernels.solver_crashes, device=PLAIN),
+    _in_op("refuses-once", "Broken, not absent", "", "The first Cholesky is not implemented",
+           "linalg_cholesky_ex", kernels.refuses_once(), device=PLAIN),
+    _in_op("float64-zeros", "Broken, not absent", "", "A float64 subtraction gives zeros",
+           "sub", kernels.float64_zeros, device=PLAIN),
 )
 
 _IMPLEMENTATION = (
@@ -188,6 +207,9 @@ _HEALTHY = (
     _healthy("22-bit-products", "Operands are cut to 22 bits", healthy.products_of_22_bits),
     _healthy("few-ulp", "Functions such as exp are 1-2 ULP off", healthy.elementary_functions_off),
     replace(_healthy("no-float64", "The device has no float64", dict), device="sim-mps"),
+    replace(_healthy("vendor-switch", "Products are reduced unless the vendor's switch is off",
+                     lambda: healthy.reduced_unless_switched_off(devices.vendors()[PLAIN])),
+            device=PLAIN),
 )
 # fmt: on
 

@@ -130,6 +130,37 @@ def cannot_run(*_: object, **__: object) -> Any:
     raise RuntimeError("the first kernel fails")
 
 
+def solver_crashes(*_: object, **__: object) -> Any:
+    raise RuntimeError("solver error: INTERNAL_ERROR. Try one of the other supported backends.")
+
+
+def refuses_once() -> Interceptor:
+    calls = itertools.count()
+
+    def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+        if not next(calls):
+            raise NotImplementedError("not implemented")
+        return op(*args, **kwargs)
+
+    return run
+
+
+def float64_zeros(op: Any, *args: Any, **kwargs: Any) -> Any:
+    result = op(*args, **kwargs)
+    return result.zero_() if result.dtype == torch.float64 else result
+
+
+def integers_through_float64(op: Any, x: Tensor, **kwargs: Any) -> Any:
+    result = op(x, **kwargs)
+    return result.copy_(result.double()) if result.dtype == torch.int64 else result
+
+
+def needs_the_input_gradient(op: Any, *args: Any) -> Any:
+    by_input, *by_parameters = op(*args)
+    is_wanted = args[-1][0]
+    return by_input, *(g if g is None or is_wanted else g.zero_() for g in by_parameters)
+
+
 def one_pass_layer_norm(
     op: Any, x: Tensor, shape: Any, weight: Tensor, bias: Tensor, eps: float
 ) -> Any:

@@ -1,14 +1,17 @@
 """Kernels that are correct and unlike the CPU's. The suite must accept every one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from greenfit import devices
+from greenproof import tf32
 from greenproof.emulator.device import Interceptor
-from greenproof.selftest.device_faults import on_result
+from greenproof.selftest.device_faults import on_inputs, on_result
 
 
 def _running_product(a: Tensor, b: Tensor) -> Tensor:
@@ -60,6 +63,23 @@ def products_of_22_bits() -> dict[str, Interceptor]:
         return (x.view(torch.int32) & ~3).view(torch.float32)
 
     return _products(lambda a, b: cut(a) @ cut(b))
+
+
+def reduced_unless_switched_off(vendor: devices.Vendor) -> dict[str, Interceptor]:
+    """As on an NPU or MLU whose reduced mode is on, and has a switch of the vendor's own."""
+    is_reduced = [True]
+
+    @contextmanager
+    def full_precision() -> Iterator[None]:
+        is_reduced.append(False)
+        try:
+            yield
+        finally:
+            is_reduced.pop()
+
+    vendor.full_precision = full_precision  # type: ignore[method-assign]
+    product = on_inputs(lambda x: tf32.keep_mantissa_bits(x) if is_reduced[-1] else x)
+    return dict.fromkeys(("mm", "bmm", "addmm"), product)
 
 
 def elementary_functions_off() -> dict[str, Interceptor]:

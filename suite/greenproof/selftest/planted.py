@@ -4,4 +4,4 @@ import os
 
 from greenproof.selftest.catalogue import VARIANTS
 
-VARIANTS[os.environ["GREENPROOF_VARIANT"]].plant()
+VARIANTS[os.environ["GREENPROOF_VARIANT"]].install()

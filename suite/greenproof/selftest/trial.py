@@ -1,33 +1,32 @@
 """Runs the real command once per variant, and compares what it says with what it should."""
 
 import os
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from greenproof import findings, provenance, results
+from greenproof import audit, findings, processes, provenance, results
 from greenproof.errors import CommandError, Exit
 from greenproof.selftest.catalogue import VARIANTS, Variant
 from greenproof.selftest.record import HEALTHY, Selftest, Trial
+
+_LONGEST_RUN = 7200  # seconds
 
 
 def _judge(variant: Variant, profile: str) -> results.Run | str:
     """The run, or what the command said instead."""
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "greenproof", "run", "--device", variant.device]
+        command = processes.python("greenproof.cli", "run", "--device", variant.device)
         command += ["--import", "greenproof.selftest.planted", "--profile", profile]
         command += ["--fail-fast", "--out", out]
         command += ["-k", variant.selection] if variant.selection else []
-        variables = {"GREENPROOF_VARIANT": variant.name, "OMP_NUM_THREADS": "1"}
-        done = subprocess.run(command, env=os.environ | variables, capture_output=True, check=False)
+        variables = {"GREENPROOF_VARIANT": variant.name, "OMP_NUM_THREADS": "1", "TMPDIR": out}
+        done = processes.run(command, timeout=_LONGEST_RUN, variables=os.environ | variables)
         if Path(out, "run.json").exists():
-            return results.read_run(Path(out, "run.json"))
-    message = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    refused = done.returncode == Exit.UNAVAILABLE and "a first kernel failed" in message
-    return "unavailable" if refused else f"no run ({message})"
+            return audit.read_run(Path(out, "run.json"))
+    refused = done.code == Exit.UNAVAILABLE and "a first kernel failed" in done.last_words
+    return "unavailable" if refused else f"no run ({done.last_words})"
 
 
 def _trial(variant: Variant, profile: str = "quick") -> Trial:
@@ -62,7 +61,11 @@ def run(only: list[str], jobs: int) -> Selftest:
     chosen = [VARIANTS[name] for name in dict.fromkeys(only or VARIANTS)]
     started = time.monotonic()
     with ThreadPoolExecutor(jobs or min(os.cpu_count() or 1, 8)) as pool:
-        trials = list(pool.map(_trial, chosen))
+        try:
+            trials = list(pool.map(_trial, chosen))
+        finally:  # after an interruption, the pool would wait for the runs that have begun
+            pool.shutdown(wait=False, cancel_futures=True)
+            processes.end_all()
     return Selftest(
         suite=provenance.suite(),
         date=provenance.now(),

@@ -28,6 +28,11 @@ def _backend(device: torch.device, branch: Branch) -> greenfit.Backend:
     return greenfit.select_backend(device, tf32=branch.tf32, cpu_threads=branch.threads, **options)
 
 
+def _named(state: Tensors) -> Tensors:
+    """The tensors that the specification names: not the operator's name."""
+    return {name: tensor for name, tensor in state.items() if not name.endswith("._extra_state")}
+
+
 class GreenfitLearner:
     def __init__(self, problem: Problem, device: torch.device, branch: Branch) -> None:
         size = problem.size
@@ -53,10 +58,10 @@ class GreenfitLearner:
         return branch | self.backend.choices(self.device).as_dict()
 
     def state(self) -> Tensors:
-        return self.model.state_dict()
+        return _named(self.model.state_dict())
 
     def snapshot(self) -> Tensors:
-        return self.backend.snapshot(self.model)
+        return _named(self.backend.snapshot(self.model))
 
     def predict(self, x: Tensor) -> Tensor:
         outputs: Tensor = self.model(x)

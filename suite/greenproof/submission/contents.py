@@ -2,7 +2,8 @@
 
 import hashlib
 import zipfile
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +14,7 @@ from greenproof.benchmarks.record import Timings
 from greenproof.errors import CommandError
 from greenproof.manifest import fingerprints
 from greenproof.results import Run, Suite
-from greenproof.submission import archive, page
+from greenproof.submission import archive, flags, page
 
 SCHEMA = 1
 INDEX, RUN, TIMINGS = "submission.json", "run.json", "timings.json"
@@ -31,9 +32,17 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def derived(run: Run, timed: bool) -> dict[str, bytes]:
-    """The members that only restate the run."""
-    texts = {PAGE: page.render(run, timed)}
+def page_of(run: Run, timed: bool, members: Collection[str], noted: Sequence[str]) -> str:
+    """It cites only the reproducers that are among `members`."""
+    packed = {script for script, data in reproducers(run) if script in members and data in members}
+    checks = [c if c.reproducer in packed else replace(c, reproducer=None) for c in run.checks]
+    return page.render(replace(run, checks=checks), timed, noted)
+
+
+def derived(run: Run, timings: Timings | None, members: Collection[str]) -> dict[str, bytes]:
+    """The members that only restate the others."""
+    noted = [*flags.of_the_run(run), *flags.of_the_timings(run, timings)]
+    texts = {PAGE: page_of(run, timings is not None, members, noted)}
     if run.waivers:
         texts[WAIVERS] = waivers.to_toml([use.waiver for use in run.waivers])
     return {name: files.encoded(text) for name, text in texts.items()}
@@ -58,14 +67,14 @@ def same_device(run: Run, timings: Timings) -> bool:
 
 def _add_reproducers(members: dict[str, bytes], run: Run, folder: Path) -> None:
     """As many as are there and fit, in the order of the run. Verification names the others."""
-    # The margin is for the index and the archive's own bookkeeping.
-    room = archive.LARGEST_ARCHIVE - archive.LARGEST_TEXT - sum(map(len, members.values()))
+    # The margins are for the page, the waivers, the index and the archive's own bookkeeping.
+    room = archive.LARGEST_ARCHIVE - 3 * archive.LARGEST_TEXT - sum(map(len, members.values()))
     for names in reproducers(run):
         paths = {name: folder / name for name in names}
         # A link could bring a private file into an archive that is then published.
         present = all(p.is_file() and p.resolve() == folder.resolve() / n for n, p in paths.items())
         size = sum(path.stat().st_size for path in paths.values()) if present else 0
-        if present and size <= room and len(members) + len(names) < archive.MOST_MEMBERS:
+        if present and size <= room and len(members) + len(names) + 3 <= archive.MOST_MEMBERS:
             members |= {n: files.read_bytes(p, archive.largest(n)) for n, p in paths.items()}
             room -= size
 
@@ -75,9 +84,9 @@ def pack(folder: Path, out: Path) -> None:
         raise CommandError(f"{folder} holds no {RUN}. Name the --out folder of `greenproof run`.")
     if out.exists() and not (out.is_file() and (zipfile.is_zipfile(out) or not out.stat().st_size)):
         raise CommandError(f"{out} exists, and is not an archive. Give --out a new file's name.")
-    run = results.read_run(folder / RUN)
-    members = {RUN: files.encoded(files.to_json(run))}
-    if timed := (folder / TIMINGS).exists():
+    run = results.parse_run(folder / RUN)
+    members, timings = {RUN: files.encoded(files.to_json(run))}, None
+    if (folder / TIMINGS).exists():
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
         timings = files.parse_record(
             Timings, members[TIMINGS], f"{folder / TIMINGS}", record.SCHEMA
@@ -88,10 +97,10 @@ def pack(folder: Path, out: Path) -> None:
                 f"the run from {run.device.target} ({run.device.name}). Run `greenproof bench` on "
                 "the run's device, or remove the file."
             )
-    members |= derived(run, timed)
-    if large := [name for name, content in members.items() if len(content) > archive.LARGEST_TEXT]:
-        raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
     _add_reproducers(members, run, folder)
+    members |= derived(run, timings, members)
+    if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
+        raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
     index = Index(
         packed_by=Suite(greenproof.__version__, code=fingerprints.code()),
         sha256={name: checksum(content) for name, content in members.items()},

@@ -3,7 +3,8 @@
 import datetime
 from collections.abc import Iterator
 
-from greenproof import results, specification, waivers
+from greenproof import digests, manifest, results, specification, waivers
+from greenproof.benchmarks.record import Timings
 from greenproof.manifest import fingerprints
 from greenproof.results import Run
 
@@ -22,6 +23,29 @@ def of_the_run(run: Run) -> Iterator[str]:
         yield "QUICK PROFILE: large sizes and long repetition were not tried."
     if any(map(results.lacks_digests, run.checks)):
         yield "NO DIGESTS: bit identity across machines was not shown for this torch build."
+    if any(each.evidence == digests.RUNNERS_OWN for each in run.capabilities):
+        yield "OWN DIGESTS: bit identity was shown against the runner's own earlier digests."
+    if results.cpu_was_forced(run):
+        yield "CPU FORCED: GREENFIT_FORCE_CPU was set, so no accelerator was looked for."
+
+
+def _software(result: Run | Timings) -> dict[str, object]:
+    return {
+        "torch": result.environment.get("torch"),
+        "driver": result.device.facts.get("driver"),
+        "greenproof": result.suite.version,
+        "commit": result.suite.commit,
+    }
+
+
+def of_the_timings(run: Run, timings: Timings | None) -> Iterator[str]:
+    if timings is None:
+        return
+    if timings.suite.modified:
+        yield "MODIFIED SUITE: the timings were made with uncommitted changes."
+    judged, timed = _software(run), _software(timings)
+    if other := [f"{n} {timed[n]}, not {judged[n]}" for n in judged if timed[n] != judged[n]]:
+        yield f"OTHER SOFTWARE: the timings were made with {'; '.join(other)} as in the run."
 
 
 def here_and_now(run: Run) -> Iterator[str]:
@@ -41,5 +65,11 @@ def here_and_now(run: Run) -> Iterator[str]:
     today = datetime.datetime.now(datetime.timezone.utc).date()
     if run.date[:10] > str(today + datetime.timedelta(days=1)):
         yield f"POSTDATED: the run is dated {run.date[:10]}."
+    used, known = (
+        [use.waiver for use in run.waivers if use.waived],
+        manifest.load(run.specification),
+    )
+    if (covered := waivers.covered_checks(used, known)) > specification.MOST_WAIVED_CHECKS:
+        yield f"BROAD WAIVERS: they cover {covered} checks, which is no longer allowed."
     for waiver in waivers.lapsed(run, today):
         yield f"LAPSED WAIVER: that for {waiver.check} has expired since, on {waiver.expires}."

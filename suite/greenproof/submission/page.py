@@ -1,4 +1,4 @@
-"""A run as one HTML page, with no script and nothing to fetch. It depends on the run alone."""
+"""A run as one HTML page, with no script and nothing to fetch."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 
 from greenproof import findings, results, summary, waivers
 from greenproof.results import Check, Run
-from greenproof.submission import flags, plot
+from greenproof.submission import plot
 from greenproof.text import counted, hypertext
 
 _STYLE = Path(__file__).with_name("page.css")
@@ -32,7 +32,7 @@ def _folded(title: str, content: str, is_open: bool = False) -> str:
     return f"<details{' open' * is_open}>{_element('summary', title)}\n{content}\n</details>"
 
 
-def _top(run: Run) -> Iterator[str]:
+def _top(run: Run, flags: Sequence[str]) -> Iterator[str]:
     yield _element("h1", summary.describe_device(run.device))
     yield _element("p", run.verdict.replace("-", " "), f"verdict {run.verdict}")
     yield _element(
@@ -40,10 +40,15 @@ def _top(run: Run) -> Iterator[str]:
         f"{summary.tally(run)}. Specification {run.specification}, {run.profile} profile, "
         f"seed {run.seed}, {run.date[:10]}.",
     )
-    notes = list(flags.of_the_run(run))
+    notes = list(flags)
     notes += [f"The run ended early: {run.stopped}."] if run.stopped else []
     notes += [f"{counted(len(run.not_run), 'check')} did not run."] if run.not_run else []
     yield from (_element("p", note, "flag") for note in notes)
+
+
+def _explanation(check: Check) -> str:
+    hint = f" Possibly this known fault: {check.hint}" if check.hint else ""
+    return f"{check.detail or ''}{hint}"
 
 
 def _by_cause(heading: str, checks: list[Check]) -> Iterator[str]:
@@ -51,7 +56,7 @@ def _by_cause(heading: str, checks: list[Check]) -> Iterator[str]:
         yield _element("h2", heading)
     for number, finding in enumerate(findings.group(checks)):
         rows = [
-            [c.id, summary.measurement(c) or c.status, c.detail or "", c.reproducer or ""]
+            [c.id, summary.measurement(c) or c.status, _explanation(c), c.reproducer or ""]
             for c in finding.checks
         ]
         table = _table(["Check", "Result", "Detail", "Reproducer"], rows)
@@ -117,7 +122,7 @@ def _circumstances(run: Run, timed: bool) -> Iterator[str]:
     yield _folded("What the device can do", _table(["What", "Value"], _flattened(run.observed)))
 
 
-def render(run: Run, timed: bool) -> str:
+def render(run: Run, timed: bool, flags: Sequence[str] = ()) -> str:
     def having(*statuses: str) -> list[Check]:
         return [check for check in run.checks if check.status in statuses]
 
@@ -128,7 +133,7 @@ def render(run: Run, timed: bool) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             _element("title", f"greenproof: {run.device.name}"),
             f"<style>\n{_STYLE.read_text('utf-8')}</style>",
-            *_top(run),
+            *_top(run, flags),
             *_by_cause("Failures, by cause", having("fail", "error")),
             *_waivers(run),
             *_by_cause("Waived failures, by cause", having("waived")),

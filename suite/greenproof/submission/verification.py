@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from greenproof import files, findings, manifest, results, summary
+from greenproof import audit, files, findings, manifest, results, summary
 from greenproof.benchmarks import record
 from greenproof.benchmarks.record import Timings
 from greenproof.errors import CommandError, Exit
 from greenproof.manifest import fingerprints
 from greenproof.results import Run
-from greenproof.submission import archive, audit, contents, flags
+from greenproof.submission import archive, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
 from greenproof.text import counted, highlighted, listed
 
@@ -21,6 +21,7 @@ class Verification:
     timings: Timings | None
     objections: list[str]  # signs of damage or editing
     flags: list[str]
+    members: list[str]
 
     @property
     def reasons(self) -> list[str]:
@@ -30,6 +31,9 @@ class Verification:
     @property
     def code(self) -> Exit:
         return Exit.NOT_CONFORMANT if self.reasons else Exit.CONFORMANT
+
+    def page(self) -> str:
+        return contents.page_of(self.run, self.timings is not None, self.members, self.flags)
 
     def render(self) -> str:
         run = self.run
@@ -85,11 +89,9 @@ def _compare_members(found: Verification, index: Index, members: dict[str, bytes
         found.flags.append(listed("REPRODUCERS LEFT OUT", absent))
     if found.timings and not contents.same_device(run, found.timings):
         found.objections.append("the timings are from another device than the run")
-    if found.timings and found.timings.suite.modified:
-        found.flags.append("MODIFIED SUITE: the timings were made with uncommitted changes.")
     if found.objections:
         return
-    restated = contents.derived(run, found.timings is not None)
+    restated = contents.derived(run, found.timings, members)
     for name in (name for name in (PAGE, WAIVERS) if members.get(name) != restated.get(name)):
         if index.packed_by.code == fingerprints.code():
             found.objections.append(f"{name} does not say what {RUN} says")
@@ -120,8 +122,8 @@ def verify(path: Path) -> Verification:
             raise _refusal(path, objections) from None
         raise
     objections += audit.objections(run, known)
-    noted = [*flags.of_the_run(run), *flags.here_and_now(run)]
-    found = Verification(run, timings, objections, noted)
+    noted = [*flags.of_the_run(run), *flags.of_the_timings(run, timings), *flags.here_and_now(run)]
+    found = Verification(run, timings, objections, noted, list(members))
     _compare_members(found, index, members)
     return found
 

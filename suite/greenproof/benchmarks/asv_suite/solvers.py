@@ -6,7 +6,6 @@ asv, the benchmarks are the working tree's, and what they time is the installed 
 
 import math
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
@@ -15,7 +14,8 @@ from pathlib import Path
 _SUITE = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(_SUITE))
 
-from greenproof.benchmarks import commits, plan, record  # noqa: E402
+from greenproof import processes  # noqa: E402
+from greenproof.benchmarks import plan, record  # noqa: E402
 
 _UNITS = {
     "transfers": "per epoch",
@@ -32,19 +32,24 @@ class Solvers:
     def setup_cache(self) -> record.Timings:
         with tempfile.TemporaryDirectory() as scratch:
             out = os.environ.get("GREENPROOF_BENCH_OUT", scratch)
-            command = [sys.executable, "-m", "greenproof", "bench", "--out", out]
+            code, folder = (
+                os.environ.get(f"GREENPROOF_BENCH_{name}") for name in ("CODE", "FOLDER")
+            )
+            command = processes.python(
+                "greenproof.cli", "bench", greenfit=Path(code) if code else None
+            )
+            command += ["--out", str(Path(out).resolve())]
             command += ["--device", os.environ.get("GREENPROOF_DEVICE", "auto")]
             command += ["--quick"] * (os.environ.get("GREENPROOF_BENCH") == "quick")
             for module in os.environ.get("GREENPROOF_IMPORT", "").replace(",", " ").split():
                 command += ["--import", module]
-            variables = os.environ | commits.importing_from(_SUITE)
-            # asv clears PYTHONPATH, so `bench --asv` names the commit's code in another way.
-            if code := os.environ.get("GREENPROOF_BENCH_CODE"):
-                variables["PYTHONPATH"] = os.pathsep.join([code, str(_SUITE)])
-            subprocess.run(command, env=variables, check=True)
+            if processes.run(
+                command, timeout=plan.LONGEST_BENCH, folder=Path(folder or "."), capture=False
+            ).code:
+                raise RuntimeError("greenproof bench failed; its output is above")
             return record.read(Path(out, "timings.json"))
 
-    setup_cache.timeout = 7200  # type: ignore[attr-defined]
+    setup_cache.timeout = plan.LONGEST_BENCH  # type: ignore[attr-defined]
 
 
 def _tracker(benchmark: plan.Benchmark) -> Callable[..., float]:

@@ -1,20 +1,24 @@
-"""Holds a run against its manifest, and believes none of its labels."""
+"""The one way to a verdict: a run's statuses and verdict, recomputed from its manifest.
+
+`run`, `show`, `compare`, `report` and `verify` all go through `objections`.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
-from greenproof import results, waivers
+from greenproof import manifest, results, waivers
 from greenproof.manifest import Entry, Manifest
 from greenproof.results import Check, Run
 from greenproof.settings import PROFILES
 from greenproof.specification import REFERENCE_ONLY, Level
-from greenproof.submission.excuses import lacks
 from greenproof.text import counted, listed
 
 _FIRST = "1.0"  # its runs have no digests of their code, and hold any subject to greenfit's bits
+_BEFORE_CAPABILITIES = (_FIRST, "1.1")  # their runs record only part of what was found
 _STRICT_BACKENDS = {"cuda", "mps"}
 _STRICT_DEVICES = {*_STRICT_BACKENDS, "rocm", "sim-cuda", "sim-mps"}
 _AN_ERRORS_DETAIL = re.compile(r"^(the worker (was|exited)|no answer within) |\(at \S+:\d+\)$")
@@ -50,6 +54,48 @@ def _heading(run: Run, known: Manifest) -> Iterator[str]:
         yield "the device computes on the host, and is not labelled so"
 
 
+def _certain(run: Run, need: str) -> bool | None:
+    """Whether the device lacks `need`, where that follows from the device and the torch."""
+    if need in ("host", "accelerator"):
+        return (run.device.target == run.device.type == "cpu") != (need == "host")
+    if need == "sync-debug-mode" and run.device.type == "cuda":
+        return False
+    if need == "fp32_precision" and waivers.in_range(">=2.10", run.environment.get("torch")):
+        return False
+    return None
+
+
+def _observed_lack(run: Run, need: str) -> bool | None:
+    """For a run of specification 1.0 or 1.1. None where it cannot tell."""
+    if need in ("digests", "fallback-reports", "whole-linear", "sync-debug-mode", "fp32_precision"):
+        return None
+    if not (isinstance(can := run.observed.get("capabilities"), dict) and can):
+        # The check that records them did not finish, so no pass can rest on this.
+        return False if run.verdict.startswith("conformant") else None
+    if need == "half":
+        return not can.get("float16") and can.get("bfloat16") == "absent"
+    places = can.get("linear_algebra")
+    value = (can | places if isinstance(places, dict) else can).get(need)
+    return value in (False, "absent", "float32", "missing")
+
+
+def _lacks(run: Run, need: str, known: Manifest) -> bool | None:
+    if (certain := _certain(run, need)) is not None:
+        return certain
+    if run.specification in _BEFORE_CAPABILITIES:
+        return _observed_lack(run, need)
+    if any(need in known.guaranteed.get(name, ()) for name in (run.device.target, run.device.type)):
+        return False
+    return any(each.name == need and each.is_lacking for each in run.capabilities)
+
+
+def _capabilities(run: Run) -> Iterator[str]:
+    passed = {check.id for check in run.checks if check.status == "pass"}
+    for each in run.capabilities:
+        if each.outcome in ("wrong", "error") and f"probes.feature[{each.name}]" in passed:
+            yield f"the probe of {each.name:.40} failed, and its check is marked as passed"
+
+
 def _roll_call(run: Run, expected: dict[str, Entry]) -> Iterator[str]:
     seen = Counter([*(check.id for check in run.checks), *run.not_run])
     for what, names in (
@@ -78,8 +124,8 @@ def _measurement(check: Check, entry: Entry) -> Iterator[str]:
         yield "a pass that is over its limit"
 
 
-def _status(check: Check, entry: Entry, level: Level, run: Run) -> Iterator[str]:
-    lacking = [lacks(run, need) for need in entry.needs or ()]
+def _status(check: Check, entry: Entry, level: Level, run: Run, known: Manifest) -> Iterator[str]:
+    lacking = [_lacks(run, need, known) for need in entry.needs or ()]
     left_out = check.status == "unsupported" and results.may_leave_out(
         run.subject, entry.requirement
     )
@@ -116,15 +162,16 @@ def _recomputed(run: Run, known: Manifest) -> Run:
     """The run as its measurements, its waivers and the manifest have it."""
     expected, levels = known.of_profile(run.profile), known.levels
 
-    def judged(check: Check) -> Check:
+    def recomputed(check: Check) -> Check:
         entry = expected[check.id]
-        check = replace(check, requirement=entry.requirement, limit=entry.limit)
+        if check.requirement != entry.requirement or check.limit not in (None, entry.limit):
+            check = replace(check, requirement=entry.requirement, limit=entry.limit)
         if check.status == "warn" or (check.exceeds and check.status != "error"):
             advisory = levels[entry.requirement].is_advisory(run.device.backend)
             return replace(check, status="warn" if advisory else "fail")
         return check
 
-    checks = {check.id: judged(check) for check in run.checks if check.id in expected}
+    checks = {check.id: recomputed(check) for check in run.checks if check.id in expected}
     again = replace(
         run, checks=[*checks.values()], not_run=[n for n in expected if n not in checks]
     )
@@ -144,14 +191,32 @@ def objections(run: Run, known: Manifest) -> list[str]:
     for check in run.checks:
         if entry := expected.get(check.id):
             level = levels[entry.requirement]
-            for fault in (*_measurement(check, entry), *_status(check, entry, level, run)):
+            for fault in (*_measurement(check, entry), *_status(check, entry, level, run, known)):
                 faults[fault].append(check.id)
             if check.status == "waived" != statuses[check.id]:
                 faults["waived, with no waiver that can cover it"].append(check.id)
-    found = [*_heading(run, known), *_roll_call(run, expected), *_waivers(run, known)]
+    found = [
+        *_heading(run, known),
+        *_roll_call(run, expected),
+        *_capabilities(run),
+        *_waivers(run, known),
+    ]
     found += [listed(fault, names) for fault, names in faults.items()]
     if not found and again.waivers != run.waivers:
         found.append("the waivers did not have the effects that the run records")
     if again.verdict != run.verdict:
         found.append(f"the verdict is given as {run.verdict}, and the checks say {again.verdict}")
-    return found
+    return list(dict.fromkeys([*(run.objections or ()), *found]))
+
+
+def judged(run: Run) -> Run:
+    """The run with the verdict that it has earned: with any objection, that is never a pass."""
+    known = manifest.load(run.specification)
+    if not (found := objections(run, known)):
+        return run
+    has_failed = "not-conformant" in (run.verdict, _recomputed(run, known).verdict)
+    return replace(run, verdict="not-conformant" if has_failed else "incomplete", objections=found)
+
+
+def read_run(path: Path) -> Run:
+    return judged(results.parse_run(path))

@@ -1,0 +1,42 @@
+"""What a check declares about itself. The run, the manifest and the audit follow these marks."""
+
+import pytest
+
+MARKS = (
+    "requirement(number): where the specification demands it",
+    "op(name): the one op that it exercises, which is blamed even if the process dies",
+    "full: runs in the full profile only",
+    "needs(*names): it is skipped where one of these is lacking; needs.py has the names",
+    "needs_to_pass(*names): where one of these is lacking it still runs, and can only miss",
+    "limit(value, may_refuse=False): its limit, if not 1; None if it measures nothing",
+    "child(**options): needs digests from a fresh process",
+)
+requirement = pytest.mark.requirement
+op = pytest.mark.op
+full = pytest.mark.full
+needs = pytest.mark.needs
+needs_to_pass = pytest.mark.needs_to_pass
+limit = pytest.mark.limit
+child = pytest.mark.child
+
+needs_device_solver = needs("cholesky_ex", "solve_triangular")
+
+
+def check_id(item: pytest.Item) -> str:
+    return f"{item.path.stem.removeprefix('test_')}.{item.name.removeprefix('test_')}"
+
+
+def requirement_of(item: pytest.Item) -> str:
+    marker = item.get_closest_marker("requirement")
+    if marker is None:
+        raise LookupError(f"{item.name} names no requirement")
+    return str(marker.args[0])
+
+
+def op_of(item: pytest.Item) -> str | None:
+    marker = item.get_closest_marker("op")
+    return str(marker.args[0]) if marker else None
+
+
+def needs_of(item: pytest.Item, mark: str = "needs") -> list[str]:
+    return [name for marker in item.iter_markers(mark) for name in marker.args]
