@@ -25,8 +25,16 @@ class Done:
     def run(self):
         return json.loads((self.folder / "run.json").read_text())
 
+    @property
+    def statuses(self):
+        return {check["id"]: check["status"] for check in self.run["checks"]}
+
     def checks(self, status):
         return [check for check in self.run["checks"] if check["status"] == status]
+
+
+def python_path(*folders):
+    return os.pathsep.join(map(str, filter(None, [*folders, os.environ.get("PYTHONPATH")])))
 
 
 class Shell:
@@ -40,6 +48,8 @@ class Shell:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(textwrap.dedent(text).lstrip())
         return path
+
+    python_path = staticmethod(python_path)
 
     def stand_in(self, name, script):
         """A program on the PATH that this returns."""
@@ -56,6 +66,11 @@ class Shell:
             timeout=600,
         )
         return Done(done.returncode, done.stdout, done.stderr, self.folder / "greenproof-run")
+
+    def installed(self, *words, **variables):
+        """As the `greenproof` program runs: without the current folder on sys.path."""
+        launcher = self.write("bin/launch.py", "from greenproof.cli import main; exit(main())")
+        return self.python(launcher, *words, **variables)
 
     def __call__(self, *words, **variables):
         done = self.python("-m", "greenproof", *words, **variables)

@@ -12,6 +12,7 @@ from greenfit.devices import registry, selection
 @pytest.fixture(autouse=True)
 def _fresh_detection(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_opened", {})
     for vendor in registry.BUILT_IN.values():
         for variable in (*vendor.visibility_variables, selection.FORCE_CPU):
             monkeypatch.delenv(variable, raising=False)

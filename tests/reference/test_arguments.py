@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import greenfit
-from greenfit import CpuBackend, FitConfig, GreenKernel, Model, fit, solve
+from greenfit import CpuBackend, FitConfig, GreenKernel, Model, arguments, fit, solve
 
 X = np.random.RandomState(0).normal(size=(12, 3))
 Y = X[:, :2] ** 2
@@ -56,6 +56,17 @@ def model():
         ("validation y", lambda: fit(model(), X, Y, validation=(X, LABELS))),
         ("patience", lambda: fit(model(), X, Y, config=FitConfig(patience=2))),
         ("model", lambda: fit(model().double(), X, Y)),
+        ("model", lambda: model().double()(X)),
+        ("kernel", lambda: GreenKernel(3).double()(X)),
+        ("model", lambda: fit(torch.nn.Linear(3, 2), X, Y)),
+        ("model", lambda: fit(torch.inference_mode()(model)(), X, Y)),
+        ("config", lambda: fit(model(), X, Y, config={"epochs": 1})),
+        ("backend", lambda: fit(model(), X, Y, backend="cpu")),
+        ("backend", lambda: fit(model(), X, Y, backend=CpuBackend)),
+        ("callback", lambda: fit(model(), X, Y, callback="print")),
+        ("phi", lambda: solve(spoiled(X.astype(object), None), Y)),
+        ("phi", lambda: solve(spoiled(X.astype(object), "1"), Y)),
+        ("y", lambda: fit(model(), X, spoiled(LABELS.astype(np.uint64), 2**63))),
         ("l2", lambda: FitConfig(l2=-1e-3)),
         ("batch_size", lambda: FitConfig(batch_size=0)),
         ("threads", lambda: CpuBackend(0)),
@@ -93,6 +104,33 @@ def read_only(array):
 )
 def test_every_form_of_array_gives_the_same_readout(form):
     assert torch.equal(solve(form(X), form(Y)), solve(X, Y))
+
+
+def test_columns_of_mixed_types_are_read_as_numbers():
+    """As NumPy sees a data frame with bool or nullable columns."""
+    mixed = np.array([[x[0], bool(x[1] > 0), int(10 * x[2])] for x in X], dtype=object)
+    assert torch.equal(solve(mixed, Y), solve(mixed.astype(float), Y))
+    assert not arguments.as_tensor("y", LABELS.astype(object)).is_floating_point()
+
+
+def test_the_largest_unsigned_integers_stay_positive():
+    large = np.array([[2**63], [2**64 - 1]], dtype=np.uint64)
+    assert arguments.as_matrix("x", large).tolist() == [[2.0**63], [2.0**64]]
+
+
+def test_a_state_dict_loads_only_into_its_own_operator(tmp_path):
+    saved = Model(3, 2, 2, n_anchors=4, operator="soft_box", seed=1)
+    torch.save(dict(saved.state_dict()), tmp_path / "model.pt")
+    state, gaussian = torch.load(tmp_path / "model.pt", weights_only=True), model()
+    with pytest.raises(greenfit.ArgumentError, match="operator='soft_box'"):
+        gaussian.load_state_dict(state)
+    assert torch.equal(gaussian.features(X), model().features(X))
+
+    older = {name: value for name, value in state.items() if "extra_state" not in name}
+    for each in (state, older):
+        loaded = Model(3, 2, 2, n_anchors=4, operator="soft_box")
+        loaded.load_state_dict(each)
+        assert torch.equal(loaded.features(X), saved.features(X))
 
 
 def test_a_vector_of_targets_gives_a_vector():

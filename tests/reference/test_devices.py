@@ -8,7 +8,7 @@ import torch
 
 import greenfit
 from greenfit import DeviceUnavailableError, devices, get_device
-from greenfit.devices import registry, selection
+from greenfit.devices import probes, registry, selection
 
 CUDA = torch.device("cuda")
 ACCELERATORS = ["mps", "cuda", "mlu", "xpu", "npu", "tpu", "acme"]
@@ -219,6 +219,20 @@ def test_xla_runtime_error_is_kept(xla):
     assert "TPU initialization failed" in refusal("tpu")
 
 
+@pytest.mark.parametrize(("runtime", "name"), [("TPU:0", "tpu"), ("CPU:0", "xla")])
+def test_an_xla_device_is_a_tpu_on_a_tpu(xla, runtime, name):
+    xla(lambda: [runtime])
+    assert devices.vendor_of(torch.device("xla")).name == name
+
+
+def test_a_device_keeps_the_description_that_it_was_opened_by():
+    for name in ("first", "second"):
+        devices.register(vendor := StandIn(name, 1))
+        vendor.device_type, vendor.device = "meta", lambda index: torch.device("meta")
+    for name in ("second", "first"):
+        assert devices.vendor_of(get_device(name)).name == name
+
+
 def test_a_tpu_is_counted(xla):
     xla(lambda: ["TPU:0", "TPU:1"])
     assert registry.BUILT_IN["tpu"].count() == 2
@@ -321,19 +335,41 @@ def test_preferred_half_type(bfloat16, float16, half):
     assert can.half == half
 
 
+CUSOLVER = "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR.\nTry other supported backends."
+
+
 @pytest.mark.parametrize(
-    ("error", "present"),
+    ("feature", "error", "outcome"),
     [
-        (TypeError("Cannot convert a tensor to this dtype"), False),
-        (RuntimeError("\"addmm\" not implemented for 'Half'"), False),
-        (RuntimeError("Undefined type Float8_e4m3fn"), False),
-        (RuntimeError("kernel launch failed"), True),
+        ("float64", TypeError("the MPS framework doesn't support float64"), "absent"),
+        ("float64", RuntimeError("Required aspect fp64 is not supported on the device"), "absent"),
+        ("float16", RuntimeError("\"addmm\" not implemented for 'Half'"), "absent"),
+        ("float8", RuntimeError("Undefined type Float8_e4m3fn"), "absent"),
+        ("cholesky_ex", NotImplementedError("Could not run 'aten::linalg_cholesky_ex'"), "absent"),
+        ("float16", RuntimeError("BFloat16 is not supported"), "error"),
+        ("float16", RuntimeError("kernel launch failed"), "error"),
+        ("float64", TypeError("'NoneType' object is not subscriptable"), "error"),
+        ("cholesky_ex", RuntimeError(CUSOLVER), "error"),
+        ("cholesky_ex", RuntimeError("this workspace size is not supported"), "error"),
     ],
 )
-def test_a_broken_type_is_not_taken_for_an_absent_one(monkeypatch, error, present):
-    def fail(*args):
+def test_a_broken_feature_is_not_taken_for_an_absent_one(feature, error, outcome):
+    def fail(device):
         raise error
 
-    monkeypatch.setattr(devices.Capabilities, "_identity", fail)
-    can = devices.Capabilities(torch.device("cpu"))
-    assert (can.float16, can.float8, can.fused_adamw) == (present,) * 3
+    found = probes.probe(feature, fail, StandIn("acme", 1), torch.device("cpu"))
+    assert (found.outcome, str(error)[:30] in found.evidence) == (outcome, True)
+
+
+@pytest.mark.parametrize("feature", ["cholesky_ex", "float64", "float16", "fused_adamw"])
+def test_cuda_cannot_lack_what_its_stack_is_known_to_have(feature):
+    def refuse(device):
+        raise NotImplementedError
+
+    assert probes.probe(feature, refuse, registry.BUILT_IN["cuda"], CUDA).outcome == "error"
+
+
+@pytest.mark.parametrize(("version", "is_hidden"), [("2.9.1+rocm7.2", True), ("2.13.0", False)])
+def test_older_rocm_waits_unseen_in_cholesky(monkeypatch, version, is_hidden):
+    monkeypatch.setattr(torch, "__version__", version)
+    assert bool(registry.BUILT_IN["rocm"].hidden_waits()) is is_hidden

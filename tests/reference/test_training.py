@@ -129,7 +129,9 @@ def test_failed_solves_keep_the_last_readout_and_warn(monkeypatch):
     assert history.train_loss[0] == pytest.approx((Y**2).mean())
 
 
-@pytest.mark.parametrize("context", [torch.no_grad, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
 def test_the_callers_context_changes_no_bit(context):
     plain, wrapped = model(), model()
     fit(plain, X, Y, config=FitConfig(epochs=1))

@@ -1,12 +1,33 @@
 from dataclasses import replace
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
 import greenproof
-from greenproof import results, specification
+from greenproof import files, manifest, results, specification
 from greenproof.benchmarks.record import Case, Timings
 from greenproof.results import Check, Device, Run, Suite
+
+PLUG_IN = """
+import os, torch
+from pathlib import Path
+from greenfit import devices
+from greenproof.emulator import Emulator, Personality, interceptors, registration
+
+class Acme(devices.Vendor):
+    name = device_type = "acme"
+    label, emulated = "Acme", True
+
+def raising(error):
+    def kernel(*args, **kwargs):
+        raise error
+    return kernel
+
+registration.register(Emulator(Personality("acme", {personality})))
+devices.register(Acme())
+{code}
+"""
 
 
 @pytest.fixture
@@ -32,6 +53,52 @@ def make_run():
         return replace(run, verdict=results.verdict(run))
 
     return make
+
+
+@pytest.fixture
+def whole_run(make_run):
+    """A run on the CPU that its manifest bears out. `changes` replace fields of checks, by id."""
+
+    def whole_run(changes=None, **fields):
+        known = manifest.load(specification.VERSION)
+        checks = []
+        for entry in known.of_profile("quick").values():
+            check = Check(entry.id, entry.requirement, "pass")
+            if "accelerator" in (entry.needs or ()):
+                check.status = "unsupported"
+            elif entry.limit is not None:
+                check.measured, check.limit = 0, entry.limit
+            checks.append(replace(check, **(changes or {}).get(entry.id, {})))
+        suite = Suite(greenproof.__version__, limits=known.limits)
+        return make_run(**{"checks": checks, "suite": suite} | fields)
+
+    return whole_run
+
+
+@pytest.fixture
+def failed_run(whole_run):
+    return whole_run({"ops.accuracy[cos-values]": {"status": "fail", "measured": 3}})
+
+
+@pytest.fixture
+def save():
+    def save(folder, **records):
+        for name, each in records.items():
+            files.write_atomically(folder / f"{name}.json", files.to_json(each))
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def acme(shell):
+    """Runs a command on an emulated plug-in, whose module also holds `code`."""
+
+    def acme(code, *words, personality="", **variables):
+        shell.write("plug_in.py", PLUG_IN.format(code=dedent(code), personality=personality))
+        return shell("run", "--import", "plug_in", "--device", "acme", *words, **variables)
+
+    return acme
 
 
 @pytest.fixture

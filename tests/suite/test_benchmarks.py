@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
 from greenproof import comparison, files
 from greenproof.benchmarks import gate, gate_trial, harness, plan, record, worker, workloads
 from greenproof.benchmarks.plan import Benchmark, Plan
 from greenproof.benchmarks.record import Case
 from greenproof.errors import CommandError
-from greenproof.results import Check
 from greenproof.settings import Settings
 from greenproof.target import open_target
 
@@ -96,6 +96,22 @@ def test_pytest_benchmark_runs_the_same_definitions(shell, monkeypatch):
     assert shell.python(*command, GREENPROOF_DEVICE="npu").code == 3
 
 
+def test_the_read_benchmark_queues_more_work_than_the_host_needs_to_launch_the_rest(monkeypatch):
+    """On a stand-in clock: a solve takes 1 ms, and products run at 50 TFLOPS."""
+
+    def timed(work, target):
+        return 2 * len(work.args[0]) ** 3 / 50e12 if work.func is torch.mm else 1e-3
+
+    monkeypatch.setattr(workloads, "timed", timed)
+    assert len(workloads._ballast.__wrapped__(open_target(Settings("cpu")))) == 8192
+
+
+def test_show_on_timings_alone_prints_them_and_gives_no_verdict(shell, make_timings, save):
+    done = shell("show", save(shell.folder / "out", timings=make_timings()))
+    assert "solve 32: device 1 ms, hybrid 2 ms" in done.out
+    assert (done.code, "holds timings and no run" in done.err) == (2, True)
+
+
 def decided(ratios):
     trial = gate.Trial("solve", "64", "device")
     while trial.is_open:
@@ -154,9 +170,10 @@ def test_asv_and_the_gate_see_a_planted_slow_commit(shell, root):
     assert (done.code, "SLOWER" in done.out) == (1, True)
 
 
-def test_compare_names_what_changed(make_run, make_timings, tmp_path):
-    before, after = make_run(), make_run("fail", environment={"torch": "2.14.0"})
-    after.checks[0] = Check("a.b", "1.2", "pass", 0.9, 1)
+def test_compare_names_what_changed(whole_run, make_timings, tmp_path):
+    changes = {"ops.accuracy[cos-values]": {"status": "error", "measured": None, "limit": None}}
+    changes["ops.accuracy[sin-values]"] = {"measured": 0.9}
+    before, after = whole_run(), whole_run(changes, environment={"torch": "2.14.0"})
     for name, run, ratio in (("a", before, 1), ("b", after, 2)):
         timings = replace(make_timings(run, solve={"32": ratio}), others=0.0)
         files.write_atomically(tmp_path / name / "run.json", files.to_json(run))
@@ -165,8 +182,8 @@ def test_compare_names_what_changed(make_run, make_timings, tmp_path):
     assert {
         "torch: 2.13.0 -> 2.14.0",
         "Statuses (conformant -> not-conformant)",
-        "pass -> fail: 1 check",
-        "50% -> 90%: a.b",
+        "pass -> error: 1 check",
+        "0% -> 90%: ops.accuracy[sin-values]",
         "solve 32 hybrid: 1 ms -> 2 ms (2.00 times)",
     } <= set(lines)
     assert not [line for line in lines if line.startswith("solve 32 device")]

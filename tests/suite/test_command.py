@@ -11,6 +11,8 @@ import jsonschema
 import pytest
 
 from greenproof import files, results
+from greenproof.selftest.catalogue import VARIANTS
+from greenproof.selftest.record import HEALTHY
 
 ONE_CHECK = "solvers.accuracy[device-easy]"
 
@@ -31,6 +33,7 @@ def test_healthy_devices_are_conformant(shell, root, device):
     suite = ElementTree.parse(done.folder / "junit.xml").find("testsuite")
     assert (int(suite.get("tests")), suite.get("failures")) == (len(done.run["checks"]), "0")
     assert shell("show", done.folder.name).out == done.out
+    assert "1 check: needs sync-debug-mode: " in done.out
 
 
 @pytest.mark.parametrize(("float64", "solver"), [("1", "device"), ("0", "hybrid")])
@@ -51,7 +54,7 @@ def test_lazy_runs_a_fit_and_names_its_fallbacks(shell):
 def test_a_narrowed_run_is_incomplete_and_auto_announces_the_cpu(shell, make_run):
     shell.write("greenproof-run/run.json", files.to_json(make_run()))
     done = shell("run", "-k", ONE_CHECK, CUDA_VISIBLE_DEVICES="")
-    assert results.read_run(done.folder / "last-whole-run/run.json") == make_run()
+    assert results.parse_run(done.folder / "last-whole-run/run.json") == make_run()
     assert (done.code, [check["id"] for check in done.run["checks"]]) == (4, [ONE_CHECK])
     assert ("the CPU is used" in done.err) == (done.run["device"]["type"] == "cpu")
     assert ElementTree.parse(done.folder / "junit.xml").find("testsuite").get("errors") == "1"
@@ -105,7 +108,7 @@ def test_one_ulp_fails_all_three_ways(shell):
         """
         import sys
         from greenproof.selftest import subject_faults
-        if sys.argv[2:3] != ["2"]:  # spares the process that repeats the caller's two threads
+        if sys.argv[4:5] != ["2"]:  # spares the process that repeats the caller's two threads
             subject_faults.one_ulp_on_the_cpu()
         """,
     )
@@ -148,6 +151,7 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     (shell.folder / "away").rename(shell.folder / "faulty.py")
     rerun = shlex.split(re.search(r"rerun: greenproof (.*)", done.out)[1])
     assert len(shell(*rerun).checks("fail")) == 1
+    assert script.exists()
 
 
 def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
@@ -184,6 +188,17 @@ def test_a_sample_of_the_selftest(shell, fault):
     assert (done.code, "1 of 1 planted faults were caught" in done.out) == (0, True), done.out
 
 
+@pytest.mark.parametrize("name", [n for n, each in VARIANTS.items() if each.kind == HEALTHY])
+def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
+    ops = "[mm-values] or [addmm-values] or [sum-sizes] or [exp-values] or [silu-values]"
+    others = "probes or shadowed or [masked-gabor] or -consistent] or tf32_in_a_fit or [regress]"
+    options = ["--import", "greenproof.selftest.planted", "--device", VARIANTS[name].device]
+    selection = f"{ops} or {others} or fits.gradients[native"
+    done = shell("run", *options, "-k", selection, GREENPROOF_VARIANT=name)
+    assert (done.code, set(done.statuses.values())) == (4, {"pass"}), done.out
+    assert len(done.statuses) > 25
+
+
 def test_doctor(shell):
     found = json.loads(shell("doctor", "--json", MKL_CBWR="AUTO", CUDA_VISIBLE_DEVICES="").out)
     assert found["devices"]["cpu"]["capabilities"]["matmul_mantissa_bits"] == 23
@@ -198,15 +213,16 @@ def test_doctor(shell):
 def ship(shell, group, target):
     shell.write("acme-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
     shell.write("acme-1.dist-info/entry_points.txt", f"[{group}]\nacme = {target}\n")
+    return {"PYTHONPATH": shell.python_path(shell.folder)}
 
 
 def test_doctor_names_a_plug_in_that_breaks_torch(shell):
     shell.write("torch_acme.py", "raise OSError('no driver')")
-    ship(shell, "torch.backends", "torch_acme:load")
-    done = shell("doctor")
+    installed = ship(shell, "torch.backends", "torch_acme:load")
+    done = shell("doctor", **installed)
     assert (done.code, "Installed plug-ins: torch_acme" in done.out) == (3, True)
     assert "cpu: usable" in done.out
-    assert shell("run").code == 3
+    assert shell("run", **installed).code == 3
 
 
 def test_an_entry_point_ships_a_description_and_a_backend(shell):
@@ -228,8 +244,8 @@ def test_an_entry_point_ships_a_description_and_a_backend(shell):
                 return 10**9, 2 * 10**9
         """,
     )
-    ship(shell, "greenfit.vendors", "acme_greenfit:Acme")
-    out = shell("doctor", CUDA_VISIBLE_DEVICES="").out
+    installed = ship(shell, "greenfit.vendors", "acme_greenfit:Acme")
+    out = shell("doctor", CUDA_VISIBLE_DEVICES="", **installed).out
     assert [part for part in ("auto=acme", "name=mps", "under 4 GB") if part not in out] == []
     assert "\x1b" not in out
 

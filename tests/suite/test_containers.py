@@ -2,11 +2,14 @@
 
 import json
 import os
+import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
-from greenproof.containers import derived, entry, flags, install, matrix, plan
+from greenproof import digests, files
+from greenproof.containers import derived, entry, flags, install, matrix, plan, toolchain
 from greenproof.errors import CommandError
 
 MATRIX = matrix.load()
@@ -101,6 +104,35 @@ def test_device_nodes_are_found_on_the_host(shell, monkeypatch):
 def test_an_image_judges_its_own_device_and_never_auto():
     words = entry.with_defaults([], MATRIX.images["rocm"], MATRIX.targets["rocm"])
     assert words == ["run", "--out", "/results", "--profile", "full", "--device", "rocm"]
+
+
+@pytest.mark.parametrize(("built", "required"), [("2.13.0+cu130", True), ("2.13.0+cu128", False)])
+def test_the_cuda_image_requires_the_digests_of_its_pinned_build(
+    shell, monkeypatch, built, required
+):
+    version = shell.write("torch/version.py", f"__version__ = {built!r}")
+    monkeypatch.setattr(entry, "find_spec", lambda _: SimpleNamespace(origin=version))
+    monkeypatch.setattr(entry.platform, "machine", lambda: "x86_64")
+    words = entry.with_defaults([], MATRIX.images["cuda130"], MATRIX.targets["cuda"])
+    assert ("--require-digests" in words) is required
+
+
+def test_each_image_that_requires_digests_has_them():
+    committed = {e.key["torch"] for e in files.read_record(digests.Store, digests.STORE, 1).entries}
+    images = [image for image in MATRIX.images.values() if image.require_digests]
+    needed = {f"{MATRIX.own_target(image).torch}+{image.flavour}" for image in images}
+    assert {"2.13.0+cpu", "2.13.0+cu130"} <= needed <= committed
+
+
+def test_the_cuda_images_get_a_compiler_or_are_not_built(containers, shell):
+    for image in ("cuda130", "cuda126"):
+        assert "--build-arg=COMPILER=1" in containers(f"build {image} --dry-run").out
+    shell.stand_in("apt-get", 'echo "$@"')
+    variables = {"PATH": str(shell.folder / "bin"), "CC": ""}
+    done = shell.python(toolchain.__file__, COMPILER="1", **variables)
+    assert re.search(r"^install .* gcc", done.out, re.MULTILINE)
+    assert (done.code, "give a --base that has them" in done.err) == (1, True)
+    assert shell.python(toolchain.__file__, COMPILER="", **variables).code == 0
 
 
 def test_a_bases_own_torch_is_never_replaced(monkeypatch):

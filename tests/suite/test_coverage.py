@@ -24,7 +24,7 @@ def test_every_requirement_has_checks_and_every_check_a_requirement(shell, profi
         "listing.py",
         """
         import json
-        from greenproof.conformance.identifiers import check_id, requirement_of
+        from greenproof.conformance.marks import check_id, requirement_of
         def pytest_collection_finish(session):
             json.dump([(check_id(i), requirement_of(i)) for i in session.items], open("ids", "w"))
         """,

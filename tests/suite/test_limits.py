@@ -1,6 +1,7 @@
 """The measuring tools themselves: they must see what they claim to, and no limit may be vacuous."""
 
 import math
+import shutil
 import warnings
 from types import SimpleNamespace
 
@@ -8,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from greenproof import census, limits, measure, problems
+from greenproof import census, limits, manifest, measure, problems, specification, tf32
 from greenproof.conformance import test_fits, test_solvers
 from greenproof.oracles import baseline, readout, step
-from greenproof.primitives import rules
-from greenproof.primitives.call import base_name
+from greenproof.primitives import rules, shadow, sweeps
+from greenproof.primitives.call import Call, base_name
 from greenproof.primitives.execution import run_case
 from greenproof.primitives.judge import HOST, judge
 from greenproof.primitives.sweeps import Case
@@ -140,11 +141,82 @@ def test_the_census_sees_each_kind_of_transfer(shell):
     }
 
 
-def test_sync_debug_mode_is_counted_and_restored():
+@pytest.mark.parametrize("wording", ["called a synchronizing CUDA operation", "another wording"])
+def test_sync_debug_mode_is_counted_only_once_it_has_seen_a_known_wait(monkeypatch, wording):
     """Against a stand-in for torch.cuda, with the warning's text from torch's source."""
     modes = []
     module = SimpleNamespace(get_sync_debug_mode=lambda: 0, set_sync_debug_mode=modes.append)
-    with census.runtime_waits(SimpleNamespace(module=module)) as sites:
-        for message in ("called a synchronizing CUDA operation",) * 2 + ("a prototype feature",):
-            warnings.warn(message, stacklevel=1)
-    assert (len(sites), modes) == (2, ["warn", 0])
+    monkeypatch.setattr(torch.Tensor, "item", lambda _: warnings.warn(wording, stacklevel=1))
+
+    def count():
+        with census.runtime_waits(SimpleNamespace(module=module), HOST) as sites:
+            torch.ones(1).item(), torch.ones(1).item()
+            warnings.warn("a prototype feature", stacklevel=1)
+        return len(sites)
+
+    if wording == "another wording":
+        with pytest.raises(RuntimeError, match="did not report the wait"):
+            count()
+    else:
+        assert count() == 2
+    assert modes == ["warn", 0]
+
+
+def test_integers_are_compared_as_integers():
+    call = Call(torch.ops.aten.clone.default, (torch.tensor([3, 2**61 + 1]),))
+    assert judge(call, [call.args[0].clone()]).measurement.within
+    found = judge(call, [torch.tensor([3, 2**61])]).measurement
+    assert (found.within, f"[1] is {2**61}, expected {2**61 + 1}" in found.detail) == (False, True)
+
+
+def test_every_op_with_a_gradient_mask_is_swept_with_every_mask():
+    masked = {row.name for row in ROWS if "output_mask" in str(row.op._schema)}
+    listed = manifest.load(specification.VERSION).of_profile("quick")
+    assert {name for name in masked if f"ops.accuracy[{name}-masks]" in listed} == masked != set()
+    assert len({case.output_mask for case in sweeps.by_mask(ROWS[0], 0)}) == 7
+
+
+def test_the_shadow_judges_a_call_or_says_why_not():
+    x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+
+    def work():
+        with tf32.switched_on_through("allow_tf32"):
+            x @ x
+        x.erf(), torch.tensor([math.inf]).exp()
+
+    assert shadow.shadow(work, HOST).not_judged == {
+        ("mm", "reduced precision was on"),
+        ("erf", "no limit"),
+        ("exp", "an input was not finite"),
+    }
+    for product in (
+        lambda: torch.addmm(x, x, x, beta=0.3, alpha=-70),
+        lambda: torch.mm(x, x, out=x.new_zeros(4, 4)),
+    ):
+        seen = shadow.shadow(product, HOST)
+        assert (seen.not_judged, 0 < seen.closest.measurement.share <= 1) == (set(), True)
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "changes"),
+    [
+        ("oracles/readout.py", "weights, allowed)", "weights, 1000 * allowed)", True),
+        (
+            "primitives/judge.py",
+            "append((result, budget))",
+            "append((result, budget * 1000 if budget is not None else None))",
+            True,
+        ),
+        ("primitives/rules.py", "import math\n", "import math, os\n", False),
+    ],
+    ids=["readout", "judge", "import"],
+)
+def test_the_fingerprint_follows_the_allowed_errors(shell, root, path, old, new, changes):
+    copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
+    source = (copy / path).read_text()
+    assert old in source
+    (copy / path).write_text(source.replace(old, new))
+    options = ["--device", "cpu", "-k", "round_trip[bool]"]
+    done = shell("run", *options, PYTHONPATH=shell.python_path(copy.parent))
+    differs = done.run["suite"]["limits"] != manifest.load(specification.VERSION).limits
+    assert differs is ("limit formulas are not those" in done.out) is changes

@@ -2,12 +2,14 @@
 
 import json
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 
-from greenproof import files, report
+from greenproof import report
 from greenproof.benchmarks import record
 from greenproof.errors import CommandError
 from greenproof.report import page, store
@@ -19,16 +21,10 @@ def rendered(**results):
     return page.render(store.Results([store.Entry("here", **results)]), Gallery("plots"))
 
 
-def saved(folder, **records):
-    for name, each in records.items():
-        files.write_atomically(folder / f"{name}.json", files.to_json(each))
-    return folder
-
-
-def test_it_files_results_and_repeats_itself(make_run, make_timings, tmp_path):
+def test_it_files_results_and_repeats_itself(whole_run, make_timings, save, tmp_path):
     folder, out = tmp_path / "results", tmp_path / "REPORT.md"
-    run = make_run(name="../../Evil")
-    report.write(folder, out, [saved(tmp_path / "out", run=run, timings=make_timings(run))])
+    run = whole_run(name="../../Evil")
+    report.write(folder, out, [save(tmp_path / "out", run=run, timings=make_timings(run))])
     written = out.read_text()
     assert [path.name for path in folder.iterdir()] == ["cpu--evil"]
     assert "| solve, R = 32 | n/a | 1 | 2 | 2.00 (2.00 to 2.00) | device |" in written
@@ -48,18 +44,18 @@ def test_it_files_results_and_repeats_itself(make_run, make_timings, tmp_path):
     assert out.read_text() == written
 
 
-def test_only_its_own_stale_plots_are_removed(make_timings, tmp_path):
+def test_only_its_own_stale_plots_are_removed(make_timings, save, tmp_path):
     folder, out = tmp_path / "results", tmp_path / "REPORT.md"
-    report.write(folder, out, [saved(tmp_path / "out", timings=make_timings())])
+    report.write(folder, out, [save(tmp_path / "out", timings=make_timings())])
     (tmp_path / "report-plots/mine.svg").write_text("<svg/>")
     next(folder.glob("*/timings.json")).unlink()
     report.write(folder, out)
     assert [path.name for path in (tmp_path / "report-plots").iterdir()] == ["mine.svg"]
 
 
-def test_devices_whose_names_differ_never_share_a_place(make_run, tmp_path):
+def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_path):
     names = ["昇腾 910", "寒武纪 910", "x" * 80 + "a", "x" * 80 + "b"]
-    folders = [saved(tmp_path / str(n), run=make_run(name=name)) for n, name in enumerate(names)]
+    folders = [save(tmp_path / str(n), run=whole_run(name=name)) for n, name in enumerate(names)]
     assert len(store.prepare(folders)) == len(names)
 
 
@@ -144,13 +140,44 @@ def test_no_edit_of_a_stored_file_gives_a_traceback(stored, damage, tmp_path):
         ("good", "cpu cuda", 4),
         ("bad", "cpu", 1),
         ("bad good", "cpu", 1),
+        ("interrupted bad", "cpu", 1),
+        ("bad interrupted", "cpu", 1),
+        ("interrupted good", "cpu", 4),
         ("foreign", "cpu", 4),
     ],
 )
-def test_required_targets_count_among_the_added_runs_alone(shell, make_run, added, required, code):
-    saved(shell.folder / "results/earlier", run=make_run())
-    saved(shell.folder / "good", run=make_run())
-    saved(shell.folder / "bad", run=make_run("fail"))
-    saved(shell.folder / "foreign", run=make_run(subject="igl"))
+def test_required_targets_count_among_the_added_runs_alone(
+    shell, whole_run, failed_run, save, added, required, code
+):
+    save(shell.folder / "results/earlier", run=whole_run())
+    save(shell.folder / "good", run=whole_run())
+    save(shell.folder / "bad", run=failed_run)
+    save(shell.folder / "interrupted", run=whole_run(stopped="it was interrupted"))
+    not_offered = {"status": "unsupported", "not_offered": True}
+    ours = [c.id for c in failed_run.checks if c.requirement in ("5.1", "5.3")]
+    save(shell.folder / "foreign", run=whole_run(dict.fromkeys(ours, not_offered), subject="igl"))
     assert shell("report", "--add", *added.split(), "--require", *required.split()).code == code
     assert shell("report", "--check").code == 0
+
+
+def test_two_reports_at_once_leave_a_current_one(whole_run, save, tmp_path, monkeypatch):
+    """The first to render waits for the other to finish, for as long as that could take."""
+    folder, out, render = tmp_path / "results", tmp_path / "REPORT.md", page.render
+    has_rendered, other_is_done = threading.Event(), threading.Event()
+
+    def slow_once(*arguments):
+        text = render(*arguments)
+        if not has_rendered.is_set():
+            has_rendered.set()
+            other_is_done.wait(1)
+        return text
+
+    monkeypatch.setattr(page, "render", slow_once)
+    added = [[save(tmp_path / name, run=whole_run(name=name))] for name in "ab"]
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(report.write, folder, out, added[0])
+        assert has_rendered.wait(60)
+        report.write(folder, out, added[1])
+        other_is_done.set()
+        first.result()
+    assert report.is_current(folder, out)

@@ -34,7 +34,7 @@ def test_verdict(make_run, status, requirement, fields, verdict):
 def test_a_run_reads_back_as_people_save_it(make_run, tmp_path, encoding):
     run, path = make_run("fail", name="Φ²"), tmp_path / "run.json"
     path.write_bytes(files.to_json(run).replace("\n", "\r\n").encode(encoding))
-    assert results.read_run(path) == run
+    assert results.parse_run(path) == run
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_run_reads_back_as_people_save_it(make_run, tmp_path, encoding):
 def test_a_damaged_run_is_refused(make_run, tmp_path, old, new, message):
     (path := tmp_path / "run.json").write_text(files.to_json(make_run("fail")).replace(old, new))
     with pytest.raises(CommandError, match=message):
-        results.read_run(path)
+        results.parse_run(path)
 
 
 def test_hostile_text_stays_text_in_junit(make_run, hostile):

@@ -192,13 +192,40 @@ def test_the_page_keeps_text_as_text_and_fetches_nothing(run, hostile):
     assert not re.search(r"url\(|@import", html)
 
 
-def test_verify_and_report_need_no_torch(shell, stored):
-    shell.write("torch.py", "raise SystemExit('torch was imported')")
+def test_verify_and_report_need_no_torch(shell, stored, monkeypatch):
+    shell.write("site/torch.py", "raise SystemExit('torch was imported')")
+    monkeypatch.setenv("PYTHONPATH", shell.python_path(shell.folder / "site"))
     sample = stored / "format-1/submission.zip"
     assert shell("verify", sample, "--html", "page.html").code == 0
     assert shell("report", "--add", sample).code == 0
     row = r"\| emulated, submitted \| conformant-with-waivers"
     assert re.search(row, (shell.folder / "REPORT.md").read_text())
+
+
+def test_the_fresh_page_has_every_flag_and_cites_only_what_is_packed(shell, run, save):
+    reproducer = first(run, "waived")["reproducer"]
+    folder = save(shell.folder / "out", run=files.convert(results.Run, run))
+    assert shell("pack", folder, "--out", "s.zip").code == 0
+    said = shell("verify", "s.zip", "--html", "page.html").out
+    flags = re.findall(r"^  ([A-Z ]{4,}):", said, re.MULTILINE)
+    assert {"SUPERSEDED", "OTHER SUITE", "REPRODUCERS LEFT OUT"} <= set(flags)
+    html = (shell.folder / "page.html").read_text()
+    assert [flag for flag in flags if f"{flag}:" not in html] == []
+    assert f"<td>{reproducer}" not in html
+    assert reproducer.encode() not in archive.read(shell.folder / "s.zip")[contents.PAGE]
+
+
+@pytest.mark.parametrize(("torch", "is_flagged"), [("2.13.0", False), ("2.9.0", True)])
+def test_timings_from_another_torch_are_flagged(
+    whole_run, make_timings, save, tmp_path, torch, is_flagged
+):
+    timings = replace(make_timings(whole_run()), environment={"torch": torch})
+    submission.pack(save(tmp_path, run=whole_run(), timings=timings), tmp_path / "s.zip")
+    code, text = outcome(tmp_path / "s.zip")
+    assert (code, "OTHER SOFTWARE: the timings were made with torch 2.9.0" in text) == (
+        0,
+        is_flagged,
+    )
 
 
 def test_the_manifest_is_that_of_the_checks(shell):

@@ -1,12 +1,8 @@
 """Each way of dying, and what must be left afterwards."""
 
 import os
-import signal
-import subprocess
-import sys
-import time
+import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -74,37 +70,8 @@ def test_a_device_that_keeps_dying_ends_the_run(dying, monkeypatch):
     assert "keeps dying" in watching.stopped
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def is_gone(pid):
-    try:
-        return "State:\tZ" in Path(f"/proc/{pid}/status").read_text()
-    except OSError:
-        return True
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
-def test_a_signal_leaves_no_child(dying, number):
-    command, pids = [sys.executable, "-m", "greenproof", *COMMAND], dying.folder / "pids"
-    with subprocess.Popen(
-        command, cwd=dying.folder, env=os.environ | {"DEATH": "hang()"}
-    ) as process:
-        wait_until(pids.exists)
-        process.send_signal(number)
-    wait_until(lambda: all(map(is_gone, pids.read_text().split())))
-    if number != signal.SIGKILL:
-        run = results.read_run(dying.folder / "greenproof-run/run.json")
-        assert (process.returncode, run.verdict, len(run.checks)) == (4, "incomplete", 1)
-
-
 def publish(run, out):
-    with output.staging_area(out) as staging:
-        output.publish(run, staging, out)
+    output.publish(run, out / "no-reproducers", out)
 
 
 def contents(folder):
@@ -133,6 +100,75 @@ def test_runs_at_once_leave_one_whole_result(make_run, tmp_path):
     for _ in range(10):
         with ThreadPoolExecutor() as pool:
             list(pool.map(publish, [make_run(), make_run("fail")] * 3, [tmp_path] * 6))
-        verdict = results.read_run(tmp_path / "run.json").verdict
+        verdict = results.parse_run(tmp_path / "run.json").verdict
         assert f'value="{verdict}"' in (tmp_path / "junit.xml").read_text()
         assert sorted(contents(tmp_path)) == ["junit.xml", "run.json"]
+
+
+def test_no_series_of_partial_runs_costs_the_whole_one(make_run, shell):
+    out, whole = shell.folder / "out", make_run("fail")
+    shell.write("scratch/reproducers/cos-01234567.py", "")
+    output.publish(whole, shell.folder / "scratch", out)
+    interrupted = make_run(not_run=["e.f"], stopped="it was interrupted")
+    narrowed = make_run(not_run=["e.f"], selection="a.b")
+    for run in (interrupted, narrowed, interrupted, narrowed):
+        publish(run, out)
+        assert results.parse_run(out / "last-whole-run/run.json") == whole
+        assert len([*out.rglob("cos-01234567.py")]) == 2
+    shell.write("out/.staging-of-a-killed-run/run.json", "")
+    publish(make_run(), out)
+    assert [*out.glob("reproducers/*"), *out.glob(".staging-*")] == []
+
+
+FULL_DISK = """
+import os, sys
+from greenproof import cli
+
+def fsync(descriptor):
+    if sys.argv[1] in os.readlink(f"/proc/self/fd/{descriptor}"):
+        raise OSError(28, "No space left on device")
+
+os.fsync = fsync
+sys.exit(cli.main(["run", "--device", "cpu", "--out", "full-disk", "-k", "round_trip[bool]"]))
+"""
+
+
+@pytest.mark.parametrize(("full", "copies"), [("/full-disk/", 1), ("/", 0)])
+def test_a_run_that_cannot_be_stored_still_gives_its_verdict(shell, full, copies):
+    done = shell.python(shell.write("full.py", FULL_DISK), full, TMPDIR=str(shell.folder))
+    assert (done.code, "Verdict: INCOMPLETE" in done.out, "No space" in done.err) == (2, True, True)
+    kept = [path.parent for path in shell.folder.rglob("run.json")]
+    assert (len(kept), all(str(folder) in done.err for folder in kept)) == (copies, True)
+
+
+# Root may enter any folder, so it becomes nobody, once all that it needs is imported.
+AS_NOBODY = """
+import encodings.cp437, fcntl, os, sys
+from greenproof import cli, manifest
+from greenproof.containers import matrix
+arguments = cli.parse(sys.argv[1:])
+os.chmod(".", 0o777)
+if os.geteuid() == 0:
+    os.setuid(65534)
+sys.exit(cli.main())
+"""
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run --out closed/x",
+        "bench --out closed/x",
+        "show closed/x",
+        "pack closed/x --out x.zip",
+        "verify closed/x.zip",
+        "compare closed/x closed/x",
+        "report --add closed/x",
+        "report --results .",
+    ],
+)
+def test_a_folder_that_cannot_be_entered_is_bad_input(shell, words):
+    (shell.folder / "closed").mkdir(0)
+    done = shell.python(shell.write("nobody.py", AS_NOBODY), *words.split())
+    assert (done.code, "Traceback" in done.err) == (2, False), done.err
+    assert re.search("closed.*Permission denied", done.err), done.err

@@ -99,6 +99,13 @@ def test_oldest_torch_agrees_with_detection():
     assert oldest == {name: vendor.oldest_torch for name, vendor in BUILT_IN.items()}
 
 
+def test_a_container_is_given_each_variable_that_changes_its_numerics():
+    for name, target in matrix.load().targets.items():
+        if target.variables:
+            given = {*target.variables, *target.environment}
+            assert set(BUILT_IN[name].numerics_variables) <= given, name
+
+
 @pytest.fixture
 def nox(shell, root):
     def run(*words, **variables):

@@ -42,6 +42,10 @@ def judged(make_run):
             "conformant-with-waivers",
         ),
         ({"expires": date(2025, 12, 31)}, "expired", "not-conformant"),
+        ({"expires": date(2027, 1, 2)}, "used", "conformant-with-waivers"),
+        ({"expires": date(2027, 1, 3)}, "too-long", "not-conformant"),
+        ({"expires": date.max}, "too-long", "not-conformant"),
+        ({"expires": date.min}, "expired", "not-conformant"),
         ({"device": "cuda"}, "out-of-scope", "not-conformant"),
         ({"torch_version": "<2.13"}, "out-of-scope", "not-conformant"),
         ({"driver_version": ">=1"}, "out-of-scope", "not-conformant"),
@@ -55,6 +59,18 @@ def test_effect(judged, tmp_path, changes, state, verdict):
     run = judged(**changes)
     assert (run.waivers[0].state, run.verdict) == (state, verdict)
     assert waivers.outcome(run.waivers[0], run) in summary.render(run, tmp_path)
+
+
+@pytest.mark.parametrize(("count", "state"), [(100, "used"), (101, "too-wide")])
+def test_waivers_that_together_cover_too_much_open_and_waive_nothing(
+    failed_run, tmp_path, count, state
+):
+    others = [c.id for c in failed_run.checks if c.requirement == "1.2" and c.id != CHECK]
+    listed = [replace(WAIVER, check=name) for name in [CHECK, *others][:count]]
+    (path := tmp_path / "w.toml").write_text(waivers.to_toml(listed))
+    run = waivers.apply(waivers.read(path), failed_run)
+    assert run.waivers[0].state == state
+    assert (results.verdict(run) == "not-conformant") is (state == "too-wide")
 
 
 def test_a_waived_check_shows_its_measurement(judged, tmp_path):

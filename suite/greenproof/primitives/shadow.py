@@ -16,6 +16,7 @@ from greenproof.primitives.call import MATRIX_PRODUCTS, Call, base_name
 from greenproof.primitives.judge import HOST, Evidence, judge
 
 NO_LIMIT = "no limit"
+_OVERWRITING = ("copy", "fill", "zero")  # whose first argument may be uninitialised
 
 
 class _Finished(BaseException):
@@ -51,8 +52,9 @@ class Shadow(Watcher):
             return NO_LIMIT
         if name in MATRIX_PRODUCTS and tf32.is_reduced(self.vendor):
             return "reduced precision was on"
+        inputs = before.tensors[1:] if name in _OVERWRITING else before.tensors
         # These have requirements of their own, some of them advisory.
-        if not all(each.double().isfinite().all() for each in before.tensors):
+        if not all(each.double().isfinite().all() for each in inputs):
             return "an input was not finite"
         return None
 
