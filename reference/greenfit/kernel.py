@@ -49,7 +49,6 @@ class GreenKernel(nn.Module):
 
     def forward(self, z: Array, *, mask: Array | None = None, path: str = "auto") -> Tensor:
         """Features [N, R] for latents [N, d]. Values are not checked, as that would read them."""
-        arguments.require_float32("kernel", self.anchors)
         z = arguments.as_matrix("z", z, columns=self.latent_dim).to(self.anchors.device)
         return self.bind(mask, path)(z)
 
@@ -67,11 +66,13 @@ class GreenKernel(nn.Module):
         return partial(reference_path.features, operator, parameters, mask)
 
     def get_extra_state(self) -> Tensor:
-        """The operator's name, as a tensor so that every entry of a state dict is one."""
-        return torch.tensor(list(self.operator.encode()), device="cpu")
+        """The operator's name. As a float tensor, it survives casts and weight averaging."""
+        return torch.tensor(list(self.operator.encode()), dtype=torch.float32, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
-        if (saved := "".join(chr(int(code)) for code in state.tolist())) != self.operator:
+        codes = state.float().round().tolist()
+        saved = next((name for name in OPERATORS if list(name.encode()) == codes), self.operator)
+        if saved != self.operator:
             raise ArgumentError(
                 f"state_dict is of the operator {saved!r}, and this kernel's is {self.operator!r}; "
                 f"build it with operator={saved!r}"

@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from greenproof import manifest, results, waivers
+from greenproof import manifest, results, specification, waivers
 from greenproof.manifest import Entry, Manifest
 from greenproof.results import Check, Run
 from greenproof.settings import PROFILES
@@ -79,13 +79,15 @@ def _observed_lack(run: Run, need: str) -> bool | None:
     return value in (False, "absent", "float32", "missing")
 
 
-def _lacks(run: Run, need: str, known: Manifest) -> bool | None:
+def _lacks(run: Run, need: str) -> bool | None:
     if (certain := _certain(run, need)) is not None:
         return certain
+    # Today's knowledge of a stack holds for older runs too, which took a crash for absence.
+    guaranteed = manifest.load(specification.VERSION).guaranteed
+    if any(need in guaranteed.get(name, ()) for name in (run.device.target, run.device.type)):
+        return False
     if run.specification in _BEFORE_CAPABILITIES:
         return _observed_lack(run, need)
-    if any(need in known.guaranteed.get(name, ()) for name in (run.device.target, run.device.type)):
-        return False
     return any(each.name == need and each.is_lacking for each in run.capabilities)
 
 
@@ -124,8 +126,8 @@ def _measurement(check: Check, entry: Entry) -> Iterator[str]:
         yield "a pass that is over its limit"
 
 
-def _status(check: Check, entry: Entry, level: Level, run: Run, known: Manifest) -> Iterator[str]:
-    lacking = [_lacks(run, need, known) for need in entry.needs or ()]
+def _status(check: Check, entry: Entry, level: Level, run: Run) -> Iterator[str]:
+    lacking = [_lacks(run, need) for need in entry.needs or ()]
     left_out = check.status == "unsupported" and results.may_leave_out(
         run.subject, entry.requirement
     )
@@ -156,6 +158,10 @@ def _waivers(run: Run, known: Manifest) -> Iterator[str]:
     for number, use in enumerate(run.waivers, start=1):
         if objection := waivers.objection(use.waiver, known):
             yield f"waiver {number} is not admissible: {objection}"
+    if any(use.waived for use in run.waivers):  # older versions had no cap of their own
+        in_force = [use.waiver for use in run.waivers if use.state in ("used", "unneeded", "idle")]
+        if (covered := waivers.covered_checks(in_force, known)) > specification.MOST_WAIVED_CHECKS:
+            yield f"its waivers cover {covered} checks, which is too many for a pass"
 
 
 def _recomputed(run: Run, known: Manifest) -> Run:
@@ -191,7 +197,7 @@ def objections(run: Run, known: Manifest) -> list[str]:
     for check in run.checks:
         if entry := expected.get(check.id):
             level = levels[entry.requirement]
-            for fault in (*_measurement(check, entry), *_status(check, entry, level, run, known)):
+            for fault in (*_measurement(check, entry), *_status(check, entry, level, run)):
                 faults[fault].append(check.id)
             if check.status == "waived" != statuses[check.id]:
                 faults["waived, with no waiver that can cover it"].append(check.id)

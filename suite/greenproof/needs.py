@@ -10,8 +10,10 @@ from functools import partial
 import torch
 
 from greenfit.devices.capabilities import FEATURES
+from greenfit.devices.cuda import CudaRuntime
 from greenfit.devices.probes import Probe
-from greenproof import digests, identity, tf32
+from greenfit.devices.vendor import describe
+from greenproof import census, digests, identity, tf32
 from greenproof.results import Capability
 from greenproof.settings import Settings
 from greenproof.target import Target
@@ -49,8 +51,16 @@ def _fp32_precision(target: Target, settings: Settings) -> Probe:
 
 
 def _sync_debug_mode(target: Target, settings: Settings) -> Probe:
-    found = hasattr(target.vendor.module, "set_sync_debug_mode")
-    return _has(found, "the runtime has one", "the runtime has no set_sync_debug_mode")
+    if not hasattr(target.vendor.module, "set_sync_debug_mode"):
+        return Probe("absent", "the runtime has no set_sync_debug_mode")
+    try:
+        with census.runtime_waits(target.vendor, target.device):
+            return Probe("works", "it reports a known wait")
+    except Exception as error:
+        # CUDA's is known to warn in Python. Another runtime's may only print, as NPU's does.
+        return Probe(
+            "error" if isinstance(target.vendor, CudaRuntime) else "absent", describe(error)
+        )
 
 
 def _fallback_reports(target: Target, settings: Settings) -> Probe:

@@ -89,8 +89,6 @@ def _soak(first: Supervisor, seconds: float) -> None:
         )
         try:
             again.run()
-        except CommandError:
-            again.stopped = "the device did not come back during the soak"
         finally:
             first.stopped = again.stopped
             first.observed["soak_checks"] = first.observed.get("soak_checks", 0) + len(again.checks)

@@ -80,7 +80,7 @@ class Supervisor:
             except WorkerDied as death:
                 self._after_death(str(death))
             except CommandError as refusal:
-                if not (self.checks or self.capabilities):
+                if self.planned is None:
                     raise
                 self.stopped = printable(anonymous(f"the device did not come back: {refusal}"))
             finally:

@@ -32,32 +32,32 @@ def is_allowed() -> bool:
     return bool(_BACKENDS.cuda.matmul.allow_tf32)
 
 
-_open_blocks: Counter[Vendor] = Counter()  # of `full_precision`, for each vendor that has one
+_open_blocks: Counter[str] = Counter()  # of `full_precision`, for each vendor that has one
 
 
 def watch(vendor: Vendor) -> None:
     """Follow a vendor's switch by its use, since not every description can read it."""
     switch = vendor.full_precision
-    if getattr(switch, "__func__", None) is Vendor.full_precision or vendor in _open_blocks:
+    if getattr(switch, "__func__", None) is Vendor.full_precision or vendor.name in _open_blocks:
         return
 
     @contextmanager
     def counted() -> Iterator[None]:
         with switch():
-            _open_blocks[vendor] += 1
+            _open_blocks[vendor.name] += 1
             try:
                 yield
             finally:
-                _open_blocks[vendor] -= 1
+                _open_blocks[vendor.name] -= 1
 
-    _open_blocks[vendor] = 0
-    vendor.full_precision = counted  # type: ignore[method-assign]
+    _open_blocks[vendor.name] = 0
+    vars(vendor)["full_precision"] = counted
 
 
 def is_reduced(vendor: Vendor) -> bool:
     """Whether torch's switch or the vendor's would let a float32 product lose bits now."""
     if (reduced := vendor.reduced_precision()) is None:
-        reduced = _open_blocks.get(vendor) == 0
+        reduced = _open_blocks.get(vendor.name) == 0
     return reduced or is_allowed()
 
 

@@ -57,7 +57,6 @@ def model():
         ("patience", lambda: fit(model(), X, Y, config=FitConfig(patience=2))),
         ("model", lambda: fit(model().double(), X, Y)),
         ("model", lambda: model().double()(X)),
-        ("kernel", lambda: GreenKernel(3).double()(X)),
         ("model", lambda: fit(torch.nn.Linear(3, 2), X, Y)),
         ("model", lambda: fit(torch.inference_mode()(model)(), X, Y)),
         ("config", lambda: fit(model(), X, Y, config={"epochs": 1})),
@@ -127,6 +126,9 @@ def test_a_state_dict_loads_only_into_its_own_operator(tmp_path):
     assert torch.equal(gaussian.features(X), model().features(X))
 
     older = {name: value for name, value in state.items() if "extra_state" not in name}
+    averaged = {name: torch.stack([value] * 7).mean(0) for name, value in state.items()}
+    with pytest.raises(greenfit.ArgumentError):
+        gaussian.load_state_dict(averaged)
     for each in (state, older):
         loaded = Model(3, 2, 2, n_anchors=4, operator="soft_box")
         loaded.load_state_dict(each)

@@ -225,6 +225,12 @@ def test_an_xla_device_is_a_tpu_on_a_tpu(xla, runtime, name):
     assert devices.vendor_of(torch.device("xla")).name == name
 
 
+def test_the_cpu_goes_by_no_other_name():
+    devices.register(vendor := StandIn("acme", 1))
+    vendor.device_type, vendor.device = "cpu", lambda index: torch.device("cpu")
+    assert "gives cpu" in refusal("acme")
+
+
 def test_a_device_keeps_the_description_that_it_was_opened_by():
     for name in ("first", "second"):
         devices.register(vendor := StandIn(name, 1))
@@ -347,6 +353,11 @@ CUSOLVER = "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR.\nTry other supported
         ("float8", RuntimeError("Undefined type Float8_e4m3fn"), "absent"),
         ("cholesky_ex", NotImplementedError("Could not run 'aten::linalg_cholesky_ex'"), "absent"),
         ("float16", RuntimeError("BFloat16 is not supported"), "error"),
+        ("float64", RuntimeError("Tensor self not implemented for DT_DOUBLE"), "absent"),
+        ("bfloat16", TypeError("BFloat16 is not supported on MPS"), "absent"),
+        ("cholesky_ex", RuntimeError("linalg_cholesky_ex is not implemented for acme"), "absent"),
+        ("float16", RuntimeError("gemm_half_kernel failed: unsupported alignment"), "error"),
+        ("float64", RuntimeError("double free detected in unsupported state"), "error"),
         ("float16", RuntimeError("kernel launch failed"), "error"),
         ("float64", TypeError("'NoneType' object is not subscriptable"), "error"),
         ("cholesky_ex", RuntimeError(CUSOLVER), "error"),

@@ -1,10 +1,11 @@
 """Every command that acts on a verdict holds the run against its manifest."""
 
+import re
 from dataclasses import replace
 
 import pytest
 
-from greenproof import audit, known_faults, report
+from greenproof import audit, known_faults, report, submission, waivers
 from greenproof.report import store
 from greenproof.results import Capability, Check, Device
 
@@ -57,7 +58,11 @@ def test_the_committed_results_keep_their_verdicts(root):
 )
 def test_a_skip_needs_recorded_absence_that_the_stack_allows(whole_run, target, outcome, verdict):
     checks = whole_run().checks
-    changes = {c.id: UNSUPPORTED for c in checks if "[cholesky_solve-" in c.id}
+    changes = {
+        c.id: UNSUPPORTED
+        for c in checks
+        if re.search(r"\[(cholesky_solve|exp2|linalg_lstsq)[-\]]", c.id) and c.id.startswith("ops.")
+    }
     for check in (check for check in checks if check.status == "unsupported"):
         limit = 0 if check.requirement == "3.1" else 1
         changes[check.id] = {"status": "pass", "measured": 0, "limit": limit}
@@ -67,6 +72,15 @@ def test_a_skip_needs_recorded_absence_that_the_stack_allows(whole_run, target, 
         capabilities=[Capability("cholesky_solve", outcome, "")] if outcome else [],
     )
     assert (run.verdict, audit.judged(run).verdict) == ("conformant", verdict)
+
+
+def test_an_older_run_cannot_pass_on_blanket_waivers(stored):
+    run = submission.verify(stored / "format-1/submission.zip").run
+    waiver = run.waivers[0].waiver
+    more = [replace(waiver, check=check.id) for check in run.checks if check.requirement == "1.2"]
+    assert audit.judged(run).verdict == "conformant-with-waivers"
+    blanket = audit.judged(waivers.apply([waiver, *more[:150]], run))
+    assert (blanket.verdict, "its waivers cover" in blanket.objections[0]) == ("incomplete", True)
 
 
 NO_COMPILER = "RuntimeError: Failed to find C compiler. Please specify via CC"

@@ -33,7 +33,8 @@ OPS = {
 KINDS = [RuntimeError, TypeError, ValueError, OSError, AssertionError, KeyError, MemoryError,
          torch.OutOfMemoryError, torch.linalg.LinAlgError, NotImplementedError]
 WORDS = ["", "not implemented", "unsupported", "Could not run it", "other supported backends",
-         "invalid argument type", "CUBLAS_STATUS_NOT_SUPPORTED", "does not support this stream"]
+         "invalid argument type", "CUBLAS_STATUS_NOT_SUPPORTED", "does not support this stream",
+         "float16 gemm: unsupported workspace", "double free in an unsupported state"]
 VALUES = [0, 1.5, -1, 1.25, float("nan"), float("inf")]
 
 for _ in range(400):
@@ -138,6 +139,12 @@ def test_no_probe_is_judged_as_part_of_a_fit(acme):
         interceptors["sub"] = float64_as_float32
     """
     assert list(acme(code, "-k", "shadowed").statuses.values()) == ["pass"]
+
+
+def test_a_sync_debug_mode_that_only_prints_passes_nothing_and_fails_nothing(acme):
+    code = "vars(torch.acme).update(get_sync_debug_mode=int, set_sync_debug_mode=print)"
+    done = acme(code, "-k", "waits_that")
+    assert (list(done.statuses.values()), "did not report" in done.out) == (["unsupported"], True)
 
 
 def test_transfers_do_not_pass_where_waits_are_known_to_be_hidden(acme):

@@ -36,7 +36,9 @@ def test_healthy_devices_are_conformant(shell, root, device):
     assert "1 check: needs sync-debug-mode: " in done.out
 
 
-@pytest.mark.parametrize(("float64", "solver"), [("1", "device"), ("0", "hybrid")])
+@pytest.mark.parametrize(
+    ("float64", "solver"), [pytest.param("1", "device", marks=pytest.mark.slow), ("0", "hybrid")]
+)
 def test_the_example_device_is_conformant(shell, root, float64, solver):
     paths = os.pathsep.join([str(root / "examples"), os.environ.get("PYTHONPATH", "")])
     options = ["--import", "acme_device", "--device", "acme"]
@@ -154,6 +156,19 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     assert script.exists()
 
 
+def test_a_fault_of_one_gradient_mask_is_found_and_reproduced(acme, shell):
+    code = """
+        from greenproof.selftest.device_faults import needs_the_input_gradient
+        if not os.environ.get("FIXED"):
+            interceptors["native_layer_norm_backward"] = needs_the_input_gradient
+    """
+    done = acme(code, "-k", "native_layer_norm_backward-masks")
+    [failed] = done.checks("fail")
+    script = done.folder / failed["reproducer"]
+    assert "output_mask=[False, True, True]" in failed["detail"]
+    assert (shell.python(script).code, shell.python(script, FIXED="1").code) == (1, 0)
+
+
 def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
     shell.write(
         "later.py",
@@ -175,12 +190,14 @@ def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
     [
         "tf32-in-the-gram",
         "no-refinement",
-        "read-per-batch",
-        "snapshot-aliases",
-        "tf32-left-on",
         "inplace-lost",
         "upload-after-free",
         "clamp-swallows-nan",
+        "large-integers",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("read-per-batch", "snapshot-aliases", "tf32-left-on")
+        ),
     ],
 )
 def test_a_sample_of_the_selftest(shell, fault):

@@ -22,15 +22,20 @@ Outcome = Literal["works", "host-fallback", "narrowed", "absent", "wrong", "erro
 _REFUSALS_NEEDED = 3
 # Every operand and result is a short binary fraction, so reduced products are exact as well.
 _TOLERANCE = 1e-5
-# Several runtimes refuse a number type with a TypeError or a RuntimeError that names it.
-_REFUSING = (
-    r"not implemented|n[o']t (have |been )?support|unsupported|undefined type|only supported"
+# Some runtimes refuse with a TypeError or a RuntimeError. The feature must be what is refused.
+_REFUSALS = (
+    r"not implemented for '?{feature}",
+    r"(doesn't|does not) support {feature}",
+    r"(undefined|unsupported) (data |scalar )?d?type:? {feature}",
+    r"{feature}['\"]? (is not|has not been|is only) (currently )?(supported|implemented)",
+    r"convert {feature} to the \w+ backend but it does not have support",
 )
-_TYPE_NAMES = {
+_OTHER_NAMES = {
     "float64": "float64|fp64|double",
-    "float16": r"(?<!b)float16|fp16|half",
+    "float16": "float16|fp16|half",
     "bfloat16": "bfloat16|bf16",
-    "float8": "float8|fp8",
+    "float8": r"float8\w*",
+    "fused_adamw": "_fused_adamw_?|aspect fp64",  # its kernel may take doubles
 }
 
 
@@ -140,10 +145,10 @@ def autocast(vendor: Vendor, half: torch.dtype | None, device: torch.device) -> 
 def _is_refusal(feature: str, error: Exception) -> bool:
     if isinstance(error, NotImplementedError):
         return True
-    if feature not in _TYPE_NAMES or type(error) not in (TypeError, RuntimeError):
-        return False
-    lines = str(error).lower().splitlines()
-    return any(re.search(_REFUSING, s) and re.search(_TYPE_NAMES[feature], s) for s in lines)
+    names = _OTHER_NAMES.get(feature, f"(linalg_)?{feature}")
+    patterns = (each.format(feature=rf"\b({names})\b") for each in _REFUSALS)
+    text = str(error).lower().replace("dt_", "")  # NPU calls float64 DT_DOUBLE
+    return type(error) in (TypeError, RuntimeError) and any(re.search(p, text) for p in patterns)
 
 
 def _attempt(

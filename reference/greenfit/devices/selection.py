@@ -69,11 +69,16 @@ def open_device(vendor: Vendor, index: int | None = None, *, deep: bool = False)
             f"Use an index from 0 to {count - 1}",
         )
     device = vendor.device(index)
-    if device.type != vendor.device_type or (index and device.index != index):
-        asked = vendor.device_type if index is None else f"{vendor.device_type}:{index}"
+    is_host_in_disguise = device.type == "cpu" and vendor.name != "cpu"
+    if (
+        is_host_in_disguise
+        or device.type != vendor.device_type
+        or (index and device.index != index)
+    ):
+        asked = vendor.name if index is None else f"{vendor.name}:{index}"
         raise DeviceUnavailableError(
             f"asked for {asked}, the description of {vendor.label} gives {device}",
-            f"Correct {type(vendor).__name__}.device, so that no other device is used in its name",
+            f"Correct the device and the device_type of {type(vendor).__name__}",
         )
     try:
         vendor.activate(device)

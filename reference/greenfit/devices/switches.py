@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -74,6 +73,7 @@ def _torch_flags(tf32: bool) -> Iterator[None]:
 
 
 _TORCH = _SharedSwitch(_torch_flags)
+_VENDORS: dict[int, _SharedSwitch] = {}  # by identity, since a description need not be hashable
 
 
 def matmul_precision(*, tf32: bool) -> AbstractContextManager[None]:
@@ -81,14 +81,12 @@ def matmul_precision(*, tf32: bool) -> AbstractContextManager[None]:
     return _TORCH.hold(reduced=tf32)
 
 
-@cache
-def _switch_of(vendor: "Vendor") -> _SharedSwitch:
-    return _SharedSwitch(lambda _: vendor.full_precision())
-
-
 def vendor_full_precision(vendor: "Vendor") -> AbstractContextManager[None]:
     """`Vendor.full_precision`, entered once however many blocks and threads need it."""
-    return _switch_of(vendor).hold(reduced=False)
+    switch = _VENDORS.get(id(vendor)) or _VENDORS.setdefault(
+        id(vendor), _SharedSwitch(lambda _: vendor.full_precision())
+    )
+    return switch.hold(reduced=False)
 
 
 @contextmanager

@@ -27,7 +27,8 @@ OPS = {
 def test_feature(expect: Expect, target: Target, name: str) -> None:
     def outcome_of(when: str, outcome: str, evidence: str) -> str:
         if outcome == "error":
-            raise RuntimeError(f"{name} is broken {when}: {evidence}")
+            remedy = "An absent feature must raise NotImplementedError"
+            raise RuntimeError(f"{name} is broken {when}: {evidence.rstrip('.')}. {remedy}")
         expect.that(outcome != "wrong", f"{name} is wrong {when}: {evidence}")
         return outcome.replace("host-fallback", "works")  # a runtime may say so only once
 

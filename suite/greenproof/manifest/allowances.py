@@ -7,7 +7,7 @@ with nothing else. Needs torch.
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -16,11 +16,11 @@ from torch import Tensor
 from greenproof import limits, manifest, measure, problems, specification
 from greenproof.manifest import Allowance
 from greenproof.oracles import adamw, baseline, kernel, readout, step
-from greenproof.primitives import execution
+from greenproof.primitives import execution, sweeps
 from greenproof.primitives.draws import Draw
 from greenproof.primitives.judge import HOST, judge
 from greenproof.primitives.sweeps import Case
-from greenproof.primitives.table import ROWS, Row
+from greenproof.primitives.table import ROWS, SUBNORMAL_ROWS, Row
 
 # Builds of torch round the cases differently, by far less than this.
 _AGREEMENT = 1e-3
@@ -43,20 +43,26 @@ class _PortableDraw(Draw):
         return torch.tensor(self.random.randint(high, size=shape, dtype=np.int64))
 
 
-def _of_op(row: Row) -> Iterator[float]:
+def _of_case(row: Row, case: Case) -> Iterator[float]:
     """For each output, replaced by zeros: the inverse of its share, and what is allowed."""
+    draw = _PortableDraw(case.shape, case.regime, torch.Generator(), case.dtype)
+    call = execution.build_call(row, case, draw)
+    outputs = call.map(torch.clone, HOST).run()
+    for index, output in enumerate(outputs):
+        spoiled = [*outputs[:index], torch.zeros_like(output), *outputs[index + 1 :]]
+        evidence = judge(call, spoiled, may_flush=case.regime != "subnormal")
+        if not evidence.measurement.within and evidence.allowed is not None:
+            yield from (1 / evidence.measurement.share, float(evidence.allowed.sum()))
+
+
+def _of_op(row: Row) -> Iterator[float]:
+    usual = Case(row.builds[0], row.sizes.typical[0])
     others = (dtype for trait, dtypes in _TYPES.items() if trait in row.traits for dtype in dtypes)
-    for dtype in (torch.float32, *others):
-        case = Case(row.builds[0], row.sizes.typical[0], dtype=dtype)
-        call = execution.build_call(
-            row, case, _PortableDraw(case.shape, "normal", torch.Generator(), dtype)
-        )
-        outputs = call.map(torch.clone, HOST).run()
-        for index, output in enumerate(outputs):
-            spoiled = [*outputs[:index], torch.zeros_like(output), *outputs[index + 1 :]]
-            evidence = judge(call, spoiled)
-            if not evidence.measurement.within and evidence.allowed is not None:
-                yield from (1 / evidence.measurement.share, float(evidence.allowed.sum()))
+    cases = [usual, *(replace(usual, dtype=dtype) for dtype in others)]
+    if "sums" in row.traits and "structured" not in row.traits:
+        cases += [replace(usual, regime=regime) for regime in ("integers", "sparse")]
+    for case in cases:
+        yield from _of_case(row, case)
 
 
 def _of_steps() -> Iterator[float]:
@@ -73,18 +79,22 @@ def _cases() -> Iterator[tuple[str, list[float]]]:
     for row in ROWS:
         if values := list(_of_op(row)):
             yield f"op {row.name}", values
+    for row in SUBNORMAL_ROWS:
+        [case] = sweeps.with_subnormals(row, torch.float32)
+        yield f"subnormal {row.name}", list(_of_case(row, case))
     for operator in kernel.GREENS:
         expected = kernel.expectations(
             problems.kernel_case(operator, problems.KernelShape(5, 3, 2, 2), 0)
         )
         yield f"kernel {operator}", [float(each.allowed.sum()) for each in expected.values()]
-    case = problems.solve_case(problems.SolveShape(65, 9, 2), 0)
-    solved = [readout.solve(*case, refined=refined) for refined in (True, False)]
+    system = problems.solve_case(problems.SolveShape(65, 9, 2), 0)
+    solved = [readout.solve(*system, refined=refined) for refined in (True, False)]
     errors = [float(each.error(0 * each.weights).sum()) for each in solved]
     yield "readout", [*errors, *(float(each.allowed.sum()) for each in solved)]
     yield "refusal", [limits.gram_perturbation(65, 9, solved[0].condition)]
     yield "steps", list(_of_steps())
-    yield "fits", [limits.loss(19, 1e-3), limits.LOST_PROGRESS, limits.CLEAR_GAIN]
+    yield "fits", [limits.loss(19, 1e-3)]
+    yield "constants", [float(value) for name, value in vars(limits).items() if name.isupper()]
     yield "comparison", [measure.compare("", torch.ones(1), torch.zeros(1), 0.5).share]
 
 

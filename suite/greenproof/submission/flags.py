@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Iterator
 
-from greenproof import digests, manifest, results, specification, waivers
+from greenproof import digests, results, specification, waivers
 from greenproof.benchmarks.record import Timings
 from greenproof.manifest import fingerprints
 from greenproof.results import Run
@@ -65,11 +65,5 @@ def here_and_now(run: Run) -> Iterator[str]:
     today = datetime.datetime.now(datetime.timezone.utc).date()
     if run.date[:10] > str(today + datetime.timedelta(days=1)):
         yield f"POSTDATED: the run is dated {run.date[:10]}."
-    used, known = (
-        [use.waiver for use in run.waivers if use.waived],
-        manifest.load(run.specification),
-    )
-    if (covered := waivers.covered_checks(used, known)) > specification.MOST_WAIVED_CHECKS:
-        yield f"BROAD WAIVERS: they cover {covered} checks, which is no longer allowed."
     for waiver in waivers.lapsed(run, today):
         yield f"LAPSED WAIVER: that for {waiver.check} has expired since, on {waiver.expires}."
