@@ -17,6 +17,8 @@ from greenfit.fast_path import FastPath
 from greenfit.operators import OPERATORS
 from greenfit.precision import without_autocast
 
+NAME_KEY = "operator_name"  # of the buffer by which a state dict names its operator
+
 Features = Callable[[Tensor], Tensor]
 
 
@@ -46,6 +48,7 @@ class GreenKernel(nn.Module):
         self.log_sigma = nn.Parameter(log_sigma[:, None].repeat(1, latent_dim))
         self.anchor_logits = nn.Parameter(torch.ones(n_anchors, dtype=torch.float32))
         self.scale_logits = nn.Parameter(torch.zeros(n_scales, dtype=torch.float32))
+        self.register_buffer(NAME_KEY, self._operator_name(self.anchors.device))
 
     def forward(self, z: Array, *, mask: Array | None = None, path: str = "auto") -> Tensor:
         """Features [N, R] for latents [N, d]. Values are not checked, as that would read them."""
@@ -65,22 +68,27 @@ class GreenKernel(nn.Module):
                 return FastPath(operator, parameters, mask, blocking or blocking_for(device))
         return partial(reference_path.features, operator, parameters, mask)
 
-    def get_extra_state(self) -> Tensor:
-        """The operator's name. As a float tensor, it survives casts and weight averaging."""
-        return torch.tensor(list(self.operator.encode()), dtype=torch.float32, device="cpu")
+    def _operator_name(self, device: torch.device) -> Tensor:
+        """As a float tensor, it survives what people do to state dicts: casts and averaging."""
+        return torch.tensor(list(self.operator.encode()), dtype=torch.float32, device=device)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        codes = state.float().round().tolist()
-        saved = next((name for name in OPERATORS if list(name.encode()) == codes), self.operator)
-        if saved != self.operator:
-            raise ArgumentError(
-                f"state_dict is of the operator {saved!r}, and this kernel's is {self.operator!r}; "
-                f"build it with operator={saved!r}"
-            )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if not hasattr(self, NAME_KEY):  # pickled by release 0.2 or earlier
+            self.register_buffer(NAME_KEY, self._operator_name(self.anchors.device))
 
     def check_operator(self, state_dict: dict[str, Any], prefix: str) -> None:
         """State dicts of release 0.2 and earlier name no operator, and load into any."""
-        self.set_extra_state(state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state()))
+        saved = state_dict.get(prefix + NAME_KEY)
+        codes = None if saved is None else saved.cpu().float().round().tolist()
+        for name in OPERATORS.keys() - {self.operator}:
+            if list(name.encode()) == codes:
+                raise ArgumentError(
+                    f"state_dict is of the operator {name!r}, and this kernel's is "
+                    f"{self.operator!r}; build it with operator={name!r}"
+                )
+        place = state_dict.get(f"{prefix}anchors", self.anchors).device
+        state_dict[prefix + NAME_KEY] = self._operator_name(place)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         self.check_operator(state_dict, prefix)

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -125,7 +127,7 @@ def test_a_state_dict_loads_only_into_its_own_operator(tmp_path):
         gaussian.load_state_dict(state)
     assert torch.equal(gaussian.features(X), model().features(X))
 
-    older = {name: value for name, value in state.items() if "extra_state" not in name}
+    older = {name: value for name, value in state.items() if "operator_name" not in name}
     averaged = {name: torch.stack([value] * 7).mean(0) for name, value in state.items()}
     with pytest.raises(greenfit.ArgumentError):
         gaussian.load_state_dict(averaged)
@@ -133,6 +135,14 @@ def test_a_state_dict_loads_only_into_its_own_operator(tmp_path):
         loaded = Model(3, 2, 2, n_anchors=4, operator="soft_box")
         loaded.load_state_dict(each)
         assert torch.equal(loaded.features(X), saved.features(X))
+
+
+def test_a_model_pickled_without_its_operators_name_takes_a_newer_state_dict():
+    older = model()
+    del older.kernel.operator_name
+    loaded, newer = pickle.loads(pickle.dumps(older)), Model(3, 2, 2, n_anchors=4, seed=1)
+    loaded.load_state_dict(newer.state_dict())
+    assert torch.equal(loaded.features(X), newer.features(X))
 
 
 def test_a_vector_of_targets_gives_a_vector():

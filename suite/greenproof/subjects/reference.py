@@ -30,7 +30,7 @@ def _backend(device: torch.device, branch: Branch) -> greenfit.Backend:
 
 def _named(state: Tensors) -> Tensors:
     """The tensors that the specification names: not the operator's name."""
-    return {name: tensor for name, tensor in state.items() if not name.endswith("._extra_state")}
+    return {name: tensor for name, tensor in state.items() if not name.endswith(".operator_name")}
 
 
 class GreenfitLearner:
