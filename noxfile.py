@@ -13,9 +13,11 @@ import nox
 ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT / "suite"))
 
-from greenproof import torch_builds  # noqa: E402
-from greenproof.containers import matrix  # noqa: E402
-from greenproof.errors import CommandError, Exit  # noqa: E402
+from greenproof.containers import (  # noqa: E402
+    matrix,
+    torch_builds,
+)
+from greenproof.support.errors import CommandError, Exit  # noqa: E402
 
 try:
     TARGETS = matrix.load().targets
@@ -225,7 +227,7 @@ def regression(session: nox.Session) -> None:
 def gate_rates(session: nox.Session) -> None:
     """Measure the regression gate's false alarms and misses."""
     greenproof = Greenproof(session, extras="bench")
-    greenproof.module("greenproof.benchmarks.gate_trial", *greenproof.arguments)
+    greenproof.module("greenproof.benchmarks.gate_rates", *greenproof.arguments)
 
 
 @nox.session
@@ -244,11 +246,12 @@ def tests_slow(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Ruff on all code, and strict mypy on the source."""
+    """Ruff on all code; strict mypy and the order of imports on the source."""
     greenproof = Greenproof(session, extras="lint")
     greenproof.module("ruff", "check", ".")
     greenproof.module("ruff", "format", "--check", ".")
     greenproof.module("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session(name="lint-containers", venv_backend="micromamba|mamba|conda")

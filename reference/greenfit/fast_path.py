@@ -84,35 +84,36 @@ class FastPath:
                     kept.append(_Kept(t, terms))
         return join_rows(blocks)
 
-    # Both give the gradients by μ − z and by log σ, from `pull`: that by the logarithm of each
-    # term, before its weight.
-    def _through_decay(self, decay: Decay, t: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+    # Both give ∂L/∂(μ − z) and ∂L/∂log σ. `grad_log` is ∂L/∂log(term), before weighting.
+    def _through_decay(self, decay: Decay, t: Tensor, grad_log: Tensor) -> tuple[Tensor, Tensor]:
         slopes = self.rates.T * (self.weights * (-self.ln_base * decay.power))
-        by_log_sigma = (pull @ decay.distance(t).T).mul_(slopes.T).mul_(self.width >= self.floor)
-        return (slopes @ pull).mul_(decay.direction(t)), by_log_sigma
+        by_log_sigma = (
+            (grad_log @ decay.distance(t).T).mul_(slopes.T).mul_(self.width >= self.floor)
+        )
+        return (slopes @ grad_log).mul_(decay.direction(t)), by_log_sigma
 
-    def _through_shape(self, shape: Shape, t: Tensor, pull: Tensor) -> tuple[Tensor, Tensor]:
+    def _through_shape(self, shape: Shape, t: Tensor, grad_log: Tensor) -> tuple[Tensor, Tensor]:
         """One scale at a time, recomputed: autograd would keep all K of them alive."""
         by_offset, by_sigma = torch.zeros_like(t), []
         shares = self.parameters.weights[:, None, None] * self.mask[:, None]
-        for k in range(len(pull)):
+        for k in range(len(grad_log)):
             inputs = t.detach().requires_grad_(), self.sigma[k, :, None].detach().requires_grad_()
             with torch.enable_grad():
                 log_g = shape(*inputs).log_magnitude
-            of_t, of_sigma = torch.autograd.grad(log_g, inputs, pull[k] * shares[k])
+            of_t, of_sigma = torch.autograd.grad(log_g, inputs, grad_log[k] * shares[k])
             by_offset -= of_t
             by_sigma.append(of_sigma[:, 0])
         return by_offset, torch.stack(by_sigma).mul_(self.sigma)
 
     def _block_gradients(self, kept: _Kept, upstream: Tensor) -> tuple[Tensor, ...]:
-        pull, parts = kept.terms * upstream.reshape(-1), []
+        grad_log, parts = kept.terms * upstream.reshape(-1), []
         if self.operator.shape:
-            parts.append(self._through_shape(self.operator.shape, kept.t, pull))
+            parts.append(self._through_shape(self.operator.shape, kept.t, grad_log))
         if self.operator.decay:
-            parts.append(self._through_decay(self.operator.decay, kept.t, pull))
+            parts.append(self._through_decay(self.operator.decay, kept.t, grad_log))
         by_offset, by_log_sigma = map(_total, zip(*parts, strict=True))
         by_offset = by_offset.view(len(kept.t), *upstream.shape)
-        return by_offset.sum(2).neg_().T, by_offset.sum(1), by_log_sigma, pull.sum(1)
+        return by_offset.sum(2).neg_().T, by_offset.sum(1), by_log_sigma, grad_log.sum(1)
 
     def gradients(self, kept: list[_Kept], upstream: Tensor) -> tuple[Tensor, ...]:
         """Of the mixture, by z, the anchors, log σ and the weights."""

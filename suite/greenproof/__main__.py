@@ -2,7 +2,7 @@ import os
 import sys
 
 # `python -m` puts the current folder first, where a user's random.py would replace Python's.
-if not getattr(sys.flags, "safe_path", False) and os.path.isdir(sys.path[0]):  # noqa: PTH112
+if os.path.isdir(sys.path[0]) and os.path.samefile(sys.path[0], "."):  # noqa: PTH112, PTH121
     del sys.path[0]
 
 from greenproof.cli import main

@@ -8,26 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from greenproof.records.specification import SIZES as SIZES
+from greenproof.records.specification import Size as Size
+
 ENCODER_WIDTH = 256
-
-
-class Size(NamedTuple):
-    rows: int
-    features: int
-    anchors: int
-    scales: int
-    latent_dim: int
-    batch: int
-    inner_batch: int
-
-
-SIZES = {
-    # Ragged in every dimension, none of which equals the encoder's width.
-    "tiny": Size(203, 5, 19, 3, 3, 48, 150),
-    "small": Size(1024, 8, 32, 3, 4, 128, 1024),
-    "medium": Size(4096, 16, 64, 4, 8, 256, 4096),
-    "large": Size(16384, 64, 128, 4, 16, 512, 4096),
-}
 OUTPUTS = 3
 
 

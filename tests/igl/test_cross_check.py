@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from greenproof import measure, problems
+from greenproof import problems
+from greenproof.device.under_test import load_subject
+from greenproof.numerics import measure
 from greenproof.oracles import kernel, readout
-from greenproof.target import load_subject
 
 pytestmark = pytest.mark.igl
 SUBJECTS = ("greenfit", "igl")

@@ -8,8 +8,9 @@ from greenfit import GreenKernel, reference_path
 from greenfit.backends import base
 from greenfit.blocks import Blocking
 from greenfit.operators import OPERATORS
-from greenproof import measure, problems
-from greenproof.census import Census
+from greenproof import problems
+from greenproof.numerics import measure
+from greenproof.ops.census import Census
 from greenproof.oracles import kernel as oracle
 from greenproof.subjects.reference import Greenfit
 

@@ -15,8 +15,8 @@ from greenfit.devices import registry
 from greenfit.devices.cpu import Cpu
 from greenfit.devices.vendor import overridden
 from greenfit.precision import matmul_precision
-from greenproof import tf32
-from greenproof.census import Census
+from greenproof.numerics import tf32
+from greenproof.ops.census import Census
 
 X = np.random.RandomState(0).normal(size=(20, 3))
 Y = X[:, :2] ** 2

@@ -5,9 +5,10 @@ from textwrap import dedent
 import pytest
 
 import greenproof
-from greenproof import files, manifest, results, specification
-from greenproof.benchmarks.record import Case, Timings
-from greenproof.results import Check, Device, Run, Suite
+from greenproof.records import manifest, runs, specification
+from greenproof.records.runs import Check, Device, Run, Suite
+from greenproof.records.timings import TimedCase, Timings
+from greenproof.support import files
 
 PLUG_IN = """
 import os, torch
@@ -50,7 +51,7 @@ def make_run():
             ],
         )
         run = replace(run, **fields)
-        return replace(run, verdict=results.verdict(run))
+        return replace(run, verdict=runs.verdict(run))
 
     return make
 
@@ -107,7 +108,7 @@ def make_timings(make_run):
         """Each keyword is a benchmark, with hybrid / device per size."""
         run = run or make_run()
         cases = [
-            Case(name, size, {"device": [0.001] * 8, "hybrid": [0.001 * ratio] * 8})
+            TimedCase(name, size, {"device": [0.001] * 8, "hybrid": [0.001 * ratio] * 8})
             for name, sizes in (ratios or {"solve": {"32": 2}}).items()
             for size, ratio in sizes.items()
         ]

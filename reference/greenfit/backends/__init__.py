@@ -45,6 +45,7 @@ def select_backend(
         device = torch.device(device)
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(f"device is not one that torch knows: {error}") from None
+    kind: type[BaseBackend]
     kind = vendor_of(device).backend_class or _BY_DEVICE_TYPE.get(device.type, DeviceBackend)
     if issubclass(kind, CpuBackend):
         return kind(cpu_threads, solver=solver, mixed=mixed)

@@ -3,12 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from greenfit.devices.vendor import Vendor
+from greenfit.devices.vendor import Vendor
 
 _BACKENDS: Any = torch.backends
 _HAS_PER_BACKEND_FLAGS = hasattr(_BACKENDS, "fp32_precision")  # from torch 2.9
@@ -81,7 +80,7 @@ def matmul_precision(*, tf32: bool) -> AbstractContextManager[None]:
     return _TORCH.hold(reduced=tf32)
 
 
-def vendor_full_precision(vendor: "Vendor") -> AbstractContextManager[None]:
+def vendor_full_precision(vendor: Vendor) -> AbstractContextManager[None]:
     """`Vendor.full_precision`, entered once however many blocks and threads need it."""
     switch = _VENDORS.get(id(vendor)) or _VENDORS.setdefault(
         id(vendor), _SharedSwitch(lambda _: vendor.full_precision())

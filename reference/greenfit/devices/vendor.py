@@ -1,7 +1,5 @@
 """What greenfit needs to know about one kind of device."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import inspect
@@ -12,14 +10,11 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from greenfit.errors import DeviceUnavailableError
-
-if TYPE_CHECKING:
-    from greenfit.backends import BaseBackend
 
 
 class Quirk(NamedTuple):
@@ -43,7 +38,7 @@ class Vendor:
     install_hint = "Install the vendor's driver and its torch build"
     visibility_variables: tuple[str, ...] = ()
     numerics_variables: tuple[str, ...] = ()
-    backend_class: type[BaseBackend] | None = None  # None: chosen by the device's type
+    backend_class: type[Any] | None = None  # a `BaseBackend`; None: chosen by the device's type
     guaranteed: tuple[str, ...] = ()  # features that its stack always has: a refusal is a fault
     emulated = False  # True for a stand-in, whose results say nothing about hardware
     on_host = False  # True for a real runtime that computes on the CPU

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from greenproof import provenance
-from greenproof.errors import CommandError
+from greenproof.records import provenance
+from greenproof.support.errors import CommandError
 
 MOST_COMMITS = 200
 

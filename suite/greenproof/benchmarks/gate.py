@@ -10,8 +10,8 @@ from pathlib import Path
 
 from greenproof.benchmarks.plan import GATE
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
-from greenproof.errors import CommandError, Exit
-from greenproof.settings import Settings
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
 
 SLOWDOWN = 1.05  # halfway to the 10% that must be caught
 _FEWEST_PAIRS, _MOST_PAIRS = 2, 11
@@ -28,7 +28,7 @@ _STEADY = with_threads(1) | {
 
 
 @dataclass
-class Trial:
+class GateCase:
     name: str
     size: str
     variant: str
@@ -55,7 +55,7 @@ class Trial:
         if self.wrong:
             return f"{title}: WRONG ANSWER"
         spread = f"{min(self.ratios):.2f} to {max(self.ratios):.2f} in {len(self.ratios)} pairs"
-        return f"{title}: {self.ratio:.2f} ({spread})" + " SLOWER" * self.is_slower
+        return f"{title}: {self.ratio:.2f} ({spread})" + (" SLOWER" if self.is_slower else "")
 
 
 def _ratio(old: Timer, new: Timer, variant: str) -> float:
@@ -69,25 +69,25 @@ def _ratio(old: Timer, new: Timer, variant: str) -> float:
     return float(statistics.median(ratios))
 
 
-def _advance(trial: Trial, old: Timer, new: Timer) -> bool:
+def _advance(case: GateCase, old: Timer, new: Timer) -> bool:
     """False if the device does not have this case."""
-    request = "prepare", trial.name, trial.size, trial.variant
+    request = "prepare", case.name, case.size, case.variant
     try:
         if not old.ask(*request):
             return False
-        if not trial.ratios:
-            old.ask("judge", trial.variant)  # so that both fits are at the same epoch
+        if not case.ratios:
+            old.ask("judge", case.variant)  # so that both fits are at the same epoch
     except WorkFailed as failure:
         raise CommandError(
-            f"the old commit cannot run today's benchmark {trial.name} ({failure}). "
+            f"the old commit cannot run today's benchmark {case.name} ({failure}). "
             "Compare with a later one.",
             Exit.INCOMPLETE,
         ) from None
-    trial.wrong = not new.ask(*request) or not (
-        trial.ratios or new.ask("judge", trial.variant)["right"]
+    case.wrong = not new.ask(*request) or not (
+        case.ratios or new.ask("judge", case.variant)["right"]
     )
-    if not trial.wrong:
-        trial.ratios.append(_ratio(old, new, trial.variant))
+    if not case.wrong:
+        case.ratios.append(_ratio(old, new, case.variant))
     return True
 
 
@@ -99,9 +99,9 @@ def _require_own_code(timer: Timer, folder: Path) -> None:
         )
 
 
-def compare(settings: Settings, old_code: Path, new_code: Path) -> list[Trial]:
-    trials = [Trial(b.name, *each) for b in GATE.timed for each in b.combinations()]
-    while undecided := [trial for trial in trials if trial.is_open]:
+def compare(settings: Settings, old_code: Path, new_code: Path) -> list[GateCase]:
+    cases = [GateCase(b.name, *each) for b in GATE.timed for each in b.combinations()]
+    while undecided := [case for case in cases if case.is_open]:
         with (
             Timer(settings, _STEADY, old_code) as old,
             Timer(settings, _STEADY, new_code) as new,
@@ -109,11 +109,11 @@ def compare(settings: Settings, old_code: Path, new_code: Path) -> list[Trial]:
             _require_own_code(new, new_code)
             _require_own_code(old, old_code)
             try:
-                absent = [trial for trial in undecided if not _advance(trial, old, new)]
+                absent = [case for case in undecided if not _advance(case, old, new)]
             except WorkFailed as failure:
                 raise CommandError(
                     f"a benchmark fails ({failure}). `greenproof run` looks for the cause.",
                     Exit.NOT_CONFORMANT,
                 ) from None
-        trials = [trial for trial in trials if trial not in absent]
-    return trials
+        cases = [case for case in cases if case not in absent]
+    return cases

@@ -1,21 +1,21 @@
 """`greenproof bench`: variants take turns, so that drift in the machine hits all of them alike."""
 
 import math
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from greenproof import files, provenance, results
 from greenproof.benchmarks import load
 from greenproof.benchmarks.plan import DEFAULT, PROCESSES, Benchmark, Plan
-from greenproof.benchmarks.record import Case, Timings, Tracked, milliseconds
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
-from greenproof.errors import CommandError, Exit
-from greenproof.results import Device
-from greenproof.settings import Settings
-from greenproof.supervisor import Supervisor
-from greenproof.text import printable, say
+from greenproof.records import provenance, runs
+from greenproof.records.runs import Device
+from greenproof.records.timings import TimedCase, Timings, Tracked, milliseconds
+from greenproof.run.supervisor import Supervisor
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+from greenproof.support.text import note, printable
 
 _MOST_ROUNDS = 12
 _WARM_AT_ONCE = 1.0  # seconds; a CPU's first call of longer work is no slower than its second
@@ -27,15 +27,15 @@ _IN_A_FRESH_PROCESS = ("memory", "beside_memory", "final_solve")
 class _Schedule:
     """How a case is sampled. The first process settles it for all."""
 
-    case: Case
+    case: TimedCase
     calls: dict[str, int]
     rounds: int
     cold: list[str]  # variants that each process must warm up
 
 
-def _admit(timer: Timer, benchmark: Benchmark, size: str) -> Case:
+def _admit(timer: Timer, benchmark: Benchmark, size: str) -> TimedCase:
     """A case with no samples yet, of the variants that deserve them."""
-    case, bits = Case(benchmark.name, size, {}, processes=PROCESSES), []
+    case, bits = TimedCase(benchmark.name, size, {}, processes=PROCESSES), []
     timer.ask("forget")
     for variant in benchmark.variants:
         try:
@@ -57,7 +57,7 @@ def _admit(timer: Timer, benchmark: Benchmark, size: str) -> Case:
     return case
 
 
-def _schedule(timer: Timer, case: Case, budget: float) -> _Schedule:
+def _schedule(timer: Timer, case: TimedCase, budget: float) -> _Schedule:
     once = {variant: timer.ask("time", variant, 1) for variant in case.seconds}
     calls = {variant: calls_per_sample(seconds) for variant, seconds in once.items()}
     one_round = sum(once[variant] * calls[variant] for variant in once) or budget
@@ -113,14 +113,14 @@ def _track(
                     try:
                         figures = timer.ask("track", benchmark.name, size, variant)
                     except (WorkFailed, CommandError) as failure:
-                        say(f"Note: {benchmark.name} is not tracked: {failure}", sys.stderr)
+                        note(f"Note: {benchmark.name} is not tracked: {failure}")
                         break
                 for name, value in figures.items():
-                    rounded = float(f"{value:.4g}") if value < 1e300 else results.UNBOUNDED
+                    rounded = float(f"{value:.4g}") if value < 1e300 else runs.UNBOUNDED
                     yield Tracked(name, size, variant, rounded, emulated)
 
 
-def _describe(case: Case) -> str:
+def _describe(case: TimedCase) -> str:
     parts = [f"{v} {milliseconds(seconds)} ms" for v in case.seconds if (seconds := case.median(v))]
     parts += [f"{variant} WRONG" for variant in case.wrong]
     parts += [f"{variant} FAILED ({why})" for variant, why in case.failed.items()]
@@ -134,19 +134,21 @@ def summary(timings: Timings) -> str:
     return "\n".join(lines)
 
 
-def _time(settings: Settings, plan: Plan, variables: dict[str, str]) -> tuple[Timer, list[Case]]:
+def _time(
+    settings: Settings, plan: Plan, variables: dict[str, str]
+) -> tuple[Timer, list[TimedCase]]:
     schedules = []
     with Timer(settings, variables) as first:
         first.require_real_device()
         if notice := first.about()["notice"]:
-            say(f"Note: {notice}.", sys.stderr)
-        say(f"Timing in process 1 of {PROCESSES}", sys.stderr)
+            note(f"Note: {notice}.")
+        note(f"Timing in process 1 of {PROCESSES}")
         for benchmark in plan.timed:
             for size in benchmark.sizes:
                 schedules.append(_schedule(first, _admit(first, benchmark, size), plan.seconds))
                 _sample(first, schedules[-1], 0)
     for process in range(1, PROCESSES):
-        say(f"Timing in process {process + 1} of {PROCESSES}", sys.stderr)
+        note(f"Timing in process {process + 1} of {PROCESSES}")
         with Timer(settings, variables) as timer:
             for schedule in schedules:
                 _warm_up(timer, schedule)

@@ -11,13 +11,15 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from greenproof import files, processes, provenance
-from greenproof.benchmarks import commits, record
+from greenproof.benchmarks import commits
 from greenproof.benchmarks.plan import LONGEST_BENCH
 from greenproof.benchmarks.timer import Timer
-from greenproof.errors import CommandError, Exit
-from greenproof.settings import Settings
-from greenproof.text import slug
+from greenproof.records import provenance
+from greenproof.records.timings import Timings, read_timings
+from greenproof.support import files, processes
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+from greenproof.support.text import slug
 
 _SCRATCH_MACHINE = "scratch"
 
@@ -38,7 +40,7 @@ def _run_asv(config: dict[str, Any], scratch: Path, commit: str, variables: dict
         raise CommandError("asv failed; its output is above.", Exit.INCOMPLETE)
 
 
-def _file(scratch: Path, timings: record.Timings, history: Path) -> None:
+def _file(scratch: Path, timings: Timings, history: Path) -> None:
     device, environment = timings.device, timings.environment
     machine = slug(environment["cpu"] if device.on_host else device.name)
     python = ".".join(environment["python"].split(".")[:2])
@@ -75,7 +77,7 @@ def _record(commit: str, variables: dict[str, str], out: Path) -> None:
             "GREENPROOF_BENCH_FOLDER": str(Path.cwd()),  # where --import looks
         }
         _run_asv(config, Path(scratch), commit, variables | places)
-        timings = record.read(out / "timings.json")
+        timings = read_timings(out / "timings.json")
         _file(Path(scratch), timings, provenance.CHECKOUT / config["results_dir"])
 
 

@@ -10,10 +10,11 @@ import torch
 from greenproof import problems
 from greenproof.benchmarks import workloads
 from greenproof.benchmarks.workloads import Answer, Work
+from greenproof.device.under_test import DeviceUnderTest
 from greenproof.problems import SolveCase
 from greenproof.subjects import Branch, Learner
+from greenproof.subjects.loading import load_subject
 from greenproof.subjects.reference import GreenfitLearner
-from greenproof.target import Target, load_subject
 
 
 def _floor(run: Callable[[], object]) -> Work:
@@ -31,30 +32,32 @@ def _inner_batch(size: str) -> SolveCase:
         return SolveCase(model.features(problem.x[rows], path="fast"), problem.y[rows], problem.l2)
 
 
-def beside_solve(solver: str, target: Target, size: str, subject: str) -> Work | None:
+def beside_solve(solver: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
     case = _inner_batch(size)
     if subject == "floor":
-        phi = case.phi.to(target.device)
+        phi = case.phi.to(dut.device)
         return _floor(lambda: phi.T @ phi)
-    return workloads.solving(target, case, solver, load_subject(subject))
+    return workloads.solving(dut, case, solver, load_subject(subject))
 
 
-def _kernel(operator: str, target: Target, size: str, subject: str, *, backward: bool) -> Work:
+def _kernel(
+    operator: str, dut: DeviceUnderTest, size: str, subject: str, *, backward: bool
+) -> Work:
     if subject == "greenfit":
-        return workloads.kernel_work(target, size, "fast", backward=backward, operator=operator)
+        return workloads.kernel_work(dut, size, "fast", backward=backward, operator=operator)
     from greenproof.subjects.igl import kernel_module
 
     return workloads.kernel_work(
-        target, size, "fast", backward=backward, operator=operator, build=kernel_module
+        dut, size, "fast", backward=backward, operator=operator, build=kernel_module
     )
 
 
-def beside_forward(operator: str, target: Target, size: str, subject: str) -> Work:
-    return _kernel(operator, target, size, subject, backward=False)
+def beside_forward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work:
+    return _kernel(operator, dut, size, subject, backward=False)
 
 
-def beside_backward(operator: str, target: Target, size: str, subject: str) -> Work:
-    return _kernel(operator, target, size, subject, backward=True)
+def beside_backward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work:
+    return _kernel(operator, dut, size, subject, backward=True)
 
 
 class _EpochOver(Exception):
@@ -71,10 +74,10 @@ def one_epoch(learner: Learner) -> None:
         learner.fit(stop)
 
 
-def _encoder_alone(target: Target, problem: problems.Problem) -> Work:
+def _encoder_alone(dut: DeviceUnderTest, problem: problems.Problem) -> Work:
     """Each pass of an epoch through the encoder, in blocks that suit a CPU's cache."""
-    encoder, size = GreenfitLearner(problem, target.device, Branch()).model.encoder, problem.size
-    x, held = problem.x.to(target.device), problem.held_x.to(target.device)
+    encoder, size = GreenfitLearner(problem, dut.device, Branch()).model.encoder, problem.size
+    x, held = problem.x.to(dut.device), problem.held_x.to(dut.device)
     steps = math.ceil(size.rows / size.batch)
 
     def run() -> None:
@@ -89,11 +92,11 @@ def _encoder_alone(target: Target, problem: problems.Problem) -> Work:
     return _floor(run)
 
 
-def beside_epoch(backend: str, target: Target, size: str, subject: str) -> Work:
+def beside_epoch(backend: str, dut: DeviceUnderTest, size: str, subject: str) -> Work:
     problem = problems.fit_problem(size, 0)
     if subject == "floor":
-        return _encoder_alone(target, problem)
-    learner = load_subject(subject).learner(problem, target.device, Branch(backend))
+        return _encoder_alone(dut, problem)
+    learner = load_subject(subject).learner(problem, dut.device, Branch(backend))
 
     def judge() -> Answer:
         one_epoch(learner)

@@ -10,15 +10,15 @@ import pytest
 from greenproof.benchmarks.plan import DEFAULT
 from greenproof.benchmarks.worker import definition
 from greenproof.benchmarks.workloads import timed
-from greenproof.errors import CommandError, Exit
-from greenproof.settings import Settings
-from greenproof.target import Target, open_target
+from greenproof.device.under_test import DeviceUnderTest, open_dut
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
 
 
 @pytest.fixture(scope="session")
-def target() -> Target:
+def dut() -> DeviceUnderTest:
     try:
-        opened = open_target(Settings.from_environment())
+        opened = open_dut(Settings.from_environment())
     except CommandError as error:
         pytest.exit(str(error), error.code)
     if opened.vendor.emulated:
@@ -30,12 +30,12 @@ def target() -> Target:
     ("name", "size", "variant"),
     [(b.name, *each) for b in DEFAULT.timed for each in b.combinations()],
 )
-def test_time(benchmark: Any, target: Target, name: str, size: str, variant: str) -> None:
-    work = definition(name)(target, size, variant)
+def test_time(benchmark: Any, dut: DeviceUnderTest, name: str, size: str, variant: str) -> None:
+    work = definition(name)(dut, size, variant)
     if work is None:
         pytest.skip("this device does not have that variant")
     assert work.judge().right, "the answer is outside its limit"
-    timed(work.run, target)
+    timed(work.run, dut)
     benchmark.group = f"{name} {size}"
-    benchmark.extra_info["device"] = target.description().name
-    benchmark(timed, work.run, target)
+    benchmark.extra_info["device"] = dut.description().name
+    benchmark(timed, work.run, dut)

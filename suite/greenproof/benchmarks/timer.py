@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from greenproof.channel import Worker, WorkerDied
-from greenproof.errors import CommandError, Exit
-from greenproof.settings import Settings
-from greenproof.text import anonymous, printable
+from greenproof.support.channel import Worker, WorkerDied
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+from greenproof.support.text import anonymous, printable
 
-_PATIENCE = 900  # seconds per request; a tracing runtime may compile for minutes
+_TIMEOUT = 900  # seconds per request; a tracing runtime may compile for minutes
 _SHORTEST_SAMPLE = 0.01  # seconds; shorter work is repeated within a sample
 
 
@@ -77,7 +77,7 @@ class Timer:
             ) from None
 
     def _answer(self) -> Any:
-        message = self._worker.receive(_PATIENCE)
+        message = self._worker.receive(_TIMEOUT)
         if message["event"] == "refused":
             raise CommandError(message["message"], message["code"])
         if message["event"] == "raised":

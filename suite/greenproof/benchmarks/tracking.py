@@ -1,6 +1,5 @@
 """Figures that are counted or weighed, by name. A function gives none where it cannot tell."""
 
-import math
 import sys
 import time
 from collections.abc import Callable
@@ -10,11 +9,12 @@ import torch
 from greenproof import problems
 from greenproof.benchmarks import peer, workloads
 from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
-from greenproof.census import Census, Event
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.ops.census import Census, Event
 from greenproof.oracles import readout
 from greenproof.problems import SolveCase, SolveShape
+from greenproof.subjects.loading import load_subject
 from greenproof.subjects.reference import Greenfit, GreenfitLearner
-from greenproof.target import Target, load_subject
 
 Figures = dict[str, float]
 
@@ -24,52 +24,51 @@ def _conditioned(l2: str) -> SolveCase:
     return workloads.solve_case(shape)
 
 
-def condition(target: Target, l2: str, _: str) -> Figures:
+def condition(dut: DeviceUnderTest, l2: str, _: str) -> Figures:
     return {"condition": workloads.expected_readout(*_conditioned(l2), refined=True).condition}
 
 
-def error(target: Target, l2: str, solver: str) -> Figures:
-    work = workloads.solving(target, _conditioned(l2), solver, Greenfit())
+def error(dut: DeviceUnderTest, l2: str, solver: str) -> Figures:
+    work = workloads.solving(dut, _conditioned(l2), solver, Greenfit())
     found = work.judge().error if work else None
     return {} if found is None else {"error": found}
 
 
-def _second_epoch(target: Target, size: str, subject: str, solver: str | None) -> list[Event]:
-    if solver == "device" and not target.can.cholesky:
+def _second_epoch(dut: DeviceUnderTest, size: str, subject: str, solver: str | None) -> list[Event]:
+    if solver == "device" and not dut.can.cholesky:
         return []
     problem = problems.fit_problem(size, 0, epochs=2)
-    branch = workloads.device_branch(target, solver)
-    learner = load_subject(subject).learner(problem, target.device, branch)
-    with Census(target.device) as taken:
+    branch = workloads.device_branch(dut, solver)
+    learner = load_subject(subject).learner(problem, dut.device, branch)
+    with Census(dut.device) as taken:
         learner.fit(taken.end_epoch)
     events: list[Event] = taken.epochs()[0]
     return events
 
 
-def _steps(size: str) -> int:
-    return math.ceil(problems.SIZES[size].rows / problems.SIZES[size].batch)
-
-
-def transfers(target: Target, size: str, solver: str) -> Figures:
-    events = _second_epoch(target, size, "greenfit", solver)
+def transfers(dut: DeviceUnderTest, size: str, solver: str) -> Figures:
+    events = _second_epoch(dut, size, "greenfit", solver)
     return {"transfers": sum(e.kind in ("read", "upload") for e in events)} if events else {}
 
 
-def ops(target: Target, size: str, solver: str) -> Figures:
-    events = _second_epoch(target, size, "greenfit", solver)
-    return {"ops": len(events) / _steps(size)} if events else {}
+def ops(dut: DeviceUnderTest, size: str, solver: str) -> Figures:
+    events = _second_epoch(dut, size, "greenfit", solver)
+    return {"ops": len(events) / problems.SIZES[size].steps} if events else {}
 
 
-def beside_ops(target: Target, size: str, subject: str) -> Figures:
-    events = _second_epoch(target, size, subject, None)
+def beside_ops(dut: DeviceUnderTest, size: str, subject: str) -> Figures:
+    events = _second_epoch(dut, size, subject, None)
     computing = sum(not event.op.is_view for event in events)
-    return {"ops": len(events) / _steps(size), "launches": computing / _steps(size)}
+    return {
+        "ops": len(events) / problems.SIZES[size].steps,
+        "launches": computing / problems.SIZES[size].steps,
+    }
 
 
-def _peak_bytes(target: Target) -> int | None:
-    target.synchronize()
-    if not (target.is_host or target.vendor.on_host):
-        return target.vendor.peak_memory(target.device)
+def _peak_bytes(dut: DeviceUnderTest) -> int | None:
+    dut.synchronize()
+    if not (dut.is_host or dut.vendor.on_host):
+        return dut.vendor.peak_memory(dut.device)
     if sys.platform == "win32":
         return None
     import resource
@@ -78,29 +77,31 @@ def _peak_bytes(target: Target) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _memory_of(work: Callable[[], object], target: Target) -> Figures:
+def _memory_of(work: Callable[[], object], dut: DeviceUnderTest) -> Figures:
     """Above the peak so far, so the process must have done nothing large yet."""
-    before = _peak_bytes(target)
+    before = _peak_bytes(dut)
     work()
-    after = _peak_bytes(target)
+    after = _peak_bytes(dut)
     return {} if before is None or after is None else {"memory": after - before}
 
 
-def beside_memory(target: Target, size: str, subject: str, solver: str | None = None) -> Figures:
-    branch = workloads.device_branch(target, solver)
+def beside_memory(
+    dut: DeviceUnderTest, size: str, subject: str, solver: str | None = None
+) -> Figures:
+    branch = workloads.device_branch(dut, solver)
     tiny, learner = (
-        load_subject(subject).learner(problems.fit_problem(each, 0), target.device, branch)
+        load_subject(subject).learner(problems.fit_problem(each, 0), dut.device, branch)
         for each in ("tiny", size)
     )
     peer.one_epoch(tiny)  # what torch loads late belongs to the idle process
-    return _memory_of(lambda: peer.one_epoch(learner), target)
+    return _memory_of(lambda: peer.one_epoch(learner), dut)
 
 
-def memory(target: Target, size: str, solver: str) -> Figures:
-    return beside_memory(target, size, "greenfit", solver) if target.can.cholesky else {}
+def memory(dut: DeviceUnderTest, size: str, solver: str) -> Figures:
+    return beside_memory(dut, size, "greenfit", solver) if dut.can.cholesky else {}
 
 
-def final_solve(target: Target, rows: str, solver: str) -> Figures:
+def final_solve(dut: DeviceUnderTest, rows: str, solver: str) -> Figures:
     """The large model's readout over many rows: seconds, bytes above the data, share of limit."""
     size = problems.SIZES["large"]._replace(rows=int(rows))
     # Drawn in float32 and in place, so that no temporary raises the peak beforehand.
@@ -108,12 +109,12 @@ def final_solve(target: Target, rows: str, solver: str) -> Figures:
     x = torch.randn(size.rows, size.features, generator=generator)
     y = torch.randn(size.rows, problems.OUTPUTS, generator=generator).add_(x[:, : problems.OUTPUTS])
     problem = problems.Problem(size, x, y, x[:1], y[:1], seed=0)
-    learner = GreenfitLearner(problem, target.device, workloads.device_branch(target, solver))
+    learner = GreenfitLearner(problem, dut.device, workloads.device_branch(dut, solver))
     trainer, model = learner.trainer, learner.model
 
     started = time.perf_counter()
-    with torch.no_grad(), learner.backend.precision(target.device):
-        figures = _memory_of(lambda: model.readout.copy_(trainer.final_solve().weights), target)
+    with torch.no_grad(), learner.backend.precision(dut.device):
+        figures = _memory_of(lambda: model.readout.copy_(trainer.final_solve().weights), dut)
         figures["seconds"] = time.perf_counter() - started
         expected = readout.solve(model.features(x, path="fast"), y, problem.l2)
     figures["share"] = float((expected.error(model.readout) / expected.allowed).max())

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from greenproof import files
-from greenproof.channel import Channel
-from greenproof.errors import CommandError, require_torch
-from greenproof.settings import Settings
+from greenproof.support import files
+from greenproof.support.channel import Channel
+from greenproof.support.errors import CommandError, require_torch
+from greenproof.support.settings import Settings
 
 
 def definition(name: str) -> Callable[..., Any]:
@@ -26,23 +26,24 @@ def definition(name: str) -> Callable[..., Any]:
 class Bench:
     def __init__(self) -> None:
         require_torch()
-        from greenproof import target
+        from greenproof.device import under_test
+        from greenproof.subjects.loading import load_subject
 
         self.settings = Settings.from_environment()
-        self.target = target.open_target(self.settings)
-        target.load_subject(self.settings.subject)
+        self.dut = under_test.open_dut(self.settings)
+        load_subject(self.settings.subject)
         self.works: dict[str, Any] = {}
         gc.freeze()  # or a full collection, which walks all of torch, lands in someone's time
 
     def describe(self) -> dict[str, object]:
         import greenfit
-        from greenproof import environment
+        from greenproof.device import environment
 
         found: dict[str, object] = {
-            "device": files.plain(self.target.description()),
+            "device": files.plain(self.dut.description()),
             "environment": environment.describe(),
-            "factorisation": self.target.can.linear_algebra["cholesky_ex"],
-            "notice": self.target.notice,
+            "factorisation": self.dut.can.linear_algebra["cholesky_ex"],
+            "notice": self.dut.notice,
             "greenfit": greenfit.__file__,
         }
         if self.settings.subject == "igl":
@@ -53,7 +54,7 @@ class Bench:
         self.works.clear()
 
     def prepare(self, name: str, size: str, variant: str) -> bool:
-        self.works[variant] = definition(name)(self.target, size, variant)
+        self.works[variant] = definition(name)(self.dut, size, variant)
         return self.works[variant] is not None
 
     def judge(self, variant: str) -> object:
@@ -62,10 +63,10 @@ class Bench:
     def time(self, variant: str, calls: int) -> float:
         from greenproof.benchmarks.workloads import timed
 
-        return timed(self.works[variant].run, self.target, calls)
+        return timed(self.works[variant].run, self.dut, calls)
 
     def track(self, name: str, size: str, variant: str) -> object:
-        return definition(name)(self.target, size, variant)
+        return definition(name)(self.dut, size, variant)
 
 
 def main() -> None:

@@ -13,14 +13,16 @@ import greenfit
 from greenfit import draws
 from greenfit.data import draw_batches
 from greenfit.precision import full_precision
-from greenproof import identity, limits, measure, problems
+from greenproof import problems
 from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.identity import cpu_fits
+from greenproof.numerics import limits, measure
 from greenproof.oracles import kernel as kernel_oracle
 from greenproof.oracles import readout
 from greenproof.problems import KernelCase, KernelShape, SolveCase, SolveShape
 from greenproof.subjects import Branch, Subject, Tensors
 from greenproof.subjects.reference import Greenfit, GreenfitLearner
-from greenproof.target import Target
 
 _JUDGED_ROWS = 32  # of Φ; the kernel's oracle is far too large for all of them
 _QUEUED_SOLVES = 4
@@ -38,14 +40,14 @@ class Work(NamedTuple):
     judge: Callable[[], Answer]  # does the work once
 
 
-def timed(work: Callable[[], object], target: Target, calls: int = 1) -> float:
+def timed(work: Callable[[], object], dut: DeviceUnderTest, calls: int = 1) -> float:
     """Wall seconds per call, from an empty queue until it is empty again."""
-    target.synchronize()
+    dut.synchronize()
     started = time.perf_counter()
     for _ in range(calls):
         result = work()  # kept alive, or a tracing runtime would drop the work
-        target.vendor.end_step(target.device)
-    target.synchronize()
+        dut.vendor.end_step(dut.device)
+    dut.synchronize()
     elapsed = time.perf_counter() - started
     del result
     return elapsed / calls
@@ -56,10 +58,10 @@ solve_case = lru_cache(1)(partial(problems.solve_case, seed=0))
 expected_readout = lru_cache(1)(readout.solve)
 
 
-def solving(target: Target, case: SolveCase, solver: str, subject: Subject) -> Work | None:
-    if solver == "device" and not target.can.cholesky:
+def solving(dut: DeviceUnderTest, case: SolveCase, solver: str, subject: Subject) -> Work | None:
+    if solver == "device" and not dut.can.cholesky:
         return None
-    phi, y = case.phi.to(target.device), case.y.to(target.device)
+    phi, y = case.phi.to(dut.device), case.y.to(dut.device)
     run = partial(subject.solve, phi, y, case.l2, solver)
 
     def judge() -> Answer:
@@ -73,30 +75,30 @@ def solving(target: Target, case: SolveCase, solver: str, subject: Subject) -> W
     return Work(run, judge)
 
 
-def solve(target: Target, anchors: str, solver: str) -> Work | None:
+def solve(dut: DeviceUnderTest, anchors: str, solver: str) -> Work | None:
     shape = SolveShape(SOLVE_ROWS, int(anchors), problems.OUTPUTS)
-    return solving(target, solve_case(shape), solver, Greenfit())
+    return solving(dut, solve_case(shape), solver, Greenfit())
 
 
-def targets(target: Target, count: str, solver: str) -> Work | None:
+def targets(dut: DeviceUnderTest, count: str, solver: str) -> Work | None:
     shape = SolveShape(SOLVE_ROWS, USUAL_ANCHORS, int(count))
-    return solving(target, solve_case(shape), solver, Greenfit())
+    return solving(dut, solve_case(shape), solver, Greenfit())
 
 
-def factorise(target: Target, anchors: str, solver: str) -> Work | None:
+def factorise(dut: DeviceUnderTest, anchors: str, solver: str) -> Work | None:
     """From a matrix on the device to its factor there."""
-    if solver == "device" and not target.can.cholesky:
+    if solver == "device" and not dut.can.cholesky:
         return None
     phi, _, l2 = solve_case(SolveShape(2 * int(anchors), int(anchors), 1))
     gram = phi.T @ phi
-    matrix = (gram + l2 * gram.diagonal().mean() * torch.eye(len(gram))).to(target.device)
+    matrix = (gram + l2 * gram.diagonal().mean() * torch.eye(len(gram))).to(dut.device)
 
     def run() -> Tensor:
-        with full_precision(target.device):
+        with full_precision(dut.device):
             lower: Tensor = torch.linalg.cholesky_ex(
                 matrix if solver == "device" else matrix.cpu().double()
             ).L
-        return lower.float().to(target.device)
+        return lower.float().to(dut.device)
 
     def judge() -> Answer:
         lower = measure.on_host(run())
@@ -107,32 +109,32 @@ def factorise(target: Target, anchors: str, solver: str) -> Work | None:
 
 
 @lru_cache(1)
-def _ballast(target: Target) -> Tensor:
+def _ballast(dut: DeviceUnderTest) -> Tensor:
     """A matrix whose square keeps the device busy for longer than the host takes over the solves.
 
     Small solves alone would leave a fast GPU's queue empty, as launching them is the slower part.
     """
-    solved = solve(target, "64", "device")
+    solved = solve(dut, "64", "device")
     assert solved
-    needed = 2 * _QUEUED_SOLVES * min(timed(solved.run, target) for _ in range(3))
+    needed = 2 * _QUEUED_SOLVES * min(timed(solved.run, dut) for _ in range(3))
     for side in _BALLAST_SIDES:
-        matrix = torch.ones(side, side, device=target.device)
-        if min(timed(partial(torch.mm, matrix, matrix), target) for _ in range(3)) > needed:
+        matrix = torch.ones(side, side, device=dut.device)
+        if min(timed(partial(torch.mm, matrix, matrix), dut) for _ in range(3)) > needed:
             break
     return matrix
 
 
-def read(target: Target, queue: str, host: str) -> Work | None:
+def read(dut: DeviceUnderTest, queue: str, host: str) -> Work | None:
     """One scalar, read or not: from an idle device, or behind a long product and before solves."""
-    solved = solve(target, "64", "device")
-    if target.is_host or not solved:
+    solved = solve(dut, "64", "device")
+    if dut.is_host or not solved:
         return None
-    ones = torch.ones(8, device=target.device)
-    ballast, solves = ([_ballast(target)], _QUEUED_SOLVES) if queue == "full" else ([], 0)
+    ones = torch.ones(8, device=dut.device)
+    ballast, solves = ([_ballast(dut)], _QUEUED_SOLVES) if queue == "full" else ([], 0)
 
     def run() -> tuple[Tensor, object]:
         before, total = [matrix @ matrix for matrix in ballast], ones.sum()
-        target.vendor.end_step(target.device)
+        dut.vendor.end_step(dut.device)
         total = total.cpu() if host == "read" else total
         return total, (before, [solved.run() for _ in range(solves)])
 
@@ -148,7 +150,7 @@ def _our_kernel(operator: str, inputs: Tensors) -> torch.nn.Module:
 
 
 def kernel_work(
-    target: Target,
+    dut: DeviceUnderTest,
     size: str,
     path: str,
     *,
@@ -160,9 +162,9 @@ def kernel_work(
     of = problems.SIZES[size]
     shape = KernelShape(of.inner_batch, of.anchors, of.scales, of.latent_dim)
     case = problems.kernel_case(operator, shape, 0)
-    module = build(operator, case.inputs).to(target.device)
-    z = case.inputs["z"].to(target.device, copy=True).requires_grad_(backward)
-    upstream = case.upstream.to(target.device)
+    module = build(operator, case.inputs).to(dut.device)
+    z = case.inputs["z"].to(dut.device, copy=True).requires_grad_(backward)
+    upstream = case.upstream.to(dut.device)
 
     def run() -> tuple[Tensor, ...]:
         with torch.set_grad_enabled(backward):
@@ -181,24 +183,24 @@ def kernel_work(
     return Work(run, judge)
 
 
-def kernel(target: Target, size: str, path: str) -> Work:
-    return kernel_work(target, size, path, backward=False)
+def kernel(dut: DeviceUnderTest, size: str, path: str) -> Work:
+    return kernel_work(dut, size, path, backward=False)
 
 
-def kernel_backward(target: Target, size: str, path: str) -> Work:
-    return kernel_work(target, size, path, backward=True)
+def kernel_backward(dut: DeviceUnderTest, size: str, path: str) -> Work:
+    return kernel_work(dut, size, path, backward=True)
 
 
-def device_branch(target: Target, solver: str | None = None, *, tf32: bool = True) -> Branch:
-    return Branch("generic" if target.is_host else "native", solver=solver, tf32=tf32)
+def device_branch(dut: DeviceUnderTest, solver: str | None = None, *, tf32: bool = True) -> Branch:
+    return Branch("generic" if dut.is_host else "native", solver=solver, tf32=tf32)
 
 
-def _epochs(target: Target, size: str, branch: Branch) -> Work | None:
+def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
     """Epochs of one fit, without validation."""
-    if branch.solver == "device" and not target.can.cholesky:
+    if branch.solver == "device" and not dut.can.cholesky:
         return None
     problem = problems.fit_problem(size, 0)
-    learner = GreenfitLearner(problem, target.device, branch)
+    learner = GreenfitLearner(problem, dut.device, branch)
     model, shape = learner.model, problem.size
     random = draws.random_state(0, draws.Stream.BATCHES)
 
@@ -215,26 +217,26 @@ def _epochs(target: Target, size: str, branch: Branch) -> Work | None:
         rows, solver = slice(shape.inner_batch), learner.trainer.choices.loop_solver
         with torch.no_grad():
             phi = model.features(problem.x[rows], path=learner.backend.kernel_path).cpu()
-        solved = solving(target, SolveCase(phi, problem.y[rows], problem.l2), solver, Greenfit())
+        solved = solving(dut, SolveCase(phi, problem.y[rows], problem.l2), solver, Greenfit())
         assert solved
-        return solved.judge()._replace(bits=identity.digest(learner.state()))
+        return solved.judge()._replace(bits=cpu_fits.digest(learner.state()))
 
     return Work(run, judge)
 
 
-def epoch(target: Target, size: str, solver: str) -> Work | None:
-    return _epochs(target, size, device_branch(target, solver))
+def epoch(dut: DeviceUnderTest, size: str, solver: str) -> Work | None:
+    return _epochs(dut, size, device_branch(dut, solver))
 
 
-def tf32(target: Target, size: str, setting: str) -> Work | None:
-    if target.backend != "cuda":
+def tf32(dut: DeviceUnderTest, size: str, setting: str) -> Work | None:
+    if dut.backend != "cuda":
         return None
-    return _epochs(target, size, device_branch(target, tf32=setting == "on"))
+    return _epochs(dut, size, device_branch(dut, tf32=setting == "on"))
 
 
-def cpu_branch(target: Target, size: str, threads: str) -> Work | None:
+def cpu_branch(dut: DeviceUnderTest, size: str, threads: str) -> Work | None:
     """The cap is half of torch's threads."""
     cap = torch.get_num_threads() // 2 if threads == "capped" else None
-    if not target.is_host or cap == 0:
+    if not dut.is_host or cap == 0:
         return None
-    return _epochs(target, size, Branch("cpu", threads=cap))
+    return _epochs(dut, size, Branch("cpu", threads=cap))

@@ -13,19 +13,23 @@ import pytest
 import torch
 
 from greenfit.devices.vendor import describe
-from greenproof import digests, needs, results, torch_defaults
+from greenproof.conformance import needs
 from greenproof.conformance.expect import EXPECT, RESULT, Expect, Miss
 from greenproof.conformance.marks import MARKS, check_id, needs_of, op_of, requirement_of
-from greenproof.errors import CommandError
-from greenproof.primitives import reproducer, shadow
-from greenproof.results import Check, Status
-from greenproof.settings import Settings
-from greenproof.specification import REFERENCE_ONLY, REQUIREMENTS
+from greenproof.device.under_test import DeviceUnderTest, open_dut
+from greenproof.identity import digests
+from greenproof.numerics import torch_defaults
+from greenproof.ops import reproducer, shadow
+from greenproof.records import runs
+from greenproof.records.runs import Check, Status
+from greenproof.records.specification import REQUIREMENTS, Requirement
 from greenproof.subjects import NotOffered, Subject
-from greenproof.target import Target, load_subject, open_target
-from greenproof.text import anonymous, printable
+from greenproof.subjects.loading import load_subject
+from greenproof.support.errors import CommandError
+from greenproof.support.settings import Settings
+from greenproof.support.text import anonymous, printable
 
-_CHILD = pytest.StashKey[Future[digests.Entry]]()
+_CHILD = pytest.StashKey[Future[digests.BuildDigests]]()
 _OPS_TO_FIND_A_CAUSE = 600
 _LONGEST_DETAIL = 600
 
@@ -36,9 +40,13 @@ def _is_check(item: pytest.Item) -> bool:
     return item.path.parent == Path(__file__).parent
 
 
-def _is_ours_alone(item: pytest.Item) -> bool:
-    foreign = settings().subject != results.REFERENCE_SUBJECT
-    return foreign and requirement_of(item) in REFERENCE_ONLY
+def _rule(item: pytest.Item) -> Requirement:
+    return REQUIREMENTS[requirement_of(item)]
+
+
+def _is_for_greenfit_only(item: pytest.Item) -> bool:
+    foreign = settings().subject != runs.REFERENCE_SUBJECT
+    return foreign and _rule(item).reference_only
 
 
 class _Lacking(Exception):
@@ -47,7 +55,7 @@ class _Lacking(Exception):
 
 def _lack(item: pytest.Item, mark: str = "needs") -> _Lacking | None:
     for name in needs_of(item, mark):
-        if (found := needs.settle(name, open_target(settings()), settings())).is_lacking:
+        if (found := needs.settle(name, open_dut(settings()))).is_lacking:
             return _Lacking(f"needs {name}: {found.evidence}")
     return None
 
@@ -60,14 +68,13 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     try:
-        open_target(settings())
+        open_dut(settings())
         load_subject(settings().subject)
     except CommandError as error:
         pytest.exit(str(error), error.code)
     if settings().profile != "full":
         items[:] = [i for i in items if not (_is_check(i) and i.get_closest_marker("full"))]
-    # Layer by layer, so that the first failure is the nearest to its cause.
-    items.sort(key=lambda item: int(requirement_of(item)[0]) if _is_check(item) else 0)
+    items.sort(key=lambda item: _rule(item).layer if _is_check(item) else 0)
     for item in filter(_is_check, items):
         item.extra_keyword_matches.add(check_id(item))
 
@@ -80,7 +87,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
         if (
             marker
             and not session.config.option.collectonly
-            and not (_is_ours_alone(item) or _lack(item))
+            and not (_is_for_greenfit_only(item) or _lack(item))
         ):
             start = partial(digests.in_fresh_process, settings().subject, **marker.kwargs)
             item.stash[_CHILD] = pool.submit(start)
@@ -90,33 +97,33 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     # All at once and beforehand, or a probe would run inside whichever check came first.
     for name in needs.unsettled():
-        needs.settle(name, open_target(settings()), settings())
-    if not _is_ours_alone(item) and (lack := _lack(item)):
+        needs.settle(name, open_dut(settings()))
+    if not _is_for_greenfit_only(item) and (lack := _lack(item)):
         raise lack
 
 
 @pytest.fixture
-def fresh(request: pytest.FixtureRequest) -> Future[digests.Entry]:
+def fresh(request: pytest.FixtureRequest) -> Future[digests.BuildDigests]:
     """The digests of the child process that the check's `child` mark describes."""
     stash: pytest.Stash = request.node.stash
     return stash[_CHILD]
 
 
 @pytest.fixture
-def target() -> Target:
-    return open_target(settings())
+def dut() -> DeviceUnderTest:
+    return open_dut(settings())
 
 
 @pytest.fixture
-def device(target: Target) -> torch.device:
-    return target.device
+def device(dut: DeviceUnderTest) -> torch.device:
+    return dut.device
 
 
 @pytest.fixture
 def subject(request: pytest.FixtureRequest, device: torch.device) -> Subject:
     """Only a check that takes this fixture can be left out for a subject's sake."""
     loaded, item = load_subject(settings().subject), request.node
-    if _is_ours_alone(item):
+    if _is_for_greenfit_only(item):
         raise NotOffered("only greenfit is held to greenfit's bits")
     if (declines := getattr(loaded, "declines", None)) and (
         why := declines(check_id(item), device)
@@ -126,13 +133,8 @@ def subject(request: pytest.FixtureRequest, device: torch.device) -> Subject:
 
 
 @pytest.fixture
-def own_digests() -> str:
-    return settings().digests
-
-
-@pytest.fixture
 def is_reference() -> bool:
-    return settings().subject == results.REFERENCE_SUBJECT
+    return settings().subject == runs.REFERENCE_SUBJECT
 
 
 @pytest.fixture
@@ -148,7 +150,7 @@ def expect(request: pytest.FixtureRequest) -> Expect:
 
 
 @pytest.fixture(autouse=True)
-def _default_settings(target: Target) -> Iterator[None]:
+def _default_settings(dut: DeviceUnderTest) -> Iterator[None]:
     """No check depends on what a plug-in or an earlier check has changed."""
     threads = torch.get_num_threads()
     torch.set_num_threads(threads)  # MKL chooses its threads differently until this is called
@@ -156,7 +158,7 @@ def _default_settings(target: Target) -> Iterator[None]:
     yield
     torch_defaults.restore()
     torch.set_num_threads(threads)
-    target.vendor.end_step(target.device)
+    dut.vendor.end_step(dut.device)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -165,7 +167,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     try:
         outcome = yield
     except Miss:
-        if requirement_of(pyfuncitem)[0] in "24":
+        if _rule(pyfuncitem).has_oracle:
             _look_for_a_faulty_op(pyfuncitem, expect)
         raise
     if not expect.statements:
@@ -185,7 +187,7 @@ def _look_for_a_faulty_op(item: pytest.Function, expect: Expect) -> None:
             item.function(**fixtures | {"expect": Expect()})
 
     with suppress(Exception):  # the failure stands, whatever becomes of its explanation
-        seen = shadow.shadow(again, open_target(settings()).device, _OPS_TO_FIND_A_CAUSE)
+        seen = shadow.shadow(again, open_dut(settings()).device, _OPS_TO_FIND_A_CAUSE)
         if seen.closest:
             expect.blame(seen.closest)
 
@@ -196,13 +198,13 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
     error = call.excinfo.value
     if isinstance(error, _Lacking):
         return "unsupported", str(error)
-    if isinstance(error, NotOffered) and results.may_leave_out(
+    if isinstance(error, NotOffered) and runs.may_leave_out(
         settings().subject, requirement_of(item)
     ):
         return "unsupported", f"{settings().subject} does not offer this: {error}"
     if isinstance(error, Miss):
-        level = REQUIREMENTS[requirement_of(item)].level
-        return "warn" if level.is_advisory(open_target(settings()).backend) else "fail", str(error)
+        level = _rule(item).level
+        return "warn" if level.is_advisory(open_dut(settings()).backend) else "fail", str(error)
     place = call.excinfo.traceback[-1]
     return "error", f"{describe(error)} (at {Path(place.path).name}:{place.lineno + 1})"
 
@@ -210,10 +212,10 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
 def _reproducer(expect: Expect) -> str | None:
     if not settings().reproducers or not expect.evidence or expect.evidence.expected is None:
         return None
-    target, folder = open_target(settings()), Path(settings().reproducers)
-    preamble = [f"import {module}" for module in settings().imports] + target.vendor.set_up_code()
+    dut, folder = open_dut(settings()), Path(settings().reproducers)
+    preamble = [f"import {module}" for module in settings().imports] + dut.vendor.set_up_code()
     with suppress(CommandError):  # a full disk must not hide the failure itself
-        script = reproducer.write(expect.evidence, folder, target.device, preamble)
+        script = reproducer.write(expect.evidence, folder, dut.device, preamble)
         return f"{folder.name}/{script.name}"
     return None
 
@@ -225,7 +227,7 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
     # A passed measurement must not stand beside a failure that has another reason.
     if (closest := expect.closest) and (status == "pass" or not closest.within):
         finite = math.isfinite(closest.measured)
-        check.measured = float(closest.measured) if finite else results.UNBOUNDED
+        check.measured = float(closest.measured) if finite else runs.UNBOUNDED
         check.limit = closest.limit
     if status == "unsupported" and call.excinfo and call.excinfo.errisinstance(NotOffered):
         check.not_offered = True

@@ -5,11 +5,11 @@ from typing import Any
 import pytest
 from torch import Tensor
 
-from greenproof import measure
-from greenproof.measure import Measurement
-from greenproof.primitives.call import base_name
-from greenproof.primitives.judge import Evidence
-from greenproof.results import Check
+from greenproof.numerics import measure
+from greenproof.numerics.measure import Measurement
+from greenproof.ops.call import base_name
+from greenproof.ops.judge import Evidence
+from greenproof.records.runs import Check, share_of_limit
 
 
 class Miss(AssertionError):
@@ -38,7 +38,7 @@ class Expect:
         self.within(Measurement(measured, limit, f"{what}: {measured:g}, limit {limit:g}"))
 
     def error_below(self, what: str, error: float, allowed: float) -> None:
-        share = Measurement(error, allowed, "").share
+        share = share_of_limit(error, allowed)
         self.within(Measurement(share, 1, f"{what} is off by {error:.2g}, allowed {allowed:.2g}"))
 
     def close(self, what: str, actual: Tensor, expected: Tensor, allowed: Tensor | float) -> None:
@@ -50,7 +50,9 @@ class Expect:
             for name, tensor in expected.items()
             if name not in actual or not measure.same_bits(actual[name], tensor)
         ]
-        self.that(expected and not changed, f"{what}: the bits differ in {', '.join(changed)}")
+        self.that(
+            expected and not changed, f"{what}: results differ bitwise in {', '.join(changed)}"
+        )
 
     def op_is_right(self, evidence: Evidence) -> None:
         self.blame(evidence)

@@ -7,8 +7,8 @@ import torch
 
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, limit, op, requirement
-from greenproof.primitives.layouts import LAYOUTS
-from greenproof.target import Target
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.sweeps.layouts import LAYOUTS
 
 pytestmark = [requirement("1.1"), op("copy"), limit(None)]
 
@@ -52,24 +52,24 @@ def keep_busy(device: torch.device) -> torch.Tensor:
     return square
 
 
-def test_upload_outlives_its_source(expect: Expect, target: Target, seed: int) -> None:
+def test_upload_outlives_its_source(expect: Expect, dut: DeviceUnderTest, seed: int) -> None:
     for shape in SHAPES:
         sent = values(shape, torch.float32, seed)
-        busy = keep_busy(target.device)
-        arrived = sent.clone().to(target.device, non_blocking=True)
-        litter = [torch.full(shape, math.nan) for _ in range(4)]  # takes the freed memory
-        target.synchronize()
+        busy = keep_busy(dut.device)
+        arrived = sent.clone().to(dut.device, non_blocking=True)
+        dirty_blocks = [torch.full(shape, math.nan) for _ in range(4)]  # takes the freed memory
+        dut.synchronize()
         expect.same_bits("a non-blocking upload", {"its copy": arrived}, {"its copy": sent})
-        del busy, litter
+        del busy, dirty_blocks
 
 
 def test_download_lands_before_synchronize_returns(
-    expect: Expect, target: Target, seed: int
+    expect: Expect, dut: DeviceUnderTest, seed: int
 ) -> None:
     for shape in SHAPES:
         sent = values(shape, torch.float32, seed)
-        source, busy = sent.to(target.device), keep_busy(target.device)
+        source, busy = sent.to(dut.device), keep_busy(dut.device)
         arrived = source.to("cpu", non_blocking=True)
-        target.synchronize()
+        dut.synchronize()
         expect.same_bits("a non-blocking download", {"its copy": arrived}, {"its copy": sent})
         del busy

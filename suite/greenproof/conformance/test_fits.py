@@ -6,33 +6,31 @@ from typing import Any
 import pytest
 import torch
 
-from greenproof import limits, problems
+from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, needs, requirement
-from greenproof.measure import on_host
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.numerics import limits
+from greenproof.numerics.measure import on_host
 from greenproof.oracles import adamw, baseline, step
 from greenproof.problems import Problem
 from greenproof.subjects import Branch, Subject
-from greenproof.target import Target
 
+MIXED = ("float16", "bfloat16", "float8")
 BRANCHES = {
     "native": Branch(),
     "tf32": Branch(tf32=True),
     "generic": Branch("generic"),
     "hybrid": Branch("generic", solver="hybrid"),
+    **{name: Branch(mixed=name) for name in MIXED},
 }
-MIXED = ("float16", "bfloat16", "float8")
 
 
-def branch_for(name: str) -> Branch:
-    return Branch(mixed=name) if name in MIXED else BRANCHES[name]
-
-
-def encoder_roundoff(target: Target, branch: str) -> float:
+def encoder_roundoff(dut: DeviceUnderTest, branch: str) -> float:
     """Of the mode that was asked for; the subject has no say."""
     if branch not in MIXED:
         return limits.TF32_U if branch == "tf32" else limits.U
-    return limits.unit_roundoff(target.can.half if branch == "float8" else getattr(torch, branch))
+    return limits.unit_roundoff(dut.can.half if branch == "float8" else getattr(torch, branch))
 
 
 def case(required: str, branch: str, size: str, operator: str, classify: bool) -> Any:
@@ -67,17 +65,17 @@ def draw_batch(problem: Problem) -> step.Batch:
     ],
 )
 def test_gradients(
-    expect: Expect, subject: Subject, target: Target, seed: int, branch: str, options: Any
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, branch: str, options: Any
 ) -> None:
     problem = problems.fit_problem(seed=seed, **options)
-    learner = subject.learner(problem, target.device, branch_for(branch))
+    learner = subject.learner(problem, dut.device, BRANCHES[branch])
     state, batch = baseline.initial_parameters(problem), draw_batch(problem)
     expect.same_bits("the initial parameters", learner.state(), state)
 
-    actual = learner.gradients(step.Batch(*(part.to(target.device) for part in batch)))
+    actual = learner.gradients(step.Batch(*(part.to(dut.device) for part in batch)))
 
     stored = step.stored_as_float8(state) if branch == "float8" else state
-    expected = step.expectations(problem, stored, batch, encoder_roundoff(target, branch))
+    expected = step.expectations(problem, stored, batch, encoder_roundoff(dut, branch))
     for name, (value, allowed) in expected.items():
         what = name if name == "loss" else f"the gradient of {name}"
         expect.that(
@@ -134,11 +132,10 @@ def learnable_problem(seed: int, options: Any) -> tuple[Problem, float, float]:
     ],
 )
 def test_free_run(
-    expect: Expect, subject: Subject, target: Target, seed: int, branch: str, options: Any
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, branch: str, options: Any
 ) -> None:
-    chosen = branch_for(branch)
     problem, start, goal = learnable_problem(seed, options)
-    fitted = subject.learner(problem, target.device, chosen).fit()
+    fitted = subject.learner(problem, dut.device, BRANCHES[branch]).fit()
     reached = baseline.held_out_loss(problem, fitted)
     expect.error_below(
         "the final loss", max(reached - goal, 0), limits.LOST_PROGRESS * (start - goal)

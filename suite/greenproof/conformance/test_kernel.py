@@ -9,7 +9,7 @@ from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, requirement
 from greenproof.oracles import kernel as oracle
-from greenproof.problems import KernelShape
+from greenproof.problems import KernelCase, KernelShape
 from greenproof.subjects import Subject
 
 QUICK = {
@@ -40,39 +40,30 @@ pytestmark = [
 PATHS = ("reference", "fast")
 
 
+@pytest.fixture
+def case(operator: str, shape: KernelShape, seed: int) -> KernelCase:
+    return problems.kernel_case(operator, shape, seed)
+
+
 @requirement("2.1")
-def test_values(
-    expect: Expect,
-    subject: Subject,
-    device: torch.device,
-    seed: int,
-    operator: str,
-    shape: KernelShape,
-) -> None:
-    case = problems.kernel_case(operator, shape, seed)
+def test_values(expect: Expect, subject: Subject, device: torch.device, case: KernelCase) -> None:
     expected = oracle.expectations(case)["phi"]
     inputs = {name: value.to(device) for name, value in case.inputs.items()}
     for path in PATHS:
-        phi = subject.kernel(operator, inputs, case.mask.to(device), path)
+        phi = subject.kernel(case.operator, inputs, case.mask.to(device), path)
         expect.close(f"on the {path} path, Φ", phi, *expected)
 
 
 @requirement("2.2")
 def test_gradients(
-    expect: Expect,
-    subject: Subject,
-    device: torch.device,
-    seed: int,
-    operator: str,
-    shape: KernelShape,
+    expect: Expect, subject: Subject, device: torch.device, case: KernelCase
 ) -> None:
-    case = problems.kernel_case(operator, shape, seed)
     expected = oracle.expectations(case)
     inputs = {
         name: value.to(device, copy=True).requires_grad_() for name, value in case.inputs.items()
     }
     for path in PATHS:
-        phi = subject.kernel(operator, inputs, case.mask.to(device), path)
+        phi = subject.kernel(case.operator, inputs, case.mask.to(device), path)
         gradients = torch.autograd.grad(phi, list(inputs.values()), case.upstream.to(device))
         for name, gradient in zip(inputs, gradients, strict=True):
             expect.close(f"on the {path} path, the gradient of {name}", gradient, *expected[name])

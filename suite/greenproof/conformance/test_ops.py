@@ -11,24 +11,25 @@ from greenfit.devices.switches import vendor_full_precision
 from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, limit, needs, op, requirement
-from greenproof.primitives import execution, shadow, sweeps, table
-from greenproof.primitives.call import base_name, output_mask_position
-from greenproof.primitives.draws import Draw
-from greenproof.primitives.sweeps import Case
-from greenproof.primitives.table import ROWS, Row
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.ops import shadow
+from greenproof.ops.call import base_name, output_mask_position
 from greenproof.subjects import Branch, Subject
-from greenproof.target import Target
+from greenproof.sweeps import axes, execution, table
+from greenproof.sweeps.axes import OpCase
+from greenproof.sweeps.draws import Draw
+from greenproof.sweeps.table import ROWS, Row
 
-Sweep = Callable[[Row, Iterable[Case]], None]
+Sweep = Callable[[Row, Iterable[OpCase]], None]
 
 TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float64": torch.float64}
 AXES = {
-    "sizes": sweeps.by_size,
-    "layouts": sweeps.by_layout,
-    "values": sweeps.by_value,
-    "history": sweeps.by_history,
+    "sizes": axes.by_size,
+    "layouts": axes.by_layout,
+    "values": axes.by_value,
+    "history": axes.by_history,
 }
-FULL_AXES = {"large-sizes": sweeps.by_large_size, "long-history": sweeps.by_long_history}
+FULL_AXES = {"large-sizes": axes.by_large_size, "long-history": axes.by_long_history}
 
 
 def needs_of(row: Row) -> list[str]:
@@ -43,10 +44,10 @@ def marks_of(row: Row, *more_needs: str) -> list[pytest.MarkDecorator]:
 
 
 @pytest.fixture
-def sweep(expect: Expect, target: Target, seed: int) -> Sweep:
-    def run(row: Row, cases: Iterable[Case]) -> None:
-        with vendor_full_precision(target.vendor):
-            expect.op_is_right(execution.sweep(row, cases, target.device, seed))
+def sweep(expect: Expect, dut: DeviceUnderTest, seed: int) -> Sweep:
+    def run(row: Row, cases: Iterable[OpCase]) -> None:
+        with vendor_full_precision(dut.vendor):
+            expect.op_is_right(execution.sweep(row, cases, dut.device, seed))
 
     return run
 
@@ -54,7 +55,7 @@ def sweep(expect: Expect, target: Target, seed: int) -> Sweep:
 def accuracy_cases() -> Iterable[Any]:
     for row in ROWS:
         number = requirement("1.3" if needs_of(row) else "1.2")
-        masks = {"masks": sweeps.by_mask} if output_mask_position(row.op) else {}
+        masks = {"masks": axes.by_mask} if output_mask_position(row.op) else {}
         for name, axis in (AXES | masks | FULL_AXES).items():
             marks = [number, *marks_of(row), *([full] if name in FULL_AXES else [])]
             yield pytest.param(row, axis, id=f"{row.name}-{name}", marks=marks)
@@ -76,7 +77,7 @@ def test_accuracy(sweep: Sweep, seed: int, row: Row, axis: Any) -> None:
     ],
 )
 def test_other_type(sweep: Sweep, seed: int, row: Row, name: str) -> None:
-    sweep(row, sweeps.in_type(row, TYPES[name], seed))
+    sweep(row, axes.in_type(row, TYPES[name], seed))
 
 
 @requirement("1.4")
@@ -86,7 +87,7 @@ def test_other_type(sweep: Sweep, seed: int, row: Row, name: str) -> None:
 )
 def test_cast(sweep: Sweep, seed: int, name: str) -> None:
     row = table.cast_row(TYPES.get(name, torch.float8_e4m3fn))
-    sweep(row, [*sweeps.by_value(row, seed), *sweeps.by_size(row, seed)])
+    sweep(row, [*axes.by_value(row, seed), *axes.by_size(row, seed)])
 
 
 @pytest.mark.parametrize(
@@ -103,17 +104,17 @@ def test_cast(sweep: Sweep, seed: int, name: str) -> None:
     ],
 )
 def test_nonfinite(sweep: Sweep, row: Row) -> None:
-    sweep(row, sweeps.with_nonfinite(row))
+    sweep(row, axes.with_nonfinite(row))
 
 
 @requirement("1.7")
 @pytest.mark.parametrize("name", ["float32", pytest.param("float16", marks=needs("float16"))])
 def test_subnormals(sweep: Sweep, name: str) -> None:
     for row in table.SUBNORMAL_ROWS:
-        sweep(row, sweeps.with_subnormals(row, getattr(torch, name)))
+        sweep(row, axes.with_subnormals(row, getattr(torch, name)))
 
 
-def cholesky_info(target: Target, seed: int, pivot: float) -> dict[str, int]:
+def cholesky_info(dut: DeviceUnderTest, seed: int, pivot: float) -> dict[str, int]:
     """`info` for matrices with one spoiled diagonal entry, by order and position."""
     reported = {}
     for order in (1, 5, 33, 130, 257):
@@ -123,7 +124,7 @@ def cholesky_info(target: Target, seed: int, pivot: float) -> dict[str, int]:
             ).positive_definite()
             matrix[position] = matrix[:, position] = 0
             matrix[position, position] = pivot
-            info = torch.linalg.cholesky_ex(matrix.to(target.device)).info
+            info = torch.linalg.cholesky_ex(matrix.to(dut.device)).info
             reported[f"pivot {position} of {order}"] = int(info.cpu())
     return reported
 
@@ -133,8 +134,8 @@ def cholesky_info(target: Target, seed: int, pivot: float) -> dict[str, int]:
 @limit(None)
 @op("linalg_cholesky_ex")
 @pytest.mark.parametrize("pivot", [-1.0, 0.0], ids=["negative", "zero"])
-def test_cholesky_refuses(expect: Expect, target: Target, seed: int, pivot: float) -> None:
-    for where, info in cholesky_info(target, seed, pivot).items():
+def test_cholesky_refuses(expect: Expect, dut: DeviceUnderTest, seed: int, pivot: float) -> None:
+    for where, info in cholesky_info(dut, seed, pivot).items():
         expect.that(info != 0, f"cholesky_ex reports success with {pivot} as {where}")
 
 
@@ -142,15 +143,15 @@ def test_cholesky_refuses(expect: Expect, target: Target, seed: int, pivot: floa
 @needs("cholesky_ex")
 @limit(None)
 @op("linalg_cholesky_ex")
-def test_cholesky_refuses_nan(expect: Expect, target: Target, seed: int) -> None:
-    for where, info in cholesky_info(target, seed, math.nan).items():
+def test_cholesky_refuses_nan(expect: Expect, dut: DeviceUnderTest, seed: int) -> None:
+    for where, info in cholesky_info(dut, seed, math.nan).items():
         expect.that(info != 0, f"cholesky_ex reports success with NaN as {where}")
 
 
 @requirement("1.9")
 @limit(None)
-def test_claims(expect: Expect, target: Target) -> None:
-    can, vendor = target.can, target.vendor
+def test_claims(expect: Expect, dut: DeviceUnderTest) -> None:
+    can, vendor = dut.can, dut.vendor
     expect.observe(capabilities=can.as_dict())
     expect.that(can.float64 != "float32", "float64 is accepted, and computed as float32")
     expect.that(vendor.optional("device_count") != 0, "device_count() is 0, yet the device works")

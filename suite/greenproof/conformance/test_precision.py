@@ -6,15 +6,16 @@ from typing import Any
 import pytest
 import torch
 
-from greenproof import problems, tf32
-from greenproof.census import Census, Event
+from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import limit, needs, requirement
-from greenproof.dispatch import Watcher, proceed
-from greenproof.primitives.call import MATRIX_PRODUCTS, Call, base_name
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.numerics import tf32
+from greenproof.ops.call import MATRIX_PRODUCTS, Call, base_name
+from greenproof.ops.census import Census, Event
+from greenproof.ops.dispatch import Watcher, proceed
 from greenproof.problems import KernelShape, SolveShape
 from greenproof.subjects import Branch, Subject
-from greenproof.target import Target
 
 
 def is_encoders(event: Event) -> bool:
@@ -46,9 +47,9 @@ def test_tf32_in_a_fit(
 @requirement("3.4")
 @limit(0)
 def test_callers_tf32_reaches_no_component(
-    expect: Expect, subject: Subject, target: Target, seed: int
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int
 ) -> None:
-    device, methods = target.device, ["hybrid", "device"] if target.can.cholesky else ["hybrid"]
+    device, methods = dut.device, ["hybrid", "device"] if dut.can.cholesky else ["hybrid"]
     phi, y, l2 = problems.solve_case(SolveShape(65, 9, 2), seed)
     case = problems.kernel_case("gabor", KernelShape(9, 5, 2, 3), seed)
     inputs = {name: value.to(device).requires_grad_() for name, value in case.inputs.items()}

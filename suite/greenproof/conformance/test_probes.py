@@ -5,7 +5,7 @@ import pytest
 from greenfit.devices.capabilities import FEATURES
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import limit, op, requirement
-from greenproof.target import Target
+from greenproof.device.under_test import DeviceUnderTest
 
 OPS = {
     "float64": "sub",
@@ -24,7 +24,7 @@ OPS = {
 @requirement("1.11")
 @limit(None)
 @pytest.mark.parametrize("name", [pytest.param(name, marks=op(OPS[name])) for name in FEATURES])
-def test_feature(expect: Expect, target: Target, name: str) -> None:
+def test_feature(expect: Expect, dut: DeviceUnderTest, name: str) -> None:
     def outcome_of(when: str, outcome: str, evidence: str) -> str:
         if outcome == "error":
             remedy = "An absent feature must raise NotImplementedError"
@@ -32,7 +32,7 @@ def test_feature(expect: Expect, target: Target, name: str) -> None:
         expect.that(outcome != "wrong", f"{name} is wrong {when}: {evidence}")
         return outcome.replace("host-fallback", "works")  # a runtime may say so only once
 
-    first = outcome_of("at the start of the run", *target.can.settle(name))
-    now = outcome_of("later in the run", *target.can.probe(name))
+    first = outcome_of("at the start of the run", *dut.can.settle(name))
+    now = outcome_of("later in the run", *dut.can.probe(name))
     if now != first:
         raise RuntimeError(f"the probe of {name} first said {first!r}, and now says {now!r}")

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import pytest
 import torch
 
-from greenproof import census, limits, problems
-from greenproof.census import Census, Event
+from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import (
     limit,
@@ -15,8 +14,11 @@ from greenproof.conformance.marks import (
     needs_to_pass,
     requirement,
 )
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.numerics import limits
+from greenproof.ops import census
+from greenproof.ops.census import Census, Event
 from greenproof.subjects import Branch, Learner, Subject
-from greenproof.target import Target
 
 Fit = Callable[..., Learner]
 
@@ -26,16 +28,16 @@ each_kind = pytest.mark.parametrize(("operator", "classify"), KINDS, ids=["regre
 
 
 @pytest.fixture
-def learner(subject: Subject, target: Target, seed: int) -> Fit:
+def learner(subject: Subject, dut: DeviceUnderTest, seed: int) -> Fit:
     def make(branch: Branch, **options: object) -> Learner:
         problem = problems.fit_problem("tiny", seed, **options)  # type: ignore[arg-type]
-        return subject.learner(problem, target.device, branch)
+        return subject.learner(problem, dut.device, branch)
 
     return make
 
 
-def steady_epochs(learner: Learner, target: Target) -> list[list[Event]]:
-    with Census(target.device) as taken:
+def steady_epochs(learner: Learner, dut: DeviceUnderTest) -> list[list[Event]]:
+    with Census(dut.device) as taken:
         learner.fit(taken.end_epoch)
     epochs: list[list[Event]] = taken.epochs()
     if not epochs or not all(any(event.is_matmul for event in epoch) for epoch in epochs):
@@ -59,13 +61,13 @@ def expect_few_transfers(expect: Expect, epochs: list[list[Event]]) -> None:
 @limit(0)
 @each_kind
 def test_work_stays_on_the_device(
-    expect: Expect, learner: Fit, target: Target, operator: str, classify: bool
+    expect: Expect, learner: Fit, dut: DeviceUnderTest, operator: str, classify: bool
 ) -> None:
     fitted = learner(Branch(tf32=True), operator=operator, classify=classify, epochs=2)
-    on_host = [event for event in steady_epochs(fitted, target)[0] if event.kind == "host"]
+    on_host = [event for event in steady_epochs(fitted, dut)[0] if event.kind == "host"]
     expect.at_most(f"ops on host tensors ({listed(on_host)})", len(on_host), 0)
     for holder, tensors in (("model", fitted.state()), ("snapshot", fitted.snapshot())):
-        strays = [name for name, each in tensors.items() if each.device.type != target.device.type]
+        strays = [name for name, each in tensors.items() if each.device.type != dut.device.type]
         expect.that(not strays, f"the {holder} keeps {', '.join(strays)} on the host")
 
 
@@ -74,26 +76,26 @@ def test_work_stays_on_the_device(
 @needs_to_pass("visible-waits")
 @each_kind
 def test_transfers(
-    expect: Expect, learner: Fit, target: Target, operator: str, classify: bool
+    expect: Expect, learner: Fit, dut: DeviceUnderTest, operator: str, classify: bool
 ) -> None:
     fitted = learner(Branch(tf32=True), operator=operator, classify=classify, epochs=2)
-    expect_few_transfers(expect, steady_epochs(fitted, target))
+    expect_few_transfers(expect, steady_epochs(fitted, dut))
 
 
 @requirement("3.2")
 @needs("accelerator", "float16")
 @needs_to_pass("visible-waits")
-def test_transfers_in_mixed_precision(expect: Expect, learner: Fit, target: Target) -> None:
-    expect_few_transfers(expect, steady_epochs(learner(Branch(mixed="float16"), epochs=2), target))
+def test_transfers_in_mixed_precision(expect: Expect, learner: Fit, dut: DeviceUnderTest) -> None:
+    expect_few_transfers(expect, steady_epochs(learner(Branch(mixed="float16"), epochs=2), dut))
 
 
 @requirement("3.2")
 @needs("sync-debug-mode")
 @needs_to_pass("visible-waits")
 @limit(WAITS_PER_EPOCH)
-def test_waits_that_the_runtime_reports(expect: Expect, learner: Fit, target: Target) -> None:
+def test_waits_that_the_runtime_reports(expect: Expect, learner: Fit, dut: DeviceUnderTest) -> None:
     fitted, ends = learner(Branch(tf32=True), epochs=3), []
-    with census.runtime_waits(target.vendor, target.device) as sites:
+    with census.runtime_waits(dut.vendor, dut.device) as sites:
         fitted.fit(lambda: ends.append(len(sites)))
     last_epoch = sites[ends[-2] : ends[-1]]
     expect.at_most(
@@ -106,10 +108,10 @@ def test_waits_that_the_runtime_reports(expect: Expect, learner: Fit, target: Ta
 @requirement("3.3")
 @needs_to_pass("fallback-reports")
 @limit(None)
-def test_no_host_fallback(expect: Expect, learner: Fit, target: Target) -> None:
+def test_no_host_fallback(expect: Expect, learner: Fit, dut: DeviceUnderTest) -> None:
     fitted = learner(Branch(tf32=True), operator="gabor", classify=True, epochs=1)
-    choices, place = fitted.choices(), target.can.linear_algebra["cholesky_ex"]
-    with target.vendor.watch_fallbacks(target.device) as fallbacks:
+    choices, place = fitted.choices(), dut.can.linear_algebra["cholesky_ex"]
+    with dut.vendor.watch_fallbacks(dut.device) as fallbacks:
         fitted.fit()
     fallbacks.discard("_local_scalar_dense")  # a read, which the census counts
     if place == "host-fallback":  # a runtime may say so only once
@@ -121,11 +123,11 @@ def test_no_host_fallback(expect: Expect, learner: Fit, target: Target) -> None:
 @requirement("3.9")
 @needs_device_solver
 @limit(0)
-def test_mps_branch_has_no_float64(expect: Expect, learner: Fit, target: Target) -> None:
+def test_mps_branch_has_no_float64(expect: Expect, learner: Fit, dut: DeviceUnderTest) -> None:
     fitted = learner(Branch("mps"), epochs=2)
-    with Census(target.device) as taken:
+    with Census(dut.device) as taken:
         fitted.fit(taken.end_epoch)
     # On the CPU, the final solve's float64 on the host cannot be told from the device's.
-    events = taken.epochs()[0] if target.is_host else taken.events
+    events = taken.epochs()[0] if dut.is_host else taken.events
     wide = [event for event in events if torch.float64 in event.dtypes]
     expect.at_most(f"float64 ops ({listed(wide)})", len(wide), 0)

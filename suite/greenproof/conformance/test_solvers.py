@@ -7,13 +7,14 @@ from typing import Any
 import pytest
 import torch
 
-from greenproof import limits, problems
+from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, limit, needs_device_solver, requirement
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.numerics import limits
 from greenproof.oracles import readout as oracle
 from greenproof.problems import SolveCase, SolveShape
 from greenproof.subjects import Subject
-from greenproof.target import Target
 
 QUICK = {
     "easy": SolveShape(257, 16, 3, l2=1),
@@ -43,8 +44,8 @@ FULL = {
 }
 
 
-def solve(subject: Subject, target: Target, case: SolveCase, method: str) -> tuple[Any, bool]:
-    device = torch.device("cpu") if method == "lstsq" else target.device
+def solve(subject: Subject, dut: DeviceUnderTest, case: SolveCase, method: str) -> tuple[Any, bool]:
+    device = torch.device("cpu") if method == "lstsq" else dut.device
     weights, ok = subject.solve(case.phi.to(device), case.y.to(device), case.l2, method)
     return weights, bool(ok.cpu())
 
@@ -68,14 +69,14 @@ def test_accuracy(
     expect: Expect,
     subject: Subject,
     is_reference: bool,
-    target: Target,
+    dut: DeviceUnderTest,
     seed: int,
     method: str,
     shape: SolveShape,
 ) -> None:
     case = problems.solve_case(shape, seed)
     expected = oracle.solve(*case, refined=is_reference)
-    weights, ok = solve(subject, target, case, method)
+    weights, ok = solve(subject, dut, case, method)
     may_refuse = limits.gram_perturbation(shape.rows, shape.anchors, expected.condition) >= 1
     expect.that(ok or may_refuse, f"a problem of condition {expected.condition:.1e} was refused")
     if ok:
@@ -112,7 +113,7 @@ UNSOLVABLE = {
 @pytest.mark.parametrize("damage", UNSOLVABLE.values(), ids=list(UNSOLVABLE))
 @pytest.mark.parametrize("method", [pytest.param("device", marks=needs_device_solver), "hybrid"])
 def test_failure_is_flagged(
-    expect: Expect, subject: Subject, target: Target, seed: int, method: str, damage: Any
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, method: str, damage: Any
 ) -> None:
     case = damage(problems.solve_case(SolveShape(65, 9, 2), seed))
-    expect.that(not solve(subject, target, case, method)[1], "the solve was reported as good")
+    expect.that(not solve(subject, dut, case, method)[1], "the solve was reported as good")

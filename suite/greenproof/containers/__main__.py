@@ -7,14 +7,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from greenproof import cli, files, output, processes, torch_builds
-from greenproof.commands.options import Arguments, word
-from greenproof.containers import build, derived, engine, launch, matrix, plan
+from greenproof.containers import build, derived, engine, launch, matrix, plan, torch_builds
 from greenproof.containers.engine import Engine
 from greenproof.containers.install import setting
 from greenproof.containers.matrix import Image, Target
-from greenproof.errors import CommandError
-from greenproof.text import printable
+from greenproof.records import run_folder
+from greenproof.support import files, processes
+from greenproof.support.commands import Arguments, exit_code, word
+from greenproof.support.errors import CommandError
+from greenproof.support.text import note
 
 _LONGEST_BUILD = 6 * 3600  # seconds; a vendor's base image has tens of gigabytes
 
@@ -102,7 +103,7 @@ def _run(arguments: Arguments) -> int:
         has_device=_has_device(target, arguments),
     )
     if not arguments.dry_run:
-        output.require_writable(out)  # before a long build
+        run_folder.require_writable(out)  # before a long build
     if not arguments.no_build:
         _build_with(found, image, arguments)
     if not _announce(command, arguments):
@@ -111,7 +112,7 @@ def _run(arguments: Arguments) -> int:
         raise CommandError(f"{found.program} has no image {tag}. Load it, or drop --no-build.")
     code = launch.run(found, command, [out, *filter(None, [arguments.digests])])
     if out.exists():
-        print(f"The container's /results is {printable(out)}.", file=sys.stderr)
+        note(f"The container's /results is {out}.")
     return code
 
 
@@ -198,7 +199,7 @@ def main(argv: list[str] | None = None) -> int:
     if words and arguments.handler is not _run:
         parser.error(f"unrecognized arguments: {' '.join(words)}")
     arguments.words = words
-    return cli.exit_code(lambda: arguments.handler(arguments))
+    return exit_code(lambda: arguments.handler(arguments))
 
 
 if __name__ == "__main__":

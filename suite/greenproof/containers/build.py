@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import greenproof
-from greenproof import provenance, torch_builds
-from greenproof.containers import install, matrix
+from greenproof.containers import install, matrix, torch_builds
 from greenproof.containers.engine import Engine
 from greenproof.containers.matrix import Image, Matrix
-from greenproof.errors import CommandError
+from greenproof.records import provenance
+from greenproof.support.errors import CommandError
 
 DOCKERFILE = "docker/Dockerfile"
 

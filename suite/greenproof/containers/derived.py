@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from greenproof import files
 from greenproof.containers import build, flags, install
 from greenproof.containers.matrix import PACKAGED, Image, Matrix
-from greenproof.errors import CommandError
-from greenproof.provenance import CHECKOUT
-from greenproof.text import markdown
+from greenproof.records.provenance import CHECKOUT
+from greenproof.support import files
+from greenproof.support.errors import CommandError
+from greenproof.support.text import markdown
 
 BAKE = CHECKOUT / "docker" / "bake.json"
 MANUAL = CHECKOUT / "docs" / "containers.md"
@@ -105,19 +105,6 @@ def manual(matrix: Matrix, text: str) -> str:
     return text
 
 
-def _packaged(matrix: Matrix) -> str:
-    """An entry takes one line."""
-    content = files.plain(matrix)
-    lines = [f'"//": {json.dumps(_NOTE)}']
-    for key, value in content.items():
-        text = json.dumps(value)
-        if isinstance(value, dict):
-            entries = (f'  "{name}": {json.dumps(entry)}' for name, entry in value.items())
-            text = "{\n" + ",\n".join(entries) + "\n }"
-        lines.append(f'"{key}": {text}')
-    return "{\n " + ",\n ".join(lines) + "\n}\n"
-
-
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8") if path.exists() else ""
 
@@ -127,6 +114,6 @@ def outdated(matrix: Matrix) -> dict[Path, str]:
     right = {
         BAKE: bake(matrix),
         MANUAL: manual(matrix, _read(MANUAL)),
-        PACKAGED: _packaged(matrix),
+        PACKAGED: _json({"//": _NOTE} | files.plain(matrix)),
     }
     return {path: content for path, content in right.items() if _read(path) != content}

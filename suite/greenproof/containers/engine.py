@@ -4,11 +4,11 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from greenproof import processes
-from greenproof.errors import CommandError
+from greenproof.support import processes
+from greenproof.support.errors import CommandError
 
 NAMES = ("docker", "podman")
-_PATIENCE = 60
+_TIMEOUT = 60
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Engine:
 
     def ask(self, *words: str) -> str:
         """Its answer, or a CommandError that holds its complaint."""
-        done = processes.run([self.program, *words], timeout=_PATIENCE)
+        done = processes.run([self.program, *words], timeout=_TIMEOUT)
         if done.code:
             complaint = done.errors.decode(errors="replace").strip().partition("\n")[0]
             raise CommandError(f"{self.program} says {complaint!r:.300}")
@@ -38,7 +38,10 @@ class Engine:
             return []
         if self.rootless and self.kind == "docker":  # whose root is the caller
             return ["--user=0:0"]
-        return [f"--user={os.getuid()}:{os.getgid()}", *["--userns=keep-id"] * self.rootless]
+        return [
+            f"--user={os.getuid()}:{os.getgid()}",
+            *(["--userns=keep-id"] if self.rootless else []),
+        ]
 
 
 def _open(program: str) -> Engine:

@@ -9,12 +9,14 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from greenproof import cli, processes, provenance
 from greenproof.containers import flags, matrix
 from greenproof.containers.matrix import Image, Target
 from greenproof.containers.relay import relay
-from greenproof.errors import CommandError, Exit
-from greenproof.text import printable
+from greenproof.records import provenance
+from greenproof.support import processes
+from greenproof.support.commands import exit_code
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.text import note
 
 RESULTS = Path("/results")
 WRITING_COMMANDS = ("run", "bench", "selftest")
@@ -78,24 +80,20 @@ def _check_folders(words: list[str]) -> None:
             "Podman also needs --userns=keep-id, and SELinux needs --security-opt=label=disable."
         )
     if not os.path.ismount(RESULTS):
-        _say(f"the results will stay inside the container. To keep them, add {mount}.")
-
-
-def _say(message: object) -> None:
-    print(f"greenproof: {printable(message)}", file=sys.stderr)
+        note(f"greenproof: the results will stay inside the container. To keep them, add {mount}.")
 
 
 def _run(words: list[str], image: Image, target: Target) -> int:
     _check_folders(words)
     os.environ.update(target.environment | dict(os.environ))
-    command = processes.python("greenproof.cli", *words)
+    command = processes.python("greenproof", *words)
     if image.set_up and Path(image.set_up).exists():  # the work of the base's own entry point
         command = ["bash", "-c", 'source "$0" >&2; exec "$@"', image.set_up, *command]
     code, _ = relay(command)
     docker, podman = (shlex.join(flags.as_listed(target, name)) for name in ("docker", "podman"))
     if code == Exit.UNAVAILABLE and docker:
         otherwise = f" (Podman: {podman})" if podman != docker else ""
-        _say(f"a container sees its host's {target.label} only with {docker}{otherwise}.")
+        note(f"greenproof: a container sees {target.label} only with {docker}{otherwise}.")
     return code
 
 
@@ -108,4 +106,4 @@ def _main() -> int:
 
 
 def main() -> int:
-    return cli.exit_code(_main)
+    return exit_code(_main)

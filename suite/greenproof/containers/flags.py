@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from greenproof.containers.matrix import Target
-from greenproof.errors import CommandError, Exit
+from greenproof.support.errors import CommandError, Exit
 
 SCRATCH = "--tmpfs=/tmp:exec,mode=1777"  # runtimes load the kernels that they compile there
 CONFINED = (

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from greenproof import output
 from greenproof.containers import entry, flags
 from greenproof.containers.engine import Engine
 from greenproof.containers.matrix import Target
 from greenproof.containers.relay import relay
-from greenproof.errors import CommandError, Exit
+from greenproof.records import run_folder
+from greenproof.support.errors import CommandError, Exit
 
 _ENGINE_FAILED = (125, 126, 127)
 _KILLED = 137
@@ -64,7 +64,7 @@ def command(
 def run(engine: Engine, words: list[str], mounted: Sequence[Path]) -> int:
     with ExitStack() as stack:
         for folder in mounted:  # or an engine would make it, in root's name
-            stack.enter_context(output.writable(folder))
+            stack.enter_context(run_folder.writable(folder))
         code, complaint = relay(words)
     if code in _ENGINE_FAILED and _NO_TOOLKIT.search(complaint):
         raise CommandError(

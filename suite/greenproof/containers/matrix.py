@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from greenproof import files
-from greenproof.errors import CommandError
-from greenproof.provenance import CHECKOUT
+from greenproof.records.provenance import CHECKOUT
+from greenproof.support import files
+from greenproof.support.errors import CommandError
 
 T = TypeVar("T")
 

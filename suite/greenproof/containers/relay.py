@@ -1,11 +1,11 @@
-"""Runs a command in our stead: it gets our stop signals, and we get its exit code."""
+"""Runs a command, forwards stop signals to it, and returns its exit code."""
 
 import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from greenproof import processes
+from greenproof.support import processes
 
 
 def relay(command: Sequence[str]) -> tuple[int, str]:

@@ -5,10 +5,11 @@ import os
 import sys
 from pathlib import Path
 
-from greenproof import files, processes, provenance
 from greenproof.containers.entry import RESULTS
 from greenproof.containers.install import setting
-from greenproof.errors import CommandError
+from greenproof.records import provenance
+from greenproof.support import files, processes
+from greenproof.support.errors import CommandError
 
 _ANYONE = 10001
 _FINDS_TORCH = "import importlib.util as u, sys; sys.exit(u.find_spec('torch') is None)"

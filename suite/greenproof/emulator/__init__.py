@@ -4,6 +4,7 @@ Its tensors have a device type of their own and live in host memory; each op run
 kernel. It shows that code obeys a device's rules, and says nothing about any hardware's speed.
 """
 
-from greenproof.emulator.device import PERSONALITIES, Emulator, Personality, install, interceptors
+from greenproof.emulator.device import PERSONALITIES, Emulator, Personality, interceptors
+from greenproof.emulator.installation import install
 
 __all__ = ["PERSONALITIES", "Emulator", "Personality", "install", "interceptors"]

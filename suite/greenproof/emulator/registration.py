@@ -1,4 +1,4 @@
-"""Wires an `Emulator` into torch's PrivateUse1 slot. All use of torch's private hooks is here."""
+"""Wires an `Emulator` into torch's PrivateUse1 slot."""
 
 import ctypes
 from contextlib import nullcontext
@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 from greenfit import DeviceUnavailableError
 from greenproof.emulator import memory
 from greenproof.emulator.device import Emulator
-from greenproof.primitives.call import linear_backward
+from greenproof.ops.call import linear_backward
 
 _C: Any = torch._C
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from greenproof import limits
+from greenproof.numerics import limits
 
 
 class Moments(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from greenproof import limits
+from greenproof.numerics import limits
 from greenproof.problems import KernelCase
 
 FLOOR = 1e-8

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from greenproof import limits
-from greenproof.measure import on_host
+from greenproof.numerics import limits
+from greenproof.numerics.measure import on_host
 
 
 @dataclass(frozen=True)
-class Readout:
+class ExpectedReadout:
     phi: Tensor
     ridge: float
     condition: float  # of ΦᵀΦ + λI, with its trace for its norm
@@ -30,7 +30,7 @@ class Readout:
         return float(missed.norm() / (self.phi @ self.weights).norm())
 
 
-def solve(phi: Tensor, y: Tensor, l2: float, *, refined: bool = True) -> Readout:
+def solve(phi: Tensor, y: Tensor, l2: float, *, refined: bool = True) -> ExpectedReadout:
     phi, y = on_host(phi), on_host(y)
     rows, anchors = phi.shape
     ridge = l2 * max(float(phi.norm(dim=0).mean()), 1e-6) ** 2
@@ -47,4 +47,4 @@ def solve(phi: Tensor, y: Tensor, l2: float, *, refined: bool = True) -> Readout
         penalty=math.sqrt(ridge) * weights.norm(dim=0),
         refined=refined,
     )
-    return Readout(phi, ridge, condition, weights, allowed)
+    return ExpectedReadout(phi, ridge, condition, weights, allowed)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from greenproof import limits
+from greenproof.numerics import limits
 from greenproof.oracles import kernel
 from greenproof.problems import OUTPUTS, Problem
 

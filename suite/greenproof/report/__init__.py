@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from greenproof import files
-from greenproof.errors import CommandError, Exit
+from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
 from greenproof.report import page, plot, store
-from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run
-from greenproof.text import printable, say, slug
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.text import printable, say, slug
 
 
 def _plot_folder(out: Path) -> Path:
@@ -21,11 +21,10 @@ def _require_folder(results: Path) -> None:
         )
 
 
-def _rendered(results: Path, out: Path) -> dict[Path, str]:
+def _rendered(stored: store.Results, out: Path) -> dict[Path, str]:
     """The page comes last, so that it never names a plot that is not there yet."""
-    _require_folder(results)
     gallery = plot.Gallery(_plot_folder(out).name)
-    text = page.render(store.load(results), gallery)
+    text = page.render(stored, gallery)
     return {_plot_folder(out) / name: svg for name, svg in gallery.plots.items()} | {out: text}
 
 
@@ -40,28 +39,23 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
     if not (incoming := store.prepare(add)):
         _require_folder(results)
     with files.locked(results):  # or a report of fewer results could be written last
-        _add_and_render(results, out, incoming)
+        rendered = _rendered(store.load(results, incoming), out)
+        for name, record in incoming.items():
+            done = "Replaced" if (results / name).exists() else "Added"
+            files.write_atomically(results / name, files.to_json(record))
+            say(printable(f"{done} {results / name}."))
+        for path, text in rendered.items():
+            if not _holds(path, text):
+                files.write_atomically(path, text)
+        for path in _plot_folder(out).glob("*.svg"):
+            if path not in rendered and path.read_bytes().startswith(plot.OPENING.encode()):
+                path.unlink()
     return [record for record in incoming.values() if isinstance(record, Run)]
 
 
-def _add_and_render(results: Path, out: Path, incoming: dict[Path, object]) -> None:
-    if incoming:
-        store.load(results, replaced=set(incoming))
-    for name, record in incoming.items():
-        done = "Replaced" if (results / name).exists() else "Added"
-        files.write_atomically(results / name, files.to_json(record))
-        say(printable(f"{done} {results / name}."))
-    rendered = _rendered(results, out)
-    for path, text in rendered.items():
-        if not _holds(path, text):
-            files.write_atomically(path, text)
-    for path in _plot_folder(out).glob("*.svg"):
-        if path not in rendered and path.read_bytes().startswith(plot.OPENING.encode()):
-            path.unlink()
-
-
 def is_current(results: Path, out: Path) -> bool:
-    return all(_holds(path, text) for path, text in _rendered(results, out).items())
+    _require_folder(results)
+    return all(_holds(*each) for each in _rendered(store.load(results), out).items())
 
 
 def require(targets: Sequence[str], runs: Sequence[Run]) -> None:

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from greenproof.benchmarks.record import Timings, milliseconds
+from greenproof.records.specification import SIZES
+from greenproof.records.timings import Timings, milliseconds
 from greenproof.report import markup
 from greenproof.report.store import Results
-
-_STEPS_OF_A_MEDIUM_EPOCH = 16
 
 
 def _ratio(benchmark: str, size: str, above: str, below: str, timings: Timings) -> str | None:
@@ -22,8 +21,8 @@ def _thread_cap(timings: Timings) -> str | None:
     if not case or not (ratio := case.ratio("capped", "uncapped")):
         return None
     return (
-        f"half of {timings.environment.get('threads')} threads take {ratio} times as long, with "
-        f"{'the same' if case.same_bits else 'other'} bits"
+        f"half of {timings.environment.get('threads')} threads take {ratio} times as long, and "
+        f"results {'are bit-identical' if case.same_bits else 'differ bitwise'}"
     )
 
 
@@ -56,13 +55,15 @@ _CLAIMS = (
         *("M4 Max", "mps"),
         partial(_ratio, "epoch", "medium", "hybrid", "device"),
     ),
-    _Claim("6 threads are 13% faster than 12, with other bits", "M4 Max", "cpu", _thread_cap),
+    _Claim(
+        "6 threads are 13% faster than 12; results differ bitwise", "M4 Max", "cpu", _thread_cap
+    ),
     _Claim("An epoch waits for the device once", "H100", "cuda", _transfers),
     _Claim("A solve takes 0.76 to 0.9 ms", "H100", "cuda", partial(_time, "solve", "64", 1)),
     _Claim(
         "A step takes 2.5 to 2.9 ms",
         *("H100", "cuda"),
-        partial(_time, "epoch", "medium", _STEPS_OF_A_MEDIUM_EPOCH),
+        partial(_time, "epoch", "medium", SIZES["medium"].steps),
     ),
 )
 _GRAPHS = [

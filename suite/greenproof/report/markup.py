@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 import greenproof
-from greenproof.benchmarks.record import Case, Timings, milliseconds
-from greenproof.results import REFERENCE_SUBJECT, Run, Suite
-from greenproof.text import hypertext, markdown
+from greenproof.records.runs import REFERENCE_SUBJECT, Run, Suite
+from greenproof.records.timings import TimedCase, Timings, milliseconds
+from greenproof.support.text import hypertext, markdown
 
 
 class Command(str):
@@ -25,7 +25,7 @@ def folded(title: str, *blocks: str) -> str:
 
 
 def commit(suite: Suite) -> str:
-    notes = ["modified"] * bool(suite.modified)
+    notes = ["modified"] if suite.modified else []
     if suite.version != greenproof.__version__:
         notes.append(f"SUITE {suite.version}, not {greenproof.__version__}")
     return ", ".join([suite.commit[:8] if suite.commit else "no commit", *notes])
@@ -33,7 +33,7 @@ def commit(suite: Suite) -> str:
 
 def target(run: Run) -> str:
     """With whatever tells it from another run on the same device."""
-    notes = [f"subject {run.subject}"] * (run.subject != REFERENCE_SUBJECT)
+    notes = [] if run.subject == REFERENCE_SUBJECT else [f"subject {run.subject}"]
     notes += [f"image {image}"] if (image := run.environment.get("image")) else []
     return run.device.target + (f" ({', '.join(notes)})" if notes else "")
 
@@ -47,7 +47,7 @@ def circumstances(timings: Timings) -> str:
     return text + (f" NOISY: {noise}." if (noise := timings.noise()) else "")
 
 
-def time_of(case: Case, variant: str) -> str:
+def time_of(case: TimedCase, variant: str) -> str:
     if seconds := case.median(variant):
         return milliseconds(seconds)
     return (

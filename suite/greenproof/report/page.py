@@ -1,7 +1,7 @@
 """REPORT.md: the order of its sections, and its method."""
 
 from greenproof.benchmarks.plan import PROCESSES, SOLVE_ROWS
-from greenproof.benchmarks.record import NEGLIGIBLE
+from greenproof.records.timings import NEGLIGIBLE
 from greenproof.report import claims, peer, solvers, verdicts
 from greenproof.report.plot import Gallery
 from greenproof.report.store import Results
@@ -9,6 +9,7 @@ from greenproof.report.store import Results
 _METHOD = f"""\
 ## Method
 
+- **Terms** such as on-device solver, hybrid solver and R are in [the README](README.md#terms).
 - **Verdicts** come from `greenproof run`. [The specification](docs/specification.md) says what is
   required, and [tolerances](docs/tolerances.md) derives each limit.
 - **Timings** come from `greenproof bench`: wall time with transfers included, after a warm-up, with

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from greenproof.benchmarks.plan import CHOLESKY, OPERATORS, PEER_SIZES
-from greenproof.benchmarks.record import Case, Timings
+from greenproof.records.timings import TimedCase, Timings
 from greenproof.report import markup
 from greenproof.report.store import Results
-from greenproof.text import markdown
+from greenproof.support.text import markdown
 
 # By benchmark: its title, and how many times as fast greenfit should be.
 _MAIN = {
@@ -25,7 +25,7 @@ _TIME_HEADING = ["Work", "greenfit (ms)", "igl (ms)", "Floor (ms)", "igl / green
 _MET = "met"
 
 
-def _outcome(case: Case, goal: float) -> str:
+def _outcome(case: TimedCase, goal: float) -> str:
     if not (ratio := case.ratio("igl", "greenfit")):
         return "not measured"
     return _MET if ratio.low >= goal else "MISSED" if ratio.high < goal else "too close to tell"
@@ -37,7 +37,7 @@ def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterato
             yield [
                 f"{title}, {case.size}",
                 markup.time_of(case, "greenfit"),
-                markup.time_of(case, "igl") + " (outside its limit)" * ("igl" in case.wrong),
+                markup.time_of(case, "igl") + (" (wrong answer)" if "igl" in case.wrong else ""),
                 markup.time_of(case, "floor") if "floor" in case.seconds else "",
                 str(case.ratio("igl", "greenfit") or ""),
                 f"{goal:g} or more: {_outcome(case, goal)}",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from greenproof.text import hypertext, slug
+from greenproof.support.text import hypertext, slug
 
 Series = dict[str, list[tuple[float, float]]]
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from greenproof.benchmarks.plan import ANCHORS, CHOLESKY, RIDGES, SOLVERS, USUAL_ANCHORS
-from greenproof.benchmarks.record import Case, Timings, Tracked
+from greenproof.records.timings import TimedCase, Timings, Tracked
 from greenproof.report import markup
 from greenproof.report.plot import Gallery
-from greenproof.report.store import Entry, Results
-from greenproof.text import markdown
+from greenproof.report.store import ResultFolder, Results
+from greenproof.support.text import markdown
 
-_NO_DIFFERENCE, _UNDECIDED = "no clear difference", "undecided"
+_NO_DIFFERENCE, _UNDECIDED = "they tie", "undecided"
+_NAMES = {"device": "the on-device solver", "hybrid": "the hybrid solver"}
 _SOLVER_ROWS = {
     "solve": "solve, R = {}",
     "targets": "solve, {} targets",
@@ -33,7 +34,7 @@ _FIGURES = {
 }
 
 
-def _choice(case: Case) -> str:
+def _choice(case: TimedCase) -> str:
     timed = [solver for solver in CHOLESKY if case.median(solver)]
     if len(timed) == 1:
         return f"only {timed[0]}"
@@ -42,42 +43,44 @@ def _choice(case: Case) -> str:
     return _NO_DIFFERENCE if not ratio.is_clear else "device" if ratio.median > 1 else "hybrid"
 
 
-def _by_size(cases: list[Case], unit: str = "") -> str:
-    """Such as "device is faster at R = 32 to 64; hybrid is faster from R = 128"."""
+def _by_size(cases: list[TimedCase], unit: str = "size ") -> str:
+    """Such as "the hybrid solver is faster at R = 32 to 64; they tie from R = 128"."""
     stretches = [(choice, [c.size for c in group]) for choice, group in groupby(cases, _choice)]
 
     def in_words(choice: str, sizes: list[str]) -> str:
-        verb = " is faster" if choice in CHOLESKY else " works" * choice.startswith("only")
-        if len(stretches) == 1 and len(sizes) > 1:
-            return f"{choice}{verb} at every size timed"
-        if sizes[-1] == cases[-1].size and len(sizes) > 1:
-            return f"{choice}{verb} from {unit}{sizes[0]}"
-        return f"{choice}{verb} at {unit}{' to '.join(dict.fromkeys([sizes[0], sizes[-1]]))}"
+        solver = _NAMES.get(choice.removeprefix("only "))
+        if solver:
+            choice = f"{solver} is faster" if choice in CHOLESKY else f"only {solver} works"
+        if len(sizes) > 1 and sizes[-1] == cases[-1].size:
+            return f"{choice} " + (
+                f"from {unit}{sizes[0]}" if len(stretches) > 1 else "at every size"
+            )
+        return f"{choice} at {unit}{' to '.join(dict.fromkeys([sizes[0], sizes[-1]]))}"
 
     return "; ".join(in_words(*each) for each in stretches) or "not measured"
 
 
-def _advice(epochs: list[Case]) -> str:
+def _advice(epochs: list[TimedCase]) -> str:
     """From the fits, as that is where a solver is used."""
     choices = [_choice(case).removeprefix("only ") for case in epochs]
     winners = [choice for choice in dict.fromkeys(choices) if choice in CHOLESKY]
     if not winners:
         return "Use either" if set(choices) == {_NO_DIFFERENCE} else "Undecided"
     if len(winners) == 1:
-        return f"Use {winners[0]}"
+        return f"Use {_NAMES[winners[0]]}"
     switch = len(choices) - choices[::-1].index(winners[0])
     if switch == len(choices) or winners[1] in choices[: switch - 1]:
         return "It depends on the size"
-    return f"Use {winners[0]}, and {winners[1]} from size {epochs[switch].size}"
+    return f"Use {_NAMES[winners[0]]}, and {_NAMES[winners[1]]} from size {epochs[switch].size}"
 
 
-def _caveats(entry: Entry, timings: Timings) -> Iterator[str]:
+def _caveats(entry: ResultFolder, timings: Timings) -> Iterator[str]:
     if timings.device.type == "cpu" or timings.device.on_host:
-        yield "This device is the host, so the hybrid's copies cross no bus."
+        yield "All work ran on the CPU, so the hybrid solver's copies cross no bus."
     if timings.factorisation == "host-fallback":
-        yield "The runtime ran the device solver's factorisation on the host as well."
+        yield "The runtime ran the on-device solver's factorisation on the host as well."
     elif timings.factorisation == "unknown":
-        yield "The runtime does not tell where the device solver's factorisation ran."
+        yield "The runtime does not tell where the on-device solver's factorisation ran."
     if any(case.wrong or case.failed for case in timings.cases):
         yield "SOME WORK FAILED or gave a wrong answer, and has no timing."
     if entry.submitted:
@@ -85,7 +88,7 @@ def _caveats(entry: Entry, timings: Timings) -> Iterator[str]:
     yield markup.circumstances(timings)
 
 
-def _plots(entry: Entry, timings: Timings, gallery: Gallery) -> Iterator[str]:
+def _plots(entry: ResultFolder, timings: Timings, gallery: Gallery) -> Iterator[str]:
     solves = [case for case in timings.of("solve") if case.size in ANCHORS]
     times = {s: [(float(c.size), (c.median(s) or 0) * 1e3) for c in solves] for s in SOLVERS}
     title, name = "Time of a solve, in ms", f"time-{entry.folder}"
@@ -109,14 +112,16 @@ def _solver_rows(timings: Timings) -> Iterator[list[object]]:
 def _other_rows(timings: Timings) -> Iterator[list[object]]:
     for name, (title, *variants) in _OTHER_ROWS.items():
         for case in timings.of(name):
-            bits = {True: "; same bits", False: "; other bits", None: ""}[case.same_bits]
+            bits = {True: "; bit-identical", False: "; results differ bitwise", None: ""}[
+                case.same_bits
+            ]
             times = [f"{variant}: {markup.time_of(case, variant)}" for variant in variants]
             yield [title.format(case.size), *times, f"{case.ratio(*variants) or ''}{bits}"]
 
 
 def _figure_row(figure: Tracked) -> list[object]:
     value = markup.megabytes(figure.value) if figure.name == "memory" else f"{figure.value:.3g}"
-    value += " (counted on sim-cuda, emulated)" * figure.emulated
+    value += " (counted on sim-cuda, emulated)" if figure.emulated else ""
     return [f"{_FIGURES[figure.name]}, {figure.size}", figure.variant, value]
 
 

@@ -1,35 +1,36 @@
 """The results folder: the current results of each target and machine, and the selftest."""
 
 import os
-import sys
 import zlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from greenproof import audit, files, submission
-from greenproof.benchmarks import record as timing_record
-from greenproof.benchmarks.record import Timings
-from greenproof.errors import CommandError
-from greenproof.results import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
-from greenproof.selftest import record as selftest_record
-from greenproof.selftest.record import Selftest
-from greenproof.text import printable, say, slug
+from greenproof import submission
+from greenproof.records import audit
+from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
+from greenproof.records.selftests import SELFTEST_SCHEMA, Selftest
+from greenproof.records.timings import Timings, read_timings
+from greenproof.support import files
+from greenproof.support.errors import CommandError
+from greenproof.support.text import note, slug
 
 _SUBMITTED = "submitted--"
 _LONGEST_PART = 45  # five of them must fit in a file name
 _WORST_FIRST = ("not-conformant", "incomplete", "conformant-with-waivers", "conformant")
 _SELFTEST = "selftest.json"
+_read_selftest = partial(files.read_record, Selftest, schema=SELFTEST_SCHEMA)
 _READERS: dict[str, Callable[[Path], Any]] = {
     "run.json": audit.read_run,
-    "timings.json": timing_record.read,
-    "peer.json": timing_record.read,
+    "timings.json": read_timings,
+    "peer.json": read_timings,
 }
 
 
 @dataclass
-class Entry:
+class ResultFolder:
     folder: str
     run: Run | None = None
     timings: Timings | None = None
@@ -42,7 +43,7 @@ class Entry:
 
 @dataclass
 class Results:
-    entries: list[Entry]
+    entries: list[ResultFolder]
     selftest: Selftest | None = None
 
     @property
@@ -50,32 +51,29 @@ class Results:
         return [entry.run for entry in self.entries if entry.run]
 
     @property
-    def timed(self) -> list[tuple[Entry, Timings]]:
+    def timed(self) -> list[tuple[ResultFolder, Timings]]:
         """An emulator's timings are never shown."""
         return [(e, e.timings) for e in self.entries if e.timings and not e.timings.device.emulated]
-
-
-def _read_selftest(path: Path) -> Selftest:
-    return files.read_record(Selftest, path, selftest_record.SCHEMA)
 
 
 def _refuse(error: OSError) -> None:
     raise error
 
 
-def load(folder: Path, replaced: Collection[Path] = ()) -> Results:
-    entries: dict[str, Entry] = {}
-    selftest = None
+def load(folder: Path, incoming: Mapping[Path, Any] | None = None) -> Results:
+    """What the folder holds, or will hold once `incoming` is written into it."""
+    found: dict[Path, Any]
+    found = {at: audit.judged(r) if isinstance(r, Run) else r for at, r in (incoming or {}).items()}
     # Unlike glob, this does not pass over a folder that it cannot read, which may hold a failure.
     for parent, children, names in os.walk(folder, onerror=_refuse):
         children[:] = [name for name in children if not name.startswith(".")]
-        place = Path(parent).relative_to(folder)
-        for name in (name for name in names if place / name not in replaced):
-            if read := _READERS.get(name):
-                entry = entries.setdefault(place.as_posix(), Entry(place.as_posix()))
-                setattr(entry, Path(name).stem, read(Path(parent, name)))
-            elif place / name == Path(_SELFTEST):
-                selftest = _read_selftest(Path(parent, name))
+        for place in {Path(parent, name).relative_to(folder) for name in names} - found.keys():
+            if read := _read_selftest if place == Path(_SELFTEST) else _READERS.get(place.name):
+                found[place] = read(folder / place)
+    selftest, entries = found.pop(Path(_SELFTEST), None), dict[str, ResultFolder]()
+    for place, record in found.items():
+        name = place.parent.as_posix()
+        setattr(entries.setdefault(name, ResultFolder(name)), place.stem, record)
     return Results([entries[place] for place in sorted(entries)], selftest)
 
 
@@ -106,7 +104,7 @@ def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
     found = submission.accepted(path)
     device, environment = found.run.device, found.run.environment
     parts = [device.target, device.name, environment.get("torch"), device.facts.get("driver")]
-    parts += [found.run.subject] * (found.run.subject != REFERENCE_SUBJECT)
+    parts.append(None if found.run.subject == REFERENCE_SUBJECT else found.run.subject)
     for name, result in (("run.json", found.run), ("timings.json", found.timings)):
         if result:
             yield Path(_SUBMITTED + _joined(parts), name), result
@@ -155,5 +153,5 @@ def prepare(paths: Sequence[Path]) -> dict[Path, object]:
             incoming[place] = earlier if keeps else result
             if earlier:
                 kept = "the earlier one, whose verdict is worse," if keeps else f"that of {path}"
-                say(printable(f"Note: two results share {place}, and {kept} is kept."), sys.stderr)
+                note(f"Note: two results share {place}, and {kept} is kept.")
     return incoming

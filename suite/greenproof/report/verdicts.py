@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator
 
-from greenproof import findings, results, specification, summary, waivers
 from greenproof.containers import matrix
+from greenproof.records import specification, view, waivers
+from greenproof.records.runs import REFERENCE_SUBJECT, Device, Run
+from greenproof.records.selftests import HEALTHY, Selftest
+from greenproof.records.specification import REQUIREMENTS
 from greenproof.report import markup
 from greenproof.report.store import Results
-from greenproof.results import REFERENCE_SUBJECT, Device, Run
-from greenproof.selftest.record import HEALTHY, Selftest
-from greenproof.specification import REQUIREMENTS
-from greenproof.text import counted, markdown
+from greenproof.support.text import counted, markdown
 
 _FINDINGS_SHOWN = 10
 
 
-def _evidence(device: Device) -> str:
-    if device.emulated:
-        return "emulated"
-    return "real runtime, no hardware" if device.on_host else "hardware"
+def _evidence(device: Device, submitted: bool) -> str:
+    real = "real runtime, no hardware" if device.on_host else "hardware"
+    return ("emulated" if device.emulated else real) + (", submitted" if submitted else "")
 
 
 def _row(run: Run, submitted: bool) -> list[object]:
@@ -27,8 +26,8 @@ def _row(run: Run, submitted: bool) -> list[object]:
     driver = run.device.facts.get("driver")
     name = run.device.name + (f", driver {driver}" if driver else "")
     return [
-        *(markup.target(run), name, _evidence(run.device) + ", submitted" * submitted),
-        *(verdict, f"{run.profile}, {run.seconds:.0f} s: {summary.tally(run)}"),
+        *(markup.target(run), name, _evidence(run.device, submitted)),
+        *(verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
         *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
     ]
 
@@ -52,17 +51,9 @@ def matrix_section(stored: Results) -> Iterator[str]:
 
 
 def _findings(run: Run) -> Iterator[str]:
-    if run.objections:
-        yield markdown(f"The run departs from its manifest: {'; '.join(run.objections)}.")
-    if coverage := results.coverage(run):
-        yield markdown(coverage)
-    if isinstance(fallbacks := run.observed.get("host_fallbacks"), list) and fallbacks:
-        yield markdown(f"Ops that fell back to the host: {', '.join(map(str, fallbacks))}.")
-    grouped = [
-        finding
-        for statuses in (("fail", "error"), ("waived",), ("warn",))
-        for finding in findings.group([c for c in run.checks if c.status in statuses])
-    ]
+    shown = view.of(run)
+    yield from map(markdown, shown.caveats)
+    grouped = [finding for section in shown.findings.values() for finding in section]
     rows = [
         [f.checks[0].status, f.title, len(f.checks), f"{f.checks[0].id}: {f.checks[0].detail}"]
         for f in grouped[:_FINDINGS_SHOWN]
@@ -83,7 +74,7 @@ def _findings(run: Run) -> Iterator[str]:
 def findings_section(runs: list[Run]) -> Iterator[str]:
     noted = [(run, blocks) for run in runs if (blocks := list(_findings(run)))]
     if noted:
-        yield "## Failures, waivers and advisories"
+        yield "## Failures, waivers and caveats"
     for run, blocks in noted:
         title = f"{markup.target(run)}: {run.device.name}, torch {run.environment.get('torch')}"
         yield markup.folded(title, *blocks)
@@ -92,13 +83,13 @@ def findings_section(runs: list[Run]) -> Iterator[str]:
 def margins_section(runs: list[Run]) -> Iterator[str]:
     worst: dict[str, list[object]] = {}
     ours = [run for run in runs if run.subject == REFERENCE_SUBJECT]
-    ranked = [(check, run) for run in ours for check in summary.thinnest(run.checks)]
+    ranked = [(check, run) for run in ours for check in view.of(run).closest]
     for check, run in sorted(ranked, key=lambda pair: -(pair[0].share or 0)):
         if check.requirement not in worst:
-            where = run.device.target + " (emulated)" * run.device.emulated
+            where = run.device.target + (" (emulated)" if run.device.emulated else "")
             worst[check.requirement] = [f"{check.share:.0%}", where, check.id]
     if worst:
-        yield "## Thinnest margins"
+        yield "## Closest to a limit"
         yield "The largest share of its limit that a passed check of greenfit used."
         rows = [[f"{n} {r.title}", *worst[n]] for n, r in REQUIREMENTS.items() if n in worst]
         yield markup.table(["Requirement", "Used", "Target", "Check"], rows)
@@ -117,8 +108,8 @@ def selftest_section(selftest: Selftest) -> Iterator[str]:
         [
             *(trial.kind, trial.description, trial.source),
             trial.outcome
-            + " (full)" * (trial.profile == "full")
-            + " WRONG" * (not trial.as_expected),
+            + (" (full)" if trial.profile == "full" else "")
+            + ("" if trial.as_expected else " WRONG"),
             trial.caught_by[0] if trial.caught_by else "",
         ]
         for trial in sorted(selftest.trials, key=lambda trial: (trial.kind == HEALTHY, trial.kind))

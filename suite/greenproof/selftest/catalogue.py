@@ -13,12 +13,13 @@ from typing import Literal
 import torch
 
 from greenfit import devices
-from greenproof import emulator, tf32
+from greenproof import emulator
 from greenproof.emulator.device import Interceptor
+from greenproof.numerics import tf32
+from greenproof.records.selftests import HEALTHY
 from greenproof.selftest import device_faults as kernels
 from greenproof.selftest import healthy, subject_faults
 from greenproof.selftest.device_faults import on_inputs, on_result
-from greenproof.selftest.record import HEALTHY
 
 Outcome = Literal["not-conformant", "warn", "unavailable", "conformant"]
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from greenproof import tf32
 from greenproof.emulator import Emulator
 from greenproof.emulator.device import Interceptor
+from greenproof.numerics import tf32
 
 
 def on_result(change: Callable[..., Any]) -> Interceptor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from greenfit import devices
-from greenproof import tf32
 from greenproof.emulator.device import Interceptor
+from greenproof.numerics import tf32
 from greenproof.selftest.device_faults import on_inputs, on_result
 
 

@@ -13,7 +13,7 @@ from greenfit import precision, solvers, training
 from greenfit.backends import BaseBackend, cuda
 from greenfit.fast_path import FastPath
 from greenfit.trainer import Trainer
-from greenproof import tf32
+from greenproof.numerics import tf32
 
 
 def _replace(owner: object, name: str, value: object) -> None:

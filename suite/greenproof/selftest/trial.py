@@ -6,18 +6,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from greenproof import audit, findings, processes, provenance, results
-from greenproof.errors import CommandError, Exit
+from greenproof.records import audit, provenance, runs, view
+from greenproof.records.selftests import HEALTHY, Selftest, Trial
 from greenproof.selftest.catalogue import VARIANTS, Variant
-from greenproof.selftest.record import HEALTHY, Selftest, Trial
+from greenproof.support import processes
+from greenproof.support.errors import CommandError, Exit
 
 _LONGEST_RUN = 7200  # seconds
 
 
-def _judge(variant: Variant, profile: str) -> results.Run | str:
+def _judge(variant: Variant, profile: str) -> runs.Run | str:
     """The run, or what the command said instead."""
     with tempfile.TemporaryDirectory() as out:
-        command = processes.python("greenproof.cli", "run", "--device", variant.device)
+        command = processes.python("greenproof", "run", "--device", variant.device)
         command += ["--import", "greenproof.selftest.planted", "--profile", profile]
         command += ["--fail-fast", "--out", out]
         command += ["-k", variant.selection] if variant.selection else []
@@ -25,13 +26,13 @@ def _judge(variant: Variant, profile: str) -> results.Run | str:
         done = processes.run(command, timeout=_LONGEST_RUN, variables=os.environ | variables)
         if Path(out, "run.json").exists():
             return audit.read_run(Path(out, "run.json"))
-    refused = done.code == Exit.UNAVAILABLE and "a first kernel failed" in done.last_words
-    return "unavailable" if refused else f"no run ({done.last_words})"
+    refused = done.code == Exit.UNAVAILABLE and "a first kernel failed" in done.last_error
+    return "unavailable" if refused else f"no run ({done.last_error})"
 
 
 def _trial(variant: Variant, profile: str = "quick") -> Trial:
     run = _judge(variant, profile)
-    caught: list[results.Check] = []
+    caught: list[runs.Check] = []
     if isinstance(run, str):
         outcome = run
     else:
@@ -40,7 +41,7 @@ def _trial(variant: Variant, profile: str = "quick") -> Trial:
         outcome = "warn" if caught and not failed else run.verdict
         if profile == "quick" and variant.kind != HEALTHY and not (caught or run.stopped):
             return _trial(variant, "full")
-    first = findings.group(caught)[0].title if caught else None
+    first = view.by_cause(caught)[0].title if caught else None
     named = variant.op is None or first == f"op {variant.op}"
     trial = Trial(
         *(variant.name, variant.kind, variant.description, variant.source, variant.device),

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from greenproof import files
-from greenproof.errors import CommandError, Exit
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
 
 LARGEST_ARCHIVE = 256 * 2**20  # packed, and also unpacked
 LARGEST_TEXT = 4 * 2**20  # any member but a reproducer's data

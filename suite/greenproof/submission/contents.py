@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Literal
 
 import greenproof
-from greenproof import files, output, results, waivers
-from greenproof.benchmarks import record
-from greenproof.benchmarks.record import Timings
-from greenproof.errors import CommandError
-from greenproof.manifest import fingerprints
-from greenproof.results import Run, Suite
+from greenproof.records import provenance, run_folder, runs, waivers
+from greenproof.records.runs import Run, Suite
+from greenproof.records.timings import TIMINGS_SCHEMA, Timings
 from greenproof.submission import archive, flags, page
+from greenproof.support import files
+from greenproof.support.errors import CommandError
 
 SCHEMA = 1
 INDEX, RUN, TIMINGS = "submission.json", "run.json", "timings.json"
@@ -41,7 +40,7 @@ def page_of(run: Run, timed: bool, members: Collection[str], noted: Sequence[str
 
 def derived(run: Run, timings: Timings | None, members: Collection[str]) -> dict[str, bytes]:
     """The members that only restate the others."""
-    noted = [*flags.of_the_run(run), *flags.of_the_timings(run, timings)]
+    noted = list(flags.of_the_timings(run, timings))
     texts = {PAGE: page_of(run, timings is not None, members, noted)}
     if run.waivers:
         texts[WAIVERS] = waivers.to_toml([use.waiver for use in run.waivers])
@@ -54,9 +53,9 @@ def reproducers(run: Run) -> list[tuple[str, str]]:
     return [
         (script, script.removesuffix(".py") + ".npz")
         for script in scripts
-        if script.startswith(f"{output.REPRODUCERS}/")
+        if script.startswith(f"{run_folder.REPRODUCERS}/")
         and script.endswith(".py")
-        and output.OUR_REPRODUCER.fullmatch(script.partition("/")[2])
+        and run_folder.OUR_REPRODUCER.fullmatch(script.partition("/")[2])
     ]
 
 
@@ -84,12 +83,12 @@ def pack(folder: Path, out: Path) -> None:
         raise CommandError(f"{folder} holds no {RUN}. Name the --out folder of `greenproof run`.")
     if out.exists() and not (out.is_file() and (zipfile.is_zipfile(out) or not out.stat().st_size)):
         raise CommandError(f"{out} exists, and is not an archive. Give --out a new file's name.")
-    run = results.parse_run(folder / RUN)
+    run = runs.parse_run(folder / RUN)
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
     if (folder / TIMINGS).exists():
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
         timings = files.parse_record(
-            Timings, members[TIMINGS], f"{folder / TIMINGS}", record.SCHEMA
+            Timings, members[TIMINGS], f"{folder / TIMINGS}", TIMINGS_SCHEMA
         )
         if not same_device(run, timings):
             raise CommandError(
@@ -102,7 +101,7 @@ def pack(folder: Path, out: Path) -> None:
     if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
         raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
     index = Index(
-        packed_by=Suite(greenproof.__version__, code=fingerprints.code()),
+        packed_by=Suite(greenproof.__version__, code=provenance.code_digest()),
         sha256={name: checksum(content) for name, content in members.items()},
     )
     archive.write(out, {INDEX: files.encoded(files.to_json(index))} | members)

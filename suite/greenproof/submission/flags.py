@@ -1,32 +1,11 @@
-"""What a reader must know beside a verdict, although it does not invalidate the verdict."""
+"""Caveats of a submission, beyond those of its run. None of them invalidates the verdict."""
 
 import datetime
 from collections.abc import Iterator
 
-from greenproof import digests, results, specification, waivers
-from greenproof.benchmarks.record import Timings
-from greenproof.manifest import fingerprints
-from greenproof.results import Run
-
-
-def of_the_run(run: Run) -> Iterator[str]:
-    """These follow from the run alone, so the archive's own page can show them."""
-    if run.device.emulated:
-        yield "EMULATED: the device is emulated, so this says nothing about any hardware."
-    if run.device.on_host:
-        yield "ON THE HOST: a real runtime that computed on the CPU, without the hardware."
-    if run.suite.modified:
-        yield "MODIFIED SUITE: the run was made from a checkout with uncommitted changes."
-    if coverage := results.coverage(run):
-        yield f"FOREIGN SUBJECT: this judges {run.subject}, and not greenfit. {coverage}"
-    if run.profile == "quick":
-        yield "QUICK PROFILE: large sizes and long repetition were not tried."
-    if any(map(results.lacks_digests, run.checks)):
-        yield "NO DIGESTS: bit identity across machines was not shown for this torch build."
-    if any(each.evidence == digests.RUNNERS_OWN for each in run.capabilities):
-        yield "OWN DIGESTS: bit identity was shown against the runner's own earlier digests."
-    if results.cpu_was_forced(run):
-        yield "CPU FORCED: GREENFIT_FORCE_CPU was set, so no accelerator was looked for."
+from greenproof.records import provenance, specification, waivers
+from greenproof.records.runs import Run
+from greenproof.records.timings import Timings
 
 
 def _software(result: Run | Timings) -> dict[str, object]:
@@ -48,7 +27,7 @@ def of_the_timings(run: Run, timings: Timings | None) -> Iterator[str]:
         yield f"OTHER SOFTWARE: the timings were made with {'; '.join(other)} as in the run."
 
 
-def here_and_now(run: Run) -> Iterator[str]:
+def verifier_dependent(run: Run) -> Iterator[str]:
     """These depend on who verifies, and when."""
     if run.specification != specification.VERSION:
         yield (
@@ -57,7 +36,7 @@ def here_and_now(run: Run) -> Iterator[str]:
         )
     if not run.suite.code or not run.suite.limits:
         yield "UNKNOWN SUITE: the run has no digest of its code, so changes to it would not show."
-    elif run.suite.code != fingerprints.code():
+    elif run.suite.code != provenance.code_digest():
         yield (
             "OTHER SUITE: the code that ran is not this greenproof's. It is another revision, or "
             "was modified."

@@ -1,14 +1,14 @@
 """A run as one HTML page, with no script and nothing to fetch."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from greenproof import findings, results, summary, waivers
-from greenproof.results import Check, Run
+from greenproof.records import runs, view, waivers
+from greenproof.records.runs import Check, Run
+from greenproof.records.view import Finding, RunView
 from greenproof.submission import plot
-from greenproof.text import counted, hypertext
+from greenproof.support.text import counted, flattened, hypertext
 
 _STYLE = Path(__file__).with_name("page.css")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -29,21 +29,20 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _folded(title: str, content: str, is_open: bool = False) -> str:
-    return f"<details{' open' * is_open}>{_element('summary', title)}\n{content}\n</details>"
+    return (
+        f"<details{' open' if is_open else ''}>{_element('summary', title)}\n{content}\n</details>"
+    )
 
 
-def _top(run: Run, flags: Sequence[str]) -> Iterator[str]:
-    yield _element("h1", summary.describe_device(run.device))
-    yield _element("p", run.verdict.replace("-", " "), f"verdict {run.verdict}")
+def _top(run: Run, shown: RunView, flags: Sequence[str]) -> Iterator[str]:
+    yield _element("h1", shown.device)
+    yield _element("p", shown.verdict.replace("-", " "), f"verdict {shown.verdict}")
     yield _element(
         "p",
-        f"{summary.tally(run)}. Specification {run.specification}, {run.profile} profile, "
+        f"{shown.tally}. Specification {run.specification}, {run.profile} profile, "
         f"seed {run.seed}, {run.date[:10]}.",
     )
-    notes = list(flags)
-    notes += [f"The run ended early: {run.stopped}."] if run.stopped else []
-    notes += [f"{counted(len(run.not_run), 'check')} did not run."] if run.not_run else []
-    yield from (_element("p", note, "flag") for note in notes)
+    yield from (_element("p", caveat, "flag") for caveat in [*shown.caveats, *flags])
 
 
 def _explanation(check: Check) -> str:
@@ -51,12 +50,11 @@ def _explanation(check: Check) -> str:
     return f"{check.detail or ''}{hint}"
 
 
-def _by_cause(heading: str, checks: list[Check]) -> Iterator[str]:
-    if checks:
-        yield _element("h2", heading)
-    for number, finding in enumerate(findings.group(checks)):
+def _by_cause(heading: str, grouped: list[Finding]) -> Iterator[str]:
+    yield _element("h2", f"{heading}, by cause")
+    for number, finding in enumerate(grouped):
         rows = [
-            [c.id, summary.measurement(c) or c.status, _explanation(c), c.reproducer or ""]
+            [c.id, view.measurement(c) or c.status, _explanation(c), c.reproducer or ""]
             for c in finding.checks
         ]
         table = _table(["Check", "Result", "Detail", "Reproducer"], rows)
@@ -64,7 +62,7 @@ def _by_cause(heading: str, checks: list[Check]) -> Iterator[str]:
 
 
 def _waivers(run: Run) -> Iterator[str]:
-    def row(use: results.WaiverUse) -> list[object]:
+    def row(use: runs.WaiverUse) -> list[object]:
         waiver = use.waiver
         ranges = {"torch": waiver.torch_version, "driver": waiver.driver_version}
         scope = [waiver.device, *(f"{what} {each}" for what, each in ranges.items() if each)]
@@ -81,7 +79,7 @@ def _waivers(run: Run) -> Iterator[str]:
         yield _table(["Checks", "For", "Effect", "Reason", "Link"], map(row, run.waivers))
 
 
-def _margins(run: Run) -> Iterator[str]:
+def _margins(run: Run, shown: RunView) -> Iterator[str]:
     if not (figure := plot.margins(run.checks)):
         return
     yield _element("h2", "Margins")
@@ -91,26 +89,18 @@ def _margins(run: Run) -> Iterator[str]:
         "Diamonds did not: red ones failed, and amber ones are waived or advisory.",
     )
     yield f'<div class="wide">{figure}</div>'
-    thinnest = summary.thinnest(run.checks)[:_MARGINS_SHOWN]
-    rows = [[c.id, c.requirement, plot.share_in_words(c.share or 0)] for c in thinnest]
+    closest = shown.closest[:_MARGINS_SHOWN]
+    rows = [[c.id, c.requirement, plot.share_in_words(c.share or 0)] for c in closest]
     yield _folded("The closest passes", _table(["Check", "Requirement", "Used"], rows))
 
 
-def _unsupported(run: Run) -> Iterator[str]:
-    skipped = Counter((c.requirement, c.detail) for c in run.checks if c.status == "unsupported")
-    if skipped:
-        rows = [[number, count, reason or ""] for (number, reason), count in skipped.items()]
-        yield _element("h2", "Unsupported")
-        yield _table(["Requirement", "Checks", "Reason"], rows)
-
-
-def _flattened(table: dict[str, Any], prefix: str = "") -> Iterator[list[object]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key} / ")
-        elif value is not None:
-            items = value if isinstance(value, list) else [value]
-            yield [prefix + key, ", ".join(map(str, items)) or "none"]
+def _facts(table: dict[str, Any]) -> str:
+    listed = {
+        k: v if isinstance(v, list) else [v] for k, v in flattened(table).items() if v is not None
+    }
+    return _table(
+        ["What", "Value"], ([k, ", ".join(map(str, v)) or "none"] for k, v in listed.items())
+    )
 
 
 def _circumstances(run: Run, timed: bool) -> Iterator[str]:
@@ -118,14 +108,13 @@ def _circumstances(run: Run, timed: bool) -> Iterator[str]:
     given["timings"] = "in timings.json" if timed else "none"
     facts = run.environment | given | {"device": run.device.facts, "quirk": run.device.quirks}
     yield _element("h2", "Environment")
-    yield _table(["What", "Value"], _flattened(facts | {"greenproof": vars(run.suite)}))
-    yield _folded("What the device can do", _table(["What", "Value"], _flattened(run.observed)))
+    yield _facts(facts | {"greenproof": vars(run.suite)})
+    yield _folded("What the device can do", _facts(run.observed))
 
 
 def render(run: Run, timed: bool, flags: Sequence[str] = ()) -> str:
-    def having(*statuses: str) -> list[Check]:
-        return [check for check in run.checks if check.status in statuses]
-
+    shown = view.of(run)
+    left_out = [_element("p", reason) for reason in shown.left_out]
     return "\n".join(
         [
             '<!DOCTYPE html>\n<html lang="en">\n<meta charset="utf-8">',
@@ -133,13 +122,11 @@ def render(run: Run, timed: bool, flags: Sequence[str] = ()) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             _element("title", f"greenproof: {run.device.name}"),
             f"<style>\n{_STYLE.read_text('utf-8')}</style>",
-            *_top(run, flags),
-            *_by_cause("Failures, by cause", having("fail", "error")),
+            *_top(run, shown, flags),
+            *(part for each in shown.findings.items() for part in _by_cause(*each)),
             *_waivers(run),
-            *_by_cause("Waived failures, by cause", having("waived")),
-            *_margins(run),
-            *_by_cause("Advisories, by cause", having("warn")),
-            *_unsupported(run),
+            *_margins(run, shown),
+            *([_element("h2", "Left out"), *left_out] if left_out else []),
             *_circumstances(run, timed),
             _element(
                 "footer", "This page restates run.json. Check it with: greenproof verify FILE"

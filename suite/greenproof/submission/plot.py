@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator
 
-from greenproof.results import Check
-from greenproof.specification import REQUIREMENTS
-from greenproof.text import hypertext
+from greenproof.records.runs import Check
+from greenproof.records.specification import REQUIREMENTS, requirement
+from greenproof.support.text import hypertext
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 900, 320, 810, 30, 26
 _TICKS = {-3: "≤ 0.1%", -2: "1%", -1: "10%", 0: "limit", 1: "10×", 2: "≥ 100×"}
@@ -14,7 +14,7 @@ _LOW, _HIGH = min(_TICKS), max(_TICKS)
 
 def share_in_words(share: float) -> str:
     if share > 1e300:
-        return "unbounded"
+        return "NaN or inexact"
     return f"{share:.3g}×" if share >= 10 else f"{share:.0%}" if share >= 0.1 else f"{share:.1%}"
 
 
@@ -32,7 +32,7 @@ def _mark(check: Check, share: float, y: int) -> str:
 
 
 def _row(number: str, measured: list[tuple[Check, float]], y: int) -> Iterator[str]:
-    title = REQUIREMENTS[number].title if number in REQUIREMENTS else ""
+    title = requirement(number).title
     worst = share_in_words(max(share for _, share in measured))
     yield f'<text x="0" y="{y + 4}">{hypertext(f"{number} {title}")}</text>'
     yield f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'

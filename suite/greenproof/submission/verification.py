@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from greenproof import audit, files, findings, manifest, results, summary
-from greenproof.benchmarks import record
-from greenproof.benchmarks.record import Timings
-from greenproof.errors import CommandError, Exit
-from greenproof.manifest import fingerprints
-from greenproof.results import Run
+from greenproof.records import audit, manifest, provenance, runs, terminal, view
+from greenproof.records.runs import Run
+from greenproof.records.timings import TIMINGS_SCHEMA, Timings
 from greenproof.submission import archive, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
-from greenproof.text import counted, highlighted, listed
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.text import as_lines, highlighted, listed
 
 
 @dataclass
@@ -20,13 +19,19 @@ class Verification:
     run: Run
     timings: Timings | None
     objections: list[str]  # signs of damage or editing
-    flags: list[str]
+    flags: list[str]  # beyond the caveats of the run itself
     members: list[str]
 
     @property
     def reasons(self) -> list[str]:
         """Why it is not accepted."""
-        return self.objections or list(_shortcomings(self.run))
+        if self.objections or runs.EXIT_CODES[self.run.verdict] == Exit.CONFORMANT:
+            return self.objections
+        causes = [finding.title for finding in view.of(self.run).findings.get("Failures", ())]
+        return [
+            f"the verdict is {self.run.verdict}",
+            *([listed("failures", causes)] if causes else []),
+        ]
 
     @property
     def code(self) -> Exit:
@@ -36,37 +41,26 @@ class Verification:
         return contents.page_of(self.run, self.timings is not None, self.members, self.flags)
 
     def render(self) -> str:
-        run = self.run
+        run, shown = self.run, view.of(self.run)
+        caveats = [*shown.caveats, *self.flags]
         lines = [
-            f"Device: {summary.describe_device(run.device)}",
+            f"Device: {shown.device}",
             f"Run: {run.date[:10]}, specification {run.specification}, {run.profile} profile, "
             f"greenproof {run.suite.version}, torch {run.environment.get('torch')}",
-            f"Checks: {summary.tally(run)}",
+            f"Checks: {shown.tally}",
             f"Timings: {'included, and taken on trust' if self.timings else 'none'}",
-            *([] if self.objections else summary.waiver_lines(run)),
+            *([] if self.objections else terminal.waiver_lines(run)),
         ]
-        for heading, items in (("Flags", self.flags), ("Reasons", self.reasons)):
+        for heading, items in (("Flags", caveats), ("Reasons", self.reasons)):
             lines += ["", heading, *(f"  {item}" for item in items)] if items else []
         if self.objections:
             ending = "REJECTED: the submission is damaged, or was edited"
         elif self.reasons:
             ending = f"NOT ACCEPTED: the submission is intact, and its run is {run.verdict}"
         else:
-            labels = dict.fromkeys(flag.partition(":")[0].lower() for flag in self.flags)
+            labels = dict.fromkeys(flag.partition(":")[0].lower() for flag in caveats)
             ending = f"VERIFIED: {run.verdict}" + (f" ({', '.join(labels)})" if labels else "")
-        return f"{summary.as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
-
-
-def _shortcomings(run: Run) -> Iterator[str]:
-    if results.EXIT_CODES[run.verdict] == Exit.CONFORMANT:
-        return
-    yield f"the verdict is {run.verdict}"
-    if grouped := findings.group([check for check in run.checks if check.failed]):
-        yield listed("failures, by cause", [finding.title for finding in grouped])
-    if run.stopped:
-        yield f"the run ended early: {run.stopped}"
-    if missing := [*run.not_run, *(check.id for check in results.unmet(run))]:
-        yield listed(f"{counted(len(missing), 'needed check')} without a result", missing)
+        return f"{as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
 
 
 def _checksums(index: Index, members: dict[str, bytes]) -> Iterator[str]:
@@ -93,7 +87,7 @@ def _compare_members(found: Verification, index: Index, members: dict[str, bytes
         return
     restated = contents.derived(run, found.timings, members)
     for name in (name for name in (PAGE, WAIVERS) if members.get(name) != restated.get(name)):
-        if index.packed_by.code == fingerprints.code():
+        if index.packed_by.code == provenance.code_digest():
             found.objections.append(f"{name} does not say what {RUN} says")
         else:  # another revision may word it differently
             remedy = " `greenproof verify --html FILE` writes a true one." if name == PAGE else ""
@@ -112,17 +106,17 @@ def verify(path: Path) -> Verification:
     try:
         if RUN not in members:
             raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
-        run = files.parse_record(Run, members[RUN], f"{RUN} in {path}", results.SCHEMA)
+        run = files.parse_record(Run, members[RUN], f"{RUN} in {path}", runs.SCHEMA)
         known, timings = manifest.load(run.specification), None
         if TIMINGS in members:
             name = f"{TIMINGS} in {path}"
-            timings = files.parse_record(Timings, members[TIMINGS], name, record.SCHEMA)
+            timings = files.parse_record(Timings, members[TIMINGS], name, TIMINGS_SCHEMA)
     except CommandError:
         if objections:  # which is then the cause
             raise _refusal(path, objections) from None
         raise
     objections += audit.objections(run, known)
-    noted = [*flags.of_the_run(run), *flags.of_the_timings(run, timings), *flags.here_and_now(run)]
+    noted = [*flags.of_the_timings(run, timings), *flags.verifier_dependent(run)]
     found = Verification(run, timings, objections, noted, list(members))
     _compare_members(found, index, members)
     return found

@@ -14,8 +14,9 @@ from pathlib import Path
 _SUITE = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(_SUITE))
 
-from greenproof import processes  # noqa: E402
-from greenproof.benchmarks import plan, record  # noqa: E402
+from greenproof.benchmarks import plan  # noqa: E402
+from greenproof.records.timings import Timings, read_timings  # noqa: E402
+from greenproof.support import processes  # noqa: E402
 
 _UNITS = {
     "transfers": "per epoch",
@@ -29,25 +30,23 @@ class Solvers:
     # Without a version of its own, asv hides a benchmark's history whenever its source changes.
     version = "1"
 
-    def setup_cache(self) -> record.Timings:
+    def setup_cache(self) -> Timings:
         with tempfile.TemporaryDirectory() as scratch:
             out = os.environ.get("GREENPROOF_BENCH_OUT", scratch)
             code, folder = (
                 os.environ.get(f"GREENPROOF_BENCH_{name}") for name in ("CODE", "FOLDER")
             )
-            command = processes.python(
-                "greenproof.cli", "bench", greenfit=Path(code) if code else None
-            )
+            command = processes.python("greenproof", "bench", greenfit=Path(code) if code else None)
             command += ["--out", str(Path(out).resolve())]
             command += ["--device", os.environ.get("GREENPROOF_DEVICE", "auto")]
-            command += ["--quick"] * (os.environ.get("GREENPROOF_BENCH") == "quick")
+            command += ["--quick"] if os.environ.get("GREENPROOF_BENCH") == "quick" else []
             for module in os.environ.get("GREENPROOF_IMPORT", "").replace(",", " ").split():
                 command += ["--import", module]
             if processes.run(
                 command, timeout=plan.LONGEST_BENCH, folder=Path(folder or "."), capture=False
             ).code:
                 raise RuntimeError("greenproof bench failed; its output is above")
-            return record.read(Path(out, "timings.json"))
+            return read_timings(Path(out, "timings.json"))
 
     setup_cache.timeout = plan.LONGEST_BENCH  # type: ignore[attr-defined]
 
@@ -55,7 +54,7 @@ class Solvers:
 def _tracker(benchmark: plan.Benchmark) -> Callable[..., float]:
     name, is_timed = benchmark.name, benchmark in plan.DEFAULT.timed
 
-    def track(self: Solvers, timings: record.Timings, size: object, variant: str) -> float:
+    def track(self: Solvers, timings: Timings, size: object, variant: str) -> float:
         case = timings.case(name, str(size))
         found = case.median(variant) if case else timings.value(name, str(size), variant)
         return math.nan if found is None else found

@@ -1,0 +1,70 @@
+"""The command line. `--help` loads no torch."""
+
+import argparse
+import io
+import re
+import sys
+from collections.abc import Callable, Sequence
+
+import greenproof
+from greenproof.cli import judging, submitting, timing
+from greenproof.support import files
+from greenproof.support.commands import Arguments, exit_code
+from greenproof.support.text import printable
+
+_EPILOG = """examples:
+  greenproof doctor
+  greenproof run --device cuda --profile full
+  greenproof pack greenproof-run --out submission.zip
+  greenproof run --help
+
+exit codes:
+  0 conformant   1 not conformant   2 bad usage or input   3 device unavailable   4 incomplete"""
+
+
+def _parser() -> argparse.ArgumentParser:
+    style = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    parser = argparse.ArgumentParser(
+        "greenproof",
+        description="Conformance and benchmark suite for PyTorch accelerators.",
+        epilog=_EPILOG,
+        **style,  # type: ignore[arg-type]
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"greenproof {greenproof.__version__}"
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(
+        name: str, handler: Callable[[Arguments], int], purpose: str, *examples: str
+    ) -> argparse.ArgumentParser:
+        epilog = "\n  ".join(["examples:", *(f"greenproof {name} {e}".strip() for e in examples)])
+        added = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog, **style)  # type: ignore[arg-type]
+        added.set_defaults(handler=handler, parser=added)
+        return added
+
+    for group in (judging, timing, submitting):
+        group.register(command)
+    return parser
+
+
+def parse(words: Sequence[str]) -> Arguments:
+    parser = _parser()
+    # From Python 3.12, argparse reads -hybrid as -h, and so exits with 0.
+    if mistyped := [word for word in words if re.match("-h.", word)]:
+        parser.error(f"unrecognized arguments: {printable(mistyped[0])}. Did you mean --help?")
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        options = re.findall(r"--[\w-]+", arguments.parser.format_usage())
+        meant = files.nearest(unknown[0].partition("=")[0], options)
+        hint = f". Did you mean {meant}?" if meant else ""
+        arguments.parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
+    return arguments
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not cost the verdict
+            stream.reconfigure(errors="backslashreplace")
+    arguments = parse(sys.argv[1:] if argv is None else argv)
+    return exit_code(lambda: arguments.handler(arguments))

@@ -1,0 +1,69 @@
+"""`pack`, `verify` and `manifest`."""
+
+from greenproof import submission
+from greenproof.records import manifest, specification
+from greenproof.support import files
+from greenproof.support.commands import AddCommand, Arguments, path
+from greenproof.support.errors import CommandError, require_torch
+from greenproof.support.text import listed, printable, say
+
+_VERIFY_EXIT_CODES = """
+
+exit codes:
+  0 complete and conformant   1 edited, damaged or not conformant   2 unreadable"""
+
+
+def _pack(arguments: Arguments) -> int:
+    submission.pack(arguments.folder, arguments.out)
+    say(printable(f"Wrote {arguments.out}. This is what `greenproof verify` finds in it:") + "\n")
+    say(submission.verify(arguments.out).render())
+    return 0
+
+
+def _verify(arguments: Arguments) -> int:
+    if arguments.html and arguments.html.suffix.lower() not in (".html", ".htm"):
+        raise CommandError(f"--html would overwrite {arguments.html}. End the name in .html.")
+    found = submission.verify(arguments.file)
+    say(found.render())
+    if arguments.html and found.objections:
+        say("No report was written, as it would restate what was rejected.")
+    elif arguments.html:
+        files.write_atomically(arguments.html, found.page())
+        say(printable(f"Wrote {arguments.html}."))
+    return found.code
+
+
+def _manifest(arguments: Arguments) -> int:
+    require_torch()
+    from greenproof.conformance import survey
+
+    version, found = specification.VERSION, survey.current()
+    if arguments.write:
+        files.write_atomically(manifest.path_of(version), files.to_json(found))
+    elif changed := survey.differences(manifest.load(version), found):
+        raise CommandError(
+            f"{listed(f'these differ from manifest {version}', changed)}. If {version} is "
+            "released, raise specification.VERSION. Then run `greenproof manifest --write`.",
+            1,
+        )
+    say(f"Manifest {version} lists the {len(found.checks)} checks and their limits.")
+    return 0
+
+
+def register(command: AddCommand) -> None:
+    purpose = "make a run's folder into one archive for others to check"
+    pack = command("pack", _pack, purpose, "greenproof-run --out submission.zip")
+    pack.epilog = f"{pack.epilog}\n\nIt exits with 0 whatever the verdict; verify judges that."
+    add = pack.add_argument
+    add("folder", metavar="RUN_DIR", type=path, help="the --out folder of run, and of bench")
+    add("--out", metavar="FILE", type=path, required=True, help="the ZIP file to write")
+
+    purpose = "check a submission, with no device and no torch"
+    verify = command("verify", _verify, purpose, "acme.zip", "acme.zip --html acme.html")
+    verify.epilog = f"{verify.epilog}{_VERIFY_EXIT_CODES}"
+    verify.add_argument("file", metavar="FILE", type=path, help="written by pack")
+    verify.add_argument("--html", metavar="FILE", type=path, help="also write it as an HTML page")
+
+    purpose = "check or write the specification's list of checks"
+    add = command("manifest", _manifest, purpose, "", "--write").add_argument
+    add("--write", action="store_true", help="for maintainers; never for a released version")

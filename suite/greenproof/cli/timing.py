@@ -1,0 +1,127 @@
+"""`bench`, `compare` and `report`."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from greenproof import report
+from greenproof.benchmarks import commits, gate, harness, history, plan
+from greenproof.records import provenance, run_folder
+from greenproof.report import comparison, store
+from greenproof.support import files
+from greenproof.support.commands import AddCommand, Arguments, add_device, add_out, path, word
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+from greenproof.support.text import as_lines, counted, printable, say
+
+
+def _gate(settings: Settings, against: str) -> int:
+    commits.require_checkout("--against")
+    commit = commits.resolve(against)
+    say(f"Time of this checkout over that of {commit[:8]}:")
+    with commits.unpacked(commit) as old:
+        cases = gate.compare(settings, old, provenance.CHECKOUT / "reference")
+    say(as_lines(f"  {case}" for case in cases))
+    objections = sum(case.is_slower or case.wrong for case in cases)
+    say(f"{counted(objections, 'case')} slower by more than {gate.SLOWDOWN - 1:.0%}, or wrong.")
+    return Exit.NOT_CONFORMANT if objections else 0
+
+
+def _bench(arguments: Arguments) -> int:
+    settings = Settings(device=arguments.device, imports=tuple(arguments.imports))
+    if arguments.commits and not arguments.asv:
+        raise CommandError("--commits fills the asv history. Add --asv.")
+    if arguments.asv:
+        history.extend(settings, arguments.out, arguments.commits)
+        return 0
+    if arguments.against:
+        return _gate(settings, arguments.against)
+    stored = arguments.out / ("peer.json" if arguments.peer else "timings.json")
+    run_folder.require_writable(arguments.out)
+    if not arguments.peer:
+        timings = harness.run(settings, plan.QUICK if arguments.quick else plan.DEFAULT)
+    elif arguments.device.lower() in ("auto", "cpu"):
+        beside = replace(settings, device="cpu", subject=arguments.peer)
+        timings = harness.run(beside, plan.PEER, threads=1)
+    else:
+        raise CommandError("--peer compares on the CPU. Omit --device.")
+    try:
+        files.write_atomically(stored, files.to_json(timings))
+    finally:  # a full disk must not cost the figures
+        say(harness.summary(timings))
+    say(printable(f"Timings are in {stored}."))
+    ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
+    return Exit.NOT_CONFORMANT if any(ours) else 0
+
+
+def _compare(arguments: Arguments) -> int:
+    say(as_lines(comparison.describe(arguments.before, arguments.after)))
+    return 0
+
+
+def _report(arguments: Arguments) -> int:
+    added = []
+    if not arguments.check:
+        added = report.write(arguments.results, arguments.out, arguments.add)
+        say(printable(f"Wrote {arguments.out}."))
+    elif not report.is_current(arguments.results, arguments.out):
+        raise CommandError(f"{arguments.out} is out of date. Run `greenproof report`.", 1)
+    if arguments.require:
+        runs = added if arguments.add else store.load(arguments.results).runs
+        report.require(arguments.require, runs)
+    return 0
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--quick", action="store_true", help="only the solvers, at fewer sizes")
+    add("--asv", action="store_true", help="run through asv, and extend the checkout's history")
+    add("--against", metavar="REF", type=word, help="exit 1 if slower than this commit")
+    add("--peer", choices=["igl"], help="time greenfit beside this package, on one CPU thread")
+    parser.add_argument(
+        "--commits", metavar="A..B", type=word, help="with --asv: time these commits"
+    )
+    add_out(parser)
+
+
+def _add_compare(parser: argparse.ArgumentParser) -> None:
+    kinds = "an --out folder, a submission, run.json or timings.json"
+    parser.add_argument("before", metavar="A", type=path, help=f"the earlier result: {kinds}")
+    parser.add_argument("after", metavar="B", type=path, help="the later one")
+
+
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--results", metavar="DIR", type=path, default=Path("results"), help="default: results")
+    add("--out", metavar="FILE", type=path, default=Path("REPORT.md"), help="default: REPORT.md")
+    add(
+        "--require",
+        metavar="TARGET",
+        type=word,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="exit 4 if one has no verdict, 1 if it is not conformant; with --add, among those",
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--add",
+        metavar="PATH",
+        type=path,
+        nargs="+",
+        action="extend",
+        default=[],
+        help="file these --out folders or submissions first",
+    )
+    add("--check", action="store_true", help="write nothing; exit 1 if the report is out of date")
+
+
+def register(command: AddCommand) -> None:
+    examples = "--device cuda", "--against origin/main"
+    _add_bench(
+        command("bench", _bench, "time the solvers, or compare two commits' speed", *examples)
+    )
+    _add_compare(command("compare", _compare, "show what changed between two results", "old new"))
+    examples = "--add greenproof-run", "--add submission.zip"
+    _add_report(command("report", _report, "write REPORT.md from results/", *examples))

@@ -1,1 +1,0 @@
-"""The commands, a file per group. Each imports torch only when it runs, and only if it must."""

@@ -1,0 +1,126 @@
+"""The errors that the limits allow on fixed cases. Their digest is the limits' fingerprint.
+
+Following these numbers and not the source, it changes with a limit wherever that is written, and
+with nothing else. Needs torch.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenproof import problems
+from greenproof.numerics import limits, measure
+from greenproof.ops.judge import HOST, judge
+from greenproof.oracles import adamw, baseline, kernel, readout, step
+from greenproof.records import manifest, specification
+from greenproof.records.manifest import Allowance
+from greenproof.sweeps import axes, execution
+from greenproof.sweeps.axes import OpCase
+from greenproof.sweeps.draws import Draw
+from greenproof.sweeps.table import ROWS, SUBNORMAL_ROWS, Row
+
+# Builds of torch round the cases differently, by far less than this.
+_AGREEMENT = 1e-3
+_TYPES = {"half": (torch.float16, torch.bfloat16), "float64": (torch.float64,)}
+
+
+@dataclass
+class _PortableDraw(Draw):
+    """torch's own draws depend on the instruction set, and may change between releases."""
+
+    random: np.random.RandomState = field(default_factory=lambda: np.random.RandomState(0))
+
+    def normal(self, *shape: int) -> Tensor:
+        return problems.single(self.random.normal(size=shape))
+
+    def uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return problems.single(self.random.uniform(low, high, shape))
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.tensor(self.random.randint(high, size=shape, dtype=np.int64))
+
+
+def _of_case(row: Row, case: OpCase) -> Iterator[float]:
+    """For each output, replaced by zeros: the inverse of its share, and what is allowed."""
+    draw = _PortableDraw(case.shape, case.regime, torch.Generator(), case.dtype)
+    call = execution.build_call(row, case, draw)
+    outputs = call.map(torch.clone, HOST).run_oracle()
+    for index, output in enumerate(outputs):
+        spoiled = [*outputs[:index], torch.zeros_like(output), *outputs[index + 1 :]]
+        evidence = judge(call, spoiled, may_flush=case.regime != "subnormal")
+        if not evidence.measurement.within and evidence.allowed is not None:
+            yield from (1 / evidence.measurement.share, float(evidence.allowed.sum()))
+
+
+def _of_op(row: Row) -> Iterator[float]:
+    usual = OpCase(row.builds[0], row.sizes.typical[0])
+    others = (dtype for trait, dtypes in _TYPES.items() if trait in row.traits for dtype in dtypes)
+    cases = [usual, *(replace(usual, dtype=dtype) for dtype in others)]
+    if "sums" in row.traits and "structured" not in row.traits:
+        cases += [replace(usual, regime=regime) for regime in ("integers", "sparse")]
+    for case in cases:
+        yield from _of_case(row, case)
+
+
+def _of_steps() -> Iterator[float]:
+    problem = problems.fit_problem("tiny", 0)
+    state, rows = baseline.initial_parameters(problem), torch.arange(24)
+    batch = step.Batch(rows, rows, torch.ones(problem.size.latent_dim))
+    expected = step.expectations(problem, state, batch, limits.TF32_U)
+    yield from (allowed for _, allowed in expected.values())
+    values = {"x": torch.linspace(-1, 1, 8, dtype=torch.float64)}
+    yield float(adamw.Follower(problem.lr).step(values, values)["x"][1].sum())
+
+
+def _cases() -> Iterator[tuple[str, list[float]]]:
+    for row in ROWS:
+        if values := list(_of_op(row)):
+            yield f"op {row.name}", values
+    for row in SUBNORMAL_ROWS:
+        [case] = axes.with_subnormals(row, torch.float32)
+        yield f"subnormal {row.name}", list(_of_case(row, case))
+    for operator in kernel.GREENS:
+        expected = kernel.expectations(
+            problems.kernel_case(operator, problems.KernelShape(5, 3, 2, 2), 0)
+        )
+        yield f"kernel {operator}", [float(each.allowed.sum()) for each in expected.values()]
+    system = problems.solve_case(problems.SolveShape(65, 9, 2), 0)
+    solved = [readout.solve(*system, refined=refined) for refined in (True, False)]
+    errors = [float(each.error(0 * each.weights).sum()) for each in solved]
+    yield "readout", [*errors, *(float(each.allowed.sum()) for each in solved)]
+    yield "refusal", [limits.gram_perturbation(65, 9, solved[0].condition)]
+    yield "steps", list(_of_steps())
+    yield "fits", [limits.loss(19, 1e-3)]
+    yield "constants", [float(value) for name, value in vars(limits).items() if name.isupper()]
+    yield "comparison", [measure.compare("", torch.ones(1), torch.zeros(1), 0.5).share]
+
+
+def _agree(found: list[float], known: list[float]) -> bool:
+    pairs = zip(found, known, strict=False)
+    return len(found) == len(known) and all(math.isclose(*p, rel_tol=_AGREEMENT) for p in pairs)
+
+
+def current() -> list[Allowance]:
+    """With the manifest's own figures wherever these agree, so that rounding changes no digest."""
+    is_written = manifest.path_of(specification.VERSION).exists()
+    stored = manifest.load(specification.VERSION).allowances if is_written else []
+    known = {each.case: each.values for each in stored}
+    return [
+        Allowance(
+            case,
+            known[case]
+            if _agree(values, known.get(case, []))
+            else [float(f"{v:.6g}") for v in values],
+        )
+        for case, values in _cases()
+    ]
+
+
+def fingerprint(allowances: list[Allowance]) -> str:
+    text = repr([(each.case, each.values) for each in allowances])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,87 @@
+"""Everything that a check may need, and how a run settles whether the device has it.
+
+A check is skipped only for a need that its `needs` mark declares and that was settled as lacking.
+The manifest lists the same marks, and the audit holds each skip against them.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from greenfit.devices.capabilities import FEATURES
+from greenfit.devices.cuda import CudaRuntime
+from greenfit.devices.probes import Probe
+from greenfit.devices.vendor import describe
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.identity import cpu_fits, digests
+from greenproof.numerics import tf32
+from greenproof.ops import census
+from greenproof.records.runs import OWN_DIGESTS, SettledNeed
+from greenproof.support.settings import Settings
+from greenproof.support.text import anonymous, printable
+
+
+def _has(condition: object, otherwise: str) -> Probe:
+    return Probe("works", "present") if condition else Probe("absent", otherwise)
+
+
+def _whole_linear(dut: DeviceUnderTest) -> Probe:
+    key = torch._C._dispatch_key_for_device(dut.device.type)
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear_backward", key)
+    return _has(has_kernel, "a linear layer is addmm, mm and sum")
+
+
+def _sync_debug_mode(dut: DeviceUnderTest) -> Probe:
+    if not hasattr(dut.vendor.module, "set_sync_debug_mode"):
+        return Probe("absent", "the runtime has no set_sync_debug_mode")
+    try:
+        with census.runtime_waits(dut.vendor, dut.device):
+            return Probe("works", "it reports a known wait")
+    except Exception as error:
+        # CUDA's is known to warn in Python. Another runtime's may only print, as NPU's does.
+        return Probe("error" if isinstance(dut.vendor, CudaRuntime) else "absent", describe(error))
+
+
+def _digests(_: DeviceUnderTest) -> Probe:
+    key = cpu_fits.key() | {"instruction_set": digests.pinned_instruction_set()}
+    if digests.stored(key, Settings.from_environment().digests):
+        return Probe("works", "they are committed" if digests.committed(key) else OWN_DIGESTS)
+    remedy = "--digests DIR keeps a runner's own"
+    return Probe("absent", f"none are committed for {digests.describe_key(key)}; {remedy}")
+
+
+# Beside the device's features, which greenfit probes.
+_OTHER_NEEDS: dict[str, Callable[[DeviceUnderTest], Probe]] = {
+    "half": lambda dut: _has(dut.can.half, "neither float16 nor bfloat16 exists"),
+    "host": lambda dut: _has(dut.is_host, "the workload uses this only on the CPU"),
+    "accelerator": lambda dut: _has(not dut.is_host, "the CPU transfers nothing"),
+    "whole-linear": _whole_linear,
+    "fp32_precision": lambda _: _has(tf32.HAS_NEW_INTERFACE, "this torch predates the flag"),
+    "sync-debug-mode": _sync_debug_mode,
+    "fallback-reports": lambda dut: _has(
+        dut.vendor.reports_every_fallback(), "the runtime does not tell whether an op falls back"
+    ),
+    "visible-waits": lambda dut: _has(not (why := dut.vendor.hidden_waits()), why or ""),
+    "digests": _digests,
+}
+NEEDS = (*FEATURES, *_OTHER_NEEDS)
+
+_settled: dict[str, SettledNeed] = {}
+
+
+def adopt(capability: SettledNeed, dut: DeviceUnderTest) -> None:
+    """Take over what an earlier worker of this run found, for greenfit's own choices too."""
+    _settled[capability.name] = capability
+    if capability.name in FEATURES:
+        dut.can.settled[capability.name] = Probe(capability.outcome, capability.evidence)
+
+
+def unsettled() -> list[str]:
+    return [name for name in NEEDS if name not in _settled]
+
+
+def settle(name: str, dut: DeviceUnderTest) -> SettledNeed:
+    if name not in _settled:
+        outcome, evidence = dut.can.settle(name) if name in FEATURES else _OTHER_NEEDS[name](dut)
+        _settled[name] = SettledNeed(name, outcome, printable(anonymous(evidence))[:400])
+    return _settled[name]

@@ -1,0 +1,1 @@
+"""Opening the device under test, describing it, and `greenproof doctor`."""

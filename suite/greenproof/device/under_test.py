@@ -1,0 +1,155 @@
+"""Opens the device under test, `dut` for short, as the settings name it."""
+
+import importlib
+import pkgutil
+import sys
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+import greenfit
+from greenfit import devices
+from greenfit.devices.plugin import PlugIn
+from greenfit.devices.registry import BUILT_IN
+from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
+from greenfit.devices.vendor import describe
+from greenproof import emulator
+from greenproof.numerics import tf32, torch_defaults
+from greenproof.records import runs
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+from greenproof.support.text import publishable
+
+
+@dataclass(frozen=True)
+class DeviceUnderTest:
+    device: torch.device
+    vendor: devices.Vendor
+    backend: str
+    notice: str | None = None
+
+    @property
+    def can(self) -> devices.Capabilities:
+        return devices.capabilities(self.device)
+
+    @property
+    def is_host(self) -> bool:
+        return self.vendor.name == "cpu"
+
+    def synchronize(self) -> None:
+        self.vendor.synchronize(self.device)
+
+    def description(self) -> runs.Device:
+        return runs.Device(
+            type=self.device.type,
+            name=publishable(str(self.vendor.device_name(self.device))),
+            emulated=self.vendor.emulated,
+            target=self.vendor.name,
+            backend=self.backend,
+            on_host=self.vendor.on_host,
+            facts=publishable(self.vendor.facts(self.device)),
+            quirks=publishable(dict(self.vendor.quirks(self.device))),
+        )
+
+
+def _import_from_here(package: str) -> None:
+    """The current folder supplies the package that is named, and can hide no other module."""
+    folder = str(Path.cwd())
+    if package in sys.modules or not (spec := PathFinder.find_spec(package, [folder])):
+        return
+    sys.path.append(folder)  # for the modules beside it
+    if spec.loader:
+        sys.modules[package] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def import_plug_in(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise CommandError(f"{name!r} is not a module name. Give it as `import` takes it.")
+    try:
+        _import_from_here(name.partition(".")[0])
+        return importlib.import_module(name)
+    except EOFError:
+        raise CommandError(
+            f"the module {name!r} asks for input as it is imported, and a run has none to give. "
+            f"Answer it beforehand; `python -c 'import {name}'` shows the question.",
+            Exit.UNAVAILABLE,
+        ) from None
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            installed = [module.name for module in pkgutil.iter_modules([*sys.path, "."])]
+            closest = files.nearest(name, installed) or "none"
+            raise CommandError(
+                f"there is no module {name!r}. Choose one that is installed, on PYTHONPATH or in "
+                f"this folder; the closest is {closest}."
+            ) from None
+        raise CommandError(
+            f"the module {name!r} fails to import ({describe(error)}). "
+            f"`python -c 'import {name}'` shows where.",
+            Exit.UNAVAILABLE,
+        ) from None
+    finally:
+        torch_defaults.restore()
+
+
+def _device(request: str) -> torch.device:
+    name = request.strip().lower().partition(":")[0]
+    if name in emulator.PERSONALITIES:
+        emulator.install(name)
+    # The order is settled by the cheap check, so that a broken GPU is an error and not a CPU run.
+    chosen = greenfit.get_device(request.lower() if request.lower() in devices.ORDERS else request)
+    return devices.open_device(devices.vendor_of(chosen), chosen.index, deep=True)
+
+
+def _stray_description(vendor: devices.Vendor) -> str | None:
+    """A description under the wrong device type would be ignored, its `emulated` included."""
+    others = [v for name, v in devices.vendors().items() if name not in BUILT_IN and not v.module]
+    if type(vendor) is not PlugIn or not others:
+        return None
+    return (
+        f"{vendor.name} is judged without a description; {type(others[0]).__name__} has the "
+        f"device_type {others[0].device_type!r}"
+    )
+
+
+@cache
+def open_dut(settings: Settings) -> DeviceUnderTest:
+    torch_defaults.restore()  # a plug-in may have loaded itself with torch
+    for module in settings.imports:
+        import_plug_in(module)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", devices.CpuFallbackWarning)
+            device = _device(settings.device)
+    except greenfit.ArgumentError:
+        choices = ", ".join([*devices.ORDERS, *devices.vendors(), *emulator.PERSONALITIES])
+        raise CommandError(
+            f"unknown device {settings.device!r}. Choose one of {choices}, with an index if needed "
+            "(cuda:1). A vendor's own device needs --import MODULE."
+        ) from None
+    except greenfit.DeviceUnavailableError as error:
+        raise CommandError(f"{settings.device} is unavailable: {error}", Exit.UNAVAILABLE) from None
+    vendor = devices.vendor_of(device)
+    if settings.vendor not in ("", *devices.vendors()):
+        choices = ", ".join(devices.vendors())
+        raise CommandError(f"unknown vendor {settings.vendor!r}. Choose one of {choices}.")
+    if settings.vendor not in ("", vendor.name):
+        raise CommandError(
+            f"{settings.vendor} is unavailable: {device} is {vendor.label} here. "
+            f"Judge it as {vendor.name}, or install a torch build for {settings.vendor}.",
+            Exit.UNAVAILABLE,
+        )
+    notices = (str(w.message) for w in caught if w.category is devices.CpuFallbackWarning)
+    notice = next(notices, None) or _stray_description(vendor)
+    if cpu_is_forced() and settings.device.lower() != "cpu":
+        notice = f"{FORCE_CPU} is set, so the CPU is used whatever else is there"
+    torch_defaults.restore()  # opening a device may have imported its vendor's package
+    tf32.watch(vendor)
+    return DeviceUnderTest(device, vendor, greenfit.select_backend(device).name, notice)

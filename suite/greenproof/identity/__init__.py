@@ -1,0 +1,1 @@
+"""Bit identity of the CPU branch: its fits, and their stored digests."""

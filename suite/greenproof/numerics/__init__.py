@@ -1,0 +1,1 @@
+"""Limits, measurements, and torch's precision settings."""

@@ -1,1 +1,0 @@
-"""Single ATen ops: the error each may make, the sweeps that try them, and shadow execution."""

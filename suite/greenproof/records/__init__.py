@@ -1,0 +1,1 @@
+"""The specification, every stored format, and the verdict. Nothing here imports torch."""

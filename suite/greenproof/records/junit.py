@@ -1,0 +1,51 @@
+"""A run as JUnit XML."""
+
+from xml.etree import ElementTree
+
+from greenproof.records import runs
+from greenproof.records.runs import Run
+from greenproof.support.text import printable
+
+_TAGS = {"fail": "failure", "error": "error", "unsupported": "skipped", "waived": "skipped"}
+
+
+def render(run: Run) -> bytes:
+    root = ElementTree.Element("testsuites")
+    name = printable(f"greenproof on {run.device.name}")
+    suite = ElementTree.SubElement(root, "testsuite", name=name, time=str(run.seconds))
+    properties = ElementTree.SubElement(suite, "properties")
+    for key, value in (("verdict", run.verdict), ("emulated", str(run.device.emulated).lower())):
+        ElementTree.SubElement(properties, "property", name=key, value=value)
+
+    def add(check_id: str, tag: str | None, message: str, seconds: float = 0) -> None:
+        check_id = printable(check_id)
+        layer = check_id.partition(".")[0]
+        case = ElementTree.SubElement(
+            suite, "testcase", classname=layer, name=check_id, time=str(seconds)
+        )
+        if tag:
+            ElementTree.SubElement(case, tag, message=printable(message))
+        else:
+            ElementTree.SubElement(case, "system-out").text = printable(message)
+
+    waivers = {check_id: use.waiver for use in run.waivers for check_id in use.waived}
+    for check in run.checks:
+        message = f"{check.status}: requirement {check.requirement}. {check.detail or ''}"
+        if check.hint:
+            message += f" Possibly this known fault: {check.hint}"
+        if waiver := waivers.get(check.id):
+            message += f" Waived until {waiver.expires}: {waiver.reason} ({waiver.link})"
+        add(check.id, _TAGS.get(check.status), message, check.seconds or 0)
+    for check_id in run.not_run:
+        add(check_id, "skipped", "not run")
+    if run.verdict == "incomplete":  # or a dashboard would show it green
+        missing = len(run.not_run) + len(runs.unmet(run))
+        reason = run.stopped or "; ".join(run.objections or ())
+        add("run.complete", "error", reason or f"{missing} needed checks did not run")
+
+    suite.set("tests", str(len(suite.findall("testcase"))))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    xml: bytes = ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)
+    return xml

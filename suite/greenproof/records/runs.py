@@ -1,0 +1,216 @@
+"""A run's record, as `run.json` holds it, and the verdict that follows from it."""
+
+import datetime
+import math
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from greenproof.records import manifest, specification
+from greenproof.records.specification import Level, Requirement
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
+
+SCHEMA = 1
+REFERENCE_SUBJECT = "greenfit"
+OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
+# Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
+UNBOUNDED = sys.float_info.max
+
+Status = Literal["pass", "fail", "error", "warn", "unsupported", "waived"]
+Verdict = Literal["conformant", "conformant-with-waivers", "not-conformant", "incomplete"]
+WaiverState = Literal[
+    "used", "unneeded", "expired", "unmatched", "out-of-scope", "idle", "too-long", "too-wide"
+]
+Outcome = Literal["works", "host-fallback", "narrowed", "absent", "wrong", "error"]
+
+EXIT_CODES = {
+    "conformant": Exit.CONFORMANT,
+    "conformant-with-waivers": Exit.CONFORMANT,
+    "not-conformant": Exit.NOT_CONFORMANT,
+    "incomplete": Exit.INCOMPLETE,
+}
+
+
+def share_of_limit(measured: float, limit: float) -> float:
+    if math.isnan(measured):
+        return math.inf
+    return measured / limit if limit else math.inf if measured else 0.0
+
+
+@dataclass
+class Check:
+    id: str
+    requirement: str
+    status: Status
+    measured: float | None = None
+    limit: float | None = None
+    detail: str | None = None
+    cause: str | None = None  # the op to blame
+    reproducer: str | None = None  # relative to the run's folder
+    seconds: float | None = None
+    seed: int | None = None  # where it differs from the run's, after --soak
+    not_offered: bool | None = None  # `unsupported` by the subject, not by the device
+    hint: str | None = None  # a known fault that the miss resembles
+
+    @property
+    def rule(self) -> Requirement:
+        return specification.requirement(self.requirement)
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("fail", "error")
+
+    @property
+    def exceeds(self) -> bool:
+        return self.measured is not None and self.limit is not None and self.measured > self.limit
+
+    @property
+    def waivable(self) -> bool:
+        return self.status in ("fail", "waived") and not self.rule.is_bit_identity
+
+    @property
+    def share(self) -> float | None:
+        """How much of its limit a numeric check used."""
+        if self.measured is None or self.limit is None:
+            return None
+        return share_of_limit(self.measured, self.limit)
+
+
+@dataclass
+class Device:
+    type: str
+    name: str
+    emulated: bool
+    target: str  # the name that selects it, such as "rocm" or "sim-mps"
+    backend: str
+    on_host: bool = False  # a real runtime, without the hardware
+    facts: dict[str, Any] = field(default_factory=dict)
+    quirks: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class SettledNeed:
+    """What was found, once for a whole run, about one thing that checks may need."""
+
+    name: str
+    outcome: Outcome
+    evidence: str
+
+    @property
+    def is_lacking(self) -> bool:
+        """A broken feature is not lacking: its checks run, and meet the fault."""
+        return self.outcome in ("absent", "narrowed")
+
+
+@dataclass
+class Suite:
+    version: str
+    commit: str | None = None
+    modified: bool | None = None
+    code: str | None = None  # digests of the source that ran, and of its limits
+    limits: str | None = None
+
+
+@dataclass(kw_only=True)
+class Waiver:
+    check: str
+    device: str
+    torch_version: str | None = None
+    driver_version: str | None = None
+    reason: str
+    link: str
+    expires: datetime.date
+
+
+@dataclass
+class WaiverUse:
+    """What became of a waiver in one run."""
+
+    waiver: Waiver
+    state: WaiverState
+    waived: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Run:
+    schema: Literal[1] = 1
+    specification: str
+    verdict: Verdict
+    device: Device
+    suite: Suite
+    date: str
+    seconds: float
+    subject: str
+    profile: str
+    seed: int
+    requested_device: str = "auto"
+    imports: list[str] = field(default_factory=list)
+    selection: str | None = None
+    require_digests: bool = False
+    stopped: str | None = None  # why the run ended early
+    environment: dict[str, Any]
+    capabilities: list[SettledNeed] = field(default_factory=list)
+    observed: dict[str, Any] = field(default_factory=dict)
+    not_run: list[str] = field(default_factory=list)
+    waivers: list[WaiverUse] = field(default_factory=list)
+    objections: list[str] | None = None  # where it departs from its manifest
+    checks: list[Check]
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.checks) and not self.not_run
+
+
+def may_leave_out(subject: str, requirement: str) -> bool:
+    """Whether `not_offered` can excuse a check."""
+    return subject != REFERENCE_SUBJECT and specification.requirement(requirement).uses_subject
+
+
+def lacks_digests(check: Check) -> bool:
+    return check.status == "unsupported" and not check.not_offered and check.rule.uses_digests
+
+
+def unmet(run: Run) -> list[Check]:
+    """Checks that came out `unsupported` although this run needed them."""
+    levels = manifest.load(run.specification).levels
+    # Another implementation is judged on what it offers, provided that it offers something.
+    judged = any(c.status != "unsupported" and c.rule.has_oracle for c in run.checks)
+
+    def needed(check: Check) -> bool:
+        if check.not_offered:
+            return not (judged and may_leave_out(run.subject, check.requirement))
+        if check.rule.uses_digests:
+            return run.require_digests
+        return levels.get(check.requirement) is Level.REQUIRED
+
+    return [check for check in run.checks if check.status == "unsupported" and needed(check)]
+
+
+def verdict(run: Run) -> Verdict:
+    covered = {check_id for use in run.waivers for check_id in use.waived}
+
+    def counts_against(check: Check) -> bool:
+        if check.status == "waived":
+            return not (check.waivable and check.id in covered)
+        return check.failed or (check.status == "pass" and check.exceeds)
+
+    if any(map(counts_against, run.checks)):
+        return "not-conformant"
+    if not run.is_whole or run.stopped or run.objections or unmet(run):
+        return "incomplete"
+    waived = any(check.status == "waived" for check in run.checks)
+    return "conformant-with-waivers" if waived else "conformant"
+
+
+def parse_run(path: Path) -> Run:
+    """The run as it is stored. Whatever acts on its verdict uses `audit.read_run`."""
+    run = files.read_record(Run, path, SCHEMA)
+    manifest.load(run.specification)  # refuses one that this release does not know
+    if run.verdict != (found := verdict(run)):
+        raise CommandError(
+            f"{path} is damaged: it says {run.verdict}, and its checks say {found}. "
+            "Restore it or produce it again."
+        )
+    return run

@@ -1,0 +1,136 @@
+"""What `timings.json` and `peer.json` hold."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from greenproof.records.runs import Device, Suite
+from greenproof.support import files
+
+TIMINGS_SCHEMA = 2
+NEGLIGIBLE = 0.03  # a difference this small is no reason to choose a variant
+_BUSY = 0.5  # load per core
+_CROWDED = 0.1
+_UNSTEADY = 0.1  # a typical round's distance from its case's median
+
+
+class Ratio(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    @property
+    def is_clear(self) -> bool:
+        return abs(self.median - 1) > NEGLIGIBLE and not self.low <= 1 <= self.high
+
+    def __str__(self) -> str:
+        return "{:.2f} ({:.2f} to {:.2f})".format(*self)
+
+
+def with_interval(ratios: Sequence[float]) -> Ratio | None:
+    """The median, with the sign test's interval of at least 95%. That takes six values."""
+    ordered, n = sorted(ratios), len(ratios)
+    tails = [sum(math.comb(n, i) for i in range(k + 1)) / 2**n for k in range(n // 2)]
+    outside = sum(tail <= 0.025 for tail in tails) - 1
+    if outside < 0:
+        return None
+    return Ratio(statistics.median(ordered), ordered[outside], ordered[-1 - outside])
+
+
+@dataclass
+class TimedCase:
+    benchmark: str
+    size: str
+    seconds: dict[str, list[float]]  # per variant and round; the rounds are paired
+    wrong: list[str] = field(default_factory=list)  # variants whose answer is outside its limit
+    processes: int = 1  # the rounds are shared equally among these, in order
+    failed: dict[str, str] = field(default_factory=dict)  # variants that raised, and what
+    errors: dict[str, float] = field(default_factory=dict)  # of predictions, relative
+    same_bits: bool | None = None  # whether all variants gave one result
+
+    def __post_init__(self) -> None:
+        for samples in self.seconds.values():
+            if len(samples) > 1000 or not all(1e-12 < each < 1e6 for each in samples):
+                raise ValueError("a variant needs at most 1,000 times, of 1e-12 to 1e6 seconds")
+            if self.processes < 1 or len(samples) % self.processes:
+                raise ValueError("the rounds cannot be shared equally among the processes")
+
+    def median(self, variant: str) -> float | None:
+        samples = self.seconds.get(variant)
+        return statistics.median(samples) if samples else None
+
+    def independent(self, samples: list[float]) -> list[float]:
+        """One value per process, since timings within one process are correlated."""
+        if self.processes == 1 or not samples:
+            return samples
+        each = len(samples) // self.processes
+        return [statistics.median(samples[i : i + each]) for i in range(0, len(samples), each)]
+
+    def ratio(self, above: str = "hybrid", below: str = "device") -> Ratio | None:
+        pairs = zip(self.seconds.get(above, []), self.seconds.get(below, []), strict=False)
+        return with_interval(self.independent([top / bottom for top, bottom in pairs]))
+
+
+@dataclass
+class Tracked:
+    """A figure beside the timings. Lower is better."""
+
+    name: str
+    size: str
+    variant: str
+    value: float
+    emulated: bool = False  # counted on sim-cuda, because the device is the host
+
+
+@dataclass(kw_only=True)
+class Timings:
+    schema: Literal[1, 2] = 2
+    device: Device
+    suite: Suite
+    date: str
+    environment: dict[str, Any]
+    factorisation: str  # where the "device" solver's Cholesky really ran
+    load: float | None = None  # the one-minute load average beforehand, per core
+    others: float | None = None  # the share of all cores that other processes used meanwhile
+    peer: str | None = None  # the other implementation, with its version
+    cases: list[TimedCase]
+    tracked: list[Tracked] = field(default_factory=list)
+
+    def of(self, benchmark: str) -> list[TimedCase]:
+        return [case for case in self.cases if case.benchmark == benchmark]
+
+    def case(self, benchmark: str, size: str) -> TimedCase | None:
+        return next((case for case in self.of(benchmark) if case.size == size), None)
+
+    def value(self, name: str, size: str, variant: str) -> float | None:
+        wanted = (
+            t.value for t in self.tracked if (t.name, t.size, t.variant) == (name, size, variant)
+        )
+        return next(wanted, None)
+
+    def noise(self) -> str | None:
+        """Why these timings deserve less trust than usual."""
+        if (self.others or 0) > _CROWDED:
+            return f"other processes used {self.others:.0%} of the machine"
+        if self.others is None and (self.load or 0) > _BUSY:
+            return f"the load had been {self.load} per core"
+        distances = [
+            abs(math.log(sample / statistics.median(samples)))
+            for case in self.cases
+            for samples in case.seconds.values()
+            for sample in samples
+        ]
+        if distances and (typical := math.expm1(statistics.median(distances))) > _UNSTEADY:
+            return f"a typical round is {typical:.0%} from its median"
+        return None
+
+
+def read_timings(path: Path) -> Timings:
+    return files.read_record(Timings, path, TIMINGS_SCHEMA)
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"

@@ -1,0 +1,200 @@
+"""`greenproof run`: supervise the checks, reach the verdict, store it."""
+
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from greenproof.identity import digests
+from greenproof.records import (
+    audit,
+    known_faults,
+    provenance,
+    run_folder,
+    runs,
+    specification,
+    terminal,
+    view,
+    waivers,
+)
+from greenproof.records.runs import Check, Run, Suite, Waiver
+from greenproof.run.supervisor import Supervisor
+from greenproof.support import processes, text
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+
+_SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path
+    timeout: float = 300
+    selection: str | None = None
+    require_digests: bool = False
+    soak: float = 0
+    fail_fast: bool = False
+    waivers: tuple[Waiver, ...] = ()
+
+
+class Progress:
+    """One line that updates on a terminal; elsewhere, a line now and then."""
+
+    def __init__(self) -> None:
+        self.last_shown = time.monotonic()
+
+    def __call__(self, supervisor: Supervisor) -> None:
+        checks, planned = list(supervisor.checks.values()), supervisor.planned or []
+        if not checks and planned and supervisor.device:
+            if supervisor.notice:
+                text.note(f"Note: {supervisor.notice}.")
+            text.note(f"{len(planned)} checks on {view.describe_device(supervisor.device)}")
+        if not checks:
+            return
+        line = f"[{len(checks)}/{len(planned)}] {sum(c.failed for c in checks)} failed"
+        if text.is_terminal(sys.stderr):
+            ending = "" if len(checks) == len(planned) else f"{line}  {checks[-1].id}"[:78]
+            print(f"\r{'':78}\r{ending}", end="", file=sys.stderr, flush=True)
+        elif time.monotonic() - self.last_shown > 5:
+            self.last_shown = time.monotonic()
+            text.note(line)
+
+
+def _soak(first: Supervisor, seconds: float) -> None:
+    """Repeat what passed, on new seeds, until the time is up. Each check keeps its worst result."""
+    deadline = time.monotonic() + seconds
+    for number in count(1):
+        passed = [check.id for check in first.checks.values() if check.status == "pass"]
+        if not passed or first.stopped or time.monotonic() >= deadline:
+            return
+        seed = first.settings.seed + number * _SOAK_SEED_STRIDE
+        text.note(f"Soaking: round {number}, seed {seed}")
+        settings = replace(first.settings, seed=seed)
+        again = Supervisor(
+            settings,
+            first.timeout,
+            Progress(),
+            planned=passed,
+            deadline=deadline,
+            device=first.device,
+            capabilities=first.capabilities,
+        )
+        try:
+            again.run()
+        finally:
+            first.stopped = again.stopped
+            first.observed["soak_checks"] = first.observed.get("soak_checks", 0) + len(again.checks)
+            for check in again.checks.values():
+                if check.status == "unsupported":
+                    detail = f"it passed once, and was then left out: {check.detail}"
+                    check = Check(check.id, check.requirement, "error", detail=detail)
+                if check.status != "pass" or (check.share or 0) > (
+                    first.checks[check.id].share or 0
+                ):
+                    first.checks[check.id] = replace(check, seed=seed)
+
+
+def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: float) -> Run:
+    assert supervisor.device
+    settings = supervisor.settings
+    run = Run(
+        specification=specification.VERSION,
+        verdict="incomplete",
+        device=supervisor.device,
+        suite=replace(suite, limits=supervisor.fingerprint),
+        date=provenance.now(),
+        seconds=round(seconds, 1),
+        subject=settings.subject,
+        profile=settings.profile,
+        seed=settings.seed,
+        requested_device=settings.device,
+        imports=list(settings.imports),
+        selection=options.selection,
+        require_digests=options.require_digests,
+        stopped=supervisor.stopped,
+        environment=supervisor.environment,
+        capabilities=list(supervisor.capabilities.values()),
+        observed=supervisor.observed,
+        not_run=[*(supervisor.pending or []), *supervisor.deselected],
+        checks=list(supervisor.checks.values()),
+    )
+    return waivers.apply(options.waivers, run)
+
+
+def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor:
+    progress = Progress()
+
+    def on_progress(supervisor: Supervisor) -> None:
+        # Waived as they come, so that --fail-fast does not stop at a known fault.
+        latest = next(reversed(supervisor.checks.values()), None)
+        if options.waivers and latest and latest.status == "fail":
+            so_far = _record(supervisor, options, suite, 0)
+            supervisor.checks |= {check.id: check for check in so_far.checks}
+        progress(supervisor)
+
+    supervisor = Supervisor(
+        settings, options.timeout, on_progress, options.selection, fail_fast=options.fail_fast
+    )
+    try:
+        supervisor.run()
+        _soak(supervisor, options.soak)
+    except KeyboardInterrupt:
+        supervisor.stopped = "it was interrupted"
+    except OSError as error:  # as when no new worker can start; what is finished still counts
+        if not supervisor.checks:
+            raise
+        supervisor.stopped = f"the system refused to go on ({error.strerror})"
+    if supervisor.planned is None:
+        raise CommandError("interrupted before any check ran.", Exit.INCOMPLETE)
+    if not supervisor.planned:
+        raise CommandError(
+            f"-k {options.selection!r} selects no check of the {settings.profile} profile. "
+            "Try a part of an id, such as kernel, solvers or ops.accuracy[mm-sizes]."
+        )
+    return supervisor
+
+
+def _store(run: Run, scratch: Path, out: Path) -> None:
+    try:
+        run_folder.publish(run, scratch, out)
+    except CommandError as error:
+        kept = run_folder.rescue(run, scratch)
+        text.say(terminal.render(run, kept, whole=not kept))
+        ending = f"The run is kept in {kept}." if kept else "Only the summary above is left of it."
+        raise CommandError(f"{error} {ending}") from None
+    text.say(terminal.render(run, out))
+
+
+def _keep_digests(run: Run, settings: Settings) -> None:
+    """The first run on a build without digests records those that later runs must match."""
+    identity = [check for check in run.checks if check.rule.is_bit_identity]
+    if run.stopped or any(check.failed for check in identity):
+        return
+    if any(map(runs.lacks_digests, identity)):
+        try:
+            text.note(digests.record("The first run on this build.", Path(settings.digests)))
+        except CommandError as error:
+            text.note(f"Note: {error}")
+
+
+def run(settings: Settings, options: Options) -> Run:
+    """Judges the device, stores the run and prints its summary."""
+    started, suite = time.monotonic(), replace(provenance.suite(), code=provenance.code_digest())
+    run_folder.require_writable(options.out)
+    if settings.digests and not digests.own_entries(settings.digests):
+        run_folder.require_writable(Path(settings.digests))
+    # Not in the run's folder, where it would stay if this process were killed.
+    with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch:
+        settings = replace(settings, reproducers=str(Path(scratch, run_folder.REPRODUCERS)))
+        supervisor = _supervise(settings, options, suite)
+        with processes.on_stop_signals(signal.SIG_IGN):
+            record = _record(supervisor, options, suite, time.monotonic() - started)
+            record = known_faults.annotate(record)
+            record = audit.judged(replace(record, verdict=runs.verdict(record)))
+            _store(record, Path(scratch), options.out)
+    if settings.digests:
+        _keep_digests(record, settings)
+    return record

@@ -1,0 +1,74 @@
+"""The process that touches the device. It runs checks and reports each step as a line of JSON."""
+
+import faulthandler
+import gc
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from greenproof.records.runs import SettledNeed
+from greenproof.support import files
+from greenproof.support.channel import Channel
+from greenproof.support.errors import CommandError, require_torch
+from greenproof.support.settings import Settings
+
+_CHECKS = Path(__file__).parents[1] / "conformance"
+
+
+def _run(
+    channel: Channel,
+    selection: str | None,
+    only: list[str] | None,
+    settled: list[Any],
+    fingerprint: bool,
+) -> None:
+    require_torch()
+    import pytest
+
+    from greenproof.conformance import allowances, needs
+    from greenproof.device import environment, under_test
+    from greenproof.run.worker_plugin import WorkerPlugin
+    from greenproof.subjects.loading import load_subject
+
+    settings = Settings.from_environment()
+    opened = under_test.open_dut(settings)
+    load_subject(settings.subject)
+    for capability in settled:
+        needs.adopt(files.convert(SettledNeed, capability), opened)
+    channel.send(
+        "opened",
+        device=files.plain(opened.description()),
+        environment=environment.describe(),
+        notice=opened.notice,
+        limits=allowances.fingerprint(allowances.current()) if fingerprint else None,
+    )
+    gc.freeze()  # or each full collection walks all of torch
+    arguments = [str(_CHECKS), "-c", str(_CHECKS / "pytest.ini"), f"--confcutdir={_CHECKS}"]
+    arguments += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"]
+    arguments += ["-qq", "--capture=no", "--tb=native", "--no-summary", "--assert=plain"]
+    if selection is not None:
+        arguments.append(f"-k={selection}")
+    code = pytest.main(arguments, plugins=[WorkerPlugin(channel.send, opened, only)])
+    if code == pytest.ExitCode.USAGE_ERROR and selection is not None:
+        raise CommandError(
+            f"-k {selection!r} is not an expression. Join parts of ids with and, or and not, and "
+            "use no *: -k 'solvers and hybrid'."
+        )
+
+
+def main() -> None:
+    faulthandler.enable()
+    channel = Channel()
+    try:
+        _run(channel, **next(channel.requests()))
+    except CommandError as error:
+        channel.send("refused", message=str(error), code=error.code)
+    with suppress(OSError):
+        sys.stderr.flush()
+    os._exit(0)  # a broken runtime may hang in its own teardown
+
+
+if __name__ == "__main__":
+    main()

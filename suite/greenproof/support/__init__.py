@@ -1,0 +1,1 @@
+"""Errors, text, files, child processes and options: what every other package uses."""

@@ -1,0 +1,1 @@
+"""The table of ops, and the cases that are drawn for them."""

@@ -1,0 +1,32 @@
+"""The limits' fingerprint."""
+
+import shutil
+
+import pytest
+
+from greenproof.records import manifest, specification
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "changes"),
+    [
+        ("oracles/readout.py", "weights, allowed)", "weights, 1000 * allowed)", True),
+        (
+            "ops/judge.py",
+            "append((result, budget))",
+            "append((result, budget * 1000 if budget is not None else None))",
+            True,
+        ),
+        ("ops/rules.py", "import math\n", "import math, os\n", False),
+    ],
+    ids=["readout", "judge", "import"],
+)
+def test_the_fingerprint_follows_the_allowed_errors(shell, root, path, old, new, changes):
+    copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
+    source = (copy / path).read_text()
+    assert old in source
+    (copy / path).write_text(source.replace(old, new))
+    options = ["--device", "cpu", "-k", "round_trip[bool]"]
+    done = shell("run", *options, PYTHONPATH=shell.python_path(copy.parent))
+    differs = done.run["suite"]["limits"] != manifest.load(specification.VERSION).limits
+    assert differs is ("limit formulas are not those" in done.out) is changes

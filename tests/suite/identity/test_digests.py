@@ -1,0 +1,31 @@
+"""Bit identity across commits, on a build that has no committed digests."""
+
+import json
+import shutil
+
+from greenproof.identity import digests
+
+
+def test_a_runner_keeps_its_own_and_is_held_to_them(shell, root):
+    copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
+    (copy / "identity/digests.json").write_text('{"schema": 1}')
+    with (copy / "identity/cpu_fits.py").open("r+") as file:  # one case is enough here, and quicker
+        source = file.read().replace('(*GREENS, "small")', '("gaussian",)')
+        file.seek(0), file.truncate(), file.write(source)
+
+    def run():
+        words = ["run", "--device", "cpu", "--digests", "own", "-k", "committed_digests"]
+        return shell(*words, PYTHONPATH=shell.python_path(copy.parent))
+
+    assert [[*run().statuses.values()] for _ in range(2)] == [["unsupported"], ["pass"]]
+    own = json.loads((path := shell.folder / "own/digests.json").read_text())
+    own["entries"][0]["digests"]["gaussian"] = "as an earlier commit gave it"
+    path.write_text(json.dumps(own))
+    assert (run().code, json.loads(path.read_text())) == (1, own)
+
+
+def test_the_digest_process_sees_no_gpu(shell):
+    entry = '{"key": {"visible": "%s"}, "digests": {}}'
+    shell.stand_in("launcher", f"printf '{entry}' \"${{CUDA_VISIBLE_DEVICES-all}}\"")
+    found = digests.in_fresh_process(launcher=[str(shell.folder / "bin/launcher")])
+    assert found.key == {"visible": ""}

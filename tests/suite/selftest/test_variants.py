@@ -1,0 +1,37 @@
+"""A sample of the planted faults, and every healthy variant on fewer checks."""
+
+import pytest
+
+from greenproof.records.selftests import HEALTHY
+from greenproof.selftest.catalogue import VARIANTS
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "tf32-in-the-gram",
+        "no-refinement",
+        "inplace-lost",
+        "upload-after-free",
+        "clamp-swallows-nan",
+        "large-integers",
+        *(
+            pytest.param(name, marks=pytest.mark.slow)
+            for name in ("read-per-batch", "snapshot-aliases", "tf32-left-on")
+        ),
+    ],
+)
+def test_a_sample_of_the_selftest(shell, fault):
+    done = shell("selftest", "--only", fault)
+    assert (done.code, "1 of 1 planted faults were caught" in done.out) == (0, True), done.out
+
+
+@pytest.mark.parametrize("name", [n for n, each in VARIANTS.items() if each.kind == HEALTHY])
+def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
+    ops = "[mm-values] or [addmm-values] or [sum-sizes] or [exp-values] or [silu-values]"
+    others = "probes or shadowed or [masked-gabor] or -consistent] or tf32_in_a_fit or [regress]"
+    options = ["--import", "greenproof.selftest.planted", "--device", VARIANTS[name].device]
+    selection = f"{ops} or {others} or fits.gradients[native"
+    done = shell("run", *options, "-k", selection, GREENPROOF_VARIANT=name)
+    assert (done.code, set(done.statuses.values())) == (4, {"pass"}), done.out
+    assert len(done.statuses) > 25

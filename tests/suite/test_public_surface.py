@@ -1,0 +1,127 @@
+"""What release 0.2.0 offered to programs. Entries may be added here, and never removed."""
+
+import importlib
+import json
+import re
+import sys
+import zipfile
+
+import pytest
+
+from greenproof import cli
+from greenproof.records import manifest, specification
+
+OPTIONS = {
+    "run": "--device --import --vendor --subject --profile --seed --timeout --soak --fail-fast "
+    "--require-digests --waivers --out -k",
+    "show": "--all",
+    "doctor": "--import --json",
+    "selftest": "--only --jobs --out",
+    "digests": "--record --launcher",
+    "bench": "--device --import --quick --asv --against --peer --commits --out",
+    "compare": "",
+    "report": "--results --out --require --add --check",
+    "pack": "--out",
+    "verify": "--html",
+    "manifest": "--write",
+}
+CONTAINER_OPTIONS = {
+    "build": "--dry-run --engine --base --wheelhouse --tag --build-flag",
+    "run": "--dry-run --image --no-build --run-flag --out --waivers",
+    "wheelhouse": "--dry-run --out",
+    "matrix": "--check",
+    "plan": "--targets --trusted",
+}
+SESSIONS = """
+    main image container wheelhouse matrix selftest digests-qemu bench dashboard report regression
+    gate-rates tests tests-slow lint lint-containers conformance-cpu conformance-cuda
+    conformance-rocm conformance-mps conformance-xpu conformance-npu conformance-mlu conformance-tpu
+    conformance-xla conformance-lazy conformance-sim conformance-igl
+"""
+IMPORTS = {
+    "greenfit": "ArgumentError Backend CpuBackend CudaBackend DeviceBackend DeviceUnavailableError "
+    "DivergenceError FitConfig GreenKernel GreenfitError History Model MpsBackend SolveError fit "
+    "get_device select_backend solve",
+    "greenfit.backends": "BaseBackend Choices",
+    "greenfit.devices": "ORDERS Capabilities CpuFallbackWarning Quirk Vendor capabilities "
+    "get_device open_device parse_device register vendor_of vendors",
+    "greenproof.cli": "main",
+    "greenproof.emulator": "PERSONALITIES Emulator Personality install interceptors",
+    "greenproof.emulator.registration": "register",
+    "greenproof.oracles.baseline": "initial_parameters",
+    "greenproof.oracles.step": "Batch",
+    "greenproof.problems": "OUTPUTS SIZES Problem Size fit_problem",
+    "greenproof.subjects": "Branch Learner NotOffered Subject Tensors",
+}
+ASV_BENCHMARKS = """
+    solve targets factorise epoch read kernel kernel_backward tf32 cpu_branch error transfers ops
+    memory margin
+"""
+
+
+def options_in(text):
+    return set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", text))
+
+
+@pytest.mark.parametrize("command", OPTIONS)
+def test_commands_and_options(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert set(OPTIONS[command].split()) <= options_in(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("command", CONTAINER_OPTIONS)
+def test_container_commands(shell, command):
+    done = shell.python("-m", "greenproof.containers", command, "--help")
+    assert set(CONTAINER_OPTIONS[command].split()) <= options_in(done.out)
+
+
+def test_nox_sessions(shell, root):
+    listed = shell.python("-m", "nox", "-f", root / "noxfile.py", "--list", "--json").out
+    assert set(SESSIONS.split()) <= {session["name"] for session in json.loads(listed)}
+
+
+@pytest.mark.parametrize("module", IMPORTS)
+def test_imports(module):
+    assert set(IMPORTS[module].split()) <= set(vars(importlib.import_module(module)))
+
+
+def test_check_ids():
+    released, current = (
+        manifest.load(v).of_profile("full") for v in ("1.1", specification.VERSION)
+    )
+    assert released.keys() <= current.keys()
+
+
+def test_asv_benchmark_names(root, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))  # which the module extends
+    folder = json.loads((root / "asv.conf.json").read_text())["benchmark_dir"]
+    module = importlib.import_module(f"{folder.removeprefix('suite/').replace('/', '.')}.solvers")
+    assert {f"track_{name}" for name in ASV_BENCHMARKS.split()} <= set(vars(module.Solvers))
+
+
+@pytest.mark.parametrize("package", ["conformance", "benchmarks"])
+def test_pytest_collects_the_packages(shell, package):
+    command = ["-m", "pytest", "--pyargs", f"greenproof.{package}", "--collect-only", "-q"]
+    done = shell.python(*command, GREENPROOF_DEVICE="cpu")
+    assert (done.code, "tests collected" in done.out) == (0, True), done.out
+
+
+@pytest.mark.parametrize(("driver", "code"), [("1.0", 1), ("1.1", 0)])
+def test_a_stored_reproducer_runs(shell, root, stored, driver, code):
+    zipfile.ZipFile(stored / "format-1/submission.zip").extractall(shell.folder)
+    script = min(shell.folder.glob("reproducers/*.py"))
+    done = shell.python(script, PYTHONPATH=shell.python_path(root / "examples"), ACME_DRIVER=driver)
+    assert (done.code, "Traceback" in done.err) == (code, False), done.err
+
+
+def test_report_and_verify_load_no_torch(shell, stored):
+    script = """
+        import sys
+        from greenproof import cli
+        commands = ["verify", "--html", "x.html"], ["report", "--add"]
+        codes = [cli.main([*words, sys.argv[1]]) for words in commands]
+        print(codes, sorted({"torch", "greenfit", "numpy", "pytest"} & set(sys.modules)))
+    """
+    done = shell.python(shell.write("both.py", script), stored / "format-1/submission.zip")
+    assert done.out.endswith("[0, 0] []\n"), done.out + done.err
