@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import greenfit
 from greenfit import devices, solvers
@@ -16,11 +17,9 @@ from greenfit.devices.cpu import Cpu
 from greenfit.devices.vendor import overridden
 from greenfit.precision import matmul_precision
 from greenproof.numerics import tf32
-from greenproof.ops.census import Census
 
 X = np.random.RandomState(0).normal(size=(20, 3))
 Y = X[:, :2] ** 2
-CPU = torch.device("cpu")
 
 
 class Reduced(Cpu):
@@ -58,10 +57,17 @@ def cuda_epoch():
     ids=["device", "hybrid", "kernel", "model", "cuda"],
 )
 def test_no_product_meets_the_vendors_reduced_mode(vendor, work):
-    with Census(CPU) as taken:
+    states = set()
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket.__name__ in ("mm", "bmm", "addmm"):
+                states.add(vendor.is_on)
+            return op(*args, **kwargs or {})
+
+    with Products():
         work()
-    assert {event.tf32_allowed for event in taken.events if event.is_matmul} == {False}
-    assert vendor.is_on
+    assert (states, vendor.is_on) == ({False}, True)
 
 
 def test_the_checks_follow_a_switch_that_cannot_be_read(vendor):

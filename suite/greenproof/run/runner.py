@@ -143,10 +143,10 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         _soak(supervisor, options.soak)
     except KeyboardInterrupt:
         supervisor.stopped = "it was interrupted"
-    except OSError as error:  # as when no new worker can start; what is finished still counts
+    except (OSError, CommandError) as error:  # as when no new worker can start
         if not supervisor.checks:
             raise
-        supervisor.stopped = f"the system refused to go on ({error.strerror})"
+        supervisor.stopped = text.anonymous(f"the system refused to go on ({error})")
     if supervisor.planned is None:
         raise CommandError("interrupted before any check ran.", Exit.INCOMPLETE)
     if not supervisor.planned:

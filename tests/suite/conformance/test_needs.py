@@ -147,6 +147,16 @@ def test_a_sync_debug_mode_that_only_prints_passes_nothing_and_fails_nothing(acm
     assert (list(done.statuses.values()), "did not report" in done.out) == (["unsupported"], True)
 
 
+def test_a_product_outside_the_vendors_switch_fails_requirement_3_4(acme):
+    code = """
+        import contextlib, greenfit.solvers
+        from greenfit.precision import matmul_precision
+        Acme.full_precision = lambda self: contextlib.nullcontext()
+        greenfit.solvers.full_precision = lambda device: matmul_precision(tf32=False)
+    """
+    assert list(acme(code, "-k", "callers_tf32").statuses.values()) == ["fail"]
+
+
 def test_transfers_do_not_pass_where_waits_are_known_to_be_hidden(acme):
     done = acme("Acme.hidden_waits = lambda self: 'it is MAGMA'", "-k", "transfers[regress]")
     assert list(done.statuses.values()) == ["unsupported"]

@@ -59,7 +59,9 @@ def test_python_m_ignores_the_folders_random_py(shell):
 )
 def test_a_plug_ins_settings_fail_no_check(acme, setting):
     done = acme(
-        setting, "-k", "[mm-values] or gradients[single-gaussian] or [device-easy] or probes"
+        setting,
+        "-k",
+        "[mm-values] or gradients[single-gaussian] or [device-easy] or probes or update[native]",
     )
     assert (set(done.statuses.values()), "objections" in done.run) == ({"pass"}, False), done.out
 

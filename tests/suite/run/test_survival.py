@@ -3,11 +3,12 @@
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
 from greenproof.records import run_folder, runs
-from greenproof.run import supervisor
+from greenproof.run import runner, supervisor
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
 
@@ -69,6 +70,17 @@ def test_a_device_that_keeps_dying_ends_the_run(dying, monkeypatch):
     watching.run()
     assert (len(watching.checks), len(watching.pending)) == (2, 2)
     assert "keeps crashing" in watching.stopped
+
+
+def test_a_worker_that_cannot_start_costs_no_finished_check(dying, monkeypatch):
+    monkeypatch.chdir(dying.folder)
+    monkeypatch.setenv("DEATH", "os.abort()")
+    workers = [supervisor.Worker, Mock(side_effect=CommandError("cannot start python: no memory"))]
+    monkeypatch.setattr(supervisor, "Worker", lambda *arguments: workers.pop(0)(*arguments))
+    run = runner.run(
+        Settings("sim-cuda", ("dying",)), runner.Options(dying.folder, selection=THREE)
+    )
+    assert (len(run.checks), "no memory" in run.stopped) == (2, True)
 
 
 def publish(run, out):
