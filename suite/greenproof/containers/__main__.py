@@ -11,17 +11,14 @@ from greenproof.containers import build, derived, engine, launch, matrix, plan, 
 from greenproof.containers.engine import Engine
 from greenproof.containers.install import setting
 from greenproof.containers.matrix import Image, Target
+from greenproof.containers.relay import relay
 from greenproof.records import run_folder
-from greenproof.support import files, processes
+from greenproof.support import files
 from greenproof.support.commands import Arguments, exit_code, word
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note
 
 _LONGEST_BUILD = 6 * 3600  # seconds; a vendor's base image has tens of gigabytes
-
-
-def _fails(command: list[str]) -> bool:
-    return bool(processes.run(command, timeout=_LONGEST_BUILD, capture=False).code)
 
 
 def _image(name: str) -> Image:
@@ -61,7 +58,7 @@ def _build_with(found: Engine, image: Image, arguments: Arguments) -> None:
         return
     if found.kind == "docker" and not found.accepts("buildx", "version"):
         raise CommandError("Docker lacks buildx. Install that plug-in, or use --engine podman.")
-    if _fails(command):
+    if relay(command, _LONGEST_BUILD)[0]:
         raise CommandError(
             "the image was not built; the reason is above. With no network, give a local --base "
             "and a --wheelhouse."
@@ -119,7 +116,7 @@ def _run(arguments: Arguments) -> int:
 def _wheelhouse(arguments: Arguments) -> int:
     image = _image(arguments.target)
     for command in build.download_commands(image, arguments.out or Path("wheelhouse", image.name)):
-        if _announce(command, arguments) and _fails(command):
+        if _announce(command, arguments) and relay(command, _LONGEST_BUILD)[0]:
             raise CommandError("pip failed; its output is above. TORCH_INDEX_URL names a mirror.")
     return 0
 

@@ -1,6 +1,7 @@
 """Runs a command, forwards stop signals to it, and returns its exit code."""
 
 import sys
+import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,10 +9,10 @@ from contextlib import suppress
 from greenproof.support import processes
 
 
-def relay(command: Sequence[str]) -> tuple[int, str]:
+def relay(command: Sequence[str], timeout: float = threading.TIMEOUT_MAX) -> tuple[int, str]:
     """The exit code, as a shell gives it, and the last lines that went to standard error.
 
-    The command is greenproof, here or in a container, and keeps its own time limits.
+    greenproof itself, here or in a container, needs no `timeout`: it keeps its own limits.
     """
     last_lines: deque[str] = deque(maxlen=10)
     # An engine passes SIGTERM on to its container, which SIGKILL would leave running.
@@ -19,6 +20,9 @@ def relay(command: Sequence[str]) -> tuple[int, str]:
         processes.Child(command, if_orphaned="TERM", stdin=None, stderr=processes.PIPE) as child,
         processes.on_stop_signals(lambda number, _: child.process.send_signal(number)),
     ):
+        alarm = threading.Timer(timeout, child.end)
+        alarm.daemon = True  # or it would keep us waiting after an error
+        alarm.start()
         for line in child.process.stderr or ():
             last_lines.append(line.decode(errors="replace"))
             with suppress(OSError):  # a closed pipe must not cost the result

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from greenproof.containers.relay import relay
 from greenproof.records import runs
 from greenproof.support import processes
 
@@ -80,6 +81,10 @@ def test_a_hung_launcher_is_ended_after_the_timeout(shell):
 def test_a_grandchild_that_holds_the_pipes_delays_nothing_and_is_ended():
     done = processes.run(["sh", "-c", "sleep 600 & echo $!"], timeout=60)
     wait_until(lambda: is_gone(int(done.text)))
+
+
+def test_a_build_that_hangs_is_ended():
+    assert relay(["sleep", "600"], timeout=0.2)[0] == 128 + signal.SIGKILL
 
 
 def test_one_helper_starts_every_child(root):
