@@ -16,6 +16,9 @@ def test_the_document_states_every_requirement(root):
     stated = re.findall(r"^\| (\d\.\d+) \| ([a-z ]+) \| \*\*(.+?)\.\*\*", document, re.MULTILINE)
     assert stated == [(n, r.level.value, r.title) for n, r in specification.REQUIREMENTS.items()]
     assert f"Version {specification.VERSION}" in document
+    checks = manifest.load(specification.VERSION).checks
+    needs = {name for entry in checks for name in entry.needs or ()}
+    assert [name for name in needs if f"`{name}`" not in document] == []
 
 
 @pytest.mark.parametrize("profile", ["quick", "full"])
