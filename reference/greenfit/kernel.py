@@ -80,15 +80,16 @@ class GreenKernel(nn.Module):
     def check_operator(self, state_dict: dict[str, Any], prefix: str) -> None:
         """State dicts of release 0.2 and earlier name no operator, and load into any."""
         saved = state_dict.get(prefix + NAME_KEY)
-        codes = None if saved is None else saved.cpu().float().round().tolist()
-        for name in OPERATORS.keys() - {self.operator}:
-            if list(name.encode()) == codes:
-                raise ArgumentError(
-                    f"state_dict is of the operator {name!r}, and this kernel's is "
-                    f"{self.operator!r}; build it with operator={name!r}"
-                )
-        place = state_dict.get(f"{prefix}anchors", self.anchors).device
-        state_dict[prefix + NAME_KEY] = self._operator_name(place)
+        codes = [] if saved is None else [round(code, 0) for code in saved.tolist()]
+        named = next((name for name in OPERATORS if list(name.encode()) == codes), None)
+        if named is None:
+            place = state_dict.get(f"{prefix}anchors", self.anchors).device
+            state_dict[prefix + NAME_KEY] = self._operator_name(place)
+        elif named != self.operator:
+            raise ArgumentError(
+                f"state_dict is of the operator {named!r}, and this kernel's is "
+                f"{self.operator!r}; build it with operator={named!r}"
+            )
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         self.check_operator(state_dict, prefix)

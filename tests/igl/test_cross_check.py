@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from greenproof import problems
-from greenproof.device.under_test import load_subject
 from greenproof.numerics import measure
 from greenproof.oracles import kernel, readout
+from greenproof.subjects.loading import load_subject
 
 pytestmark = pytest.mark.igl
 SUBJECTS = ("greenfit", "igl")

@@ -77,8 +77,8 @@ def test_container_commands(shell, command):
 
 
 def test_nox_sessions(shell, root):
-    listed = shell.python("-m", "nox", "-f", root / "noxfile.py", "--list", "--json").out
-    assert set(SESSIONS.split()) <= {session["name"] for session in json.loads(listed)}
+    listed = shell.python("-m", "nox", "-f", root / "noxfile.py", "--list").out
+    assert set(SESSIONS.split()) <= set(re.findall(r"^[*-] ([\w-]+)", listed, re.MULTILINE))
 
 
 @pytest.mark.parametrize("module", IMPORTS)

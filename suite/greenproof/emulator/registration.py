@@ -19,7 +19,10 @@ _C: Any = torch._C
 # These touch sizes and strides only, so the CPU's kernel is right for any device.
 _METADATA_OPS = {"as_strided", "view", "_reshape_alias", "unfold", "is_set_to", "set_"}
 # Composite ops that a real device takes whole.
-_WHOLE_OPS = {"copy_", "_to_copy", "_linalg_check_errors", "native_layer_norm", "cholesky_solve"}
+_WHOLE_OPS = {
+    *("copy_", "_to_copy", "clone"),
+    *("_linalg_check_errors", "native_layer_norm", "cholesky_solve"),
+}
 _AUTOCAST_OPS = ("linear", "matmul", "mm", "addmm")
 
 _libraries: list[torch.library.Library] = []  # registrations end when these are collected

@@ -120,7 +120,7 @@ MOVEMENT = (
         aten.index_select.default,
         "carries-nan vast",
         lambda d: (d.values(), 0, d.indices(d.shape[0], d.shape[0] // 2 + 2)),
-        lambda d: (d.integers(2**40, d.rows), 0, d.indices(d.rows, 67)),
+        lambda d: (d.integers(2**62, d.rows), 0, d.indices(d.rows, 67)),
     ),
     row(
         aten.slice_backward.default,

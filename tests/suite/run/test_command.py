@@ -21,7 +21,8 @@ def test_healthy_devices_are_conformant(shell, root, device):
     # A foreign configuration that would deselect everything, were it obeyed.
     shell.write("pytest.ini", "[pytest]\naddopts = -k nothing")
     shell.write("conftest.py", "raise SystemExit")
-    done = shell("run", "--device", device, PYTEST_ADDOPTS="-k nothing")
+    threads = {"OMP_NUM_THREADS": "2"} if device == "cpu" else {}  # whose bits must repeat too
+    done = shell("run", "--device", device, PYTEST_ADDOPTS="-k nothing", **threads)
     assert (done.code, done.run["verdict"]) == (0, "conformant"), done.out
     assert done.run["device"]["emulated"] is ("EMULATED" in done.out) is (device != "cpu")
     assert not done.checks("warn")

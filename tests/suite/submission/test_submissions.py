@@ -101,10 +101,9 @@ def test_an_honest_failure_is_intact_and_not_accepted(run, forge, tmp_path):
     assert not (tmp_path / "results").exists()
 
 
-def test_an_older_specification_is_superseded_and_a_newer_one_refused(run, forge, monkeypatch):
+def test_an_older_specification_is_superseded_and_a_newer_one_refused(run, forge):
     assert outcome(forge(run | {"specification": "9.0"}))[0] == 2
     assert outcome(forge(run | {"schema": 2}))[0] == 2
-    monkeypatch.setattr("greenproof.records.specification.VERSION", "9.0")
     code, text = outcome(forge(run))
     assert (code, "SUPERSEDED" in text) == (0, True)
 
