@@ -125,15 +125,20 @@ def test_each_image_that_requires_digests_has_them():
     assert {"2.13.0+cpu", "2.13.0+cu130"} <= needed <= committed
 
 
-def test_the_cuda_images_get_a_compiler_or_are_not_built(containers, shell):
+def test_the_cuda_images_get_a_compiler_or_are_not_built(containers, shell, monkeypatch):
     for image in ("cuda130", "cuda126"):
         assert "--build-arg=COMPILER=1" in containers(f"build {image} --dry-run").out
-    shell.stand_in("apt-get", 'echo "$@"')
-    variables = {"PATH": str(shell.folder / "bin"), "CC": ""}
-    done = shell.python(toolchain.__file__, COMPILER="1", **variables)
-    assert re.search(r"^install .* gcc", done.out, re.MULTILINE)
-    assert (done.code, "give a --base that has them" in done.err) == (1, True)
-    assert shell.python(toolchain.__file__, COMPILER="", **variables).code == 0
+    shell.stand_in("apt-get", f'echo "$@" >> {shell.folder}/calls')
+    for name, value in {"PATH": str(shell.folder / "bin"), "CC": "", "COMPILER": ""}.items():
+        monkeypatch.setenv(name, value)
+    # In an image it removes apt's lists, and this machine must keep its own.
+    monkeypatch.setattr(toolchain.shutil, "rmtree", lambda *args, **kwargs: None)
+    toolchain.main()
+    assert not (shell.folder / "calls").exists()
+    monkeypatch.setenv("COMPILER", "1")
+    with pytest.raises(SystemExit, match="give a --base that has them"):
+        toolchain.main()
+    assert re.search(r"^install .* gcc", (shell.folder / "calls").read_text(), re.MULTILINE)
 
 
 def test_a_bases_own_torch_is_never_replaced(monkeypatch):
