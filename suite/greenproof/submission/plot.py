@@ -14,7 +14,7 @@ _LOW, _HIGH = min(_TICKS), max(_TICKS)
 
 def share_in_words(share: float) -> str:
     if share > 1e300:
-        return "NaN or inexact"
+        return "∞"
     return f"{share:.3g}×" if share >= 10 else f"{share:.0%}" if share >= 0.1 else f"{share:.1%}"
 
 
