@@ -35,10 +35,13 @@ class Personality:
     whole_linear: bool = False  # a kernel for a linear layer and one for its gradients
     missing_ops: frozenset[str] = frozenset()
     guaranteed: tuple[str, ...] = ()
+    fused_attention: bool = False  # CUDA's memory-efficient attention op
 
 
 PERSONALITIES = {
-    "sim-cuda": Personality(backend_class=CudaBackend, tf32=True, guaranteed=Cuda.guaranteed),
+    "sim-cuda": Personality(
+        backend_class=CudaBackend, tf32=True, guaranteed=Cuda.guaranteed, fused_attention=True
+    ),
     "sim-mps": Personality(
         backend_class=MpsBackend,
         float64=False,

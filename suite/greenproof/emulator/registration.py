@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils import backend_registration
 
 from greenfit import DeviceUnavailableError
-from greenproof.emulator import memory
+from greenproof.emulator import fused, memory
 from greenproof.emulator.device import Emulator
 from greenproof.ops.call import linear_backward
 
@@ -22,8 +22,12 @@ _METADATA_OPS = {"as_strided", "view", "_reshape_alias", "unfold", "is_set_to", 
 _WHOLE_OPS = {
     *("copy_", "_to_copy", "clone"),
     *("_linalg_check_errors", "native_layer_norm", "cholesky_solve"),
+    *("convolution", "convolution_backward", "embedding"),
 }
-_AUTOCAST_OPS = ("linear", "matmul", "mm", "addmm")
+_AUTOCAST_OPS = (
+    *("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "scaled_dot_product_attention"),
+    *("conv1d", "conv2d", "conv3d"),
+)
 
 _libraries: list[torch.library.Library] = []  # registrations end when these are collected
 
@@ -121,9 +125,15 @@ def register(emulator: Emulator) -> None:
     aten, everything = library.Library("aten", "IMPL"), library.Library("_", "IMPL")
     _libraries.extend([aten, everything])
     _register_kernels(emulator, aten)
+    kernels = dict(fused.RECURRENT)
     if emulator.personality.whole_linear:
-        for name, kernel in (("linear", functional.linear), ("linear_backward", linear_backward)):
-            aten.impl(name, partial(emulator.run, kernel, name), "PrivateUse1")
+        kernels |= {"linear": functional.linear, "linear_backward": linear_backward}
+    if emulator.personality.fused_attention:
+        kernels |= fused.ATTENTION
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            aten.impl("scaled_dot_product_attention", fused.choose_attention, key)
+    for name, kernel in kernels.items():
+        aten.impl(name, partial(emulator.run, kernel, name), "PrivateUse1")
     everything.fallback(library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _AUTOCAST_OPS if emulator.personality.autocast else ():
         op = getattr(torch.ops.aten, name).default
