@@ -5,9 +5,10 @@ import io
 import re
 import sys
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 import greenproof
-from greenproof.cli import judging, submitting, timing
+from greenproof.cli import judging, shadowing, submitting, timing
 from greenproof.support import files
 from greenproof.support.commands import Arguments, exit_code
 from greenproof.support.text import printable
@@ -15,6 +16,7 @@ from greenproof.support.text import printable
 _EPILOG = """examples:
   greenproof doctor
   greenproof run --device cuda --profile full
+  greenproof shadow --device cuda train.py --epochs 1
   greenproof pack greenproof-run --out submission.zip
   greenproof run --help
 
@@ -43,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=handler, parser=added)
         return added
 
-    for group in (judging, timing, submitting):
+    for group in (judging, shadowing, timing, submitting):
         group.register(command)
     return parser
 
@@ -51,7 +53,10 @@ def _parser() -> argparse.ArgumentParser:
 def parse(words: Sequence[str]) -> Arguments:
     parser = _parser()
     # From Python 3.12, argparse reads -hybrid as -h, and so exits with 0.
-    if mistyped := [word for word in words if re.match("-h.", word)]:
+    ours = takewhile(
+        lambda word: word != "-m" and not word.endswith(".py"), words
+    )  # not a script's
+    if mistyped := [word for word in ours if re.match("-h.", word)]:
         parser.error(f"unrecognized arguments: {printable(mistyped[0])}. Did you mean --help?")
     arguments, unknown = parser.parse_known_args(words)
     if unknown:

@@ -7,7 +7,7 @@ import shlex
 from greenproof.benchmarks import harness
 from greenproof.device import doctor
 from greenproof.identity import digests
-from greenproof.records import audit, run_folder, runs, terminal, waivers
+from greenproof.records import audit, run_folder, runs, shadow_summary, shadows, terminal, waivers
 from greenproof.records.timings import read_timings
 from greenproof.run import runner
 from greenproof.support import files
@@ -58,6 +58,10 @@ def _show(arguments: Arguments) -> int:
         raise CommandError(
             f"{folder} is a file. Name a run's folder; `greenproof verify` reads a submission."
         )
+    if (folder / shadows.FILE).exists() and not (folder / "run.json").exists():
+        record = shadows.read(folder / shadows.FILE)
+        say(shadow_summary.render(record, folder))
+        return shadows.exit_code(record)
     timed = [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
     if timed and not (folder / "run.json").exists():
         say("\n".join(harness.summary(read_timings(path)) for path in timed))

@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 import torch
 
+from greenfit.devices.switches import vendor_full_precision
 from greenfit.devices.vendor import describe
 from greenproof.conformance import needs
 from greenproof.conformance.expect import EXPECT, RESULT, Expect, Miss
@@ -19,7 +20,8 @@ from greenproof.conformance.marks import MARKS, check_id, needs_of, op_of, requi
 from greenproof.device.under_test import DeviceUnderTest, open_dut
 from greenproof.identity import digests
 from greenproof.numerics import torch_defaults
-from greenproof.ops import reproducer, shadow
+from greenproof.ops import locations, reproducer, shadow, shrinking
+from greenproof.ops.judge import Evidence
 from greenproof.records import runs
 from greenproof.records.runs import Check, Status
 from greenproof.records.specification import REQUIREMENTS, Requirement
@@ -209,13 +211,15 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
     return "error", f"{describe(error)} (at {Path(place.path).name}:{place.lineno + 1})"
 
 
-def _reproducer(expect: Expect) -> str | None:
-    if not settings().reproducers or not expect.evidence or expect.evidence.expected is None:
+def _reproducer(evidence: Evidence | None) -> str | None:
+    if not settings().reproducers or not evidence or evidence.expected is None:
         return None
     dut, folder = open_dut(settings()), Path(settings().reproducers)
     preamble = [f"import {module}" for module in settings().imports] + dut.vendor.set_up_code()
+    with vendor_full_precision(dut.vendor):
+        evidence = shrinking.smallest(evidence.call, dut.device, shadow.evidence_of) or evidence
     with suppress(CommandError):  # a full disk must not hide the failure itself
-        script = reproducer.write(expect.evidence, folder, dut.device, preamble)
+        script = reproducer.write(evidence, folder, dut.device, preamble)
         return f"{folder.name}/{script.name}"
     return None
 
@@ -231,10 +235,12 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         check.limit = closest.limit
     if status == "unsupported" and call.excinfo and call.excinfo.errisinstance(NotOffered):
         check.not_offered = True
+    if detail and expect.evidence and expect.evidence.wrong is not None:
+        detail += f"; wrong: {locations.describe(expect.evidence.wrong)}"
     if detail:
         check.detail = printable(anonymous(detail))[:_LONGEST_DETAIL]
     if status in ("fail", "warn", "error"):
-        check.cause, check.reproducer = expect.cause or op_of(item), _reproducer(expect)
+        check.cause, check.reproducer = expect.cause or op_of(item), _reproducer(expect.evidence)
     return check
 
 

@@ -184,7 +184,7 @@ def test_shadowed_fit(
     problem = problems.fit_problem(size, seed, classify=classify, operator=operator, epochs=1)
     seen = shadow.shadow(subject.learner(problem, device, Branch()).fit, device)
     expect.observe(
-        ops_without_a_limit=sorted(op for op, why in seen.not_judged if why == shadow.NO_LIMIT),
+        ops_without_a_limit=sorted(op for op, why in seen.not_judged if "no formula" in why),
         not_judged=sorted(f"{op} ({why})" for op, why in seen.not_judged),
     )
     expect.that(seen.closest, "the fit ran no op on the device")

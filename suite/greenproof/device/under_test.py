@@ -70,7 +70,7 @@ def _import_from_here(package: str) -> None:
         spec.loader.exec_module(module)
 
 
-def import_plug_in(name: str) -> ModuleType:
+def import_module(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise CommandError(f"{name!r} is not a module name. Give it as `import` takes it.")
     try:
@@ -95,6 +95,12 @@ def import_plug_in(name: str) -> ModuleType:
             f"`python -c 'import {name}'` shows where.",
             Exit.UNAVAILABLE,
         ) from None
+
+
+def import_plug_in(name: str) -> ModuleType:
+    """Undoes what the import does to torch's settings."""
+    try:
+        return import_module(name)
     finally:
         torch_defaults.restore()
 
@@ -103,6 +109,10 @@ def _device(request: str) -> torch.device:
     name = request.strip().lower().partition(":")[0]
     if name in emulator.PERSONALITIES:
         emulator.install(name)
+    if by_type := {v.device_type: v.name for v in devices.vendors().values() if v.emulated}.get(
+        name
+    ):
+        request = by_type  # as a tensor on the emulator names its device
     # The order is settled by the cheap check, so that a broken GPU is an error and not a CPU run.
     chosen = greenfit.get_device(request.lower() if request.lower() in devices.ORDERS else request)
     return devices.open_device(devices.vendor_of(chosen), chosen.index, deep=True)
@@ -119,17 +129,16 @@ def _stray_description(vendor: devices.Vendor) -> str | None:
     )
 
 
-@cache
-def open_dut(settings: Settings) -> DeviceUnderTest:
-    torch_defaults.restore()  # a plug-in may have loaded itself with torch
-    for module in settings.imports:
-        import_plug_in(module)
+def find_dut(settings: Settings) -> DeviceUnderTest:
+    """For plug-ins that are imported already. It leaves torch's settings as they are."""
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", devices.CpuFallbackWarning)
             device = _device(settings.device)
     except greenfit.ArgumentError:
-        choices = ", ".join([*devices.ORDERS, *devices.vendors(), *emulator.PERSONALITIES])
+        choices = ", ".join(
+            dict.fromkeys([*devices.ORDERS, *devices.vendors(), *emulator.PERSONALITIES])
+        )
         raise CommandError(
             f"unknown device {settings.device!r}. Choose one of {choices}, with an index if needed "
             "(cuda:1). A vendor's own device needs --import MODULE."
@@ -150,6 +159,15 @@ def open_dut(settings: Settings) -> DeviceUnderTest:
     notice = next(notices, None) or _stray_description(vendor)
     if cpu_is_forced() and settings.device.lower() != "cpu":
         notice = f"{FORCE_CPU} is set, so the CPU is used whatever else is there"
-    torch_defaults.restore()  # opening a device may have imported its vendor's package
     tf32.watch(vendor)
     return DeviceUnderTest(device, vendor, greenfit.select_backend(device).name, notice)
+
+
+@cache
+def open_dut(settings: Settings) -> DeviceUnderTest:
+    torch_defaults.restore()  # a plug-in may have loaded itself with torch
+    for module in settings.imports:
+        import_plug_in(module)
+    dut = find_dut(settings)
+    torch_defaults.restore()  # opening a device may have imported its vendor's package
+    return dut

@@ -1,6 +1,7 @@
 """Comparisons. Each is written so that NaN fails."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -39,8 +40,14 @@ def shares(actual: Tensor, expected: Tensor, allowed: Tensor | float) -> Tensor:
 
 
 def worst(
-    what: str, share: Tensor, actual: Tensor, expected: Tensor, allowed: Tensor | float
+    what: str,
+    share: Tensor,
+    actual: Tensor,
+    expected: Tensor,
+    allowed: Tensor | float,
+    kept: Mapping[int, Tensor] | None = None,
 ) -> Measurement:
+    """For a part of a tensor, `kept` has the indices that it holds along each shortened axis."""
     if share.numel() == 0:
         return Measurement(0, 1, f"{what}: empty")
     flat = int(share.reshape(-1).argmax())
@@ -50,6 +57,8 @@ def worst(
         index.insert(0, position)
     at = tuple(index)
     bound = torch.as_tensor(allowed, dtype=torch.float64).broadcast_to(share.shape)[at]
+    for axis, indices in (kept or {}).items():
+        index[axis] = int(indices[index[axis]])
     return Measurement(
         float(share[at]),
         1,

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from greenfit.devices import Vendor
+from greenproof.numerics.limits import TF32_U
 
 MANTISSA_BITS = 10
+_BFLOAT16_CUT = 2.0**-7
 
 _BACKENDS: Any = torch.backends
 HAS_NEW_INTERFACE = hasattr(_BACKENDS, "fp32_precision")
@@ -59,6 +61,40 @@ def is_reduced(vendor: Vendor) -> bool:
     if (reduced := vendor.reduced_precision()) is None:
         reduced = _open_blocks.get(vendor.name) == 0
     return reduced or is_allowed()
+
+
+def _mode(switches: Any, kind: str) -> str:
+    return str(getattr(getattr(switches, kind, None), "fp32_precision", "none"))
+
+
+def operand_roundoff(vendor: Vendor, kind: str) -> float:
+    """How far the switches let a float32 "matmul", "conv" or "rnn" cut its operands now."""
+    if vendor.device_type == "cuda" and kind != "matmul":
+        is_on = _mode(_BACKENDS.cudnn, kind) == "tf32"
+        return TF32_U * (is_on if HAS_NEW_INTERFACE else _BACKENDS.cudnn.allow_tf32)
+    if vendor.device_type in ("cpu", "xpu"):
+        is_on = vendor.device_type == "xpu" and getattr(_BACKENDS.mkldnn, "allow_tf32", False)
+        roundoffs = {"tf32": TF32_U, "bf16": _BFLOAT16_CUT}
+        return roundoffs.get(_mode(_BACKENDS.mkldnn, kind), TF32_U * bool(is_on))
+    if vendor.device_type == "xla" and is_reduced(vendor):
+        return _BFLOAT16_CUT
+    return TF32_U * is_reduced(vendor)
+
+
+def set_up_code() -> list[str]:
+    """Lines that give a fresh process these switches, where they are not torch's defaults."""
+    if not HAS_NEW_INTERFACE:
+        is_on = {"cuda.matmul": is_allowed(), "cudnn": _BACKENDS.cudnn.allow_tf32}
+        changed = {name: on for name, on in is_on.items() if on != (name == "cudnn")}
+        return [f"torch.backends.{name}.allow_tf32 = {on}" for name, on in changed.items()]
+    kinds = {"cuda": ["matmul"], "cudnn": ["conv", "rnn"], "mkldnn": ["matmul", "conv", "rnn"]}
+    return [
+        f"torch.backends.{backend}.{kind}.fp32_precision = {mode!r}"
+        for backend in kinds
+        for kind in kinds[backend]
+        if (mode := _mode(getattr(_BACKENDS, backend), kind))
+        != ("tf32" if backend == "cudnn" else "none")
+    ]
 
 
 def _new_switches() -> dict[str, Any]:

@@ -1,14 +1,19 @@
 """One call of an ATen op."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from greenproof.bounds import schema
+
+Slots = list[Tensor | None]
+
+# Their schemas do not say that they update the running statistics.
+_BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "linear", "linear_backward"})
 
 
@@ -18,29 +23,42 @@ def tensors_in(value: object) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _converted(value: Any, convert: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, list | tuple):
         return [_converted(item, convert) for item in value]
     return convert(value) if isinstance(value, Tensor) else value
 
 
+def _slots_in(value: object) -> Slots:
+    if isinstance(value, list | tuple):
+        return [slot for item in value for slot in _slots_in(item)]
+    return [value if isinstance(value, Tensor) else None]
+
+
 @cache
-def _writable(op: Any) -> list[tuple[int, str]]:
-    arguments = enumerate(op._schema.arguments)
-    return [(i, each.name) for i, each in arguments if each.alias_info and each.alias_info.is_write]
+def written_names(op: Any) -> list[str]:
+    hidden = ["running_mean", "running_var"] if op._schema.name in _BATCH_NORMS else []
+    return hidden + schema.written_names(op)
 
 
 @cache
 def base_name(op: Any) -> str:
     """The arithmetic that an op shares with its in-place, `out=` and `_foreach_` forms."""
-    return str(op.overloadpacket.__name__).removeprefix("_foreach_").removesuffix("_")
+    name = str(op.overloadpacket.__name__)
+    if op.namespace != "aten":
+        return f"{op.namespace}::{name}"
+    return name if name.endswith("__") else name.removeprefix("_foreach_").removesuffix("_")
 
 
 @cache
 def output_mask_position(op: Any) -> int | None:
     """Of the argument by which a backward op is told which gradients are wanted."""
-    names = [each.name for each in op._schema.arguments]
-    return names.index("output_mask") if "output_mask" in names else None
+    names = enumerate(each.name for each in op._schema.arguments)
+    return next((i for i, name in names if name in ("output_mask", "grad_input_mask")), None)
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,13 @@ class Call:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    # For a copy of a call that ran on a device:
+    on_host: frozenset[int] = frozenset()  # the positions in `tensors` of those that were not there
+    label: str = ""  # the original, in words
+
+    @cached_property
+    def named(self) -> schema.Named:
+        return schema.bind(self.op, self.args, self.kwargs)
 
     @cached_property
     def tensors(self) -> list[Tensor]:
@@ -56,10 +81,7 @@ class Call:
     @cached_property
     def written(self) -> list[Tensor]:
         """The arguments that the op's schema lets it change."""
-        args, kwargs = self.args, self.kwargs
-        return tensors_in(
-            [args[i] if i < len(args) else kwargs.get(name) for i, name in _writable(self.op)]
-        )
+        return tensors_in([self.named[name] for name in written_names(self.op)])
 
     @property
     def output_mask(self) -> list[bool] | None:
@@ -70,28 +92,49 @@ class Call:
         """The call on converted tensors, and with `device` wherever it names one."""
         args = tuple(_converted(self.args, convert))
         kwargs = {name: _converted(value, convert) for name, value in self.kwargs.items()}
-        return Call(self.op, args, kwargs | {"device": device} if "device" in kwargs else kwargs)
+        kwargs |= {"device": device} if "device" in kwargs else {}
+        return replace(self, args=args, kwargs=kwargs)
+
+    def with_arguments(self, /, **changes: Any) -> "Call":
+        names = list(self.named)[: len(self.args)]
+        args = tuple(changes.get(name, self.named[name]) for name in names)
+        kwargs = self.kwargs | {name: value for name, value in changes.items() if name not in names}
+        return replace(self, args=args, kwargs=kwargs)
 
     def run(self) -> list[Tensor]:
-        """The outputs: the arguments written to if there are any, and else what is returned."""
+        """The outputs: what is returned, and then the arguments that were written to."""
         return self.outputs(self.op(*self.args, **self.kwargs))
 
     def run_oracle(self) -> list[Tensor]:
         """As `run`, on host tensors, for the right result."""
         return self.outputs(_ORACLES.get(self.op, self.op)(*self.args, **self.kwargs))
 
+    def slots(self, result: object) -> Slots:
+        """As the outputs, but with None in the place of each that is absent or was not wanted."""
+        if isinstance(result, bool | int | float) and self.tensors:
+            dtype = torch.bool if isinstance(result, bool) else self.tensors[0].dtype
+            return [torch.tensor(result, dtype=dtype, device="cpu")]
+        returns = self.op._schema.returns
+        values: Any = result if len(returns) > 1 else [result]
+        mask = self.output_mask or []
+        slots: Slots = []
+        for position, (declared, value) in enumerate(zip(returns, values, strict=False)):
+            if not (declared.alias_info and declared.alias_info.is_write):
+                is_wanted = position >= len(mask) or mask[position]  # others may hold anything
+                slots += _slots_in(value) if is_wanted else [None]
+        return [*slots, *self.written]
+
     def outputs(self, result: object) -> list[Tensor]:
-        if isinstance(result, bool | int | float):
-            return [torch.tensor(result, dtype=self.args[0].dtype)]
-        if (mask := self.output_mask) and isinstance(result, list | tuple):
-            return tensors_in(list(compress(result, mask)))  # the others may hold anything
-        return self.written or tensors_in(result)
+        return [slot for slot in self.slots(result) if slot is not None]
 
     def __str__(self) -> str:
         def show(tensor: Tensor) -> str:
             strides = "" if tensor.is_contiguous() else f" strides {list(tensor.stride())}"
-            return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}{strides}"
+            offset = f" offset {tensor.storage_offset()}" if tensor.storage_offset() else ""
+            return f"{type_name(tensor.dtype)}{list(tensor.shape)}{strides}{offset}"
 
+        if self.label:
+            return self.label
         mask = f", output_mask={self.output_mask}" if self.output_mask else ""
         return f"{self.op}({', '.join(map(show, self.tensors[:6]))}{mask})"
 

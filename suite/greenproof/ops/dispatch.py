@@ -1,11 +1,14 @@
 """A dispatch mode that also works on tracing runtimes."""
 
+from functools import cache
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenproof.ops.call import Call
+from greenfit.devices import Vendor
+from greenproof.numerics import tf32
+from greenproof.ops.call import Call, base_name
 
 _C: Any = torch._C
 
@@ -30,3 +33,58 @@ def proceed(call: Call) -> Any:
     # A mode runs with functionalization off, and a lazy or XLA tensor born so can have no views.
     with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
         return call.op(*call.args, **call.kwargs)
+
+
+# These touch sizes, memory or streams, and give no value that could be wrong.
+_BOOKKEEPING = frozenset(
+    [
+        "_assert_async",
+        "_assert_scalar",
+        "_assert_tensor_metadata",
+        "_efficientzerotensor",
+        "_fused_sdp_choice",
+        "_has_compatible_shallow_copy_type",
+        "_linalg_check_errors",
+        "_pin_memory",
+        "_unsafe_view",
+        "empty",
+        "empty_like",
+        "empty_permuted",
+        "empty_strided",
+        "is_pinned",
+        "is_same_size",
+        "is_set_to",
+        "new_empty",
+        "new_empty_strided",
+        "record_stream",
+        "resize",
+        "resize_as",
+        "set",
+        "unsafe_split",
+        "unsafe_split_with_sizes",
+    ]
+)
+
+
+@cache
+def computes(op: Any) -> bool:
+    if op.namespace in ("prim", "profiler") or base_name(op) in _BOOKKEEPING:
+        return False
+    return not (op.is_view or torch.Tag.inplace_view in op.tags)
+
+
+@cache
+def _kind_of_product(op: Any) -> str | None:
+    name = base_name(op)
+    if "convolution" in name:
+        return "conv"
+    if "rnn" in name:
+        return "rnn"
+    words = ("mm", "mv", "linear", "attention", "transformer", "linalg", "cholesky", "dist", "::")
+    return "matmul" if any(word in name for word in words) else None
+
+
+def operand_roundoff(call: Call, vendor: Vendor) -> float:
+    """How far TF32 or the like may cut the operands of the products in a call that runs now."""
+    kind = _kind_of_product(call.op)
+    return tf32.operand_roundoff(vendor, kind) if kind else 0.0

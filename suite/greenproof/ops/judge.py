@@ -1,4 +1,4 @@
-"""Judges an op's outputs against the same op in float64 on the host."""
+"""Judges an op of the core workload by its hand-written rule, against float64 on the host."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ class Evidence:
     expected: Tensor | None = None
     allowed: Tensor | None = None
     repeats: int = 1  # how many calls it took to see this
+    wrong: Tensor | None = None  # which elements are outside the limit
 
 
 def _is_subnormal(tensor: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def _roundoff(call: Call, output: Tensor) -> torch.dtype:
     return max(floats, key=limits.unit_roundoff, default=torch.float32)
 
 
-def _expectations(
+def expectations(
     call: Call, outputs: list[Tensor], *, may_flush: bool
 ) -> list[tuple[Tensor, Tensor | None]]:
     """Each output's right value and allowed error; None where any value will do."""
@@ -80,7 +81,7 @@ def _expectations(
         if name in ("mm", "addmm", "linear", "sum") and outputs[0].element_size() == 2:
             summed = wide.map(torch.abs, HOST).run_oracle()[0]
 
-    expectations: list[tuple[Tensor, Tensor | None]] = []
+    found: list[tuple[Tensor, Tensor | None]] = []
     # The last output stands in for any that the device left out, which the caller then counts.
     for result, budget, output in zip(
         results, budgets, chain(outputs, repeat(outputs[-1])), strict=False
@@ -90,8 +91,8 @@ def _expectations(
             budget = limits.op_error(budget.double(), dtype, summed)
             if not exact:  # an intermediate may underflow
                 budget = budget + gain * kind.tiny * (1 if may_flush else 2 * kind.eps)
-        expectations.append((result, budget))
-    return expectations
+        found.append((result, budget))
+    return found
 
 
 def _shares(actual: Tensor, expected: Tensor, allowed: Tensor, *, exact: bool) -> Tensor:
@@ -121,11 +122,11 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
     With `may_flush`, a subnormal input or result may count as zero.
     """
     exact = base_name(call.op) in rules.EXACT
-    expectations = _expectations(call, outputs, may_flush=may_flush) if outputs else []
-    if not outputs or len(outputs) != len(expectations):
+    limited = expectations(call, outputs, may_flush=may_flush) if outputs else []
+    if not outputs or len(outputs) != len(limited):
         return Evidence(call, Measurement(math.inf, 1, f"{call} gives {len(outputs)} outputs"))
     evidence = [Evidence(call, Measurement(0, 1, f"{call} has the right form"))]
-    for index, (output, (expected, allowed)) in enumerate(zip(outputs, expectations, strict=True)):
+    for index, (output, (expected, allowed)) in enumerate(zip(outputs, limited, strict=True)):
         what = f"{call}: output{f' {index}' if len(outputs) > 1 else ''}"
         if allowed is None and index:
             continue
@@ -135,7 +136,8 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
             continue
         if not expected.is_floating_point():
             worst = measure.compare_exactly(what, output, expected)
-            evidence.append(Evidence(call, worst, index, expected, allowed))
+            wrong = None if worst.within else output != expected
+            evidence.append(Evidence(call, worst, index, expected, allowed, wrong=wrong))
             continue
         actual, expected = output.double(), expected.double()
         share = _shares(actual, expected, allowed, exact=exact)
@@ -143,8 +145,9 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
             tiny = torch.finfo(_roundoff(call, output)).tiny
             share.masked_fill_((actual == 0) & (expected.abs() < tiny), 0)
         if may_flush and (share > 1).any():
-            flushed = _expectations(call.map(_flushed, HOST), outputs, may_flush=True)[index][0]
+            flushed = expectations(call.map(_flushed, HOST), outputs, may_flush=True)[index][0]
             share = share.minimum(_shares(actual, flushed.double(), allowed, exact=exact))
         worst = measure.worst(what, share, actual, expected, allowed)
-        evidence.append(Evidence(call, worst, index, expected, allowed))
+        wrong = None if worst.within else share > 1
+        evidence.append(Evidence(call, worst, index, expected, allowed, wrong=wrong))
     return max(reversed(evidence), key=lambda each: each.measurement.share)

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenproof.numerics import measure
+from greenproof.numerics import measure, tf32
+from greenproof.ops import locations
 from greenproof.ops.call import base_name
+from greenproof.ops.copies import storage_of
 from greenproof.ops.judge import Evidence
 from greenproof.support import files
 
@@ -19,12 +21,15 @@ _SCRIPT = Template('''\
 """Shows one wrong result of $op. Exits with 1 while the fault is there, and 0 after."""
 
 import sys
+import traceback
 from math import inf, nan
 from pathlib import Path
 
 import numpy as np
 import torch
 
+# Any other failure exits with 2, so that it is not taken for the fault.
+sys.excepthook = lambda *error: (traceback.print_exception(*error), sys.exit(2))
 sys.path.append("")  # the device's module may lie in the current folder
 try:
 $preamble
@@ -34,14 +39,21 @@ except Exception as error:
 torch.set_default_dtype(torch.float32)
 torch.set_default_device(None)
 data = np.load(Path(__file__).with_suffix(".npz"))
-# Seen on torch $version: $detail
+$switches# Seen on torch $version: $detail
+# Wrong there: $where
 
 
-def operand(name, dtype, shape, strides, offset):
+def operand(name, dtype, shape, strides, offset, on=device):
     storage = torch.from_numpy(data[name]).view(dtype)
-    view = storage.to(device, copy=True).as_strided(shape, strides, offset)
+    view = storage.to(on, copy=True).as_strided(shape, strides, offset)
     operands.append((name, view, storage.as_strided(shape, strides, offset)))
     return view
+
+
+def flat(result):
+    if isinstance(result, (list, tuple)):
+        return [each for item in result for each in flat(item)]
+    return [] if result is None else [result]
 
 
 for attempt in range($attempts):
@@ -50,18 +62,21 @@ for attempt in range($attempts):
     del dirty_blocks  # some faults need memory that has been used
 $operands
     result = torch.ops.$op($arguments)
-    outputs = $outputs
+    written = $written
+    outputs = [each for each in flat($returned) if not any(each is w for w in written)] + written
     for name, view, original in operands:
-        same = torch.allclose(view.cpu().double(), original.double(), 0, 0, equal_nan=True)
+        same = torch.allclose(view.cpu().cdouble(), original.cdouble(), 0, 0, equal_nan=True)
         if not same and not any(view is output for output in outputs):
             sys.exit(f"the input {name} was changed")
-    actual = torch.as_tensor(outputs[$output]).cpu()
+    actual = outputs[$output]
+    actual = actual.cpu() if torch.is_tensor(actual) else torch.tensor(np.array(actual))
+    actual = torch.view_as_real(actual) if actual.is_complex() else actual
     actual = (actual.double() if actual.is_floating_point() else actual.long()).numpy()
     expected, allowed = data["expected"], data["allowed"]
     if actual.shape != expected.shape:
         sys.exit(f"the shape is {actual.shape}, expected {expected.shape}")
     with np.errstate(invalid="ignore"):
-        right = (actual == expected) | (abs(actual - expected) <= allowed)
+        right = (actual == expected) | (abs(actual - expected) <= allowed) | np.isinf(allowed)
     wrong = ~(right | np.isnan(actual) & ~np.isfinite(expected))
     if wrong.any():
         at = tuple(np.argwhere(wrong)[0].tolist())
@@ -73,11 +88,6 @@ print("the result is within its limit")
 ''')
 
 
-def _storage_bytes(tensor: Tensor) -> Any:
-    whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
-    return measure.as_bytes(whole).numpy()
-
-
 def _source(value: object, names: dict[int, str]) -> str:
     if isinstance(value, Tensor):
         return names[id(value)]
@@ -86,44 +96,48 @@ def _source(value: object, names: dict[int, str]) -> str:
     return "device" if isinstance(value, torch.device) else repr(value)
 
 
+def _operand(name: str, tensor: Tensor, *, on_host: bool) -> str:
+    layout = f"{list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset()}"
+    place = ', on="cpu"' if on_host else ""
+    return f'    {name} = operand("{name}", {tensor.dtype}, {layout}{place})'
+
+
 def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list[str]) -> Path:
     """Returns the script, whose name follows from its content."""
-    call = evidence.call
-    assert evidence.expected is not None
+    call, expected = evidence.call, evidence.expected
+    assert expected is not None
     tensors = {id(tensor): tensor for tensor in call.tensors}
+    on_host = {id(call.tensors[position]) for position in call.on_host}
     names = {key: f"x{number}" for number, key in enumerate(tensors)}
-    arrays = {names[key]: _storage_bytes(tensor) for key, tensor in tensors.items()}
-    allowed = torch.zeros(()) if evidence.allowed is None else evidence.allowed
-    expected = (
-        evidence.expected.double()
-        if evidence.expected.is_floating_point()
-        else evidence.expected.long()
-    )
-    # The judge counts only the outputs that a backward op was asked for.
-    wanted = [index for index, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
-    arrays |= {"expected": expected.numpy(), "allowed": allowed.numpy()}
+    arrays: dict[str, Any] = {
+        names[key]: measure.as_bytes(storage_of(t)).numpy() for key, t in tensors.items()
+    }
+    arrays["expected"] = (
+        expected.double() if expected.is_floating_point() else expected.long()
+    ).numpy()
+    arrays["allowed"] = np.zeros(()) if evidence.allowed is None else evidence.allowed.numpy()
+    # Only the outputs that a backward op was asked for count.
+    wanted = [f"result[{i}]" for i, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
     keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
     set_up = [*preamble, f"device = torch.device({str(device)!r})", "torch.zeros(1).to(device)"]
     script = _SCRIPT.substitute(
         op=call.op,
         preamble="\n".join(f"    {line}" for line in set_up),
         version=torch.__version__,
-        detail=ascii(evidence.measurement.detail),
+        switches="".join(f"{line}\n" for line in tf32.set_up_code()),
+        detail=ascii(evidence.measurement.detail.replace("±", "+-")),
+        where=locations.describe(evidence.wrong),
         attempts=2000 if evidence.repeats > 1 else 3,
-        operands="\n".join(
-            f'    {names[key]} = operand("{names[key]}", {t.dtype}, {list(t.shape)}, '
-            f"{list(t.stride())}, {t.storage_offset()})"
-            for key, t in tensors.items()
-        ),
+        operands="\n".join(_operand(names[k], t, on_host=k in on_host) for k, t in tensors.items()),
         arguments=", ".join([*(_source(value, names) for value in call.args), *keywords]),
-        outputs=_source(call.written, names)
-        if call.written
-        else "result if isinstance(result, (list, tuple)) else [result]",
-        output=wanted[evidence.output] if wanted else evidence.output,
+        written=_source(call.written, names),
+        returned=f"[{', '.join(wanted)}]" if wanted else "result",
+        output=evidence.output,
     )
     packed = io.BytesIO()
     np.savez_compressed(packed, **arrays)
-    path = folder / f"{base_name(call.op)}-{hashlib.sha256(script.encode()).hexdigest()[:8]}.py"
+    digest = hashlib.sha256(script.encode()).hexdigest()[:8]
+    path = folder / f"{base_name(call.op).replace('::', '_')}-{digest}.py"
     files.write_atomically(path.with_suffix(".npz"), packed.getvalue())
     files.write_atomically(path, script)
     return path

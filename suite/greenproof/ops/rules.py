@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from greenproof.bounds.schema import Named
 from greenproof.numerics.limits import (
     ARITHMETIC,
     ELEMENTARY,
@@ -22,6 +23,7 @@ from greenproof.numerics.limits import (
     TINY,
     U,
 )
+from greenproof.ops.call import Call, base_name
 from greenproof.oracles import adamw
 
 Dims = list[int] | None
@@ -290,6 +292,53 @@ UNDERFLOW_GAINS: dict[str, Callable[..., Tensor]] = {
     "silu": lambda x: 1 + x.abs(),
     "silu_backward": lambda gradient, x: 1 + gradient.abs() * (1 + x.abs()),
 }
+
+
+FACTORISATIONS = ("cholesky_solve", "linalg_cholesky_ex", "linalg_solve_triangular")
+
+# The calls that a rule was written for, where those are not all of its op's.
+_DOMAINS: dict[str, Callable[[Named], Any]] = {
+    "div": lambda a: not a.get("rounding_mode"),
+    "norm": lambda a: a.get("p", a.get("ord")) == 2,
+    "linalg_vector_norm": lambda a: a["ord"] == 2,
+    "prod": lambda a: "dim" in a,
+    "linear": lambda a: a["input"].ndim == 2,
+    "linear_backward": lambda a: a["self"].ndim == 2,
+    "mse_loss": lambda a: a["reduction"],
+    **dict.fromkeys(
+        ("nll_loss_forward", "nll_loss_backward"),
+        lambda a: (
+            (a["weight"], a["reduction"], a["self"].ndim) == (None, 1, 2)
+            and not (a["target"] == a["ignore_index"]).any()
+        ),
+    ),
+    **dict.fromkeys(
+        ("native_layer_norm", "native_layer_norm_backward"),
+        lambda a: (
+            len(a["normalized_shape"]) == 1 < a["input"].ndim
+            and a["weight"] is not None
+            and a["bias"] is not None
+        ),
+    ),
+    "linalg_solve_triangular": lambda a: a["left"] and not a["unitriangular"],
+    "linalg_lstsq": lambda a: a["self"].ndim == 2 == a["b"].ndim,
+    "_fused_adamw": lambda a: not (a["amsgrad"] or a["maximize"]) and a["found_inf"] is None,
+}
+_INTEGER_OPERANDS = ("nll_loss_forward", "nll_loss_backward")
+
+
+def covers(call: Call) -> bool:
+    """Whether the op has a rule here that holds for these arguments."""
+    name = base_name(call.op)
+    if name not in RULES:
+        return has_rule(name)
+    types = {
+        t.dtype for t in call.tensors if t.is_floating_point() or name not in _INTEGER_OPERANDS
+    }
+    if len(types) != 1 or not types.pop().is_floating_point or call.named.get("dtype"):
+        return False
+    is_empty = not all(t.numel() for t in call.tensors)
+    return not is_empty and (name not in _DOMAINS or bool(_DOMAINS[name](call.named)))
 
 
 def has_rule(name: str) -> bool:

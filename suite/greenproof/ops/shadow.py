@@ -1,4 +1,4 @@
-"""Shadow execution: real code runs on the device, and each op is judged as it happens."""
+"""The core suite's shadow: it judges every op of the workload, and stops at the first fault."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -6,16 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from greenfit.devices import vendor_of
-from greenproof.numerics import tf32
-from greenproof.ops import census, rules
-from greenproof.ops.call import MATRIX_PRODUCTS, Call, base_name
-from greenproof.ops.dispatch import Watcher, proceed
-from greenproof.ops.judge import HOST, Evidence, judge
+from greenproof.ops import assessment, census, copies, rules
+from greenproof.ops.call import Call, Slots, base_name, tensors_in
+from greenproof.ops.dispatch import Watcher, computes, operand_roundoff, proceed
+from greenproof.ops.judge import Evidence, judge
 
-NO_LIMIT = "no limit"
 _OVERWRITING = ("copy", "fill", "zero")  # whose first argument may be uninitialised
 
 
@@ -23,13 +20,15 @@ class _Finished(BaseException):
     """Unwinds the code under the shadow, past any handler of its own."""
 
 
-@torch.no_grad()
-def _host_copy(tensor: Tensor) -> Tensor:
-    """With the same strides, so that a reproducer meets the same kernel."""
-    values = tensor.to(HOST, copy=True)
-    if 0 in tensor.stride() or values.stride() == tensor.stride():
-        return values
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(values)
+def evidence_of(before: Call, slots: Slots, operand_roundoff: float = 0.0) -> Evidence | str:
+    """By the op's hand-written rule if that holds, else by its derived limit. Or why not."""
+    if rules.covers(before) and not operand_roundoff:
+        with torch.no_grad():
+            return judge(before, tensors_in(slots))
+    found = assessment.assess(before, slots, operand_roundoff, seed=None)
+    if found.status == "imprecise":
+        return "it is imprecise, yet within its legal limit"
+    return found.reason or found.evidence or ""
 
 
 class Shadow(Watcher):
@@ -44,38 +43,32 @@ class Shadow(Watcher):
 
     def _computes(self, call: Call) -> bool:
         on_device = any(t.device.type == self.device.type and t.numel() for t in call.tensors)
-        return on_device and not (call.op.is_view or torch.Tag.view_copy in call.op.tags)
-
-    def _why_not_judged(self, before: Call) -> str | None:
-        name = base_name(before.op)
-        if not rules.has_rule(name):
-            return NO_LIMIT
-        if name in MATRIX_PRODUCTS and tf32.is_reduced(self.vendor):
-            return "reduced precision was on"
-        inputs = before.tensors[1:] if name in _OVERWRITING else before.tensors
-        # These have requirements of their own, some of them advisory.
-        if not all(each.double().isfinite().all() for each in inputs):
-            return "an input was not finite"
-        return None
+        return on_device and computes(call.op) and torch.Tag.view_copy not in call.op.tags
 
     def handle(self, call: Call) -> Any:
         if self.ops_left <= 0 and torch._C._current_graph_task_id() == -1:
             raise _Finished  # never from a backward pass, which some runtimes cannot unwind
         if self.ops_left <= 0 or not self._computes(call):
             return proceed(call)
-        before = call.map(_host_copy, HOST)
+        before = copies.download(call, self.device)
+        roundoff = operand_roundoff(call, self.vendor)
         result = proceed(call)
         self.ops_left -= 1
         self.vendor.end_step(self.device)  # or each download would replay the step so far
-        if reason := self._why_not_judged(before):
-            self.not_judged.add((base_name(call.op), reason))
+        name = base_name(call.op)
+        inputs = before.tensors[1:] if name in _OVERWRITING else before.tensors
+        if not all(each.double().isfinite().all() for each in inputs):
+            # These have requirements of their own, some of them advisory.
+            self.not_judged.add((name, "an input was not finite"))
+        elif isinstance(
+            found := evidence_of(before, copies.on_host(call.slots(result)), roundoff), str
+        ):
+            self.not_judged.add((name, found))
         else:
-            self._judge(before, [_host_copy(each) for each in call.outputs(result)])
+            self._keep(found)
         return result
 
-    def _judge(self, before: Call, outputs: list[Tensor]) -> None:
-        with torch.no_grad():
-            evidence = judge(before, outputs)
+    def _keep(self, evidence: Evidence) -> None:
         if self.closest is None or evidence.measurement.share > self.closest.measurement.share:
             detail = f"{evidence.measurement.detail}, called at {census.call_site()}"
             self.closest = replace(

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from greenproof.identity import digests
@@ -13,6 +13,7 @@ from greenproof.records import (
     audit,
     known_faults,
     provenance,
+    reproducers,
     run_folder,
     runs,
     specification,
@@ -26,6 +27,7 @@ from greenproof.support import processes, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
+_INTERRUPTED = "it was interrupted"
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 
 
@@ -142,7 +144,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         supervisor.run()
         _soak(supervisor, options.soak)
     except KeyboardInterrupt:
-        supervisor.stopped = "it was interrupted"
+        supervisor.stopped = _INTERRUPTED
     except (OSError, CommandError) as error:  # as when no new worker can start
         if not supervisor.checks:
             raise
@@ -155,6 +157,21 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
             "Try a part of an id, such as kernel, solvers or ops.accuracy[mm-sizes]."
         )
     return supervisor
+
+
+def _confirm_reproducers(supervisor: Supervisor, scratch: Path) -> None:
+    """Keeps one for each op and requirement. The workers are gone, so the device is free."""
+    groups: dict[tuple[str | None, str], list[Check]] = {}
+    for check in supervisor.checks.values():
+        if check.reproducer:
+            groups.setdefault((check.cause, check.requirement), []).append(check)
+    scripts = [[scratch / str(check.reproducer) for check in group] for group in groups.values()]
+    is_interrupted = supervisor.stopped == _INTERRUPTED
+    shown = reproducers.first_that_fail([] if is_interrupted else scripts, supervisor.timeout)
+    for check in chain.from_iterable(groups.values()):
+        if (script := scratch / str(check.reproducer)) not in shown:
+            check.reproducer = None
+            reproducers.remove(script)
 
 
 def _store(run: Run, scratch: Path, out: Path) -> None:
@@ -190,6 +207,7 @@ def run(settings: Settings, options: Options) -> Run:
     with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch:
         settings = replace(settings, reproducers=str(Path(scratch, run_folder.REPRODUCERS)))
         supervisor = _supervise(settings, options, suite)
+        _confirm_reproducers(supervisor, Path(scratch))
         with processes.on_stop_signals(signal.SIG_IGN):
             record = _record(supervisor, options, suite, time.monotonic() - started)
             record = known_faults.annotate(record)

@@ -1,0 +1,145 @@
+"""Convolution, average pooling and interpolation."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.bounds import schema, sums
+from greenproof.bounds.arithmetic import IN_FORCE
+from greenproof.bounds.ball import Ball, mids, primitive, rounded
+from greenproof.bounds.schema import Named, either
+from greenproof.numerics.limits import ARITHMETIC, ELEMENTARY
+
+aten = torch.ops.aten
+
+FORWARD = """
+    _convolution _mps_convolution _mps_convolution_transpose convolution convolution_overrideable
+    cudnn_convolution cudnn_convolution_transpose miopen_convolution miopen_convolution_transpose
+    miopen_depthwise_convolution mkldnn_convolution
+"""
+BACKWARD = """
+    convolution_backward convolution_backward_overrideable mps_convolution_backward
+    mps_convolution_transpose_backward
+"""
+# By how much Winograd's transforms can magnify a rounding error, against a direct sum's magnitude.
+_WINOGRAD_4X4, _WINOGRAD_2X2 = 256, 8
+_UNFOLDED = 2**24
+
+
+def _geometry(op: Any, named: Named) -> list[Any]:
+    transposed = named.get("transposed", "transpose" in op._schema.name)
+    extra = named.get("output_padding", [0])
+    return [
+        *(named[k] for k in ("stride", "padding", "dilation")),
+        transposed,
+        extra,
+        named["groups"],
+    ]
+
+
+def _plane_maximum(x: Tensor, leading: int) -> Tensor:
+    dims = list(range(leading, x.ndim))
+    return x.amax(dims, keepdim=True) if x.numel() and dims else x
+
+
+def _transforms(weight: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """Winograd and FFT convolution spread the rounding errors of a tile over all its outputs."""
+    arithmetic = IN_FORCE.get()
+    if not arithmetic.lenient or math.prod(weight.shape[2:]) == 1:
+        return None
+    short = max(arithmetic.coarse, arithmetic.operand_roundoff)
+    gain = _WINOGRAD_4X4 * arithmetic.unit + _WINOGRAD_2X2 * short
+    return lambda size: gain * _plane_maximum(size, 2)
+
+
+@primitive(FORWARD)
+def _convolution(op: Any, named: Named) -> Ball:
+    x, weight, bias = next(iter(named.values())), named["weight"], named.get("bias")
+    geometry = _geometry(op, named)
+    start = None if bias is None else bias.reshape(-1, *[1] * (x.ndim - 2))
+
+    def convolve(x: Tensor, weight: Tensor) -> Any:
+        # The host unfolds a float64 input whole, so a large one goes a few channels at a time.
+        is_plain = named["groups"] == 1 and not geometry[3]
+        pieces = 1 + x.numel() * math.prod(weight.shape[2:]) // _UNFOLDED if is_plain else 1
+        pairs = zip(x.chunk(pieces, 1), weight.chunk(pieces, 1), strict=True)
+        return sum(aten.convolution(*pair, None, *geometry) for pair in pairs)
+
+    return sums.bilinear(convolve, x, weight, start, _transforms(weight))
+
+
+@primitive(BACKWARD)
+def _convolution_backward(op: Any, named: Named) -> list[Tensor | None]:
+    gradient, weight = named["grad_output"], named["weight"]
+    x, geometry = either(named, "input", "self"), _geometry(op, named)
+
+    def by(position: int, gradient: Tensor, other: Tensor) -> Any:
+        operands = [gradient.new_empty(()).expand(each.shape) for each in (x, weight)]
+        operands[1 - position] = other
+        mask = [position == 0, position == 1, False]
+        return aten.convolution_backward(gradient, *operands, None, *geometry, mask)[position]
+
+    gradients: tuple[Callable[[], Tensor], ...] = (
+        lambda: sums.bilinear(partial(by, 0), gradient, weight, None, _transforms(weight)),
+        lambda: sums.bilinear(partial(by, 1), gradient, x, None, _transforms(weight)),
+        lambda: gradient.sum([0, *range(2, gradient.ndim)]),
+    )
+    masked = zip(gradients, named["output_mask"], strict=False)
+    return [compute() if is_wanted else None for compute, is_wanted in masked]
+
+
+def _window(x: Tensor, y: Tensor, dims: int, reach: int) -> int:
+    """The most elements that meet in one, as the last `dims` sizes change from x's to y's."""
+    pairs = zip(x.shape[-dims:], y.shape[-dims:], strict=True)
+    return math.prod(reach * math.ceil(max(a / max(b, 1), 1)) + 1 for a, b in pairs)
+
+
+def _spatial_dims(op: Any) -> int:
+    return next(dims for dims in (1, 2, 3) if f"{dims}d" in op._schema.name)
+
+
+@primitive(
+    """
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d
+    _adaptive_avg_pool3d_backward avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward
+    """
+)
+def _average_pool(op: Any, named: Named) -> Ball:
+    (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), _spatial_dims(op)
+    parts = x.mid, x.mid.abs() + x.radius, x.radius
+    y, size, carried = (schema.invoke(op, mids(named), **{name: part}) for part in parts)
+    kernel = named.get("kernel_size")
+    terms = math.prod((kernel * dims)[:dims]) if kernel else _window(x, y, dims, 1)
+    each = dims * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)  # a division for each axis
+    error = sums.summation_error(size.abs(), torch.tensor(terms), exact=False, each=each)
+    return rounded(y, carried.abs() + error)
+
+
+_INTERPOLATIONS = """
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa upsample_bicubic2d
+    upsample_bilinear2d upsample_linear1d upsample_trilinear3d
+"""
+
+
+@primitive(" ".join(f"{name} {name}_backward" for name in _INTERPOLATIONS.split()))
+def _interpolation(op: Any, named: Named) -> Any:
+    """A weight follows from a coordinate in float32, so its error is absolute and grows with it."""
+    if op._overloadname == "vec":
+        return NotImplemented
+    (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), _spatial_dims(op)
+    y = schema.invoke(op, named, **{name: x.mid})
+    is_backward, is_linear = name == "grad_output", "linear" in op._schema.name
+    taps = 2 if is_linear else 6
+    source = y if is_backward else x
+    terms = _window(x, y, dims, taps) if is_backward or "_aa" in op._schema.name else taps**dims
+    # The weights' magnitudes sum to 1, or with negative lobes to less than 1.6 for each axis.
+    gain = (1 if is_linear else 1.6**dims) * (_window(x, y, dims, 1) if is_backward else 1)
+    coordinates = 2 * ARITHMETIC * sum(source.shape[-dims:]) * arithmetic.unit
+    each = coordinates + dims * taps * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)
+    size = gain * _plane_maximum(x.mid.abs(), 2)
+    error = sums.summation_error(size, torch.tensor(terms), exact=False, each=each)
+    return rounded(y, (gain * _plane_maximum(x.radius, 2) + error).expand_as(y))

@@ -1,0 +1,125 @@
+"""Formulas for the other ops that torch does not decompose, or not into our primitives."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.bounds.arithmetic import IN_FORCE
+from greenproof.bounds.ball import NoLimit, as_ball, formula, primitive
+from greenproof.bounds.schema import Named
+from greenproof.bounds.sums import bilinear
+
+_MEAN, _MAXIMUM = 1, 2  # as torch numbers its reductions
+
+
+@formula("native_dropout")
+def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor]:
+    """Whatever the mask that the device drew, the output must agree with it."""
+    arithmetic = IN_FORCE.get()
+    if train is False:
+        return [x]
+    if not arithmetic.may_use_outputs or (kept := arithmetic.outputs[1]) is None:
+        raise NoLimit("its mask is drawn anew in each call")
+    return [x * kept * (0.0 if p == 1 else 1 / (1 - p))]
+
+
+@primitive("arange")
+def _arange(op: Any, named: Named) -> Tensor:
+    start, step = named.get("start", 0), named.get("step", 1)
+    count = len(torch.arange(start, named["end"], step, dtype=torch.float64))
+    return as_ball(start).add(as_ball(torch.arange(count)) * step)
+
+
+@primitive("linspace")
+def _linspace(op: Any, named: Named) -> Tensor:
+    """Kernels count from either end, so the error is relative to both."""
+    start, end, steps = as_ball(named["start"]), as_ball(named["end"]), named["steps"]
+    step = (end - start) / max(steps - 1, 1)
+    up = as_ball(start + torch.arange(steps) * step)
+    down = as_ball(end - torch.arange(steps).flip(0) * step)
+    up.radius.copy_(up.radius.maximum(down.radius))
+    return up
+
+
+@primitive("logspace")
+def _logspace(op: Any, named: Named) -> Tensor:
+    return torch.pow(named["base"], _linspace(op, named))
+
+
+@primitive("nll_loss_forward nll_loss2d_forward")
+def _nll_loss(op: Any, named: Named) -> list[Tensor]:
+    """The total weight is a private note to the backward op, for which XLA leaves a placeholder."""
+    x, labels = named["self"], named["target"].long()
+    is_ignored, axis = labels == named["ignore_index"], min(x.ndim - 1, 1)
+    labels = labels.masked_fill(is_ignored, 0)
+    weights = x.new_ones(labels.shape) if named["weight"] is None else named["weight"][labels]
+    picked = x.gather(axis, labels.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    losses = (-picked.reshape(labels.shape) * weights).masked_fill(is_ignored, 0)
+    if named["reduction"] == _MEAN:
+        return [losses.sum() / weights.masked_fill(is_ignored, 0).sum()]
+    return [losses.sum() if named["reduction"] else losses]
+
+
+@formula("nll_loss_backward nll_loss2d_backward")
+def _nll_loss_backward(
+    gradient: Tensor, x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, _: Any
+) -> Tensor:
+    is_ignored, axis = labels == ignored, min(x.ndim - 1, 1)
+    labels = labels.long().masked_fill(is_ignored, 0)
+    weights = x.new_ones(labels.shape) if weight is None else weight[labels]
+    weights = weights.masked_fill(is_ignored, 0)
+    by_picked = -gradient * (weights / weights.sum() if reduction == _MEAN else weights)
+    shape = *x.shape[:axis], 1, *x.shape[axis + 1 :]
+    by_picked = by_picked.masked_fill(is_ignored, 0).reshape(shape)
+    return torch.zeros_like(x).scatter(axis, labels.reshape(shape), by_picked)
+
+
+@formula("hardshrink_backward softshrink_backward")
+def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return gradient.masked_fill(x.abs() <= threshold, 0)
+
+
+@formula("logcumsumexp _logcumsumexp")
+def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
+    """Kernels scan with logaddexp, so each step's rounding is carried to the next."""
+    if not x.ndim or not x.numel():
+        return x
+    return torch.stack(list(accumulate(x.unbind(dim), torch.logaddexp)), dim)
+
+
+@formula("_cdist_forward")
+def _cdist(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
+    if p == 2 and (mode == 1 or (not mode and max(a.shape[-2], b.shape[-2]) > 25)):
+        return _euclidean_distances(a, b)  # as torch documents
+    distances: Tensor = torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
+    return distances
+
+
+@formula("_euclidean_dist")
+def _euclidean_distances(a: Tensor, b: Tensor) -> Tensor:
+    squares = (a * a).sum(-1)[..., None] + (b * b).sum(-1)[..., None, :]
+    return bilinear(torch.matmul, -2 * a, b.mT, squares).clamp(min=0).sqrt()
+
+
+@formula("_pdist_forward")
+def _pdist(x: Tensor, p: float) -> Tensor:
+    rows, columns = torch.triu_indices(len(x), len(x), 1)
+    return _cdist(x, x, p, mode=2)[rows, columns]
+
+
+@primitive("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(op: Any, named: Named) -> list[Tensor]:
+    indices, starts, scales = named["indices"], named["offsets"], named["per_sample_weights"]
+    count = len(starts) - named["include_last_offset"]
+    bags = torch.bucketize(torch.arange(len(indices)), starts.long(), right=True) - 1
+    used = (indices != named["padding_idx"]) & (bags < count)
+    rows = named["weight"][indices.long()]
+    rows, bags = (rows if scales is None else rows * scales[:, None])[used], bags[used]
+    empty = rows.new_zeros(count, rows.shape[1])
+    if named["mode"] == _MAXIMUM:
+        spread = bags[:, None].expand(rows.shape)
+        return [empty.scatter_reduce(0, spread, rows, "amax", include_self=False)]
+    sizes = bags.bincount(minlength=count).clamp(min=1)[:, None]
+    return [empty.index_add(0, bags, rows) / (sizes if named["mode"] == _MEAN else 1)]

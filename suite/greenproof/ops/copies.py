@@ -1,0 +1,70 @@
+"""Copies of a call's operands, between the device and the host, that keep their layout.
+
+Kernels choose their path by strides and alignment, so a call that is run again must have the same.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from greenproof.ops.call import Call, Slots
+from greenproof.ops.dispatch import proceed
+from greenproof.ops.judge import HOST
+
+_ALIGNMENT = 64  # elements
+
+
+def _shortened(gap: int) -> int:
+    """Keeps a gap's alignment, and whether there is one."""
+    return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
+
+
+def laid_out(values: Tensor, like: Tensor) -> Tensor:
+    """A host copy of `values`, which may be smaller than `like`, in that tensor's layout."""
+    strides, extent, old_extent = list(like.stride()), 1, 1
+    for axis in sorted(range(like.ndim), key=like.stride):
+        if strides[axis] and like.shape[axis] > 1:
+            strides[axis] = extent + _shortened(max(like.stride(axis) - old_extent, 0))
+            extent = strides[axis] * values.shape[axis]
+            old_extent = like.stride(axis) * like.shape[axis]
+        elif values.shape != like.shape and strides[axis]:
+            strides[axis] = extent
+    offset = _shortened(int(like.storage_offset()))
+    buffer = torch.zeros(offset + max(extent, 1), dtype=values.dtype, device=HOST)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy = buffer.as_strided(values.shape, strides, offset)
+    copy[once].copy_(values[once])
+    return copy
+
+
+def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
+    """`earlier` has the values, by id, of the operands that have since been written to."""
+    copies = {id(t): laid_out((earlier or {}).get(id(t), t).to(HOST), t) for t in call.tensors}
+    on_host = frozenset(i for i, t in enumerate(call.tensors) if t.device.type != device.type)
+    return replace(call.map(lambda t: copies[id(t)], HOST), on_host=on_host, label=str(call))
+
+
+def on_host(slots: Slots) -> Slots:
+    return [slot if slot is None else slot.detach().to(HOST) for slot in slots]
+
+
+def storage_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(tensor.untyped_storage())
+
+
+def run_on(call: Call, device: torch.device) -> Slots:
+    """Runs a call whose operands are on the host, and leaves them as they are."""
+    stay = {id(call.tensors[position]) for position in call.on_host}
+
+    def upload(tensor: Tensor) -> Tensor:
+        options = {"device": HOST if id(tensor) in stay else device}
+        buffer: Tensor = proceed(
+            Call(torch.ops.aten._to_copy.default, (storage_of(tensor),), options)
+        )
+        return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    copies = {id(tensor): upload(tensor) for tensor in call.tensors}
+    placed = call.map(lambda tensor: copies[id(tensor)], device)
+    return on_host(placed.slots(proceed(placed)))

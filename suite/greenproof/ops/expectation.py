@@ -1,0 +1,151 @@
+"""The right value of each output of any call, and the error that a limit allows it."""
+
+import math
+from collections.abc import Iterator
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from greenproof.bounds import NoLimit, ball, moves, pointwise, schema
+from greenproof.bounds.arithmetic import Arithmetic
+from greenproof.ops import judge, rules, ties
+from greenproof.ops.call import Call, Slots, base_name, tensors_in
+from greenproof.ops.judge import HOST
+
+_MOVES = frozenset(
+    f"""{moves.VIEWS} {moves.COPIES} {moves.FILLS} _efficientzerotensor _local_scalar_dense _to_copy
+    _unsafe_masked_index eye full masked_fill ones repeat_interleave scalar_tensor where
+    zeros""".split()
+)
+# These choose among their operands. The host's kernel gives the answer, in the op's own type.
+_CHOICES = frozenset(
+    f"""{pointwise.ROUND_NOTHING} {ties.SELECTIONS} _unique _unique2 amax amin aminmax frexp
+    hardtanh heaviside histc nan_to_num nextafter threshold unique_consecutive unique_dim""".split()
+)
+_MOVES_UNLESS_SUMMING = ("_index_put_impl", "index_put", "put", "scatter")
+_READ_THE_STORAGE = ("as_strided_copy", "as_strided_scatter")
+_PER_TENSOR = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
+
+
+class Expected(NamedTuple):
+    value: Tensor
+    allowed: Tensor  # infinite where any value will do
+
+
+def _moves(call: Call) -> bool:
+    name = base_name(call.op)
+    sums = call.named.get("accumulate") or "reduce" in call.named
+    return name in _MOVES or (name in _MOVES_UNLESS_SUMMING and not sums)
+
+
+def is_exact(call: Call, slots: Slots) -> bool:
+    """Whether the op rounds nothing, or only in the one way that IEEE 754 allows."""
+    if call.op.namespace != "aten":
+        return False
+    has_floats = any(t.is_floating_point() or t.is_complex() for t in tensors_in(slots))
+    return not has_floats or _moves(call) or base_name(call.op) in _CHOICES
+
+
+def working_type(call: Call, slots: Slots) -> torch.dtype:
+    """The coarsest float type that the op may compute in. Operands are widened to the result's."""
+    is_widened = torch.Tag.pointwise in call.op.tags or any(
+        call.named.get(name) for name in ("dtype", "half_to_float")
+    )
+    tensors = tensors_in(slots) + ([] if is_widened else call.tensors)
+    floats = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
+    usable = [dtype for dtype in floats if dtype.itemsize > 1]
+    return max(usable, key=lambda dtype: torch.finfo(dtype).eps, default=torch.float32)
+
+
+def _slack(call: Call, value: Tensor, arithmetic: Arithmetic) -> Tensor:
+    """What the legal limit allows an exact op: flushing, a cast that cuts, and a lost NaN."""
+    if not (arithmetic.lenient and value.is_floating_point()):
+        return torch.zeros((), dtype=torch.float64)
+    kind, size = torch.finfo(value.dtype), value.double().abs()
+    other_types = {t.dtype for t in call.tensors} - {value.dtype, torch.bool, torch.int64}
+    converts = other_types or any(isinstance(each, float) for each in call.named.values())
+    slack = torch.where(size < kind.tiny, size, (size * kind.eps * bool(converts)).nan_to_num(0, 0))
+    return slack if _moves(call) else slack.masked_fill(size.isnan(), math.inf)
+
+
+def _by_the_host(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
+    dense = call.map(lambda t: t.clone(memory_format=torch.contiguous_format), HOST)
+    dense = dense.with_arguments(**dict.fromkeys(dense.kwargs.keys() & {"pin_memory"}, False))
+    values = dense.slots(dense.op(*dense.args, **dense.kwargs))
+    expected = [v if v is None else Expected(v, _slack(call, v, arithmetic)) for v in values]
+    for index, value, is_open in ties.open_choices(call, values, slots):
+        allowed = _slack(call, value, arithmetic).expand(value.shape).masked_fill(is_open, math.inf)
+        expected[index] = Expected(value, allowed)
+    return expected
+
+
+def _by_hand_rule(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
+    found = judge.expectations(call, tensors_in(slots), may_flush=True)
+    # A factorisation is made of products, whose operands TF32 may cut.
+    gain = 1 + 2 * arithmetic.operand_roundoff / arithmetic.unit * arithmetic.lenient
+    return [None if error is None else Expected(value, gain * error) for value, error in found]
+
+
+def _derived(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
+    result, named = ball.derive(call.op, call.named, arithmetic)
+    is_short = isinstance(result, Tensor) and len(call.op._schema.returns) > 1
+    after = call.with_arguments(**named)
+    written = after.written
+    own = after.slots([result] if is_short else result)
+    returned = own[: len(own) - len(written)]
+    values = [*returned, *[None] * (len(slots) - len(own)), *written]
+
+    def expected(value: Tensor | None) -> Expected | None:
+        if isinstance(value, ball.Ball):
+            return Expected(value.mid, value.radius)
+        return None if value is None else Expected(value, torch.zeros((), dtype=torch.float64))
+
+    return list(map(expected, values))
+
+
+def _one_by_one(call: Call) -> Iterator[Call]:
+    """The calls of the plain op for which a `_foreach_` op stands."""
+    name = call.op.overloadpacket.__name__.removeprefix("_foreach_")
+    name = _PER_TENSOR.get(name.removesuffix("_"), name.removesuffix("_")) + "_" * name.endswith(
+        "_"
+    )
+    for position in range(
+        max(len(each) for each in call.args[:2] if isinstance(each, list | tuple))
+    ):
+        args = [each[position] if isinstance(each, list | tuple) else each for each in call.args]
+        kwargs = dict(call.kwargs)
+        if name.startswith("addc") and len(args) == 4:
+            scalar = args.pop()
+            kwargs["value"] = scalar[position].item() if isinstance(scalar, Tensor) else scalar
+        if name == "linalg_vector_norm" and len(args) == 3:
+            kwargs["dtype"] = args.pop()
+        overload = torch._C._jit_resolve_packet(f"aten::{name}", *args, **kwargs)
+        yield Call(getattr(getattr(torch.ops.aten, name), overload), tuple(args), kwargs)
+
+
+def expectations(call: Call, slots: Slots, arithmetic: Arithmetic) -> Iterator[Expected | None]:
+    """One for each slot; None for an output that is not judged. Raises `NoLimit` if none is."""
+    if call.op._schema.name.startswith("aten::_foreach_"):
+        for each, slot in zip(_one_by_one(call), slots, strict=True):
+            arithmetic.dtype, arithmetic.outputs = working_type(each, [slot]), [slot]
+            yield from expectations(each, [slot], arithmetic)
+        return
+    name = base_name(call.op)
+    if name in _READ_THE_STORAGE:
+        raise NoLimit("it reads memory outside its operand")
+    if is_exact(call, slots):
+        route: Any = _by_the_host
+    elif name in rules.FACTORISATIONS and rules.covers(call):
+        route = _by_hand_rule
+    elif any(t.element_size() == 1 and t.is_floating_point() for t in tensors_in(slots)):
+        raise NoLimit("arithmetic in float8 has no limit")
+    else:
+        route = _derived
+    found = chain(route(call, slots, arithmetic), repeat(None))
+    yield from (expected for expected, _ in zip(found, slots, strict=False))
+
+
+def has_formula(op: Any) -> bool:
+    return ball.has_rule(schema.functional(op))

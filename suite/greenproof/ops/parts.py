@@ -1,0 +1,226 @@
+"""Cuts a large call down to parts whose outputs depend on nothing that was cut away."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from greenproof.bounds import attention, convolution
+from greenproof.bounds.schema import either
+from greenproof.ops.call import Call, Slots, base_name, tensors_in
+
+LARGE = 2**20  # elements in one tensor, above which a call is judged on a part
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Positions that are computed independently. A tensor of size 1 there is broadcast."""
+
+    inputs: dict[str, int]  # by argument
+    outputs: dict[int, int]  # by slot. An output that has no entry is not judged on this part.
+
+
+@dataclass(frozen=True)
+class Part:
+    call: Call
+    slots: Slots
+    kept: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # indices, by slot and axis
+
+
+_ALONG_DIM = {"_log_softmax", "_log_softmax_backward_data", "_safe_softmax", "_softmax"}
+_ALONG_DIM |= {"_softmax_backward_data", "cumsum"}
+_REDUCTIONS = {"linalg_vector_norm", "logsumexp", "mean", "std", "sum", "var", "var_mean"}
+_ROW_NORMS = {"_fused_rms_norm", "native_layer_norm"}
+_PLANES = ("avg_pool", "_adaptive_avg_pool", "upsample_", "_upsample_", "max_pool")
+
+
+def _shared(call: Call, slots: Slots, dim: int, rank: int = 1) -> Axis:
+    """The same `dim` of every tensor that has it, and at least `rank` axes."""
+
+    def has(value: object) -> bool:
+        return isinstance(value, Tensor) and value.ndim >= max(rank, dim + 1, -dim)
+
+    inputs = {name: dim for name, value in call.named.items() if has(value)}
+    return Axis(inputs, {index: dim for index, slot in enumerate(slots) if has(slot)})
+
+
+def _of_product(call: Call, y: Tensor) -> list[Axis]:
+    *start, a, b = (name for name, value in call.named.items() if isinstance(value, Tensor))
+    axes = [({a: -2}, -2), ({b: -1}, -1), *([({a: 0, b: 0}, -3)] if y.ndim == 3 else [])]
+    added = [name for name in start if name != "out"]
+    return [
+        Axis(inputs | {n: dim for n in added if call.named[n].ndim >= -dim}, {0: dim})
+        for inputs, dim in axes
+    ]
+
+
+def _of_convolution(call: Call, is_backward: bool) -> list[list[Axis]]:
+    x = "input" if "input" in call.named else "self"
+    is_plain = call.named["groups"] == 1 and not call.named.get("transposed")
+    is_plain = is_plain and "transpose" not in base_name(call.op)
+    if not is_backward:
+        channels = Axis({"weight": 0, "bias": 0}, {0: 1})
+        return [[Axis({x: 0}, {0: 0}), *([channels] if is_plain else [])]]
+    samples = Axis({"grad_output": 0, x: 0}, {0: 0})
+    into, out = Axis({x: 1, "weight": 1}, {0: 1, 1: 1}), {"grad_output": 1, "weight": 0}
+    by_parameters = [[Axis(out, {1: 0}), into], [Axis(out, {2: 0})]]
+    return [[samples, into], *by_parameters] if is_plain else []
+
+
+def _plans(call: Call, slots: Slots) -> list[list[Axis]]:
+    """Each plan is the axes of one part. Together they reach every output."""
+    name, outputs = base_name(call.op), tensors_in(slots)
+    x, y, dim = call.tensors[0], outputs[0], either(call.named, "dim")
+    if torch.Tag.pointwise in call.op.tags or name.endswith("dropout") or name in _ELEMENTWISE:
+        return [[_shared(call, slots, axis) for axis in range(-y.ndim, 0)]]
+    if name in ("addmm", "baddbmm", "bmm", "mm") and "out" not in call.named:
+        return [_of_product(call, y)]
+    if name == "linear":
+        rows = [Axis({"input": axis}, {0: axis}) for axis in range(y.ndim - 1)]
+        return [[*rows, Axis({"weight": 0, "bias": 0}, {0: -1})]]
+    if name in _ALONG_DIM:
+        return [[_shared(call, slots, axis) for axis in range(y.ndim) if axis != dim % y.ndim]]
+    if name in _REDUCTIONS and dim and "out" not in call.named:
+        left = [axis for axis in range(x.ndim) if axis not in [each % x.ndim for each in dim]]
+        places = left if y.ndim == x.ndim else range(len(left))
+        pairs = zip(left, places, strict=True)
+        return [[Axis({"self": a}, dict.fromkeys(range(len(slots)), p)) for a, p in pairs]]
+    if name.removesuffix("_backward") in _ROW_NORMS:
+        leading = x.ndim - len(call.named["normalized_shape"])
+        rows = [_shared(call, slots, axis, x.ndim) for axis in range(leading)]
+        columns = {"grad_out": -1, "input": -1, "weight": -1, "bias": -1}
+        return [rows, [Axis(columns, {1: -1, 2: -1})]] if "backward" in name else [rows]
+    if name in attention.FORWARD.split() + attention.BACKWARD.split():
+        return [[_shared(call, slots, axis, x.ndim - 1) for axis in range(x.ndim - 2)]]
+    if name in convolution.FORWARD.split() + convolution.BACKWARD.split():
+        return _of_convolution(call, "backward" in name)
+    if "batch_norm" in name or "group_norm" in name:
+        tensors = ((k, v) for k, v in call.named.items() if isinstance(v, Tensor))
+        channels = Axis(
+            {key: min(value.ndim - 1, 1) for key, value in tensors},
+            {i: min(slot.ndim - 1, 1) for i, slot in enumerate(slots) if slot is not None},
+        )
+        return [[channels, *([_shared(call, slots, 0, 2)] if name == "native_group_norm" else [])]]
+    if name.startswith(_PLANES):
+        return [[_shared(call, slots, axis) for axis in range(1 + (x.ndim == 2 + _spatial(name)))]]
+    if name == "embedding_dense_backward":
+        return [[Axis({"grad_output": -1}, {0: 1})]]
+    if name == "nll_loss_backward" and x.ndim == 0:
+        return [[Axis({"self": 0, "target": 0}, {0: 0})]]
+    return []
+
+
+_ELEMENTWISE = {
+    "gelu",
+    "gelu_backward",
+    "hardswish",
+    "hardswish_backward",
+    "native_dropout_backward",
+}
+
+
+def _spatial(name: str) -> int:
+    return next(dims for dims in (1, 2, 3) if f"{dims}d" in name)
+
+
+def _indices(length: int, count: int, wanted: list[int], seed: int) -> Tensor:
+    """Both ends, where kernels break most, and others at random."""
+    ends = torch.arange(max(count // 4, 1))
+    middle = torch.randint(
+        length, (count - 2 * len(ends),), generator=torch.Generator().manual_seed(seed)
+    )
+    chosen: Tensor = torch.cat(
+        [ends, length - 1 - ends, middle, torch.tensor(wanted).long()]
+    ).unique()
+    return chosen
+
+
+def _first_nonfinite(y: Tensor | None, dim: int) -> list[int]:
+    if y is None or not y.is_floating_point() or math.isfinite(y.sum()):
+        return []
+    others = [axis for axis in range(y.ndim) if axis != dim % y.ndim]
+    is_bad = ~y.isfinite()
+    return (is_bad.any(others) if others else is_bad).nonzero().flatten()[:1].tolist()
+
+
+def _cut(call: Call, slots: Slots, axes: list[Axis], seed: int) -> Part:
+    named = dict(call.named)
+    slots = [s if all(i in axis.outputs for axis in axes) else None for i, s in enumerate(slots)]
+
+    def along(axis: Axis) -> list[tuple[Tensor, int]]:
+        pairs = [(named.get(name), dim) for name, dim in axis.inputs.items()]
+        pairs += [(slots[index], dim) for index, dim in axis.outputs.items() if index < len(slots)]
+        return [(t, dim) for t, dim in pairs if t is not None and t.shape[dim] > 1]
+
+    kept: dict[int, dict[int, Tensor]] = {}
+    for number, axis in enumerate(axes):
+        if not (tensors := along(axis)):
+            continue
+        # Some tensors have several elements for each position, as the heads of a group.
+        length = math.gcd(
+            *(t.shape[dim] for t, dim in tensors), named.get("group", 0) * (not number)
+        )
+        excess = max(t.numel() for t, _ in tensors) / LARGE
+        if excess <= 1 or length <= 2:
+            continue
+        shared_with = sum(bool(along(later)) for later in axes[number:])
+        count = max(int(length / excess ** (1 / shared_with)), 2)
+        first, dim = next(((slots[i], d) for i, d in axis.outputs.items()), (None, 0))
+        wanted = [
+            i * length // first.shape[dim]
+            for i in _first_nonfinite(first, dim)
+            if first is not None
+        ]
+        indices = _indices(length, count, wanted, seed)
+
+        def blocks(t: Tensor, dim: int, indices: Tensor = indices, length: int = length) -> Tensor:
+            each = t.shape[dim] // length
+            return (indices[:, None] * each + torch.arange(each)).flatten()
+
+        for name, dim in axis.inputs.items():
+            if (t := named.get(name)) is not None and t.shape[dim] > 1:
+                named[name] = t.index_select(dim, blocks(t, dim))
+        for index, dim in axis.outputs.items():
+            if index < len(slots) and (t := slots[index]) is not None and t.shape[dim] > 1:
+                kept.setdefault(index, {})[dim] = blocks(t, dim)
+                slots[index] = t.index_select(dim, kept[index][dim])
+        if "group" in named and not number:
+            named["group"] = len(indices)
+    return Part(_with_sizes(call, named), slots, kept)
+
+
+def _with_sizes(call: Call, named: dict[str, Tensor]) -> Call:
+    """Some ops are told the sizes of their operands as well."""
+    x = named.get("input", named.get("grad_output"))
+    sizes: dict[str, object] = {}
+    if x is not None:
+        sizes = dict(zip("NC", x.shape, strict=False))
+        sizes["normalized_shape"] = list(x.shape[x.ndim - len(named.get("normalized_shape", ())) :])
+        sizes["input_size"] = [*x.shape[:2], *named.get("input_size", [])[2:]]
+    return call.with_arguments(**named | {k: v for k, v in sizes.items() if k in named})
+
+
+def _of_lists(call: Call, slots: Slots, seed: int) -> Part:
+    """For an op that treats each element of each tensor in its lists alone."""
+    count = max(LARGE // len(slots), 64)
+
+    def cut(t: Tensor) -> Tensor:
+        return t if t.numel() <= count else t.flatten()[_indices(t.numel(), count, [], seed)]
+
+    return Part(call.map(cut, call.tensors[0].device), [s if s is None else cut(s) for s in slots])
+
+
+def of(call: Call, slots: Slots, seed: int) -> Iterator[Part]:
+    """The call itself if it is small, or cannot be cut."""
+    tensors, name = call.tensors + tensors_in(slots), call.op._schema.name
+    is_large = call.tensors and max(t.numel() for t in tensors) > LARGE
+    takes_lists = name.startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd"))
+    if is_large and takes_lists and base_name(call.op) not in ("max", "norm", "powsum"):
+        yield _of_lists(call, slots, seed)
+    elif is_large and not takes_lists and (plans := _plans(call, slots)):
+        parts = (_cut(call, slots, axes, seed) for axes in plans)
+        yield from (part for part in parts if tensors_in(part.slots))
+    else:
+        yield Part(call, slots)

@@ -1,0 +1,157 @@
+"""Looks for a small call on which a device's fault still shows."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.ops import copies
+from greenproof.ops.call import Call, Slots
+from greenproof.ops.judge import HOST, Evidence
+
+Judge = Callable[[Call, Slots], Evidence | str]  # the evidence, or why there is none
+Cut = Callable[[int, int], Call]  # keeps `length` positions from `start`
+
+_SECONDS = 20
+_SIZES = ("normalized_shape", "input_size", "input_sizes", "bias_sizes", "size", "N", "C")
+
+
+def _resized(value: Any, old: int, new: int) -> Any:
+    if isinstance(value, list | tuple):
+        return [_resized(item, old, new) for item in value]
+    return new if value == old else value
+
+
+def _with_sizes(call: Call, original: Call, size: int, length: int) -> Call:
+    """Some ops are told the sizes of their operands as well."""
+    told = {name: _resized(call.named[name], size, length) for name in _SIZES if name in call.named}
+    if "HxW" in call.named:
+        x = call.named["input"]
+        told |= {"N": len(x), "C": x.shape[1], "HxW": x[0, 0].numel()}
+    if (
+        "output_size" in call.named
+        and len(original.tensors) == 1
+        and "backward" not in str(call.op)
+    ):
+        old, new = (
+            each.tensors[0].shape[-len(call.named["output_size"]) :] for each in (original, call)
+        )
+        told["output_size"] = [
+            s * n // o for s, n, o in zip(call.named["output_size"], new, old, strict=True)
+        ]
+    return call.with_arguments(**told)
+
+
+def _narrowed(call: Call, axes: set[tuple[int, int]], size: int, start: int, length: int) -> Call:
+    """`axes` are pairs of a tensor's id and one of its axes, all of which have this `size`."""
+    narrowed = {}
+    for tensor in call.tensors:
+        values = tensor
+        for axis in range(tensor.ndim):
+            values = values.narrow(axis, start, length) if (id(tensor), axis) in axes else values
+        narrowed[id(tensor)] = copies.laid_out(values, tensor)
+    return _with_sizes(
+        replace(call.map(lambda t: narrowed[id(t)], HOST), label=""), call, size, length
+    )
+
+
+def _fewer_tensors(call: Call, size: int, start: int, length: int) -> Call:
+    def cut(value: Any) -> Any:
+        is_one = isinstance(value, list | tuple) and len(value) == size
+        return value[start : start + length] if is_one else value
+
+    return Call(call.op, tuple(map(cut, call.args)), call.kwargs)
+
+
+def _cuts(call: Call) -> Iterator[tuple[int, Cut]]:
+    """Each way to shorten the call, with the present length. Not every one gives a valid call."""
+    first = next(iter(call.args), None)
+    if isinstance(first, list | tuple) and len(first) > 1 and isinstance(first[0], Tensor):
+        yield len(first), partial(_fewer_tensors, call, len(first))
+    axes = [(t, axis) for t in call.tensors for axis in range(t.ndim) if t.shape[axis] > 1]
+    groups: list[set[tuple[int, int]]] = []
+    for tensor, axis in sorted(axes, key=lambda each: -each[0].shape[each[1]]):
+        size = tensor.shape[axis]
+        equal = [(t, a) for t, a in axes if t.shape[a] == size]
+        aligned = [(t, a) for t, a in equal if t.ndim - a == tensor.ndim - axis]
+        # Axes of one size may belong together, as in a product, or be equal by chance.
+        for each in aligned, equal, [(tensor, axis)]:
+            if (group := {(id(t), a) for t, a in each}) not in groups:
+                groups.append(group)
+                yield size, partial(_narrowed, call, group, size)
+
+
+def _lengths(size: int) -> list[int]:
+    """Kernels change their path at powers of two."""
+    edges = {2**power + extra for power in range(size.bit_length()) for extra in (0, 1)}
+    return sorted(length for length in edges | {size // 2, size - size // 2} if 0 < length < size)
+
+
+class _Search:
+    def __init__(self, device: torch.device, judge: Judge) -> None:
+        self.device, self.judge, self.deadline = device, judge, time.monotonic() + _SECONDS
+
+    def _is_wrong(self, call: Call, device: torch.device) -> Evidence | None:
+        found = self.judge(call, copies.run_on(call, device))
+        return None if isinstance(found, str) or found.measurement.within else found
+
+    def failure(self, make: Callable[[], Call]) -> Evidence | None:
+        """The host goes first: it refuses an invalid call, which might bring a device down."""
+        try:
+            call = make()
+            try:
+                if self.device != HOST and self._is_wrong(call, HOST):
+                    return None  # the cut made nonsense of the operands
+            except NotImplementedError:
+                pass  # an op that only the device has
+            found = self._is_wrong(call, self.device)
+        except Exception:
+            return None
+        return found if found and found.expected is not None else None
+
+    def _of_length(self, cut: Cut, size: int, length: int) -> Evidence | None:
+        for start in (0, size - length):
+            if time.monotonic() < self.deadline and (
+                found := self.failure(partial(cut, start, length))
+            ):
+                return found
+        return None
+
+    def shortest(self, cut: Cut, size: int) -> Evidence | None:
+        passing, failing, found = 0, size, None
+        for length in _lengths(size):
+            if found := self._of_length(cut, size, length):
+                failing = length
+                break
+            passing = length
+        while failing - passing > 1:
+            middle = (passing + failing) // 2
+            if shorter := self._of_length(cut, size, middle):
+                failing, found = middle, shorter
+            elif not found:
+                break
+            else:
+                passing = middle
+        return found
+
+
+def _holds_positions(call: Call) -> bool:
+    """Kernels trust saved positions, and would write outside a shortened tensor."""
+    return ("pool" in str(call.op) and "indices" in call.named) or (
+        "workspace" in call.named and "rnn" in str(call.op)
+    )
+
+
+def smallest(call: Call, device: torch.device, judge: Judge) -> Evidence | None:
+    """The failure of the smallest call found, or None if no smaller one fails."""
+    search, best = _Search(device, judge), None
+    while not _holds_positions(call):
+        shorter = (search.shortest(cut, size) for size, cut in _cuts(call))
+        if not (found := next(filter(None, shorter), None)):
+            break
+        best, call = found, found.call
+    return best

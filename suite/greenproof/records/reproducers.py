@@ -1,0 +1,36 @@
+"""Runs reproducers in a fresh process, so that none is offered that does not show its fault."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from greenproof.support import processes
+from greenproof.support.errors import CommandError
+from greenproof.support.text import counted, note
+
+_TRIES = 3
+
+
+def _fails(script: Path, timeout: float) -> bool:
+    try:
+        return processes.run([sys.executable, str(script)], timeout=timeout).code == 1
+    except CommandError:
+        return False
+
+
+def first_that_fail(alternatives: Sequence[Sequence[Path]], timeout: float = 0) -> set[Path]:
+    """From each list of scripts, the first to exit with 1. Ctrl-C gives up on the rest."""
+    if alternatives:
+        note(f"Running {counted(len(alternatives), 'reproducer')} in a fresh process")
+    shown: set[Path] = set()
+    with suppress(KeyboardInterrupt):
+        for scripts in alternatives:
+            failing = (s for s in scripts[:_TRIES] if s in shown or _fails(s, max(timeout, 120)))
+            shown |= {script} if (script := next(failing, None)) else set()
+    return shown
+
+
+def remove(script: Path) -> None:
+    for path in script, script.with_suffix(".npz"):
+        path.unlink(missing_ok=True)

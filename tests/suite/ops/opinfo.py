@@ -1,0 +1,70 @@
+"""Judges torch's CPU kernels on the samples of OpInfo, its own table of test inputs.
+
+opinfo.py TYPE [NAME]... prints which float ops have a limit, and each that is not right.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import suppress
+from itertools import islice
+
+import torch
+
+from greenproof.ops import assessment, copies
+from greenproof.ops.call import base_name, tensors_in
+from greenproof.ops.dispatch import Watcher, computes, proceed
+from greenproof.ops.judge import HOST
+
+
+class Survey(Watcher):
+    def __init__(self):
+        super().__init__()
+        self.worst, self.reasons = {}, defaultdict(set)
+
+    def handle(self, call):
+        if not computes(call.op) or any(t.layout != torch.strided for t in call.tensors):
+            return proceed(call)
+        before = copies.download(call, HOST)
+        result = proceed(call)
+        slots = call.slots(result)
+        if any(t.is_floating_point() for t in call.tensors + tensors_in(slots)):
+            found, name = assessment.assess(before, copies.on_host(slots)), base_name(call.op)
+            self.worst[name] = max(found, self.worst.get(name, found), key=lambda each: each.rank)
+            if found.reason:
+                self.reasons[name].add(found.reason)
+        return result
+
+
+def survey(dtype, names=(), samples=12):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    seen = Survey()
+    for info in op_db:
+        if dtype not in info.supported_dtypes("cpu") or (names and info.name not in names):
+            continue
+        trains = dtype in info.supported_backward_dtypes("cpu") and info.supports_autograd
+        if "empty" in info.name or info.name.startswith("resize"):  # their results are garbage
+            continue
+        for sample in islice(info.sample_inputs("cpu", dtype, requires_grad=trains), samples):
+            with suppress(Exception), warnings.catch_warnings(action="ignore"), seen:
+                outputs = tensors_in(info(sample.input, *sample.args, **sample.kwargs))
+                outputs = [each for each in outputs if each.requires_grad]
+                torch.autograd.backward(outputs, [torch.randn_like(each) for each in outputs])
+    return seen
+
+
+if __name__ == "__main__":
+    seen = survey(getattr(torch, sys.argv[1]), sys.argv[2:])
+    for _, found in sorted(seen.worst.items()):
+        if found.status in ("wrong", "imprecise"):
+            print(found.status, f"{found.rank[1]:.3g}", found.evidence.measurement.detail)
+    for name, reasons in sorted(seen.reasons.items()):
+        print(
+            "some calls of" if seen.worst[name].status != "skipped" else "all calls of",
+            name,
+            *sorted(reasons)[:3],
+            sep=" | ",
+        )
+    judged = sum(found.status != "skipped" for found in seen.worst.values())
+    print(f"{judged} of {len(seen.worst)} float ops have a limit")
