@@ -50,7 +50,8 @@ def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0
         error.masked_fill_(size < EXACT_INTEGERS, 0)
     if arithmetic.lenient:  # each term, and with narrow sums each partial sum, may be rounded
         roundings = terms if arithmetic.narrow_sums else terms.clamp(max=1)
-        error += roundings * (arithmetic.coarse * size + arithmetic.underflow)
+        narrow = roundings * (arithmetic.coarse * size + arithmetic.underflow)
+        error += narrow.where(size * arithmetic.coarse > 2, 0) if exact else narrow
     return error
 
 

@@ -1,10 +1,9 @@
-"""Judges one call of any op: right, imprecise or wrong, or skipped with a reason."""
+"""Judges one call of any op: right, imprecise or wrong, or unjudged with a reason."""
 
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,11 +18,10 @@ from greenproof.ops.call import Call, Slots, tensors_in
 from greenproof.ops.expectation import Expected
 from greenproof.ops.judge import HOST, Evidence
 from greenproof.ops.parts import Part
-
-Status = Literal["skipped", "right", "imprecise", "wrong"]
-SEVERITY: tuple[Status, ...] = ("skipped", "right", "imprecise", "wrong")
+from greenproof.records.shadows import SEVERITY, Status
 
 VACUOUS = "its limit is as large as its result"
+_ENOUGH = 2**15  # elements, to tell whether a limit says much
 LARGEST = 2**26  # elements in one tensor of a call that cannot be cut
 
 
@@ -31,7 +29,7 @@ LARGEST = 2**26  # elements in one tensor of a call that cannot be cut
 class Assessment:
     status: Status
     evidence: Evidence | None = None  # by the legal limit if it is wrong, else by the precise one
-    reason: str | None = None  # why it was skipped
+    reason: str | None = None  # why it is unjudged
     in_part: bool = False
     longest_sum: int = 0
     # If an output is not finite where the float64 result is: the largest such result. NaN if that
@@ -83,9 +81,14 @@ def _with_nonfinite(
 
 def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
     """Whether the limit would refuse zeros for at least half of the elements that are not zero."""
-    size = _real(expected.value).abs()
-    counted = ((size.to(dtype) > 0) & size.isfinite()) | expected.allowed.isinf()
-    return 2 * int((counted & (expected.allowed < size)).sum()) >= int(counted.sum())
+    value = _real(expected.value)
+    step = 1 + value.numel() // _ENOUGH * 2  # odd, so as not to follow a column
+    size, allowed = (
+        value.flatten()[::step].abs(),
+        expected.allowed.expand_as(value).flatten()[::step],
+    )
+    counted = ((size.to(dtype) > 0) & size.isfinite()) | allowed.isinf()
+    return 2 * int((counted & (allowed < size)).sum()) >= int(counted.sum())
 
 
 @dataclass
@@ -142,10 +145,12 @@ class _Comparison:
 
         dtype, actual, value = actual.dtype, actual.double(), value.double()
         # The last step may be a move, of a constant that has yet to be rounded.
-        allowed = (
-            (value.to(dtype).double() - value).abs_().nan_to_num_(0, 0).maximum(expected.allowed)
+        rounding = (
+            value.to(dtype).double().sub_(value).abs_() if dtype != torch.float64 else 0 * value
         )
-        if not (_is_finite(actual) and _is_finite(value.to(dtype).double())):
+        is_finite = _is_finite(actual) and _is_finite(rounding)
+        allowed = rounding.nan_to_num_(0, 0).maximum(expected.allowed)
+        if not is_finite:
             is_padding = allowed.isinf() & bool(index)
             self._note_loss(value[~actual.isfinite() & ~is_padding].abs())
             if not is_exact:
@@ -168,12 +173,9 @@ def _wrong_type(call: Call, slots: Slots) -> Evidence | None:
     """Of the first output; statistics differ in type between backends. The op itself says which."""
     if not slots or slots[0] is None or call.written or call.op.namespace != "aten":
         return None
-    if (
-        slots[0].dtype == (call.tensors or slots)[0].dtype
-        and len({t.dtype for t in call.tensors}) < 2
-    ):
-        if not call.named.get("dtype") and slots[0].is_floating_point():
-            return None
+    types = {t.dtype for t in call.tensors}
+    if types == {slots[0].dtype} and slots[0].is_floating_point() and not call.named.get("dtype"):
+        return None
     with suppress(Exception):  # an op that the host lacks
         right = call.map(torch.clone, HOST).run()[0].dtype
         if right != slots[0].dtype:
@@ -193,14 +195,16 @@ def _of_part(part: Part, arithmetic: Arithmetic) -> Assessment:
         "right", evidence, None, False, precise.arithmetic.longest_sum, precise.lost_value
     )
     if evidence.measurement.within:
-        return found if precise.says_much else replace(found, status="skipped", reason=VACUOUS)
+        return found if precise.says_much else replace(found, status="unjudged", reason=VACUOUS)
     legal = _Comparison(part, replace(arithmetic, lenient=True)).worst()
     if legal.measurement.within:
         return replace(found, status="imprecise")
     return replace(found, status="wrong", evidence=legal)
 
 
-def _of_call(call: Call, slots: Slots, arithmetic: Arithmetic, seed: int | None) -> Assessment:
+def _of_call(
+    call: Call, slots: Slots, arithmetic: Arithmetic, seed: int | None, size: int
+) -> Assessment:
     if not (outputs := tensors_in(slots)):
         raise NoLimit("it returns no tensor")
     if torch.Tag.nondeterministic_seeded in call.op.tags and not expectation.has_formula(call.op):
@@ -211,7 +215,9 @@ def _of_call(call: Call, slots: Slots, arithmetic: Arithmetic, seed: int | None)
             "wrong", Evidence(call, Measurement(math.inf, 1, f"{call} gives no output 0"))
         )
     is_whole = seed is None or expectation.is_exact(call, slots)
-    pieces = [Part(call, slots)] if seed is None or is_whole else list(parts.of(call, slots, seed))
+    pieces = (
+        [Part(call, slots)] if seed is None or is_whole else list(parts.of(call, slots, seed, size))
+    )
     found = [_of_part(piece, arithmetic) for piece in pieces]
     worst = max(found, key=lambda each: each.rank)
     if worst.status != "wrong" and not is_whole and (fault := _wrong_type(pieces[0].call, slots)):
@@ -222,13 +228,18 @@ def _of_call(call: Call, slots: Slots, arithmetic: Arithmetic, seed: int | None)
 
 
 def assess(
-    call: Call, slots: Slots, operand_roundoff: float = 0.0, *, seed: int | None = 0
+    call: Call,
+    slots: Slots,
+    operand_roundoff: float = 0.0,
+    *,
+    seed: int | None = 0,
+    size: int = parts.LARGE,
 ) -> Assessment:
     """Both hold host tensors: the operands before the call, and its outputs.
 
     `operand_roundoff` says how far TF32 or the like may cut a float32 product's operands. `seed`
-    chooses the part of a large call. With None, the evidence is fit for a reproducer: it is of the
-    whole call, and rests on none of these outputs.
+    chooses the part of a call that is larger than `size`. With None, the evidence is fit for a
+    reproducer: it is of the whole call, and rests on none of these outputs.
     """
     try:
         dtype = expectation.working_type(call, slots)
@@ -239,8 +250,8 @@ def assess(
             may_use_outputs=seed is not None,
         )
         with torch.no_grad(), torch._C._DisableAutocast():
-            return _of_call(call, slots, arithmetic, seed)
+            return _of_call(call, slots, arithmetic, seed, size)
     except NoLimit as why:
-        return Assessment("skipped", reason=str(why))
+        return Assessment("unjudged", reason=str(why))
     except Exception as error:  # no call may crash the program that made it
-        return Assessment("skipped", reason=f"its limit could not be derived ({describe(error)})")
+        return Assessment("unjudged", reason=f"its limit could not be derived ({describe(error)})")

@@ -18,9 +18,11 @@ MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "linear", "linear_backward"})
 
 
 def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+    return []
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -40,9 +42,10 @@ def _slots_in(value: object) -> Slots:
 
 
 @cache
-def written_names(op: Any) -> list[str]:
+def _writable(op: Any) -> list[tuple[int, str]]:
     hidden = ["running_mean", "running_var"] if op._schema.name in _BATCH_NORMS else []
-    return hidden + schema.written_names(op)
+    names = enumerate(each.name for each in op._schema.arguments)
+    return [(i, name) for i, name in names if name in hidden + schema.written_names(op)]
 
 
 @cache
@@ -61,7 +64,7 @@ def output_mask_position(op: Any) -> int | None:
     return next((i for i, name in names if name in ("output_mask", "grad_input_mask")), None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Call:
     op: Any
     args: tuple[Any, ...]
@@ -78,10 +81,13 @@ class Call:
     def tensors(self) -> list[Tensor]:
         return tensors_in((self.args, *self.kwargs.values()))
 
-    @cached_property
+    @property
     def written(self) -> list[Tensor]:
         """The arguments that the op's schema lets it change."""
-        return tensors_in([self.named[name] for name in written_names(self.op)])
+        args, kwargs = self.args, self.kwargs
+        return tensors_in(
+            [args[i] if i < len(args) else kwargs.get(name) for i, name in _writable(self.op)]
+        )
 
     @property
     def output_mask(self) -> list[bool] | None:

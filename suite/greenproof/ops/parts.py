@@ -145,7 +145,7 @@ def _first_nonfinite(y: Tensor | None, dim: int) -> list[int]:
     return (is_bad.any(others) if others else is_bad).nonzero().flatten()[:1].tolist()
 
 
-def _cut(call: Call, slots: Slots, axes: list[Axis], seed: int) -> Part:
+def _cut(call: Call, slots: Slots, axes: list[Axis], seed: int, size: int) -> Part:
     named = dict(call.named)
     slots = [s if all(i in axis.outputs for axis in axes) else None for i, s in enumerate(slots)]
 
@@ -162,7 +162,7 @@ def _cut(call: Call, slots: Slots, axes: list[Axis], seed: int) -> Part:
         length = math.gcd(
             *(t.shape[dim] for t, dim in tensors), named.get("group", 0) * (not number)
         )
-        excess = max(t.numel() for t, _ in tensors) / LARGE
+        excess = max(t.numel() for t, _ in tensors) / size
         if excess <= 1 or length <= 2:
             continue
         shared_with = sum(bool(along(later)) for later in axes[number:])
@@ -202,9 +202,9 @@ def _with_sizes(call: Call, named: dict[str, Tensor]) -> Call:
     return call.with_arguments(**named | {k: v for k, v in sizes.items() if k in named})
 
 
-def _of_lists(call: Call, slots: Slots, seed: int) -> Part:
+def _of_lists(call: Call, slots: Slots, seed: int, size: int) -> Part:
     """For an op that treats each element of each tensor in its lists alone."""
-    count = max(LARGE // len(slots), 64)
+    count = max(size // len(slots), 64)
 
     def cut(t: Tensor) -> Tensor:
         return t if t.numel() <= count else t.flatten()[_indices(t.numel(), count, [], seed)]
@@ -212,15 +212,15 @@ def _of_lists(call: Call, slots: Slots, seed: int) -> Part:
     return Part(call.map(cut, call.tensors[0].device), [s if s is None else cut(s) for s in slots])
 
 
-def of(call: Call, slots: Slots, seed: int) -> Iterator[Part]:
-    """The call itself if it is small, or cannot be cut."""
+def of(call: Call, slots: Slots, seed: int, size: int) -> Iterator[Part]:
+    """Parts with tensors of about `size` elements. A call that cannot be cut is its own part."""
     tensors, name = call.tensors + tensors_in(slots), call.op._schema.name
-    is_large = call.tensors and max(t.numel() for t in tensors) > LARGE
+    is_large = call.tensors and max(t.numel() for t in tensors) > size
     takes_lists = name.startswith(("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd"))
     if is_large and takes_lists and base_name(call.op) not in ("max", "norm", "powsum"):
-        yield _of_lists(call, slots, seed)
+        yield _of_lists(call, slots, seed, size)
     elif is_large and not takes_lists and (plans := _plans(call, slots)):
-        parts = (_cut(call, slots, axes, seed) for axes in plans)
+        parts = (_cut(call, slots, axes, seed, size) for axes in plans)
         yield from (part for part in parts if tensors_in(part.slots))
     else:
         yield Part(call, slots)

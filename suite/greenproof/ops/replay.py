@@ -16,7 +16,7 @@ from greenproof.ops.call import Call, base_name, tensors_in
 from greenproof.ops.judge import HOST
 
 _TERMS = 4  # in the longest sum, with sparse operands
-_LARGEST = 2**24  # elements in an operand
+_LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
 
 # Linear in each float operand, so that any values will do.
 _LINEAR = frozenset(
@@ -50,11 +50,12 @@ def may_sum_in_16_bits(op: Any) -> bool:
     return base_name(op) in _LINEAR | _LINEAR_IN_FIRST
 
 
-def is_worthwhile(call: Call) -> bool:
+def is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
     name = base_name(call.op)
     is_known = may_sum_in_16_bits(call.op) or name in {*_ATTENTION, *_ATTENTION_BACKWARD, _LSTM}
     floats = [t for t in call.tensors if t.is_floating_point()]
-    return is_known and bool(floats) and max(t.numel() for t in call.tensors) <= _LARGEST
+    most = _LARGEST_IF_URGENT if is_urgent else _LARGEST
+    return is_known and bool(floats) and max(t.numel() for t in call.tensors) <= most
 
 
 def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
@@ -64,16 +65,20 @@ def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
     return replace(call.map(draw, HOST), label=call.label)
 
 
-def with_integers(call: Call, generator: torch.Generator) -> Call | None:
+def _with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
     if base_name(call.op) not in _LINEAR:
         return None
     floats = (t for t in call.tensors if t.is_floating_point())
     return _redrawn(
-        call, {id(t): torch.randint(-2, 3, t.shape, generator=generator) for t in floats}
+        call,
+        {
+            id(t): torch.randint(-2, 3, t.shape, generator=generator, dtype=torch.int8)
+            for t in floats
+        },
     )
 
 
-def with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Call:
+def _with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Call:
     def dense(t: Tensor) -> Tensor:
         return torch.randn(t.shape, generator=generator, dtype=torch.float32)
 
@@ -102,3 +107,7 @@ def with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Cal
     factors += [call.args[0]] if name == "linear_backward" else []
     stay_dense = set(map(id, factors))
     return _redrawn(call, {id(t): dense(t) if id(t) in stay_dense else sparse(t) for t in floats})
+
+
+# In this order, since dense integers show how long the sums are where real operands may be zero.
+OPERANDS = {"small integer": _with_integers, "sparse": _with_sparse}

@@ -1,20 +1,22 @@
 """Judges the calls that were sampled, and keeps the worst of each op."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.ops import copies, locations, replay, reproducer, shrinking
+from greenproof.ops import copies, locations, parts, replay, reproducer, shrinking
 from greenproof.ops.assessment import Assessment, assess
 from greenproof.ops.call import Call, Slots, base_name, tensors_in, type_name
 from greenproof.ops.dispatch import operand_roundoff
 from greenproof.ops.judge import Evidence
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
-    SEVERITY,
     Cause,
     NonFinite,
     Operand,
@@ -27,6 +29,7 @@ from greenproof.records.shadows import (
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
+_SIZE_OF_A_REPEAT = 2**14  # elements in each tensor of the part that is judged
 
 
 def _arguments(call: Call) -> str:
@@ -49,8 +52,12 @@ def is_finite(tensor: Tensor) -> bool:
     if not tensor.is_floating_point():
         return True
     try:
-        is_short = tensor.dtype == torch.float16 and not tensor.is_cpu
-        if math.isfinite(tensor.sum(dtype=torch.float32 if is_short else None).item()):
+        total = tensor
+        if tensor.ndim:
+            total = (
+                tensor.sum(dtype=torch.float32) if tensor.dtype is torch.float16 else tensor.sum()
+            )
+        if math.isfinite(total.item()):
             return True
     except RuntimeError:
         pass
@@ -58,11 +65,32 @@ def is_finite(tensor: Tensor) -> bool:
     return bool((values.float() if values.element_size() == 1 else values).isfinite().all())
 
 
+@dataclass(frozen=True)
+class Sample:
+    """A call that is to be judged, copied to the host."""
+
+    call: Call
+    slots: Slots
+    operands: list[Operand]
+    origin: Origin
+    operand_roundoff: float
+    is_first: bool  # of its signature
+    makes_nonfinite: bool  # from finite inputs
+
+
+class _Attempt(NamedTuple):
+    operands: str | None  # how they were drawn, if they are not the program's
+    call: Call
+    slots: Slots
+    found: Assessment
+
+
 class Findings:
     def __init__(self, record: Shadowed, dut: DeviceUnderTest) -> None:
         self.record, self.device, self.vendor = record, dut.device, dut.vendor
         self.has_news = False  # a finding that must not wait to be stored
         self._ops: dict[str, OpResult] = {}
+        self._ranks: dict[str, tuple[int, float]] = {}
         self._wrong: dict[str, tuple[Call, Slots]] = {}  # each op's worst call
         self._generator = torch.Generator().manual_seed(0)
 
@@ -82,85 +110,86 @@ class Findings:
         result.calls += 1
         result.repeats += 1
 
-    def _replays(
-        self, call: Call, longest_sum: int, roundoff: float
-    ) -> list[tuple[str, Call, Slots, Assessment]]:
-        found = []
-        other: Call | None
-        for operands in ("small integer", "sparse"):
-            if operands == "sparse":
-                other = replay.with_sparse(call, longest_sum, self._generator)
-            else:
-                other = replay.with_integers(call, self._generator)
-            if other is None:
+    def elsewhere(self, device: str) -> None:
+        if device != "meta":  # where nothing is computed
+            self.record.other_devices[device] = self.record.other_devices.get(device, 0) + 1
+
+    def _replays(self, sample: Sample, longest_sum: int) -> Iterator[_Attempt]:
+        for operands, draw in replay.OPERANDS.items():
+            if not (call := draw(sample.call, longest_sum, self._generator)):
                 continue
             try:
-                slots = copies.run_on(other, self.device)
+                slots = copies.run_on(call, self.device)
             except RuntimeError:  # as when the device has no memory for a second copy
-                break
-            assessed = assess(other, slots, roundoff)
-            longest_sum = max(longest_sum, assessed.longest_sum)
-            found.append((operands, other, slots, assessed))
-        return found
+                return
+            found = assess(call, slots, sample.operand_roundoff)
+            longest_sum = max(longest_sum, found.longest_sum)
+            yield _Attempt(operands, call, slots, found)
 
-    def judge(
-        self,
-        call: Call,
-        slots: Slots,
-        operands: list[Operand],
-        origin: Origin,
-        roundoff: float,
-        *,
-        is_new: bool,
-    ) -> tuple[Assessment, str]:
-        """Of the call itself, and why it was skipped if it was. Both hold host tensors."""
-        name = base_name(call.op)
-        result = self.op(name)
-        real = assess(call, slots, roundoff, seed=result.judged)
-        attempts = [("", call, slots, real)]
+    def judge(self, sample: Sample) -> str:
+        """Returns why the call was skipped, if it was."""
+        name = base_name(sample.call.op)
+        result, is_thorough = self.op(name), sample.is_first or self.record.every_call
+        size = parts.LARGE if is_thorough else _SIZE_OF_A_REPEAT
+        real = assess(
+            sample.call, sample.slots, sample.operand_roundoff, seed=result.judged, size=size
+        )
+        if sample.makes_nonfinite:
+            self._note_nonfinite(sample, real)
+        attempts = [_Attempt(None, sample.call, sample.slots, real)]
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
-        is_doubtful = real.status == "imprecise" or (is_new and real.status != "wrong")
-        if is_doubtful and real.evidence and replay.is_worthwhile(call):
-            attempts += self._replays(call, real.longest_sum, roundoff)
+        is_miss = real.status == "imprecise"
+        is_open = is_miss or (sample.is_first and real.evidence and real.status != "wrong")
+        if is_open and replay.is_worthwhile(sample.call, is_urgent=is_miss):
+            attempts += self._replays(sample, real.longest_sum)
         # Between equal statuses, the program's own operands are the better witness.
-        replayed, call, slots, found = max(attempts, key=lambda each: each[3].rank[0])
-        if found.status == "skipped" or not found.evidence:
+        worst = max(attempts, key=lambda each: each.found.rank[0])
+        if worst.found.status == "unjudged":
             self.skip(name, reason := printable(anonymous(real.reason or ""))[:200])
-            return real, reason
+            return reason
         result.calls += 1
         result.judged += 1
-        result.in_part += found.in_part
-        result.imprecise += found.status == "imprecise"
-        result.wrong += found.status == "wrong"
-        share = min(found.evidence.measurement.share, UNBOUNDED)
-        so_far = SEVERITY.index(result.status), result.worst.share if result.worst else -1.0
-        if (SEVERITY.index(found.status), share) > so_far:
-            self.has_news |= found.status not in ("right", result.status)
-            wrong = None if found.in_part else found.evidence.wrong
-            where = None if wrong is None else locations.describe(wrong)
-            detail = found.evidence.measurement.detail
-            result.status = found.status
-            result.worst = WorstCall(
-                str(call.op),
-                operands,
-                _arguments(call),
-                origin,
-                share,
-                detail,
-                where,
-                replayed or None,
-            )
-            if found.status == "wrong":
-                self._wrong[name] = call, [s if s is None else s.clone() for s in slots]
-        return real, ""
+        result.in_part += worst.found.in_part
+        result.imprecise += worst.found.status == "imprecise"
+        result.wrong += worst.found.status == "wrong"
+        if worst.found.rank > self._ranks.get(name, (0, 0.0)):
+            self._keep(result, sample, worst)
+        return ""
 
-    def note_nonfinite(self, call: Call, slots: Slots, found: Assessment, origin: Origin) -> None:
-        """For a call with finite inputs, and an output that is not."""
-        name = base_name(call.op)
+    def _keep(self, result: OpResult, sample: Sample, attempt: _Attempt) -> None:
+        found = attempt.found
+        assert found.evidence
+        self.has_news |= found.status not in ("right", result.status)
+        self._ranks[result.name], result.status = found.rank, found.status
+        wrong = None if found.in_part else found.evidence.wrong
+        result.worst = WorstCall(
+            overload=str(sample.call.op),
+            operands=sample.operands,
+            arguments=_arguments(sample.call),
+            origin=sample.origin,
+            share=min(found.evidence.measurement.share, UNBOUNDED),
+            detail=found.evidence.measurement.detail,
+            where=None if wrong is None else locations.describe(wrong),
+            replayed_with=attempt.operands,
+        )
+        if found.status == "wrong":
+            self._wrong[result.name] = (
+                attempt.call,
+                [s if s is None else s.clone() for s in attempt.slots],
+            )
+
+    def _note_nonfinite(self, sample: Sample, found: Assessment) -> None:
+        call, slots, origin, name = (
+            sample.call,
+            sample.slots,
+            sample.origin,
+            base_name(sample.call.op),
+        )
         is_unused = found.evidence and found.lost_value is None  # such as a statistic's padding
         if is_unused or any(event.op == name for event in self.record.nonfinite):
             return
-        output = next(t for t in tensors_in(slots) if not is_finite(t))
+        if (output := next((t for t in tensors_in(slots) if not is_finite(t)), None)) is None:
+            return
         size, most = found.lost_value or 0.0, torch.finfo(output.dtype).max
         cause: Cause = "intermediate"
         if not found.evidence:

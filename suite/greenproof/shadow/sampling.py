@@ -1,48 +1,72 @@
 """Decides which calls are judged: the first of each signature, and ever fewer of its repeats."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_SETTINGS = {bool, int, float, str, torch.dtype, torch.device, torch.memory_format}
+_SETTINGS = {bool, int, str, type(None), torch.dtype, torch.device, torch.memory_format}
 _MOST_SIGNATURES = 50_000
-_GROWTH = 4  # the calls judged are number 1, 4, 16, 64 and so on
+_GROWTH = 8  # the calls judged are number 1, 8, 64 and so on
 _TRIES = 3  # for a signature none of whose calls could be judged so far
 
 
-def signature(value: Any) -> Any:
+def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
     """All that a kernel may choose its path by."""
-    if isinstance(value, Tensor):
-        return value.dtype, value.shape, value.stride(), value.storage_offset() % 16, value.is_cpu
-    kind = type(value)
-    if kind is list or kind is tuple:
-        return tuple([signature(item) for item in value])
-    if kind is float and not (value * 4 % 1 == 0 and abs(value) <= 64):
-        return value > 0, abs(value) > 1e4  # a step size drifts, where an exponent of 0.5 does not
-    return value if kind in _SETTINGS else kind
+    found: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _SETTINGS:
+            found.append(value)
+        elif kind is float:  # a step size drifts, where an exponent of 0.5 does not
+            is_round = value * 4 % 1 == 0 and abs(value) <= 64
+            found.append(value if is_round else (value > 0, abs(value) > 1e4))
+        elif kind is list or kind is tuple:
+            found.append(signature(value))
+        elif not isinstance(value, Tensor):
+            found.append(kind)
+        elif value.layout is not torch.strided or value.is_nested:
+            found += value.device, value.layout
+        else:
+            alignment = value.storage_offset() % 16
+            found += value.device, value.dtype, value.shape, value.stride(), alignment
+    return tuple(found)
 
 
 @dataclass(slots=True)
 class History:
-    calls: int = 0
-    due: int = 1
+    """Of the calls with one signature."""
+
+    name: str
+    elsewhere: str = ""  # their device, if it is not the watched one
+    writes: bool = False
+    reads_what_it_writes: bool = False
+    may_make_nonfinite: bool = True
+    is_hopeless: bool = False
     was_judged: bool = False
     reason: str = ""  # why the latest attempt was skipped
-    nonfinite: int = 0  # a bit for each kind of call with a non-finite output that was met
+    _calls: int = 0
+    _due: int = 1
+    _nonfinite: tuple[bool, ...] = ()
 
     def take(self) -> bool:
         """Counts a call, and says whether to judge it."""
-        self.calls += 1
-        if is_due := self.calls >= self.due:
-            self.due *= _GROWTH
-        return is_due or (not self.was_judged and self.calls <= _TRIES)
+        self._calls += 1
+        if is_due := self._calls >= self._due:
+            self._due *= _GROWTH
+        return is_due or (not self.was_judged and self._calls <= _TRIES)
+
+    def is_first_nonfinite(self, has_finite_inputs: bool) -> bool:
+        """The first NaN or infinity is judged, both from finite inputs and from others."""
+        if is_first := has_finite_inputs not in self._nonfinite:
+            self._nonfinite += (has_finite_inputs,)
+        return is_first
 
 
 class Histories(dict[Hashable, History]):
-    def __missing__(self, key: Hashable) -> History:
+    def add(self, key: Hashable, history: History) -> History:
         if len(self) >= _MOST_SIGNATURES:  # ever new shapes must not fill the memory
             self.clear()
-        return self.setdefault(key, History())
+        return self.setdefault(key, history)

@@ -93,7 +93,7 @@ class Shadow:
             every_call=every_call,
         )
         self._findings = Findings(self.result, self._dut)
-        self._watcher = ProgramWatcher(self._dut, self._findings, self._after_call)
+        self._watcher = ProgramWatcher(self._dut, self._findings, self._report)
         self._undo = ExitStack()
         self._started = self._stored = self._shown = time.monotonic()
 
@@ -104,7 +104,7 @@ class Shadow:
         if self._out:
             shadows.write(self.result, self._out)
 
-    def _after_call(self) -> None:
+    def _report(self) -> None:
         now = time.monotonic()
         if self._findings.has_news or now - self._stored > _STORE_SECONDS:
             with suppress(CommandError):  # a full disk is reported at the end, not to the program

@@ -10,19 +10,26 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils import _python_dispatch
 
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.ops import copies
-from greenproof.ops.call import Call, Slots, base_name, tensors_in, written_names
+from greenproof.ops.call import Call, base_name, tensors_in
 from greenproof.ops.dispatch import Watcher, computes, operand_roundoff, proceed
-from greenproof.shadow.findings import Findings, is_finite, operands_of
+from greenproof.shadow.findings import Findings, Sample, is_finite, operands_of
 from greenproof.shadow.origins import Origins
 from greenproof.shadow.sampling import Histories, History, signature
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_COPIES = ("cat", "clone", "embedding", "index", "index_select", "slice_backward", "stack", "zero")
 _OVERWRITING = ("copy", "fill", "zero")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CALLS_BETWEEN_REPORTS = 32
+
+_FORKS: list[None] = []  # a data loader's worker inherits the mode, and must not store results
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
 
 
 @cache
@@ -38,22 +45,31 @@ def _treatment(op: Any, device_type: str) -> Literal["pass", "decompose", "judge
     return "judge" if computes(op) else "pass"
 
 
-def _has_finite_inputs(call: Call) -> bool:
-    unread = call.written if base_name(call.op) in _OVERWRITING or "out" in call.kwargs else []
+def _overwrites(call: Call) -> bool:
+    return base_name(call.op) in _OVERWRITING or "out" in call.kwargs
+
+
+def _has_finite_inputs(call: Call, earlier: dict[int, Tensor]) -> bool:
+    unread = set(map(id, call.written)) if _overwrites(call) else set()
     numbers = [each for each in call.named.values() if isinstance(each, float)]
-    read = (t for t in call.tensors if not any(t is each for each in unread))
+    read = (earlier.get(id(t), t) for t in call.tensors if id(t) not in unread)
     return all(map(math.isfinite, numbers)) and all(map(is_finite, read))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 class ProgramWatcher(Watcher):
     supports_higher_order_operators = True
 
     def __init__(
-        self, dut: DeviceUnderTest, findings: Findings, after_call: Callable[[], None]
+        self, dut: DeviceUnderTest, findings: Findings, report: Callable[[], None]
     ) -> None:
         super().__init__()
-        self.dut, self.findings, self.after_call = dut, findings, after_call
-        self.is_active, self.process = True, os.getpid()
+        self.dut, self.findings, self.report = dut, findings, report
+        self.is_active, self._device_type, self._calls = True, dut.device.type, 0
+        self._forks = len(_FORKS)
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
 
     @classmethod
@@ -63,111 +79,110 @@ class ProgramWatcher(Watcher):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.is_active or self.process != os.getpid():  # a data loader's fork
+        if not self.is_active or len(_FORKS) != self._forks:
             return op(*args, **kwargs)
         if types and any(each not in _PLAIN_TYPES for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         self._origins.note_forward()
-        treatment = _treatment(op, self.dut.device.type)
+        treatment = _treatment(op, self._device_type)
+        if treatment == "pass" and not kwargs:
+            return op(*args)
+        call = Call(op, args, kwargs)
         if treatment == "pass":
-            return proceed(Call(op, args, kwargs))
+            return proceed(call)
         if treatment == "opaque":
             self.findings.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
             return op(*args, **kwargs)
-        call = Call(op, args, kwargs)
-        if treatment == "decompose" and not any(t.is_nested for t in call.tensors):
-            torch.utils._python_dispatch._push_mode(self)
+        if treatment == "decompose" and all(map(_is_dense, call.tensors)):
+            _python_dispatch._push_mode(self)
             try:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
             finally:
-                torch.utils._python_dispatch._pop_mode()
-        return self.handle(call)
-
-    def _is_here(self, device: torch.device) -> bool:
-        watched = self.dut.device
-        is_that_one = watched.index is None or (device.index or 0) == watched.index
-        return device.type == watched.type and is_that_one
-
-    def _why_unseen(self, call: Call) -> str | None:
-        for tensor in call.tensors:
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-                return "an operand is sparse, nested or quantised"
-        if self.dut.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return "it was recorded into a CUDA graph"
-        return None
-
-    def handle(self, call: Call) -> Any:
-        devices = [tensor.device for tensor in call.tensors]
-        if (target := call.kwargs.get("device")) or not devices:
-            devices.append(torch.device(target or "cpu"))
-        if any(device.type == "meta" for device in devices):
-            return proceed(call)
-        if not any(map(self._is_here, devices)):
-            others, name = self.findings.record.other_devices, str(devices[0])
-            others[name] = others.get(name, 0) + 1
-            return proceed(call)
-        if reason := self._why_unseen(call):
-            self.findings.skip(base_name(call.op), reason)
-            return proceed(call)
+                _python_dispatch._pop_mode()
         with _C.DisableTorchFunction():  # such as the program's default device
-            result = self._watch(call)
-        self.after_call()
+            result = self.handle(call)
+        self._calls += 1
+        if self.findings.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
+            self.report()
         return result
 
-    def _watch(self, call: Call) -> Any:
+    def _new_history(self, call: Call) -> History:
+        devices, watched = [tensor.device for tensor in call.tensors], self.dut.device
+        if (target := call.kwargs.get("device")) or not devices:
+            devices.append(torch.device(target or "cpu"))
+        history = History(base_name(call.op))
+        if any(device.type == "meta" for device in devices):
+            history.elsewhere = "meta"
+        elif not any(
+            d.type == watched.type and watched.index in (None, d.index or 0) for d in devices
+        ):
+            history.elsewhere = str(next((d for d in devices if d.type != "cpu"), "cpu"))
+        elif not all(map(_is_dense, call.tensors)):
+            history.is_hopeless, history.reason = True, "an operand is sparse, nested or quantised"
+        history.writes, history.reads_what_it_writes = bool(call.written), not _overwrites(call)
+        history.may_make_nonfinite = history.name not in _COPIES
+        return history
+
+    def handle(self, call: Call) -> Any:
+        """Most calls are repeats, and for them this is all that the shadow costs."""
         roundoff = operand_roundoff(call, self.dut.vendor)
-        key = call.op, signature(call.args), signature(tuple(call.kwargs.values())), roundoff
-        history = self._histories[key]
+        key = id(call.op), roundoff, signature((*call.args, *call.kwargs.values()))
+        history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
+        if history.elsewhere:
+            self.findings.elsewhere(history.elsewhere)
+            return proceed(call)
+        if history.is_hopeless or (
+            self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+        ):
+            reason = history.reason if history.is_hopeless else "it was recorded into a CUDA graph"
+            self.findings.skip(history.name, reason)
+            return proceed(call)
         is_due = history.take() or self.findings.record.every_call
+        written = call.written if history.writes else []
         earlier: dict[int, Tensor] = {}
-        if written_names(call.op) and (is_due or base_name(call.op) not in _OVERWRITING):
+        if written and (is_due or history.reads_what_it_writes):
             # Which call makes a NaN is known only afterwards, when it has changed its operand.
-            for tensor in call.written:
-                with suppress(RuntimeError):  # the judge then finds it missing, and says so
-                    earlier[id(tensor)] = tensor.to("cpu", copy=True) if is_due else tensor.clone()
+            with suppress(RuntimeError):  # no memory for it, which the review then reports
+                earlier = {id(t): t.to("cpu", copy=True) if is_due else t.clone() for t in written}
         result = proceed(call)
-        with self._lock:
-            try:
-                self._review(call, call.slots(result), history, earlier, roundoff, is_due=is_due)
-            except Exception as error:  # whatever it is, it is not the program's
-                self.findings.skip(
-                    base_name(call.op), f"it could not be read ({type(error).__name__})"
-                )
+        try:
+            self.dut.vendor.end_step(self.dut.device)  # or a download would replay the step so far
+            if call.kwargs.get("non_blocking") or (history.name == "copy" and call.args[2:]):
+                self.dut.synchronize()
+            outputs = [result] if type(result) is Tensor else tensors_in(result) + written
+            has_nonfinite = history.may_make_nonfinite and not all(map(is_finite, outputs))
+            makes_nonfinite = has_nonfinite and _has_finite_inputs(call, earlier)
+            if is_due | (has_nonfinite and history.is_first_nonfinite(makes_nonfinite)):
+                self._review(call, result, history, earlier, roundoff, makes_nonfinite)
+            elif history.was_judged:
+                self.findings.repeat(history.name)
+            else:
+                self.findings.skip(history.name, history.reason)
+        except Exception as error:  # whatever it is, it is not the program's
+            history.reason = f"its tensors could not be read ({type(error).__name__})"
+            self.findings.skip(history.name, history.reason)
         return result
 
     def _review(
         self,
         call: Call,
-        slots: Slots,
+        result: object,
         history: History,
         earlier: dict[int, Tensor],
         roundoff: float,
-        *,
-        is_due: bool,
+        makes_nonfinite: bool,
     ) -> None:
-        name, makes_nonfinite = base_name(call.op), False
-        self.dut.vendor.end_step(self.dut.device)  # or each download would replay the step so far
-        if call.named.get("non_blocking"):
-            self.dut.synchronize()
-        if not all(map(is_finite, tensors_in(slots))):
-            makes_nonfinite = _has_finite_inputs(
-                call.map(lambda t: earlier.get(id(t), t), self.dut.device)
-            )
-            is_due |= not history.nonfinite & (kind := 1 + makes_nonfinite)
-            history.nonfinite |= kind
-        if not is_due:
-            if history.was_judged:
-                self.findings.repeat(name)
-            else:
-                self.findings.skip(name, history.reason)
-            return
-        if name not in _OVERWRITING and not all(id(t) in earlier for t in call.written):
+        if call.written and not (earlier or _overwrites(call)):
             raise MemoryError
-        before, slots = copies.download(call, self.dut.device, earlier), copies.on_host(slots)
-        origin, is_new = self._origins.current(), not history.was_judged
-        found, history.reason = self.findings.judge(
-            before, slots, operands_of(call), origin, roundoff, is_new=is_new
-        )
+        with self._lock:
+            sample = Sample(
+                copies.download(call, self.dut.device, earlier),
+                copies.on_host(call.slots(result)),
+                operands_of(call),
+                self._origins.current(),
+                roundoff,
+                is_first=not history.was_judged,
+                makes_nonfinite=makes_nonfinite,
+            )
+            history.reason = self.findings.judge(sample)
         history.was_judged |= not history.reason
-        if makes_nonfinite:
-            self.findings.note_nonfinite(before, slots, found, origin)

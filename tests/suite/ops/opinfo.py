@@ -61,10 +61,10 @@ if __name__ == "__main__":
             print(found.status, f"{found.rank[1]:.3g}", found.evidence.measurement.detail)
     for name, reasons in sorted(seen.reasons.items()):
         print(
-            "some calls of" if seen.worst[name].status != "skipped" else "all calls of",
+            "some calls of" if seen.worst[name].status != "unjudged" else "all calls of",
             name,
             *sorted(reasons)[:3],
             sep=" | ",
         )
-    judged = sum(found.status != "skipped" for found in seen.worst.values())
+    judged = sum(found.status != "unjudged" for found in seen.worst.values())
     print(f"{judged} of {len(seen.worst)} float ops have a limit")
