@@ -244,6 +244,22 @@ def tests_slow(session: nox.Session) -> None:
     greenproof.module("pytest", "-m", "slow", *greenproof.arguments)
 
 
+@nox.session(name="tests-models")
+def tests_models(session: nox.Session) -> None:
+    """Shadow real models and OpInfo's samples, healthy and with planted faults."""
+    greenproof = Greenproof(session, extras="test,models")
+    if not greenproof.python:
+        session.install("expecttest")  # which OpInfo imports
+    greenproof.module("pytest", "-m", "models", "-n", "auto", *greenproof.arguments)
+
+
+@nox.session(name="shadow-cost")
+def shadow_cost(session: nox.Session) -> None:
+    """Measure the time and memory that the shadow adds to training a small transformer."""
+    greenproof = Greenproof(session)
+    greenproof.module("greenproof.benchmarks.shadow_cost", *greenproof.arguments)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code; strict mypy and the order of imports on the source."""

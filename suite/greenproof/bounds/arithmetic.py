@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ class Arithmetic:
 
     # What the analysis met.
     longest_sum: int = 0
-    overflowed: bool = False
+    overflows: list[Tensor] = field(default_factory=list)  # marks of steps too large for `dtype`
 
     @property
     def unit(self) -> float:
@@ -55,8 +55,8 @@ class Arithmetic:
         )
 
     def note_magnitude(self, size: Tensor) -> None:
-        if self.lenient:
-            self.overflowed |= bool((size.isfinite() & (size > torch.finfo(self.dtype).max)).any())
+        if self.lenient and (marks := size.isfinite() & (size > torch.finfo(self.dtype).max)).any():
+            self.overflows.append(marks)
 
 
 IN_FORCE: ContextVar[Arithmetic] = ContextVar("arithmetic")

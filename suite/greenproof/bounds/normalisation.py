@@ -58,6 +58,7 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Tensor, Tensor]:
     The legal one also admits Σx² − (Σx)²/n, whose error is quadratic in it.
     """
     x, arithmetic = as_ball(x), IN_FORCE.get()
+    overflows = len(arithmetic.overflows)
     mean = as_ball(x.mean(dims, keepdim=True))
     count = x.numel() // max(mean.numel(), 1)
     # A running mean changes at every element, so zeros are not free as they are in a sum.
@@ -69,6 +70,8 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Tensor, Tensor]:
         arithmetic.note_magnitude(x.mid.square())
         cancelled = 3 * (count + ARITHMETIC) * arithmetic.unit * count * mean.mid.square()
         squares = bounded(squares.mid, squares.radius + cancelled)
+    if arithmetic.dtype == torch.float16:  # which no kernel may keep these sums in
+        del arithmetic.overflows[overflows:]
     return mean, squares
 
 

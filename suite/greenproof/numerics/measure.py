@@ -35,6 +35,7 @@ def shares(actual: Tensor, expected: Tensor, allowed: Tensor | float) -> Tensor:
     """Each element's error as a share of what is allowed; infinite where that is undefined."""
     error = (actual - expected).abs_()
     allowed = torch.as_tensor(allowed, dtype=torch.float64).nan_to_num(0, 0, 0)
+    allowed = allowed.clamp_(min=0).abs_()  # or an error divided by −0 would be within any limit
     share = error.div_(allowed).nan_to_num_(math.inf, math.inf)
     return share.masked_fill_(actual == expected, 0)
 

@@ -14,7 +14,7 @@ from greenproof.bounds.arithmetic import Arithmetic
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
 from greenproof.ops import distributions, expectation, parts, replay
-from greenproof.ops.call import Call, Slots, tensors_in
+from greenproof.ops.call import Call, Slots, base_name, tensors_in
 from greenproof.ops.expectation import Expected
 from greenproof.ops.judge import HOST, Evidence
 from greenproof.ops.parts import Part
@@ -75,7 +75,10 @@ def _with_nonfinite(
         spreads = torch.Tag.pointwise not in call.op.tags and any(
             (~(t < math.inf)).any() for t in floats
         )
-        is_open |= value.isnan() | (~actual.isfinite() & (spreads or arithmetic.overflowed))
+        is_open |= value.isnan() | (~actual.isfinite() & spreads)
+        for marks in arithmetic.overflows:
+            is_marked = marks if marks.shape == actual.shape else True
+            is_open |= ~actual.isfinite() & value.isfinite() & is_marked
     return allowed.where(~is_open, math.inf)
 
 
@@ -137,6 +140,12 @@ class _Comparison:
             types = f"has type {actual.dtype}, expected {value.dtype}"
             return Evidence(call, Measurement(math.inf, 1, f"{what} {types}"))
         if is_exact and measure.same_bits(actual, value):
+            is_cast = (
+                base_name(call.op) in ("_to_copy", "copy") and call.tensors[-1].is_floating_point()
+            )
+            if is_cast and not _is_finite(actual.float()):
+                source = call.tensors[-1].double().expand(actual.shape)
+                self._note_loss(source[~actual.float().isfinite()].abs())
             return Evidence(call, Measurement(0, 1, f"{what} is exact"))
         if not actual.is_floating_point():
             wrong = (actual != value) & (expected.allowed < 1)
@@ -145,9 +154,7 @@ class _Comparison:
 
         dtype, actual, value = actual.dtype, actual.double(), value.double()
         # The last step may be a move, of a constant that has yet to be rounded.
-        rounding = (
-            value.to(dtype).double().sub_(value).abs_() if dtype != torch.float64 else 0 * value
-        )
+        rounding = (value.to(dtype).double() - value).abs_()
         is_finite = _is_finite(actual) and _is_finite(rounding)
         allowed = rounding.nan_to_num_(0, 0).maximum(expected.allowed)
         if not is_finite:
@@ -196,7 +203,7 @@ def _of_part(part: Part, arithmetic: Arithmetic) -> Assessment:
     )
     if evidence.measurement.within:
         return found if precise.says_much else replace(found, status="unjudged", reason=VACUOUS)
-    legal = _Comparison(part, replace(arithmetic, lenient=True)).worst()
+    legal = _Comparison(part, replace(arithmetic, lenient=True, overflows=[])).worst()
     if legal.measurement.within:
         return replace(found, status="imprecise")
     return replace(found, status="wrong", evidence=legal)

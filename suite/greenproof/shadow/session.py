@@ -109,7 +109,7 @@ class Shadow:
         if self._findings.has_news or now - self._stored > _STORE_SECONDS:
             with suppress(CommandError):  # a full disk is reported at the end, not to the program
                 self._update()
-        if self._shows_progress and now - self._shown > _PROGRESS_SECONDS:
+        if self._shows_progress and self.result.ops and now - self._shown > _PROGRESS_SECONDS:
             self._shown, calls = now, counted(self.result.total("calls"), "call")
             wrong = ", ".join(op.name for op in self.result.having("wrong")) or "none"
             note(f"greenproof: {calls}, {self.result.total('judged'):,} judged; wrong: {wrong}")

@@ -31,3 +31,8 @@ def test_compare(actual, expected, allowed, within):
 def test_same_bits_tells_the_zeros_apart():
     assert not measure.same_bits(torch.tensor(0.0), torch.tensor(-0.0))
     assert measure.same_bits(torch.tensor(math.nan), torch.tensor(math.nan))
+
+
+@pytest.mark.parametrize("allowed", [-0.0, -1.0])
+def test_a_negative_allowance_allows_nothing(allowed):
+    assert not measure.compare("x", torch.ones(1), torch.zeros(1), allowed).within

@@ -56,11 +56,10 @@ def test_the_shadow_judges_a_call_or_says_why_not():
     def work():
         with tf32.switched_on_through("allow_tf32"):
             x @ x
-        x.erf(), torch.tensor([math.inf]).exp()
+        x.erf(), x.angle(), torch.tensor([math.inf]).exp()
 
     assert shadow.shadow(work, HOST).not_judged == {
-        ("mm", "reduced precision was on"),
-        ("erf", "no limit"),
+        ("angle", "no formula for aten::angle"),
         ("exp", "an input was not finite"),
     }
     for product in (

@@ -36,7 +36,7 @@ class Survey(Watcher):
         return result
 
 
-def survey(dtype, names=(), samples=12):
+def survey(dtype, names=(), samples=40):
     from torch.testing._internal.common_methods_invocations import op_db
 
     seen = Survey()

@@ -1,0 +1,213 @@
+"""The context manager, on the CPU. Faults are planted by a dispatch mode beneath it."""
+
+import json
+import math
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from greenproof.numerics.measure import same_bits
+from greenproof.ops.call import base_name
+from greenproof.records import shadows
+from greenproof.shadow import Shadow
+from greenproof.support import files
+
+
+class Faulty(TorchDispatchMode):
+    """Changes an op's first output, in any type but the oracle's."""
+
+    def __init__(self, **faults):
+        super().__init__()
+        self.faults = faults
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        first = result[0] if isinstance(result, tuple) and result else result
+        is_plain = type(first) is torch.Tensor and first.dtype != torch.float64
+        if is_plain and (fault := self.faults.get(base_name(op))):
+            first.copy_(fault(first))
+        return result
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(6, 8), nn.Dropout(0.3), nn.GELU(), nn.LayerNorm(8))
+
+    def forward(self, x):
+        return self.body(x).tanh()
+
+
+def ops(seen):
+    return {op.name: op for op in seen.result.ops}
+
+
+def train():
+    torch.manual_seed(0)
+    net = Net()
+    optimizer = torch.optim.AdamW(net.parameters())
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            loss = net(torch.randn(5, 6)).float().square().mean()
+        loss.backward()
+        optimizer.step()
+    with torch.inference_mode():
+        return [net(torch.randn(2, 3, 6)), *net.parameters(), torch.get_rng_state()]
+
+
+def test_results_and_draws_keep_their_bits_and_every_call_is_accounted_for():
+    plain = train()
+    with Shadow("cpu") as seen:
+        shadowed = train()
+    seen.check()
+    assert all(map(same_bits, plain, shadowed))
+    assert seen.result.total("skipped") == 0
+    assert all(op.calls == op.judged + op.repeats for op in seen.result.ops)
+    assert {"linear", "layer_norm", "dropout"}.isdisjoint(ops(seen))
+
+
+def test_it_goes_on_after_a_fault_and_says_where_each_was():
+    def off(y):
+        return y * 1.0001
+
+    with Faulty(gelu=off, gelu_backward=off, tanh_backward=off), Shadow("cpu") as seen:
+        Net()(torch.randn(5, 6)).sum().backward()
+    wrong = {op.name: op.worst for op in seen.result.having("wrong")}
+    assert {name: (w.origin.module, w.origin.backward) for name, w in wrong.items()} == {
+        "gelu": ("Net.body.2", False),
+        "gelu_backward": ("Net.body.2", True),
+        "tanh_backward": ("Net", True),
+    }
+    line = Net.forward.__code__.co_firstlineno + 1
+    assert {w.origin.source for w in wrong.values()} == {f"test_shadow.py:{line}"}
+    assert wrong["gelu"].operands == [shadows.Operand("float32", [5, 8], [8, 1], 0)]
+    with pytest.raises(AssertionError, match="3 OPS WRONG"):
+        seen.check()
+
+
+def test_a_checkpoint_keeps_the_module_of_a_backward_op():
+    net, x = Net(), torch.randn(5, 6, requires_grad=True)
+    with Shadow("cpu") as seen:
+        checkpoint.checkpoint(net, x, use_reentrant=False).sum().backward()
+    assert ops(seen)["gelu_backward"].worst.origin.module == "Net.body.2"
+
+
+def test_a_long_sum_hides_no_fault():
+    a, b = torch.randn(2, 8, 4096)
+    with Faulty(mm=lambda y: y * 1.0001), Shadow("cpu") as seen:
+        a @ b.T
+    assert (ops(seen)["mm"].status, ops(seen)["mm"].worst.replayed_with) == (
+        "wrong",
+        "small integer",
+    )
+    with Faulty(mm=lambda y: y.flip(0)), Shadow("cpu") as seen:
+        a.bfloat16() @ b.T.bfloat16()
+    assert ops(seen)["mm"].status == "wrong"
+
+
+def test_repeats_are_sampled_unless_every_call_is_asked_for():
+    x = torch.ones(4, 4)
+    for every_call, judged in (False, 4), (True, 71):
+        with Shadow("cpu", every_call=every_call) as seen:
+            for step in range(70):
+                x * (0.001 * step + 0.0001)
+            x.T * 0.1
+        assert (ops(seen)["mul"].judged, ops(seen)["mul"].calls) == (judged, 71)
+
+
+def test_a_non_tensor_argument_is_part_of_the_signature():
+    x = torch.ones(1, 1, 5, 5)
+    with Shadow("cpu") as seen:
+        for stride in (1, 2, 3):
+            functional.conv2d(x, x[..., :2, :2], stride=stride)
+    assert ops(seen)["convolution"].judged == 3
+
+
+HALF = torch.full((3,), 200.0).half()
+
+
+def add_until_it_overflows():
+    total = HALF * 100
+    for _ in range(5):
+        total += HALF * 50
+
+
+@pytest.mark.parametrize(
+    ("work", "faults", "op", "cause", "words"),
+    [
+        (lambda: (HALF * HALF * 2 - HALF).exp(), {}, "mul", "overflow", "reaches 8e+04"),
+        (add_until_it_overflows, {}, "add", "overflow", "bfloat16 or float32"),
+        (lambda: torch.tensor([1e6]).half(), {}, "_to_copy", "overflow", "the device is right"),
+        (lambda: (0 * HALF).log(), {}, "log", "undefined", "log(0)"),
+        (lambda: HALF.tanh() + 1, {"tanh": lambda y: y * math.nan}, "tanh", "device", "is wrong"),
+    ],
+)
+def test_the_first_nan_or_infinity_is_explained(work, faults, op, cause, words):
+    with Faulty(**faults), Shadow("cpu") as seen:
+        HALF.masked_fill(HALF > 0, -math.inf).exp()
+        work()
+    assert [(event.op, event.cause) for event in seen.result.nonfinite] == [(op, cause)]
+    assert words in str(seen)
+    assert [each.name for each in seen.result.having("wrong")] == list(faults)
+
+
+def test_it_says_what_it_did_not_judge():
+    def doubled(x):
+        return x.sin() * 2
+
+    x, compiled = torch.ones(3, 3), torch.compile(doubled, backend="aot_eager")
+    with Shadow("cpu") as seen:
+        for _ in range(5):
+            torch.linalg.matrix_exp(x)
+        x.to_sparse() * 2
+        torch.ones(2, device="meta") + 1
+        compiled(x)
+    assert ops(seen)["linalg_matrix_exp"].reasons == {"no formula for aten::linalg_matrix_exp": 5}
+    assert ops(seen)["mul"].reasons == {"an operand is sparse, nested or quantised": 1}
+    assert "the compiled region doubled at test_shadow.py:" in str(seen)
+
+
+def test_nothing_judged_is_no_pass():
+    with Shadow("cpu") as seen:
+        torch.linalg.matrix_exp(torch.empty(0, 0))
+    with pytest.raises(AssertionError, match="Nothing was judged"):
+        seen.check()
+
+
+def test_new_threads_are_watched():
+    with Shadow("cpu") as seen:
+        thread = threading.Thread(target=lambda: torch.ones(3).erf())
+        thread.start()
+        thread.join()
+    assert ops(seen)["erf"].judged == 1
+
+
+def test_the_programs_defaults_do_not_reach_the_judge():
+    torch.set_default_dtype(torch.float16)
+    try:
+        with Shadow("cpu") as seen, torch.device("meta"):
+            x = torch.randn(70, 70, device="cpu")
+            (x @ x).softmax(0).max(1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert {op.status for op in seen.result.ops} == {"right"}
+
+
+def test_an_exception_reaches_the_caller_and_the_record_is_stored(tmp_path):
+    with pytest.raises(RuntimeError, match="size"), Shadow("cpu", out=tmp_path) as seen:
+        torch.ones(2) + torch.ones(3)
+    stored = shadows.read(tmp_path / "shadow.json")
+    assert (stored, stored.ending, shadows.exit_code(stored)) == (seen.result, "failed", 4)
+    assert str(tmp_path) not in json.dumps(files.plain(stored))
+
+
+def test_a_reproducer_that_does_not_fail_in_a_fresh_process_is_not_offered(tmp_path):
+    with Faulty(erf=torch.zeros_like), Shadow("cpu", out=tmp_path) as seen:
+        torch.ones(3).erf()
+    assert (ops(seen)["erf"].status, ops(seen)["erf"].reproducer) == ("wrong", None)
+    assert [path.name for path in tmp_path.iterdir()] == ["shadow.json"]
