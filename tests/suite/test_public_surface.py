@@ -1,4 +1,4 @@
-"""What release 0.2.0 offered to programs. Entries may be added here, and never removed."""
+"""What greenproof offers to programs. Entries may be added here, and never removed."""
 
 import importlib
 import json
@@ -15,6 +15,7 @@ OPTIONS = {
     "run": "--device --import --vendor --subject --profile --seed --timeout --soak --fail-fast "
     "--require-digests --waivers --out -k",
     "show": "--all",
+    "shadow": "--device --import --all --out -m",
     "doctor": "--import --json",
     "selftest": "--only --jobs --out",
     "digests": "--record --launcher",
@@ -51,6 +52,7 @@ IMPORTS = {
     "greenproof.oracles.baseline": "initial_parameters",
     "greenproof.oracles.step": "Batch",
     "greenproof.problems": "OUTPUTS SIZES Problem Size fit_problem",
+    "greenproof.shadow": "NoLimit Shadow formula",
     "greenproof.subjects": "Branch Learner NotOffered Subject Tensors",
 }
 ASV_BENCHMARKS = """

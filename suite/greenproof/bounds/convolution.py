@@ -98,10 +98,6 @@ def _window(x: Tensor, y: Tensor, dims: int, reach: int) -> int:
     return math.prod(reach * math.ceil(max(a / max(b, 1), 1)) + 1 for a, b in pairs)
 
 
-def _spatial_dims(op: Any) -> int:
-    return next(dims for dims in (1, 2, 3) if f"{dims}d" in op._schema.name)
-
-
 @primitive(
     """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d
@@ -109,7 +105,7 @@ def _spatial_dims(op: Any) -> int:
     """
 )
 def _average_pool(op: Any, named: Named) -> Ball:
-    (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), _spatial_dims(op)
+    (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), schema.spatial_dims(op)
     parts = x.mid, x.mid.abs() + x.radius, x.radius
     y, size, carried = (schema.invoke(op, mids(named), **{name: part}) for part in parts)
     kernel = named.get("kernel_size")
@@ -130,7 +126,7 @@ def _interpolation(op: Any, named: Named) -> Any:
     """A weight follows from a coordinate in float32, so its error is absolute and grows with it."""
     if op._overloadname == "vec":
         return NotImplemented
-    (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), _spatial_dims(op)
+    (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), schema.spatial_dims(op)
     y = schema.invoke(op, named, **{name: x.mid})
     is_backward, is_linear = name == "grad_output", "linear" in op._schema.name
     taps = 2 if is_linear else 6

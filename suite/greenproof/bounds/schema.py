@@ -40,6 +40,11 @@ def written_names(op: Any) -> list[str]:
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
+def spatial_dims(op: Any) -> int:
+    """Of a pool or an interpolation, whose name says it."""
+    return next(dims for dims in (1, 2, 3) if f"{dims}d" in op._schema.name)
+
+
 def _inputs(op: Any) -> list[tuple[str, str]]:
     return [(each.name, str(each.type)) for each in op._schema.arguments if not each.is_out]
 

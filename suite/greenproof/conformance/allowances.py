@@ -1,6 +1,6 @@
 """The errors that the limits allow on fixed cases. Their digest is the limits' fingerprint.
 
-Following these numbers and not the source, it changes with a limit wherever that is written, and
+It follows these numbers and not the source, so it changes with a limit that they depend on, and
 with nothing else. Needs torch.
 """
 

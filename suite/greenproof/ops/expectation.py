@@ -22,7 +22,7 @@ _MOVES = frozenset(
 # These choose among their operands. The host's kernel gives the answer, in the op's own type.
 _CHOICES = frozenset(
     f"""{pointwise.ROUND_NOTHING} {ties.SELECTIONS} _unique _unique2 amax amin aminmax frexp
-    hardtanh heaviside histc nan_to_num nextafter threshold unique_consecutive unique_dim""".split()
+    hardtanh heaviside nan_to_num nextafter threshold unique_consecutive unique_dim""".split()
 )
 _MOVES_UNLESS_SUMMING = ("_index_put_impl", "index_put", "put", "scatter")
 _READ_THE_STORAGE = ("as_strided_copy", "as_strided_scatter")
@@ -45,7 +45,8 @@ def is_exact(call: Call, slots: Slots) -> bool:
     if call.op.namespace != "aten":
         return False
     has_floats = any(t.is_floating_point() or t.is_complex() for t in tensors_in(slots))
-    return not has_floats or _moves(call) or base_name(call.op) in _CHOICES
+    chooses = base_name(call.op) in _CHOICES and not any(t.is_complex() for t in call.tensors)
+    return not has_floats or chooses or _moves(call)
 
 
 def working_type(call: Call, slots: Slots) -> torch.dtype:
@@ -107,13 +108,10 @@ def _derived(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected 
 
 def _one_by_one(call: Call) -> Iterator[Call]:
     """The calls of the plain op for which a `_foreach_` op stands."""
-    name = call.op.overloadpacket.__name__.removeprefix("_foreach_")
-    name = _PER_TENSOR.get(name.removesuffix("_"), name.removesuffix("_")) + "_" * name.endswith(
-        "_"
-    )
-    for position in range(
-        max(len(each) for each in call.args[:2] if isinstance(each, list | tuple))
-    ):
+    name = _PER_TENSOR.get(base_name(call.op), base_name(call.op))
+    name += "_" if call.op._schema.name.endswith("_") else ""
+    count = max(len(each) for each in call.args[:2] if isinstance(each, list | tuple))
+    for position in range(count):
         args = [each[position] if isinstance(each, list | tuple) else each for each in call.args]
         kwargs = dict(call.kwargs)
         if name.startswith("addc") and len(args) == 4:

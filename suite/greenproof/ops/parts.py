@@ -1,14 +1,16 @@
 """Cuts a large call down to parts whose outputs depend on nothing that was cut away."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from greenproof.bounds import attention, convolution
-from greenproof.bounds.schema import either
+from greenproof.bounds.schema import Named, either, spatial_dims
 from greenproof.ops.call import Call, Slots, base_name, tensors_in
 
 LARGE = 2**20  # elements in one tensor, above which a call is judged on a part
@@ -29,8 +31,26 @@ class Part:
     kept: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # indices, by slot and axis
 
 
-_ALONG_DIM = {"_log_softmax", "_log_softmax_backward_data", "_safe_softmax", "_softmax"}
-_ALONG_DIM |= {"_softmax_backward_data", "cumsum"}
+_ELEMENTWISE = frozenset(  # though torch has not tagged them so
+    [
+        "gelu",
+        "gelu_backward",
+        "hardswish",
+        "hardswish_backward",
+        "native_dropout",
+        "native_dropout_backward",
+    ]
+)
+_ALONG_DIM = frozenset(
+    [
+        "_log_softmax",
+        "_log_softmax_backward_data",
+        "_safe_softmax",
+        "_softmax",
+        "_softmax_backward_data",
+        "cumsum",
+    ]
+)
 _REDUCTIONS = {"linalg_vector_norm", "logsumexp", "mean", "std", "sum", "var", "var_mean"}
 _ROW_NORMS = {"_fused_rms_norm", "native_layer_norm"}
 _PLANES = ("avg_pool", "_adaptive_avg_pool", "upsample_", "_upsample_", "max_pool")
@@ -73,7 +93,7 @@ def _plans(call: Call, slots: Slots) -> list[list[Axis]]:
     """Each plan is the axes of one part. Together they reach every output."""
     name, outputs = base_name(call.op), tensors_in(slots)
     x, y, dim = call.tensors[0], outputs[0], either(call.named, "dim")
-    if torch.Tag.pointwise in call.op.tags or name.endswith("dropout") or name in _ELEMENTWISE:
+    if torch.Tag.pointwise in call.op.tags or name in _ELEMENTWISE:
         return [[_shared(call, slots, axis) for axis in range(-y.ndim, 0)]]
     if name in ("addmm", "baddbmm", "bmm", "mm") and "out" not in call.named:
         return [_of_product(call, y)]
@@ -104,7 +124,7 @@ def _plans(call: Call, slots: Slots) -> list[list[Axis]]:
         )
         return [[channels, *([_shared(call, slots, 0, 2)] if name == "native_group_norm" else [])]]
     if name.startswith(_PLANES):
-        return [[_shared(call, slots, axis) for axis in range(1 + (x.ndim == 2 + _spatial(name)))]]
+        return [[_shared(call, slots, axis) for axis in range(x.ndim - spatial_dims(call.op))]]
     if name == "embedding_dense_backward":
         return [[Axis({"grad_output": -1}, {0: 1})]]
     if name == "nll_loss_backward" and x.ndim == 0:
@@ -112,91 +132,61 @@ def _plans(call: Call, slots: Slots) -> list[list[Axis]]:
     return []
 
 
-_ELEMENTWISE = {
-    "gelu",
-    "gelu_backward",
-    "hardswish",
-    "hardswish_backward",
-    "native_dropout_backward",
-}
-
-
-def _spatial(name: str) -> int:
-    return next(dims for dims in (1, 2, 3) if f"{dims}d" in name)
-
-
-def _indices(length: int, count: int, wanted: list[int], seed: int) -> Tensor:
+def _indices(length: int, count: int, seed: int) -> Tensor:
     """Both ends, where kernels break most, and others at random."""
-    ends = torch.arange(max(count // 4, 1))
-    middle = torch.randint(
-        length, (count - 2 * len(ends),), generator=torch.Generator().manual_seed(seed)
-    )
-    chosen: Tensor = torch.cat(
-        [ends, length - 1 - ends, middle, torch.tensor(wanted).long()]
-    ).unique()
-    return chosen
+    ends, generator = torch.arange(max(count // 4, 1)), torch.Generator().manual_seed(seed)
+    others = torch.randint(length, (count - 2 * len(ends),), generator=generator)
+    return torch.cat([ends, length - 1 - ends, others])
 
 
-def _first_nonfinite(y: Tensor | None, dim: int) -> list[int]:
-    if y is None or not y.is_floating_point() or math.isfinite(y.sum()):
-        return []
-    others = [axis for axis in range(y.ndim) if axis != dim % y.ndim]
-    is_bad = ~y.isfinite()
-    return (is_bad.any(others) if others else is_bad).nonzero().flatten()[:1].tolist()
+def _first_nonfinite(y: Tensor, dim: int, length: int) -> Tensor:
+    """Its position, among `length` along `dim`, if there is one: a part must not miss it."""
+    if not y.is_floating_point() or math.isfinite(y.sum()):
+        return torch.zeros(0, dtype=torch.long)
+    is_finite = y.isfinite().movedim(dim, 0).reshape(length, -1).all(1)
+    return is_finite.logical_not().nonzero().flatten()[:1]
+
+
+def _along(tensors: dict[Any, Any], dims: dict[Any, int]) -> list[tuple[Any, Tensor, int]]:
+    present = ((key, tensors.get(key), dim) for key, dim in dims.items())
+    return [(key, t, dim) for key, t, dim in present if t is not None and t.shape[dim] > 1]
 
 
 def _cut(call: Call, slots: Slots, axes: list[Axis], seed: int, size: int) -> Part:
-    named = dict(call.named)
-    slots = [s if all(i in axis.outputs for axis in axes) else None for i, s in enumerate(slots)]
-
-    def along(axis: Axis) -> list[tuple[Tensor, int]]:
-        pairs = [(named.get(name), dim) for name, dim in axis.inputs.items()]
-        pairs += [(slots[index], dim) for index, dim in axis.outputs.items() if index < len(slots)]
-        return [(t, dim) for t, dim in pairs if t is not None and t.shape[dim] > 1]
-
-    kept: dict[int, dict[int, Tensor]] = {}
-    for number, axis in enumerate(axes):
-        if not (tensors := along(axis)):
-            continue
-        # Some tensors have several elements for each position, as the heads of a group.
-        length = math.gcd(
-            *(t.shape[dim] for t, dim in tensors), named.get("group", 0) * (not number)
-        )
-        excess = max(t.numel() for t, _ in tensors) / size
+    # The inputs by name, and by slot the outputs that have every axis.
+    values: dict[Any, Any] = call.named | {
+        index: slot for index, slot in enumerate(slots) if all(index in a.outputs for a in axes)
+    }
+    dims = [each for each in ({**a.inputs, **a.outputs} for a in axes) if _along(values, each)]
+    kept: dict[Any, dict[int, Tensor]] = defaultdict(dict)
+    for number, axis in enumerate(dims):
+        tensors = _along(values, axis)
+        # A tensor may have several elements for each position, as a group has channels or heads.
+        is_grouped = "group" in values and axis["input"] == 1
+        length = values["group"] if is_grouped else math.gcd(*(t.shape[d] for _, t, d in tensors))
+        excess = max(t.numel() for _, t, _ in tensors) / size
         if excess <= 1 or length <= 2:
             continue
-        shared_with = sum(bool(along(later)) for later in axes[number:])
-        count = max(int(length / excess ** (1 / shared_with)), 2)
-        first, dim = next(((slots[i], d) for i, d in axis.outputs.items()), (None, 0))
+        count = max(int(length / excess ** (1 / (len(dims) - number))), 2)
         wanted = [
-            i * length // first.shape[dim]
-            for i in _first_nonfinite(first, dim)
-            if first is not None
+            _first_nonfinite(t, dim, length) for key, t, dim in tensors if isinstance(key, int)
         ]
-        indices = _indices(length, count, wanted, seed)
-
-        def blocks(t: Tensor, dim: int, indices: Tensor = indices, length: int = length) -> Tensor:
-            each = t.shape[dim] // length
-            return (indices[:, None] * each + torch.arange(each)).flatten()
-
-        for name, dim in axis.inputs.items():
-            if (t := named.get(name)) is not None and t.shape[dim] > 1:
-                named[name] = t.index_select(dim, blocks(t, dim))
-        for index, dim in axis.outputs.items():
-            if index < len(slots) and (t := slots[index]) is not None and t.shape[dim] > 1:
-                kept.setdefault(index, {})[dim] = blocks(t, dim)
-                slots[index] = t.index_select(dim, kept[index][dim])
-        if "group" in named and not number:
-            named["group"] = len(indices)
-    return Part(_with_sizes(call, named), slots, kept)
+        indices = torch.cat([_indices(length, count, seed), *wanted]).unique()
+        for key, tensor, dim in tensors:
+            each = tensor.shape[dim] // length
+            kept[key][dim] = (indices[:, None] * each + torch.arange(each)).flatten()
+            values[key] = tensor.index_select(dim, kept[key][dim])
+        if is_grouped:
+            values["group"] = len(indices)
+    part = with_sizes(call, {name: values[name] for name in call.named})
+    return Part(part, [values.get(index) for index in range(len(slots))], kept)
 
 
-def _with_sizes(call: Call, named: dict[str, Tensor]) -> Call:
-    """Some ops are told the sizes of their operands as well."""
-    x = named.get("input", named.get("grad_output"))
-    sizes: dict[str, object] = {}
-    if x is not None:
-        sizes = dict(zip("NC", x.shape, strict=False))
+def with_sizes(call: Call, named: Named) -> Call:
+    """The call on shortened operands. Some ops are told their sizes as well."""
+    sizes: Named = {}
+    if (x := either(named, "input", "grad_output")) is not None:
+        sizes = dict(zip("NC", x.shape, strict=False)) | {"HxW": math.prod(x.shape[2:])}
         sizes["normalized_shape"] = list(x.shape[x.ndim - len(named.get("normalized_shape", ())) :])
         sizes["input_size"] = [*x.shape[:2], *named.get("input_size", [])[2:]]
     return call.with_arguments(**named | {k: v for k, v in sizes.items() if k in named})
@@ -207,7 +197,7 @@ def _of_lists(call: Call, slots: Slots, seed: int, size: int) -> Part:
     count = max(size // len(slots), 64)
 
     def cut(t: Tensor) -> Tensor:
-        return t if t.numel() <= count else t.flatten()[_indices(t.numel(), count, [], seed)]
+        return t if t.numel() <= count else t.flatten()[_indices(t.numel(), count, seed)]
 
     return Part(call.map(cut, call.tensors[0].device), [s if s is None else cut(s) for s in slots])
 

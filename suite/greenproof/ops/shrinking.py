@@ -9,54 +9,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from greenproof.ops import copies
-from greenproof.ops.call import Call, Slots
+from greenproof.ops import copies, parts
+from greenproof.ops.call import Call, Slots, base_name
 from greenproof.ops.judge import HOST, Evidence
 
 Judge = Callable[[Call, Slots], Evidence | str]  # the evidence, or why there is none
 Cut = Callable[[int, int], Call]  # keeps `length` positions from `start`
 
 _SECONDS = 20
-_SIZES = ("normalized_shape", "input_size", "input_sizes", "bias_sizes", "size", "N", "C")
-
-
-def _resized(value: Any, old: int, new: int) -> Any:
-    if isinstance(value, list | tuple):
-        return [_resized(item, old, new) for item in value]
-    return new if value == old else value
-
-
-def _with_sizes(call: Call, original: Call, size: int, length: int) -> Call:
-    """Some ops are told the sizes of their operands as well."""
-    told = {name: _resized(call.named[name], size, length) for name in _SIZES if name in call.named}
-    if "HxW" in call.named:
-        x = call.named["input"]
-        told |= {"N": len(x), "C": x.shape[1], "HxW": x[0, 0].numel()}
-    if (
-        "output_size" in call.named
-        and len(original.tensors) == 1
-        and "backward" not in str(call.op)
-    ):
-        old, new = (
-            each.tensors[0].shape[-len(call.named["output_size"]) :] for each in (original, call)
-        )
-        told["output_size"] = [
-            s * n // o for s, n, o in zip(call.named["output_size"], new, old, strict=True)
-        ]
-    return call.with_arguments(**told)
 
 
 def _narrowed(call: Call, axes: set[tuple[int, int]], size: int, start: int, length: int) -> Call:
     """`axes` are pairs of a tensor's id and one of its axes, all of which have this `size`."""
-    narrowed = {}
-    for tensor in call.tensors:
+
+    def narrow(tensor: Tensor) -> Tensor:
         values = tensor
         for axis in range(tensor.ndim):
             values = values.narrow(axis, start, length) if (id(tensor), axis) in axes else values
-        narrowed[id(tensor)] = copies.laid_out(values, tensor)
-    return _with_sizes(
-        replace(call.map(lambda t: narrowed[id(t)], HOST), label=""), call, size, length
-    )
+        return copies.laid_out(values, tensor)
+
+    narrowed = {id(tensor): narrow(tensor) for tensor in call.tensors}
+    named = dict(call.map(lambda tensor: narrowed[id(tensor)], HOST).named)
+    for name in named.keys() & {"bias_sizes", "input_sizes", "size"}:
+        named[name] = named[name] and [length if each == size else each for each in named[name]]
+    if "upsample" in str(call.op) and "self" in named:  # by the same factors as before
+        sizes = zip(
+            named["output_size"], named["self"].shape[2:], call.args[0].shape[2:], strict=True
+        )
+        named["output_size"] = [each * new // old for each, new, old in sizes]
+    return replace(parts.with_sizes(call, named), label="")
 
 
 def _fewer_tensors(call: Call, size: int, start: int, length: int) -> Call:
@@ -140,10 +121,9 @@ class _Search:
 
 
 def _holds_positions(call: Call) -> bool:
-    """Kernels trust saved positions, and would write outside a shortened tensor."""
-    return ("pool" in str(call.op) and "indices" in call.named) or (
-        "workspace" in call.named and "rnn" in str(call.op)
-    )
+    """Kernels trust saved indices and workspaces, and would reach outside a shortened tensor."""
+    name = base_name(call.op)
+    return "backward" in name and ("max_pool" in name or "rnn" in name)
 
 
 def smallest(call: Call, device: torch.device, judge: Judge) -> Evidence | None:

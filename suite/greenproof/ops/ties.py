@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from greenproof.bounds.schema import spatial_dims
 from greenproof.numerics.measure import same_bits
 from greenproof.ops.call import Call, Slots, base_name, tensors_in
 
@@ -29,7 +30,7 @@ def _picked(call: Call, indices: Tensor) -> tuple[Tensor, Tensor]:
     """The elements that `indices` name, and which of the indices are in range."""
     x, dim = call.args[0], call.named.get("dim")
     if base_name(call.op) in _POOLS.split():
-        spatial = 2 if "2d" in base_name(call.op) else 3
+        spatial = spatial_dims(call.op)
         x, dim, shaped = x.flatten(-spatial), -1, indices.flatten(-spatial)
     elif dim is None or not x.ndim:
         x, dim, shaped = x.flatten(), 0, indices.flatten()
@@ -40,7 +41,7 @@ def _picked(call: Call, indices: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _in_one_window(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    spatial = 2 if "2d" in base_name(call.op) else 3
+    spatial = spatial_dims(call.op)
     sizes, is_near = call.args[0].shape[-spatial:], torch.ones_like(a, dtype=torch.bool)
     for axis in range(-1, -spatial - 1, -1):
         kernel, dilation = (call.named.get(name) for name in ("kernel_size", "dilation"))
@@ -74,6 +75,13 @@ def _of_selection(call: Call, right: list[Tensor], actual: list[Tensor]) -> Iter
     yield last, right[-1], is_valid & (actual[-1] != right[-1])
 
 
+def _is_too_close_to_call(x: Tensor, other: Tensor | float) -> Tensor:
+    """A scalar may or may not be rounded to x's type first, and a subnormal may count as zero."""
+    wide, tiny = torch.as_tensor(other, dtype=torch.float64), torch.finfo(torch.float32).tiny
+    is_rounded_to_x = (wide.to(x.dtype) == x) & (wide != x.double()) & (not wide.ndim)
+    return is_rounded_to_x | ((x.double().abs().maximum(wide.abs()) < tiny) & (wide != x.double()))
+
+
 def _times_written(call: Call) -> Any:
     name, named = base_name(call.op), call.named
     counts = torch.zeros(call.args[0].shape, dtype=torch.int64)
@@ -100,6 +108,8 @@ def open_choices(call: Call, right: Slots, actual: Slots) -> Iterator[Choice]:
     elif name in ("_index_put_impl", "index_copy", "index_put", "put", "scatter"):
         if not (call.named.get("accumulate") or "reduce" in call.named):
             yield 0, rights[0], _times_written(call) > 1  # any of the writes may land last
+    elif name in ("eq", "ge", "gt", "le", "lt", "ne") and call.args[0].is_floating_point():
+        yield 0, rights[0], _is_too_close_to_call(*call.args[:2])
     elif name in ("_to_copy", "copy") and not rights[0].is_floating_point():
         source = call.args[name == "copy"]
         if source.is_floating_point() and rights[0].dtype != torch.bool:

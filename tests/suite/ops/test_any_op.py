@@ -147,6 +147,8 @@ X = torch.tensor([1.0, 3.0, 3.0, 2.0])
         (Call(aten.argmax.default, (X,)), [2], "right"),
         (Call(aten.argmax.default, (X,)), [3], "wrong"),
         (Call(aten.argmax.default, (X,)), [7], "wrong"),
+        (Call(aten.gt.Scalar, (X, 3 - 1e-9)), [[False, True, True, False]], "right"),
+        (Call(aten.gt.Scalar, (X, 3.0)), [[False, True, True, False]], "wrong"),
         (Call(aten.max.dim, (X, 0)), [3.0, 2], "right"),
         (Call(aten.max.dim, (X, 0)), [2.0, 3], "wrong"),
         (Call(aten.topk.default, (X, 2)), [[3.0, 3.0], [2, 1]], "right"),
