@@ -72,6 +72,18 @@ def exact(mid: Tensor) -> Ball:
     return Ball(mid, torch.zeros_like(mid, dtype=torch.float64))
 
 
+def are_small_integers(*balls: Ball) -> bool:
+    """And so exact in every type, bfloat16 included."""
+
+    def are_whole(x: Tensor) -> bool:
+        return bool((x == x.clamp(-(2**8), 2**8).round_()).all())
+
+    corners = (x.mid[(slice(1),) * x.ndim] for x in balls)  # which settle most cases at once
+    return all(map(are_whole, corners)) and all(
+        are_whole(x.mid) and not x.radius.any() for x in balls
+    )
+
+
 def rounded(mid: Tensor, radius: Tensor) -> Ball:
     """The result of a step whose error is `radius`, before it is stored in the op's type."""
     arithmetic = IN_FORCE.get()
@@ -98,6 +110,8 @@ def observed(index: int, own: Tensor) -> Tensor:
     if output is None or output.numel() != own.numel():
         return own
     mid = output.double().reshape(own.shape)
+    if not mid.isfinite().all():
+        return own
     return rounded(mid, arithmetic.unit * mid.abs())
 
 
@@ -164,17 +178,19 @@ def _widened(value: Any) -> Any:
 
 
 def _write(op: Any, named: Named) -> Any:
-    targets = [named[name] for name in schema.written_names(op)]
-    if not all(isinstance(target, Ball) for target in targets):
-        raise NoLimit("its formula writes to a tensor that carries no bound")
-    pure = schema.functional(op)
+    names, pure = schema.written_names(op), schema.functional(op)
     defaults = schema.bind(pure, (), {})
     result = evaluate(pure, {name: named.get(name, value) for name, value in defaults.items()})
-    for target, value in zip(targets, result if len(targets) > 1 else [result], strict=True):
-        value = as_ball(value)
-        target.mid.copy_(value.mid.clone())  # the value may be a view of the target
-        target.radius.copy_(value.radius.clone())
-    return targets[0] if len(targets) == 1 else tuple(targets)
+    for name, value in zip(names, result if len(names) > 1 else [result], strict=True):
+        target, value = named[name], as_ball(value)
+        if not isinstance(target, Ball):
+            raise NoLimit("its formula writes to a tensor that carries no bound")
+        if target.shape != value.shape and name not in defaults:
+            named[name] = value  # an `out=` tensor is resized
+        else:
+            target.mid.copy_(value.mid.clone())  # the value may be a view of the target
+            target.radius.copy_(value.radius.clone())
+    return tuple(named[name] for name in names) if len(names) > 1 else named[names[0]]
 
 
 def evaluate(op: Any, named: Named) -> Any:

@@ -97,6 +97,8 @@ def _item(x: Ball) -> Any:
 
 @formula("where")
 def _where(condition: Tensor, a: Tensor | float, b: Tensor | float) -> Tensor:
+    if not torch.result_type(a, b).is_floating_point:
+        raise NoLimit("rounding decides an index")
     a, b = as_ball(a), as_ball(b)
     chosen = condition.mid if isinstance(condition, Ball) else condition
     radius = torch.where(chosen, a.radius, b.radius)

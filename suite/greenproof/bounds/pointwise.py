@@ -9,7 +9,17 @@ from torch import Tensor
 
 from greenproof.bounds import schema
 from greenproof.bounds.arithmetic import FAST_MATH, IN_FORCE, SPECIAL
-from greenproof.bounds.ball import Ball, as_ball, bounded, formula, mids, primitive, rounded
+from greenproof.bounds.ball import (
+    Ball,
+    are_small_integers,
+    as_ball,
+    bounded,
+    exact,
+    formula,
+    mids,
+    primitive,
+    rounded,
+)
 from greenproof.bounds.schema import Named
 from greenproof.numerics.limits import ARITHMETIC, ELEMENTARY, SIGMOID
 
@@ -80,10 +90,12 @@ def _size(ball: Ball) -> Tensor:
 
 def _sum_of_two(a: Ball, b: Ball, sign: int) -> Ball:
     """Its error is relative to the terms, which admits a factor that is multiplied out."""
-    arithmetic = IN_FORCE.get()
+    y, arithmetic = torch.add(a.mid, b.mid, alpha=sign), IN_FORCE.get()
+    if are_small_integers(a, b) and are_small_integers(whole := exact(y)):
+        return whole
     budget = ARITHMETIC * arithmetic.unit + (arithmetic.coarse if arithmetic.lenient else 0)
     radius = a.radius + b.radius + budget * (a.mid.abs() + b.mid.abs())
-    return rounded(torch.add(a.mid, b.mid, alpha=sign), radius)
+    return rounded(y, radius)
 
 
 def _scaled(x: Operand, factor: float) -> Ball:
@@ -212,6 +224,8 @@ def _comparison(op: Any, named: Named) -> Tensor:
     a, b = as_ball(named["self"]), as_ball(named["other"])
     reach = a.radius + b.radius
     is_open = (reach > 0) & ((a.mid - b.mid).abs() <= reach)
+    if IN_FORCE.get().lenient:  # a kernel may test for the opposite, which differs only for NaN
+        is_open |= a.mid.isnan() | b.mid.isnan()
     return _certain_or_not(op.overloadpacket(a.mid, b.mid), is_open)
 
 

@@ -8,7 +8,16 @@ from torch import Tensor
 
 from greenproof.bounds import moves, schema
 from greenproof.bounds.arithmetic import IN_FORCE
-from greenproof.bounds.ball import Ball, as_ball, formula, mapped, mids, primitive, rounded
+from greenproof.bounds.ball import (
+    Ball,
+    are_small_integers,
+    as_ball,
+    formula,
+    mapped,
+    mids,
+    primitive,
+    rounded,
+)
 from greenproof.bounds.schema import Named
 from greenproof.numerics.limits import ARITHMETIC, ELEMENTARY, EXACT_INTEGERS, PRODUCT
 
@@ -25,15 +34,7 @@ ADDITIVE = """
     upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
 """
 PRODUCTS = "bmm dot matmul mm mv vdot"
-_LARGEST_EXACT_FACTOR = 2**8  # survives a cut to bfloat16
-
-
-def _are_small_integers(*operands: Ball) -> bool:
-    return all(
-        bool((x.mid == x.mid.clamp(-_LARGEST_EXACT_FACTOR, _LARGEST_EXACT_FACTOR).round_()).all())
-        and not x.radius.any()
-        for x in operands
-    )
+_MOST_GROWTH = 1.75  # of a product by rounding, which never makes it zero
 
 
 def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0.0) -> Tensor:
@@ -42,7 +43,8 @@ def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0
     `each` is the relative error of a term. Sums of small integers are `exact` in float32.
     """
     arithmetic = IN_FORCE.get()
-    arithmetic.note_magnitude(size)
+    if arithmetic.narrow_sums or arithmetic.dtype != torch.float16:
+        arithmetic.note_magnitude(size)
     if terms.numel():
         arithmetic.longest_sum = max(arithmetic.longest_sum, int(terms.max()))
     error = (terms * arithmetic.unit + each) * size
@@ -67,7 +69,7 @@ def additive(op: Any, named: Named) -> Ball:
 
     y, carried = schema.invoke(op, mids(named)), of(lambda x: x.radius)
     size, terms = of(lambda x: x.mid.abs()) + carried, of(lambda x: (x.mid != 0).double())
-    return rounded(y, carried + summation_error(size, terms, exact=_are_small_integers(*balls)))
+    return rounded(y, carried + summation_error(size, terms, exact=are_small_integers(*balls)))
 
 
 def bilinear(
@@ -90,15 +92,16 @@ def bilinear(
     if b.radius.any():
         carried += function(a_size, b.radius)
     terms = function((a.mid != 0).float(), (b.mid != 0).float()).double()
-    size, exact = size + carried, _are_small_integers(a, b)
+    size, exact = size + carried, are_small_integers(a, b)
     if spread:
         carried += spread(size)
     if start is not None:  # the sum may begin with it, or be rounded before it is added
         start = as_ball(start)
         carried += start.radius + arithmetic.coarse * y.abs()
         y, size, terms = y + start.mid, size + start.mid.abs(), terms + 1
-        exact = exact and _are_small_integers(start)
+        exact = exact and are_small_integers(start)
     each = (PRODUCT + 1) * arithmetic.unit + 2 * arithmetic.operand_roundoff
+    arithmetic.note_magnitude(y.abs())
     underflow = terms * torch.finfo(torch.promote_types(arithmetic.dtype, torch.float32)).tiny
     return rounded(y, carried + underflow + summation_error(size, terms, exact=exact, each=each))
 
@@ -169,8 +172,10 @@ def _multiplied(function: Callable[[Callable[[Ball], Tensor]], Tensor]) -> Ball:
     """Each output is a product of elements. `function` applies the op to one part of each ball."""
     arithmetic = IN_FORCE.get()
     y, size = function(lambda x: x.mid), function(lambda x: x.mid.abs())
-    each = ARITHMETIC * arithmetic.unit + (arithmetic.coarse if arithmetic.lenient else 0)
-    grown = function(lambda x: (x.mid.abs() + x.radius) * (1 + each))
+    grown = function(lambda x: (x.mid.abs() + x.radius) * (1 + ARITHMETIC * arithmetic.unit))
+    if arithmetic.lenient:  # in 16 bits: hundreds of roundings, but not all of one sign
+        narrow = function(lambda x: torch.full_like(x.mid, 1 + arithmetic.coarse))
+        grown = grown * narrow.clamp(max=_MOST_GROWTH)
     # A partial product may underflow, and then meet the factors above 1.
     gain = function(lambda x: x.mid.abs().clamp(min=1))
     arithmetic.note_magnitude(gain)

@@ -5,14 +5,17 @@ Kernels choose their path by strides and alignment, so a call that is run again 
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from greenproof.numerics.measure import same_bits
 from greenproof.ops.call import Call, Slots
 from greenproof.ops.dispatch import proceed
 from greenproof.ops.judge import HOST
 
+_C: Any = torch._C
 _ALIGNMENT = 64  # elements
 
 
@@ -41,9 +44,20 @@ def laid_out(values: Tensor, like: Tensor) -> Tensor:
 
 def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
     """`earlier` has the values, by id, of the operands that have since been written to."""
-    copies = {id(t): laid_out((earlier or {}).get(id(t), t).to(HOST), t) for t in call.tensors}
+    copies = {
+        id(t): laid_out((earlier or {}).get(id(t), t).detach().to(HOST), t) for t in call.tensors
+    }
     on_host = frozenset(i for i, t in enumerate(call.tensors) if t.device.type != device.type)
     return replace(call.map(lambda t: copies[id(t)], HOST), on_host=on_host, label=str(call))
+
+
+def changed_input(call: Call, before: Call) -> int | None:
+    """The position of a float operand that the call had no right to change, and did."""
+    for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
+        is_free = not now.is_floating_point() or any(_C._is_alias_of(now, t) for t in call.written)
+        if not is_free and not same_bits(now, copy):
+            return position
+    return None
 
 
 def on_host(slots: Slots) -> Slots:

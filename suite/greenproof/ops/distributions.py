@@ -34,8 +34,9 @@ def _law(call: Call, x: Tensor) -> tuple[Callable[[Tensor], Tensor], float, floa
         )
     if name == "exponential":
         return lambda x: -torch.expm1(-named["lambd"] * x), 0, _TAIL**2 / named["lambd"]
-    if name == "bernoulli" and "p" in named:
-        return lambda x: (x >= 0) * (1 - named["p"]) + (x >= 1) * named["p"], 0, 1
+    if name in ("bernoulli", "native_dropout") and "p" in named:
+        chance = named["p"] if name == "bernoulli" else 1 - named["p"]  # of a 1
+        return lambda x: (x >= 0) * (1 - chance) + (x >= 1) * chance, 0, 1
     low = either(named, "low", "from") or 0
     if name in ("randint", "random", "randperm") and (high := either(named, "high", "to", "n")):
         return lambda x: (x.floor() + 1 - low) / (high - low), low, high - 1

@@ -54,6 +54,7 @@ def working_type(call: Call, slots: Slots) -> torch.dtype:
     is_widened = torch.Tag.pointwise in call.op.tags or any(
         call.named.get(name) for name in ("dtype", "half_to_float")
     )
+    is_widened &= "out" not in call.kwargs  # which only receives the result
     tensors = tensors_in(slots) + ([] if is_widened else call.tensors)
     floats = [t.dtype.to_real() for t in tensors if t.is_floating_point() or t.is_complex()]
     usable = [dtype for dtype in floats if dtype.itemsize > 1]

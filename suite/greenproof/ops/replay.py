@@ -101,6 +101,8 @@ def _with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Ca
         )
     if name not in _LINEAR:
         return _redrawn(call, {id(floats[0]): sparse(floats[0])})
+    if name == "mean":  # which of a few terms would be subnormal in float16
+        return _redrawn(call, {id(floats[0]): sparse(floats[0]) * min(max(longest_sum, 1), 2**10)})
     # Of a product's two factors one stays dense, or hardly any of its terms would be left.
     factors = [call.named.get(each) for each in ("weight", "mat2", "batch2", "vec", "tensor")]
     factors += [call.named.get("other"), *(floats[1:] if "conv" in name else [])]

@@ -64,7 +64,7 @@ def _explanation(event: NonFinite) -> str:
         tiny = " In float16, an eps of 1e-8 is zero." if event.dtype == "float16" else ""
         return (
             "The device is right: float64 gives no finite result for these inputs either, as in "
-            f"0/0 or log(0). Look at where they come from.{tiny}"
+            f"0/0, log(0) or exp(1000). Look at where they come from.{tiny}"
         )
     if event.cause == "device":
         return (
@@ -88,7 +88,7 @@ def _not_judged(record: Shadowed) -> Iterator[str]:
         for reason, count in op.reasons.items():
             yield f"  {op.name}, {count:,} of {counted(op.calls, 'call')}: {reason}"
     for region in record.compiled:
-        yield f"  the compiled region {region}: its fused kernels are no ops"
+        yield f"  the compiled region {region}, whenever it ran: its fused kernels are not seen"
     for device, count in record.other_devices.items():
         yield f"  {counted(count, 'call')} on {device}, which was not watched"
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from greenproof.device.under_test import DeviceUnderTest
+from greenproof.numerics.measure import Measurement
 from greenproof.ops import copies, locations, parts, replay, reproducer, shrinking
 from greenproof.ops.assessment import Assessment, assess
 from greenproof.ops.call import Call, Slots, base_name, tensors_in, type_name
@@ -29,7 +30,8 @@ from greenproof.records.shadows import (
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
-_SIZE_OF_A_REPEAT = 2**14  # elements in each tensor of the part that is judged
+# Elements in each tensor of the part that is judged.
+_SIZE_OF_A_REPEAT, _SIZE_OF_EVERY_CALL = 2**14, 2**24
 
 
 def _arguments(call: Call) -> str:
@@ -76,6 +78,7 @@ class Sample:
     operand_roundoff: float
     is_first: bool  # of its signature
     makes_nonfinite: bool  # from finite inputs
+    changed_input: int | None
 
 
 class _Attempt(NamedTuple):
@@ -129,13 +132,14 @@ class Findings:
     def judge(self, sample: Sample) -> str:
         """Returns why the call was skipped, if it was."""
         name = base_name(sample.call.op)
-        result, is_thorough = self.op(name), sample.is_first or self.record.every_call
-        size = parts.LARGE if is_thorough else _SIZE_OF_A_REPEAT
+        result, size = self.op(name), parts.LARGE if sample.is_first else _SIZE_OF_A_REPEAT
+        size = _SIZE_OF_EVERY_CALL if self.record.every_call else size
         real = assess(
             sample.call, sample.slots, sample.operand_roundoff, seed=result.judged, size=size
         )
-        if sample.makes_nonfinite:
-            self._note_nonfinite(sample, real)
+        if sample.changed_input is not None and real.evidence:
+            detail = f"{sample.call} changed its input {sample.changed_input}"
+            real = Assessment("wrong", Evidence(sample.call, Measurement(math.inf, 1, detail)))
         attempts = [_Attempt(None, sample.call, sample.slots, real)]
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
         is_miss = real.status == "imprecise"
@@ -144,6 +148,8 @@ class Findings:
             attempts += self._replays(sample, real.longest_sum)
         # Between equal statuses, the program's own operands are the better witness.
         worst = max(attempts, key=lambda each: each.found.rank[0])
+        if sample.makes_nonfinite:
+            self._note_nonfinite(sample, real, is_wrong=worst.found.status == "wrong")
         if worst.found.status == "unjudged":
             self.skip(name, reason := printable(anonymous(real.reason or ""))[:200])
             return reason
@@ -178,18 +184,10 @@ class Findings:
                 [s if s is None else s.clone() for s in attempt.slots],
             )
 
-    def _note_nonfinite(self, sample: Sample, found: Assessment) -> None:
-        call, slots, origin, name = (
-            sample.call,
-            sample.slots,
-            sample.origin,
-            base_name(sample.call.op),
-        )
-        is_unused = found.evidence and found.lost_value is None  # such as a statistic's padding
-        if is_unused or any(event.op == name for event in self.record.nonfinite):
+    def _note_nonfinite(self, sample: Sample, found: Assessment, *, is_wrong: bool) -> None:
+        if found.evidence and found.lost_value is None:  # only a statistic's padding, say
             return
-        if (output := next((t for t in tensors_in(slots) if not is_finite(t)), None)) is None:
-            return
+        output = next(t for t in tensors_in(sample.slots) if not is_finite(t))
         size, most = found.lost_value or 0.0, torch.finfo(output.dtype).max
         cause: Cause = "intermediate"
         if not found.evidence:
@@ -198,15 +196,22 @@ class Findings:
             cause = "undefined"
         elif size >= most:
             cause = "overflow"
-        elif found.status == "wrong":
+        elif is_wrong:
             cause = "device"
-        made = "NaN" if output.float().isnan().any() else "an infinity"
-        true_size = size if math.isfinite(size) and size else None
-        event = NonFinite(
-            name, cause, str(call), origin, type_name(output.dtype), made, true_size, most
-        )
-        self.record.nonfinite.append(event)
-        self.has_news = True
+        name = base_name(sample.call.op)
+        if all((event.op, event.cause) != (name, cause) for event in self.record.nonfinite):
+            event = NonFinite(
+                op=name,
+                cause=cause,
+                call=str(sample.call),
+                origin=sample.origin,
+                dtype=type_name(output.dtype),
+                made="NaN" if output.float().isnan().any() else "an infinity",
+                true_size=size if math.isfinite(size) and size else None,
+                type_maximum=most,
+            )
+            self.record.nonfinite.append(event)
+            self.has_news = True
 
     def _standalone(self, call: Call, slots: Slots) -> Evidence | str:
         found = assess(call, slots, operand_roundoff(call, self.vendor), seed=None)

@@ -1,7 +1,8 @@
 """Decides which calls are judged: the first of each signature, and ever fewer of its repeats."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,6 +37,25 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
 
 
 @dataclass(slots=True)
+class Schedule:
+    growth: int
+    always: int = 1  # how many calls at the start are all judged
+    count: int = 0
+    due: int = 1
+
+    def take(self) -> bool:
+        """Counts a call, and says whether to judge it."""
+        self.count += 1
+        if is_due := self.count >= self.due:
+            self.due = self.count + 1 if self.count < self.always else self.count * self.growth
+        return is_due
+
+    def hasten(self) -> None:
+        """After a call that showed little, as one whose result is all zeros."""
+        self.due = min(self.due, 2 * self.count)
+
+
+@dataclass(slots=True)
 class History:
     """Of the calls with one signature."""
 
@@ -47,22 +67,14 @@ class History:
     is_hopeless: bool = False
     was_judged: bool = False
     reason: str = ""  # why the latest attempt was skipped
-    _calls: int = 0
-    _due: int = 1
-    _nonfinite: tuple[bool, ...] = ()
+    calls: Schedule = field(default_factory=lambda: Schedule(_GROWTH))
+    # Of the calls with a NaN or an infinity in an output, by whether their inputs were finite.
+    nonfinite: dict[bool, Schedule] = field(
+        default_factory=lambda: defaultdict(lambda: Schedule(2, 4))
+    )
 
     def take(self) -> bool:
-        """Counts a call, and says whether to judge it."""
-        self._calls += 1
-        if is_due := self._calls >= self._due:
-            self._due *= _GROWTH
-        return is_due or (not self.was_judged and self._calls <= _TRIES)
-
-    def is_first_nonfinite(self, has_finite_inputs: bool) -> bool:
-        """The first NaN or infinity is judged, both from finite inputs and from others."""
-        if is_first := has_finite_inputs not in self._nonfinite:
-            self._nonfinite += (has_finite_inputs,)
-        return is_first
+        return self.calls.take() or (not self.was_judged and self.calls.count <= _TRIES)
 
 
 class Histories(dict[Hashable, History]):

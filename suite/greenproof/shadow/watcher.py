@@ -24,7 +24,7 @@ _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _COPIES = ("cat", "clone", "embedding", "index", "index_select", "slice_backward", "stack", "zero")
 _OVERWRITING = ("copy", "fill", "zero")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_NO_DISPATCH = Tensor.__torch_dispatch__
 _CALLS_BETWEEN_REPORTS = 32
 
 _FORKS: list[None] = []  # a data loader's worker inherits the mode, and must not store results
@@ -49,11 +49,24 @@ def _overwrites(call: Call) -> bool:
     return base_name(call.op) in _OVERWRITING or "out" in call.kwargs
 
 
-def _has_finite_inputs(call: Call, earlier: dict[int, Tensor]) -> bool:
+def _has_finite_inputs(call: Call) -> bool:
     unread = set(map(id, call.written)) if _overwrites(call) else set()
     numbers = [each for each in call.named.values() if isinstance(each, float)]
-    read = (earlier.get(id(t), t) for t in call.tensors if id(t) not in unread)
+    read = (tensor for tensor in call.tensors if id(tensor) not in unread)
     return all(map(math.isfinite, numbers)) and all(map(is_finite, read))
+
+
+def _is_recoverable(call: Call, earlier: dict[int, Tensor]) -> bool:
+    """Whether, after the call, all that it read is still there or has an `earlier` copy."""
+    unread = set(map(id, call.written)) if _overwrites(call) else set()
+    others = (t for t in call.tensors if id(t) not in earlier and id(t) not in unread)
+    return not any(_C._is_alias_of(t, target) for t in others for target in call.written)
+
+
+def _is_tracing() -> bool:
+    """As torch.export does, with tensors that have no values."""
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -79,9 +92,10 @@ class ProgramWatcher(Watcher):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.is_active or len(_FORKS) != self._forks:
+        is_off = not self.is_active or len(_FORKS) != self._forks
+        if is_off or (_C._len_torch_dispatch_stack() and _is_tracing()):
             return op(*args, **kwargs)
-        if types and any(each not in _PLAIN_TYPES for each in types):
+        if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         self._origins.note_forward()
         treatment = _treatment(op, self._device_type)
@@ -137,52 +151,74 @@ class ProgramWatcher(Watcher):
             reason = history.reason if history.is_hopeless else "it was recorded into a CUDA graph"
             self.findings.skip(history.name, reason)
             return proceed(call)
-        is_due = history.take() or self.findings.record.every_call
+        if history.take() or self.findings.record.every_call:
+            return self._sample(call, history, roundoff)
         written = call.written if history.writes else []
         earlier: dict[int, Tensor] = {}
-        if written and (is_due or history.reads_what_it_writes):
+        if written and history.reads_what_it_writes:
             # Which call makes a NaN is known only afterwards, when it has changed its operand.
-            with suppress(RuntimeError):  # no memory for it, which the review then reports
-                earlier = {id(t): t.to("cpu", copy=True) if is_due else t.clone() for t in written}
+            with suppress(RuntimeError):  # no memory for it
+                earlier = {id(tensor): tensor.clone() for tensor in written}
         result = proceed(call)
         try:
-            self.dut.vendor.end_step(self.dut.device)  # or a download would replay the step so far
-            if call.kwargs.get("non_blocking") or (history.name == "copy" and call.args[2:]):
-                self.dut.synchronize()
+            self._wait(call, history)
             outputs = [result] if type(result) is Tensor else tensors_in(result) + written
-            has_nonfinite = history.may_make_nonfinite and not all(map(is_finite, outputs))
-            makes_nonfinite = has_nonfinite and _has_finite_inputs(call, earlier)
-            if is_due | (has_nonfinite and history.is_first_nonfinite(makes_nonfinite)):
-                self._review(call, result, history, earlier, roundoff, makes_nonfinite)
-            elif history.was_judged:
+            if history.may_make_nonfinite and not all(map(is_finite, outputs)):
+                values = call.map(lambda t: earlier.get(id(t), t), self.dut.device)
+                is_due = history.nonfinite[_has_finite_inputs(values)].take()
+                if is_due and _is_recoverable(call, earlier):
+                    before = copies.download(call, self.dut.device, earlier)
+                    self._review(call, before, result, history, roundoff)
+                    return result
+            if history.was_judged:
                 self.findings.repeat(history.name)
             else:
                 self.findings.skip(history.name, history.reason)
         except Exception as error:  # whatever it is, it is not the program's
-            history.reason = f"its tensors could not be read ({type(error).__name__})"
-            self.findings.skip(history.name, history.reason)
+            self._give_up(history, error)
         return result
 
+    def _sample(self, call: Call, history: History, roundoff: float) -> Any:
+        try:
+            self._wait(call, history)
+            before = copies.download(call, self.dut.device)
+        except Exception as error:
+            self._give_up(history, error)
+            return proceed(call)
+        result = proceed(call)
+        try:
+            self._wait(call, history)
+            self._review(call, before, result, history, roundoff)
+        except Exception as error:
+            self._give_up(history, error)
+        return result
+
+    def _wait(self, call: Call, history: History) -> None:
+        self.dut.vendor.end_step(self.dut.device)  # or a download would replay the step so far
+        if call.kwargs.get("non_blocking") or (history.name == "copy" and call.args[2:]):
+            self.dut.synchronize()
+
+    def _give_up(self, history: History, error: Exception) -> None:
+        history.reason = f"its tensors could not be read ({type(error).__name__})"
+        self.findings.skip(history.name, history.reason)
+
     def _review(
-        self,
-        call: Call,
-        result: object,
-        history: History,
-        earlier: dict[int, Tensor],
-        roundoff: float,
-        makes_nonfinite: bool,
+        self, call: Call, before: Call, result: object, history: History, roundoff: float
     ) -> None:
-        if call.written and not (earlier or _overwrites(call)):
-            raise MemoryError
+        slots = copies.on_host(call.slots(result))
+        outputs = tensors_in(slots)
         with self._lock:
             sample = Sample(
-                copies.download(call, self.dut.device, earlier),
-                copies.on_host(call.slots(result)),
+                before,
+                slots,
                 operands_of(call),
                 self._origins.current(),
                 roundoff,
                 is_first=not history.was_judged,
-                makes_nonfinite=makes_nonfinite,
+                makes_nonfinite=not all(map(is_finite, outputs)) and _has_finite_inputs(before),
+                changed_input=copies.changed_input(call, before),
             )
             history.reason = self.findings.judge(sample)
         history.was_judged |= not history.reason
+        if call.tensors and not any(t.element_size() == 1 or t.any() for t in outputs):
+            history.calls.hasten()

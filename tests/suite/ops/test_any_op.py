@@ -229,6 +229,25 @@ def test_a_mask_excuses_no_nan(status):
     assert status(Call(aten._softmax.default, (x, 1, False)), x * math.nan) == "wrong"
 
 
+def test_one_nan_excuses_no_other_and_a_sum_must_carry_it(status):
+    x = torch.ones(3, 3).index_fill(0, torch.tensor(0), math.nan)
+    assert status(Call(aten._softmax.default, (x, 1, False)), x * math.nan) == "wrong"
+    assert status(Call(aten.sum.default, (x,)), torch.tensor(6.0)) == "wrong"
+    assert status(Call(aten.relu.default, (x,)), x.nan_to_num()) == "imprecise"
+
+
+def test_a_gradient_that_was_asked_for_must_be_there(calls_of, status):
+    *_, (call, slots) = calls_of(f.conv1d, torch.randn(1, 2, 5), torch.randn(2, 2, 3))
+    assert [status(call, *slots), status(call, slots[0], None, None)] == ["right", "wrong"]
+
+
+def test_dropout_must_agree_with_its_mask_and_the_mask_with_p(status):
+    call = Call(aten.native_dropout.default, (torch.randn(999), 0.5, True))
+    y, mask = call.run()
+    outputs = (y, mask), (y / 2, mask), (0 * y, mask & False)
+    assert [status(call, *each) for each in outputs] == ["right", "wrong", "wrong"]
+
+
 def winograd(x, weight):
     """F(4×4, 3×3), for one tile."""
     points = torch.tensor([0.0, 1, -1, 2, -2], dtype=torch.float64)

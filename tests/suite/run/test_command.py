@@ -118,7 +118,8 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     assert [check["id"] for check in done.checks("fail") if check["id"] not in listed] == []
 
     script = done.folder / shadowed["reproducer"]
-    assert "elements are wrong" in shell.python(script).err
+    assert "1 of 1 elements are wrong" in shell.python(script).err
+    assert "; wrong: " in shadowed["detail"]
     assert shell.python(script, FIXED="1").code == 0
     (shell.folder / "faulty.py").rename(shell.folder / "away")
     assert shell.python(script).code == 2

@@ -211,3 +211,72 @@ def test_a_reproducer_that_does_not_fail_in_a_fresh_process_is_not_offered(tmp_p
         torch.ones(3).erf()
     assert (ops(seen)["erf"].status, ops(seen)["erf"].reproducer) == ("wrong", None)
     assert [path.name for path in tmp_path.iterdir()] == ["shadow.json"]
+
+
+def aliased(x):
+    x.data.add_(x.data, alpha=-0.01)
+    torch.mul(x.detach(), 2, out=x)
+
+
+AWKWARD = {
+    "aliased operands": aliased,
+    "a resized out": lambda x: [op(x, x, out=torch.empty(0)) for op in (torch.mm, torch.add)],
+    "a wider out": lambda x: torch.exp(x.bfloat16(), out=torch.empty(6, 6)),
+    "a lazy module": lambda x: nn.LazyLinear(3)(x),
+    "an export": lambda x: torch.export.export(nn.Linear(6, 3), (x,)),
+    "a grid": lambda x: functional.grid_sample(
+        x[None, None], x.view(1, 6, 3, 2), align_corners=True
+    ),
+    "a gradient at NaN": lambda x: functional.relu6(x.log().requires_grad_()).sum().backward(),
+    "huge values": lambda x: [functional.layer_norm(x * 1e20, [6]), functional.gelu(x + 3e38)],
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_programs_run_and_are_not_called_wrong(name):
+    torch.manual_seed(0)
+    x = torch.randn(6, 6)
+    with Shadow("cpu") as seen:
+        AWKWARD[name](x)
+    assert (seen.result.having("wrong"), seen.result.total("skipped")) == ([], 0), str(seen)
+
+
+class Clobbering(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_hit = op is torch.ops.aten.relu.default and args[0].numel() == 7
+        return args[0].clamp_(min=0).clone() if is_hit else op(*args, **kwargs or {})
+
+
+def test_a_kernel_may_not_change_its_input():
+    with Clobbering(), Shadow("cpu") as seen:
+        torch.linspace(-1, 1, 7).relu()
+    assert "changed its input 0" in ops(seen)["relu"].worst.detail
+
+
+def test_one_overflow_does_not_hide_a_later_nan():
+    with Faulty(exp=lambda y: y.where(y != 1, math.nan)), Shadow("cpu") as seen:
+        for x in (1.0, 100.0, 0.0):
+            torch.tensor([x]).exp()
+    assert [event.cause for event in seen.result.nonfinite] == ["overflow", "device"]
+
+
+def test_a_first_call_on_zeros_does_not_vouch_for_the_next():
+    with Faulty(gelu=lambda y: 2 * y), Shadow("cpu") as seen:
+        for x in (0.0, 1.0):
+            functional.gelu(torch.tensor([x]))
+    assert ops(seen)["gelu"].status == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("op", "work"),
+    [
+        ("mean", lambda: torch.rand(100_000).half().mean()),
+        ("prod", lambda: (1 + 0.05 * torch.randn(2, 300)).bfloat16().prod(-1)),
+        ("mse_loss", lambda: functional.mse_loss(*torch.randn(2, 64, 1024).half())),
+    ],
+)
+@pytest.mark.parametrize("factor", [0, math.nan])
+def test_a_gross_fault_in_16_bits_is_not_merely_imprecise(op, work, factor):
+    with Faulty(**{op: lambda y: y * factor}), Shadow("cpu") as seen:
+        work()
+    assert ops(seen)[op].status == "wrong"
