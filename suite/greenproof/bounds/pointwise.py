@@ -183,6 +183,9 @@ def _rounds_nothing(op: Any, named: Named) -> Any:
 @primitive(" ".join(_BUDGETS))
 def _function(op: Any, named: Named) -> Ball:
     name, arithmetic = op.overloadpacket.__name__, IN_FORCE.get()
+    if name == "polygamma" and (order := named["n"]) > 1:  # whose zeta may be rounded first
+        zeta = torch.special.zeta(order + 1, named["self"])
+        return _mul(zeta, float((-1) ** (order + 1) * math.factorial(order)))
     function, operands = _operands(op, named)
     if arithmetic.lenient or _BUDGETS[name] == SPECIAL:
         # Right for a nearby argument, as exp(x) is when it is taken as 2^(x log₂ e). A scalar

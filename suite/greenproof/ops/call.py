@@ -147,7 +147,8 @@ class Call:
 
 def linear_backward(x: Tensor, gradient: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
     """For the host, where torch has no such kernel: only MPS takes a linear layer whole."""
-    results = gradient @ weight, gradient.T @ x, gradient.sum(0)
+    rows = gradient.reshape(-1, len(weight))
+    results = gradient @ weight, rows.T @ x.reshape(len(rows), weight.shape[1]), rows.sum(0)
     return tuple(result if keep else None for result, keep in zip(results, wanted, strict=True))
 
 

@@ -37,7 +37,8 @@ class Expected(NamedTuple):
 def _moves(call: Call) -> bool:
     name = base_name(call.op)
     sums = call.named.get("accumulate") or "reduce" in call.named
-    return name in _MOVES or (name in _MOVES_UNLESS_SUMMING and not sums)
+    is_a_view = torch.Tag.view_copy in call.op.tags  # as a tracing runtime takes one
+    return is_a_view or name in _MOVES or (name in _MOVES_UNLESS_SUMMING and not sums)
 
 
 def is_exact(call: Call, slots: Slots) -> bool:

@@ -162,7 +162,7 @@ class ProgramWatcher(Watcher):
         result = proceed(call)
         try:
             self._wait(call, history)
-            outputs = [result] if type(result) is Tensor else tensors_in(result) + written
+            outputs = [result] if type(result) is Tensor else call.outputs(result)
             if history.may_make_nonfinite and not all(map(is_finite, outputs)):
                 values = call.map(lambda t: earlier.get(id(t), t), self.dut.device)
                 is_due = history.nonfinite[_has_finite_inputs(values)].take()

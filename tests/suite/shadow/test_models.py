@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
+from torch.nn import functional
 
 pytestmark = pytest.mark.models
 
@@ -106,10 +108,23 @@ def test_each_quiet_fault_is_blamed_on_its_op_and_reproduced(records, shell):
         assert (wrong["name"], "reproducer" in wrong) == (name, True)
 
 
+def confirmed_faults(dtype):
+    """Those of torch's that show here and now, with no help from the suite."""
+    x = torch.tensor([0.0, -12.0], dtype=getattr(torch, dtype), requires_grad=True)
+    [slope] = torch.autograd.grad(functional.hardsigmoid(x)[0], x)
+    [by_margin] = torch.autograd.grad(functional.soft_margin_loss(x, torch.ones_like(x)), x)
+    shows = {
+        "hardsigmoid_backward": dtype == "float64" and abs(slope[0].item() - 1 / 6) > 1e-9,
+        "soft_margin_loss_backward": by_margin.isnan().any(),
+    }
+    return [name for name in shows if shows[name]]
+
+
 @pytest.mark.parametrize("dtype", [*TYPES, "float64"])
-def test_none_of_torchs_kernels_is_called_wrong_on_opinfos_samples(shell, dtype):
+def test_on_opinfos_samples_only_confirmed_faults_are_called_wrong(shell, dtype):
     done = shell.python(HERE / "opinfo.py", dtype)
     lines = done.out.splitlines()
     print(dtype, lines[-1])
-    assert [line for line in lines if line.startswith("wrong")] == []
+    wrong = [line.split()[2].split(".")[1] for line in lines if line.startswith("wrong")]
+    assert wrong == confirmed_faults(dtype)
     assert int(lines[-1].split()[0]) >= 280
