@@ -47,45 +47,15 @@ _BUDGETS = {
     "sigmoid": SIGMOID,
 }
 # Fast libraries take these from a difference of terms near 1, so that their error is absolute.
-_CANCELLING = {
-    *[
-        "acos",
-        "acosh",
-        "asin",
-        "asinh",
-        "atanh",
-        "cos",
-        "erf",
-        "expm1",
-        "log",
-        "log10",
-        "log1p",
-        "log2",
-        "sigmoid",
-        "sin",
-        "sinh",
-        "tan",
-    ],
-    "tanh",
-}
+_CANCELLING = """
+    acos acosh asin asinh atanh cos erf expm1 log log10 log1p log2 sigmoid sin sinh tan tanh
+"""
 # These have zeros inside their domain, beside which no library keeps a relative error.
-_WITH_ZEROS = {
-    *[
-        "digamma",
-        "igamma",
-        "igammac",
-        "lgamma",
-        "special_airy_ai",
-        "special_bessel_j0",
-        "special_bessel_j1",
-    ],
-    *["special_bessel_y0", "special_bessel_y1", "special_ndtri", "special_spherical_bessel_j0"],
-}
+_WITH_ZEROS = """
+    digamma igamma igammac lgamma special_airy_ai special_bessel_j0 special_bessel_j1
+    special_bessel_y0 special_bessel_y1 special_ndtri special_spherical_bessel_j0
+"""
 _NOT_OPERANDS = {"n", "decimals"}
-
-
-def _size(ball: Ball) -> Tensor:
-    return ball.mid.abs() + ball.radius
 
 
 def _sum_of_two(a: Ball, b: Ball, sign: int) -> Ball:
@@ -123,7 +93,9 @@ def _mul(a: Operand, b: Operand) -> Ball:
     y = a.mid * b.mid
     arithmetic.note_magnitude(size := y.abs())
     radius = ARITHMETIC * arithmetic.unit * size
-    return rounded(y, radius.addcmul_(a.radius, _size(b)).addcmul_(a.mid.abs(), b.radius))
+    return rounded(
+        y, radius.addcmul_(a.radius, b.mid.abs() + b.radius).addcmul_(a.mid.abs(), b.radius)
+    )
 
 
 @formula("div")
@@ -209,12 +181,12 @@ def _function(op: Any, named: Named) -> Ball:
     if name == "pow" and arithmetic.lenient:  # taken as exp(b log a)
         size = size * (1 + size.log().abs().nan_to_num(0, 0) / FAST_MATH)
     budget = _BUDGETS[name] * arithmetic.unit
-    radius = radius + budget * (size + (name in _WITH_ZEROS))
+    radius = radius + budget * (size + (name in _WITH_ZEROS.split()))
     if name in ("pow", "rsqrt"):  # x · x · x and 1 / √x have an intermediate
         radius += arithmetic.coarse * size
     if arithmetic.lenient:
         radius += (FAST_MATH - 1) * budget * size + ARITHMETIC * arithmetic.coarse * size
-        radius += budget * (name in _CANCELLING)
+        radius += budget * (name in _CANCELLING.split())
     return rounded(y, radius)
 
 

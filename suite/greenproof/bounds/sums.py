@@ -13,7 +13,6 @@ from greenproof.bounds.ball import (
     are_small_integers,
     as_ball,
     formula,
-    mapped,
     mids,
     primitive,
     rounded,
@@ -22,6 +21,7 @@ from greenproof.bounds.schema import Named
 from greenproof.numerics.limits import ARITHMETIC, ELEMENTARY, EXACT_INTEGERS, PRODUCT
 
 Dims = list[int] | None
+OnParts = Callable[[Callable[[Ball], Tensor]], Tensor]  # applies an op to one part of each ball
 
 # Each output is a plain sum of some elements of the float arguments.
 ADDITIVE = """
@@ -57,17 +57,19 @@ def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0
     return error
 
 
+def _on_parts(op: Any, named: Named) -> OnParts:
+    def function(part: Callable[[Ball], Tensor]) -> Any:
+        parts = {name: part(value) for name, value in named.items() if isinstance(value, Ball)}
+        return schema.invoke(op, mids(named), **parts)
+
+    return function
+
+
 @primitive(ADDITIVE)
 def additive(op: Any, named: Named) -> Ball:
     named = moves.data_as_balls(named)
-    balls = [value for value in named.values() if isinstance(value, Ball)]
-
-    def of(part: Callable[[Ball], Tensor]) -> Tensor:
-        parts = {name: part(value) for name, value in named.items() if isinstance(value, Ball)}
-        result: Tensor = schema.invoke(op, named, **parts)
-        return result
-
-    y, carried = schema.invoke(op, mids(named)), of(lambda x: x.radius)
+    of, balls = _on_parts(op, named), [each for each in named.values() if isinstance(each, Ball)]
+    y, carried = of(lambda x: x.mid), of(lambda x: x.radius)
     size, terms = of(lambda x: x.mid.abs()) + carried, of(lambda x: (x.mid != 0).double())
     return rounded(y, carried + summation_error(size, terms, exact=are_small_integers(*balls)))
 
@@ -168,8 +170,8 @@ def _embedding_backward(op: Any, named: Named) -> Tensor:
     return total.div(uses.clamp(min=1)[:, None])
 
 
-def _multiplied(function: Callable[[Callable[[Ball], Tensor]], Tensor]) -> Ball:
-    """Each output is a product of elements. `function` applies the op to one part of each ball."""
+def _multiplied(function: OnParts) -> Ball:
+    """Each output is a product of elements."""
     arithmetic = IN_FORCE.get()
     y, size = function(lambda x: x.mid), function(lambda x: x.mid.abs())
     grown = function(lambda x: (x.mid.abs() + x.radius) * (1 + ARITHMETIC * arithmetic.unit))
@@ -183,16 +185,6 @@ def _multiplied(function: Callable[[Callable[[Ball], Tensor]], Tensor]) -> Ball:
     if arithmetic.lenient:
         lost = gain * torch.finfo(arithmetic.dtype).tiny
     return rounded(y, grown - size + lost.minimum(size))
-
-
-def _on_parts(op: Any, named: Named) -> Callable[[Callable[[Ball], Tensor]], Tensor]:
-    def function(part: Callable[[Ball], Tensor]) -> Any:
-        def convert(value: Any) -> Any:
-            return part(value) if isinstance(value, Ball) else value
-
-        return schema.invoke(op, {name: mapped(convert, value) for name, value in named.items()})
-
-    return function
 
 
 @primitive("cumprod prod")
@@ -210,9 +202,8 @@ def _reduce_into(op: Any, named: Named) -> Ball:
     y, carried = of(lambda x: x.mid), of(lambda x: x.radius)
     if reduce != "mean":
         return Ball(y, _on_parts(op, named | {"reduce": "amax"})(lambda x: x.radius))
-    terms = torch.tensor(
-        1 + (named["index"].shape or [1])[named["dim"] % max(named["index"].ndim, 1)]
-    )
+    index = torch.atleast_1d(named["index"])
+    terms = torch.tensor(1 + index.shape[named["dim"] % index.ndim])
     each = ELEMENTARY * arithmetic.unit + arithmetic.coarse
     size = of(lambda x: x.mid.abs()) + carried
     return rounded(y, carried + summation_error(size, terms, exact=False, each=each))

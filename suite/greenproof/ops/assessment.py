@@ -55,13 +55,9 @@ def _wrong_type(call: Call, slots: Slots) -> Evidence | None:
 
 def _missing_gradient(call: Call, slots: Slots) -> Evidence | None:
     """Autograd takes one for zero. A parameter that is None has none."""
-    parameters = [True, *(call.named.get(name, True) for name in ("weight", "bias"))]
+    absent = {i for i, name in ((1, "weight"), (2, "bias")) if call.named.get(name, True) is None}
     for index, is_wanted in enumerate(call.output_mask or ()):
-        if (
-            is_wanted
-            and slots[index] is None
-            and all(p is not None for p in parameters[index : index + 1])
-        ):
+        if is_wanted and slots[index] is None and index not in absent:
             return Evidence(call, Measurement(math.inf, 1, f"{call} gives no output {index}"))
     return None
 
@@ -103,13 +99,12 @@ def _of_call(
         return Assessment("wrong", fault)
     if len(set(map(id, call.written))) < len(call.written):
         raise NoLimit("it writes to one tensor twice")
-    is_whole = seed is None or expectation.is_exact(call, slots)
-    pieces = (
-        [Part(call, slots)] if seed is None or is_whole else list(parts.of(call, slots, seed, size))
-    )
+    is_exact, pieces = expectation.is_exact(call, slots), [Part(call, slots)]
+    if seed is not None and not is_exact:
+        pieces = list(parts.of(call, slots, seed, size))
     found = [_of_part(piece, arithmetic) for piece in pieces]
     worst = max(found, key=lambda each: each.rank)
-    if worst.status != "wrong" and not is_whole and (fault := _wrong_type(pieces[0].call, slots)):
+    if worst.status != "wrong" and not is_exact and (fault := _wrong_type(pieces[0].call, slots)):
         return Assessment("wrong", fault)
     lost = next((each.lost_value for each in found if each.lost_value is not None), None)
     longest = max(each.longest_sum for each in found)

@@ -90,6 +90,16 @@ class Call:
         )
 
     @property
+    def read(self) -> list[Tensor]:
+        """The operands whose values matter. One that is only overwritten may be uninitialised."""
+        overwrites = base_name(self.op) in ("copy", "fill", "zero")
+        unread = self.written if overwrites else tensors_in(self.kwargs.get("out"))
+        operands = list(self.tensors)
+        for tensor in unread:  # once, since it may be an input as well
+            del operands[next(i for i, each in enumerate(operands) if each is tensor)]
+        return operands
+
+    @property
     def output_mask(self) -> list[bool] | None:
         position = output_mask_position(self.op)
         return None if position is None else list(self.args[position])

@@ -31,26 +31,11 @@ class Part:
     kept: dict[int, dict[int, Tensor]] = field(default_factory=dict)  # indices, by slot and axis
 
 
-_ELEMENTWISE = frozenset(  # though torch has not tagged them so
-    [
-        "gelu",
-        "gelu_backward",
-        "hardswish",
-        "hardswish_backward",
-        "native_dropout",
-        "native_dropout_backward",
-    ]
-)
-_ALONG_DIM = frozenset(
-    [
-        "_log_softmax",
-        "_log_softmax_backward_data",
-        "_safe_softmax",
-        "_softmax",
-        "_softmax_backward_data",
-        "cumsum",
-    ]
-)
+# torch has not tagged these as pointwise.
+_ELEMENTWISE = """
+    gelu gelu_backward hardswish hardswish_backward native_dropout native_dropout_backward
+"""
+_ALONG_DIM = "_log_softmax _log_softmax_backward_data _safe_softmax _softmax _softmax_backward_data"
 _REDUCTIONS = {"linalg_vector_norm", "logsumexp", "mean", "std", "sum", "var", "var_mean"}
 _ROW_NORMS = {"_fused_rms_norm", "native_layer_norm"}
 _PLANES = ("avg_pool", "_adaptive_avg_pool", "upsample_", "_upsample_", "max_pool")
@@ -93,14 +78,14 @@ def _plans(call: Call, slots: Slots) -> list[list[Axis]]:
     """Each plan is the axes of one part. Together they reach every output."""
     name, outputs = base_name(call.op), tensors_in(slots)
     x, y, dim = call.tensors[0], outputs[0], either(call.named, "dim")
-    if torch.Tag.pointwise in call.op.tags or name in _ELEMENTWISE:
+    if torch.Tag.pointwise in call.op.tags or name in _ELEMENTWISE.split():
         return [[_shared(call, slots, axis) for axis in range(-y.ndim, 0)]]
     if name in ("addmm", "baddbmm", "bmm", "mm") and "out" not in call.named:
         return [_of_product(call, y)]
     if name == "linear":
         rows = [Axis({"input": axis}, {0: axis}) for axis in range(y.ndim - 1)]
         return [[*rows, Axis({"weight": 0, "bias": 0}, {0: -1})]]
-    if name in _ALONG_DIM:
+    if name in (*_ALONG_DIM.split(), "cumsum"):
         return [[_shared(call, slots, axis) for axis in range(y.ndim) if axis != dim % y.ndim]]
     if name in _REDUCTIONS and dim and "out" not in call.named:
         left = [axis for axis in range(x.ndim) if axis not in [each % x.ndim for each in dim]]

@@ -4,7 +4,7 @@ The worst-case error of n terms is n times that of one, which on real data can h
 integers leave no room for error, and sparse operands keep n small.
 """
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,27 +19,21 @@ _TERMS = 4  # in the longest sum, with sparse operands
 _LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
 
 # Linear in each float operand, so that any values will do.
-_LINEAR = frozenset(
-    f"""{sums.ADDITIVE} {sums.PRODUCTS} {convolution.FORWARD} {convolution.BACKWARD}
+_LINEAR_NAMES = f"""
+    {sums.ADDITIVE} {sums.PRODUCTS} {convolution.FORWARD} {convolution.BACKWARD}
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d
     _adaptive_avg_pool3d_backward _index_put_impl addbmm addmm addmv avg_pool2d avg_pool2d_backward
     avg_pool3d avg_pool3d_backward baddbmm embedding_dense_backward index_add index_put linear
-    linear_backward mean put scatter_reduce""".split()
-)
+    linear_backward mean put scatter_reduce
+"""
 # Linear in the first operand. The others belong together, and keep their real values.
-_LINEAR_IN_FIRST = frozenset(
-    [
-        "_fused_rms_norm_backward",
-        "_log_softmax_backward_data",
-        "_softmax_backward_data",
-        "batch_norm_backward",
-        "native_batch_norm_backward",
-        "native_group_norm_backward",
-        "native_layer_norm_backward",
-        "nll_loss2d_forward",
-        "nll_loss_forward",
-    ]
-)
+_LINEAR_IN_FIRST = """
+    _fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data batch_norm_backward
+    native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
+    nll_loss2d_forward nll_loss_forward
+"""
+_LINEAR = frozenset(_LINEAR_NAMES.split())
+_SUMMING = _LINEAR | set(_LINEAR_IN_FIRST.split())
 _ATTENTION = frozenset(attention.FORWARD.split())
 _ATTENTION_BACKWARD = frozenset(attention.BACKWARD.split())
 _LSTM = "mkldnn_rnn_layer_backward"
@@ -47,7 +41,7 @@ _LSTM = "mkldnn_rnn_layer_backward"
 
 def may_sum_in_16_bits(op: Any) -> bool:
     """As atomics and split sums do. That limit is so wide that only a replay can show a fault."""
-    return base_name(op) in _LINEAR | _LINEAR_IN_FIRST
+    return base_name(op) in _SUMMING
 
 
 def is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
@@ -62,20 +56,14 @@ def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
     def draw(t: Tensor) -> Tensor:
         return copies.laid_out(values[id(t)].to(t.dtype), t) if id(t) in values else t
 
-    return replace(call.map(draw, HOST), label=call.label)
+    return call.map(draw, HOST)
 
 
 def _with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
     if base_name(call.op) not in _LINEAR:
         return None
-    floats = (t for t in call.tensors if t.is_floating_point())
-    return _redrawn(
-        call,
-        {
-            id(t): torch.randint(-2, 3, t.shape, generator=generator, dtype=torch.int8)
-            for t in floats
-        },
-    )
+    draw = partial(torch.randint, -2, 3, generator=generator, dtype=torch.int8)
+    return _redrawn(call, {id(t): draw(t.shape) for t in call.tensors if t.is_floating_point()})
 
 
 def _with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Call:

@@ -13,8 +13,6 @@ from greenproof.ops.call import Call, Slots, base_name, tensors_in
 from greenproof.ops.dispatch import Watcher, computes, operand_roundoff, proceed
 from greenproof.ops.judge import Evidence, judge
 
-_OVERWRITING = ("copy", "fill", "zero")  # whose first argument may be uninitialised
-
 
 class _Finished(BaseException):
     """Unwinds the code under the shadow, past any handler of its own."""
@@ -55,15 +53,12 @@ class Shadow(Watcher):
         result = proceed(call)
         self.ops_left -= 1
         self.vendor.end_step(self.device)  # or each download would replay the step so far
-        name = base_name(call.op)
-        inputs = before.tensors[1:] if name in _OVERWRITING else before.tensors
-        if not all(each.double().isfinite().all() for each in inputs):
-            # These have requirements of their own, some of them advisory.
-            self.not_judged.add((name, "an input was not finite"))
-        elif isinstance(
-            found := evidence_of(before, copies.on_host(call.slots(result)), roundoff), str
-        ):
-            self.not_judged.add((name, found))
+        # Inputs that are not finite have requirements of their own, some of them advisory.
+        found: Evidence | str = "an input was not finite"
+        if all(each.double().isfinite().all() for each in before.read):
+            found = evidence_of(before, copies.on_host(call.slots(result)), roundoff)
+        if isinstance(found, str):
+            self.not_judged.add((base_name(call.op), found))
         else:
             self._keep(found)
         return result

@@ -15,6 +15,8 @@ from greenproof.support import files
 from greenproof.support.commands import exit_code
 from greenproof.support.errors import require_torch
 
+_OUR_FRAMES = (__file__, runpy.run_path.__code__.co_filename)
+
 
 def _run_program(request: Request) -> None:
     name = request.program[0]
@@ -32,20 +34,11 @@ def _run_program(request: Request) -> None:
         raise
     except Exception as error:
         frames = error.__traceback__
-        while (frames and frames.tb_frame.f_globals["__name__"] == "runpy") or (
-            frames is error.__traceback__ and frames
-        ):
+        while frames and frames.tb_frame.f_code.co_filename in _OUR_FRAMES:
             frames = frames.tb_next
         traceback.print_exception(type(error), error, frames)
         raise SystemExit(1) from None
-    for thread in threading.enumerate():
-        # A pool's idle workers end only with the interpreter.
-        if (
-            thread is not threading.current_thread()
-            and not thread.daemon
-            and "PoolExecutor" not in thread.name
-        ):
-            thread.join()
+    threading._shutdown()  # type: ignore[attr-defined]  # waits for threads as an exit would
 
 
 def main(request: Request, scratch: Path) -> int:
@@ -59,8 +52,13 @@ def main(request: Request, scratch: Path) -> int:
             shadows.write(self.result, scratch)
 
     faulthandler.enable()
-    options = {"imports": request.imports, "every_call": request.every_call, "out": request.out}
-    shadow = Drafting(request.device, progress=True, **options)  # type: ignore[arg-type]
+    shadow = Drafting(
+        request.device,
+        imports=request.imports,
+        every_call=request.every_call,
+        out=request.out,
+        progress=True,
+    )
     shadow.result.program = Path(request.program[0]).name
     with suppress(SystemExit, KeyboardInterrupt), shadow:
         (scratch / STARTED).touch()

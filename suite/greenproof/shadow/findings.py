@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from greenproof.records.shadows import (
     Shadowed,
     WorstCall,
 )
+from greenproof.support.errors import CommandError
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
@@ -155,7 +157,7 @@ class Findings:
             return reason
         result.calls += 1
         result.judged += 1
-        result.in_part += worst.found.in_part
+        result.in_part += worst.found.in_part or real.status == "unjudged"
         result.imprecise += worst.found.status == "imprecise"
         result.wrong += worst.found.status == "wrong"
         if worst.found.rank > self._ranks.get(name, (0, 0.0)):
@@ -220,11 +222,11 @@ class Findings:
     def draft_reproducers(self, folder: Path, preamble: list[str]) -> None:
         """Runs smaller calls on the device, and so waits until the program has ended."""
         for name, (call, slots) in self._wrong.items():
-            evidence = shrinking.smallest(call, self.device, self._standalone) or self._standalone(
-                call, slots
-            )
+            smaller = shrinking.smallest(call, self.device, self._standalone)
+            evidence = smaller or self._standalone(call, slots)
             if isinstance(evidence, Evidence) and evidence.expected is not None:
-                script = reproducer.write(evidence, folder, self.device, preamble)
-                where = locations.describe(evidence.wrong)
-                self._ops[name].reproducer = Reproducer(script.name, str(evidence.call), where)
+                with suppress(CommandError):  # a full disk must not hide the finding itself
+                    script = reproducer.write(evidence, folder, self.device, preamble)
+                    where = locations.describe(evidence.wrong)
+                    self._ops[name].reproducer = Reproducer(script.name, str(evidence.call), where)
         self._wrong.clear()

@@ -61,7 +61,6 @@ class History:
 
     name: str
     elsewhere: str = ""  # their device, if it is not the watched one
-    writes: bool = False
     reads_what_it_writes: bool = False
     may_make_nonfinite: bool = True
     is_hopeless: bool = False

@@ -107,7 +107,8 @@ class Shadow:
     def _report(self) -> None:
         now = time.monotonic()
         if self._findings.has_news or now - self._stored > _STORE_SECONDS:
-            with suppress(CommandError):  # a full disk is reported at the end, not to the program
+            # A full disk is reported at the end, and another thread may be changing the record.
+            with suppress(CommandError, RuntimeError):
                 self._update()
         if self._shows_progress and self.result.ops and now - self._shown > _PROGRESS_SECONDS:
             self._shown, calls = now, counted(self.result.total("calls"), "call")

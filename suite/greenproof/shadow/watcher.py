@@ -23,7 +23,6 @@ from greenproof.shadow.sampling import Histories, History, signature
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 _COPIES = ("cat", "clone", "embedding", "index", "index_select", "slice_backward", "stack", "zero")
-_OVERWRITING = ("copy", "fill", "zero")
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _CALLS_BETWEEN_REPORTS = 32
 
@@ -45,21 +44,14 @@ def _treatment(op: Any, device_type: str) -> Literal["pass", "decompose", "judge
     return "judge" if computes(op) else "pass"
 
 
-def _overwrites(call: Call) -> bool:
-    return base_name(call.op) in _OVERWRITING or "out" in call.kwargs
-
-
 def _has_finite_inputs(call: Call) -> bool:
-    unread = set(map(id, call.written)) if _overwrites(call) else set()
     numbers = [each for each in call.named.values() if isinstance(each, float)]
-    read = (tensor for tensor in call.tensors if id(tensor) not in unread)
-    return all(map(math.isfinite, numbers)) and all(map(is_finite, read))
+    return all(map(math.isfinite, numbers)) and all(map(is_finite, call.read))
 
 
 def _is_recoverable(call: Call, earlier: dict[int, Tensor]) -> bool:
     """Whether, after the call, all that it read is still there or has an `earlier` copy."""
-    unread = set(map(id, call.written)) if _overwrites(call) else set()
-    others = (t for t in call.tensors if id(t) not in earlier and id(t) not in unread)
+    others = (tensor for tensor in call.read if id(tensor) not in earlier)
     return not any(_C._is_alias_of(t, target) for t in others for target in call.written)
 
 
@@ -133,7 +125,7 @@ class ProgramWatcher(Watcher):
             history.elsewhere = str(next((d for d in devices if d.type != "cpu"), "cpu"))
         elif not all(map(_is_dense, call.tensors)):
             history.is_hopeless, history.reason = True, "an operand is sparse, nested or quantised"
-        history.writes, history.reads_what_it_writes = bool(call.written), not _overwrites(call)
+        history.reads_what_it_writes = bool(set(map(id, call.read)) & set(map(id, call.written)))
         history.may_make_nonfinite = history.name not in _COPIES
         return history
 
@@ -153,12 +145,11 @@ class ProgramWatcher(Watcher):
             return proceed(call)
         if history.take() or self.findings.record.every_call:
             return self._sample(call, history, roundoff)
-        written = call.written if history.writes else []
         earlier: dict[int, Tensor] = {}
-        if written and history.reads_what_it_writes:
+        if history.reads_what_it_writes:
             # Which call makes a NaN is known only afterwards, when it has changed its operand.
             with suppress(RuntimeError):  # no memory for it
-                earlier = {id(tensor): tensor.clone() for tensor in written}
+                earlier = {id(tensor): tensor.clone() for tensor in call.written}
         result = proceed(call)
         try:
             self._wait(call, history)
