@@ -133,7 +133,7 @@ def render(record: Shadowed, out: Path | None) -> str:
     )
     tally = [
         f"{calls} of {ops} in {record.seconds:.0f} s: {judged:,} judged{partly}, "
-        f"{repeats:,} repeats of those, {skipped:,} skipped{place}"
+        f"{counted(repeats, 'repeat')} of those, {skipped:,} skipped{place}"
     ]
     if record.ending != "finished":
         tally.append(_ENDINGS[record.ending])

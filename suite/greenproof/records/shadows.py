@@ -74,6 +74,10 @@ class OpResult:
     worst: WorstCall | None = None
     reproducer: Reproducer | None = None
 
+    def __post_init__(self) -> None:
+        if self.status != "unjudged" and not self.worst:
+            raise ValueError(f"{self.name!r:.60} is {self.status}, and has no worst call")
+
 
 @dataclass
 class NonFinite:
@@ -85,8 +89,8 @@ class NonFinite:
     origin: Origin
     dtype: str
     made: str  # "NaN" or "an infinity"
+    type_maximum: float
     true_size: float | None = None  # the largest float64 result among the lost elements
-    type_maximum: float | None = None
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ import pytest
 from greenproof import submission
 from greenproof.containers import matrix
 from greenproof.identity import digests
-from greenproof.records import junit, manifest, runs, waivers
+from greenproof.records import junit, manifest, runs, shadows, waivers
 from greenproof.records.provenance import Stamp
 from greenproof.report import store
 from greenproof.support import files, text
@@ -79,6 +79,7 @@ def test_every_released_format_still_opens(stored):
     assert (first.run.verdict, len(first.run.checks)) == ("not-conformant", 5)
     assert first.timings.cases[0].ratio()
     one = stored / "format-1"
+    assert [op.name for op in shadows.read(one / "shadow.json").having("wrong")] == ["silu"]
     assert store.load(one).selftest.trials[0].as_expected
     assert files.read_record(digests.Store, one / "digests.json", digests.SCHEMA).entries
     assert waivers.read(one / "waivers.toml")[0].device == "acme"

@@ -1,6 +1,7 @@
 """`greenproof shadow`, as a user runs it."""
 
 import json
+import random
 import signal
 import subprocess
 import sys
@@ -25,7 +26,7 @@ emulator.install("sim-cuda")
 """
 
 
-def stored(shell):
+def record(shell):
     return json.loads((shell.folder / "greenproof-run/shadow.json").read_text())
 
 
@@ -48,7 +49,7 @@ def test_a_fault_is_named_and_its_reproducer_is_small(shell):
     assert (done.code, "__main__ ['code/main.py', '--all', '-hx']" in done.out) == (1, True), (
         done.err
     )
-    [silu] = [op for op in stored(shell)["ops"] if op["status"] == "wrong"]
+    [silu] = [op for op in record(shell)["ops"] if op["status"] == "wrong"]
     assert (silu["name"], silu["judged"], silu["skipped"]) == ("silu", 1, 0)
     assert "in SiLU at main.py:4" in done.out
     assert "1 call on cpu, which was not watched" in done.out
@@ -64,7 +65,7 @@ def test_a_module_that_raises_is_incomplete_with_its_own_traceback(shell):
         "pack/__main__.py", "import sys, torch; torch.ones(2) + 1; raise KeyError(sys.argv[1])"
     )
     done = shell.python("-m", "greenproof", "shadow", "--device", "cpu", "-m", "pack", "--why")
-    assert (done.code, stored(shell)["ending"]) == (4, "failed")
+    assert (done.code, record(shell)["ending"]) == (4, "failed")
     assert ("KeyError: '--why'" in done.err, "greenproof" in done.err) == (True, False)
 
 
@@ -73,8 +74,8 @@ def test_a_crash_leaves_the_findings_so_far(shell):
         "p.py", "import os, torch; (300 * torch.ones(2).half()) ** 2; os.kill(os.getpid(), 9)"
     )
     done = shell("shadow", "--device", "cpu", "p.py")
-    assert (done.code, stored(shell)["ending"]) == (4, "crashed")
-    assert [event["op"] for event in stored(shell)["nonfinite"]] == ["pow"]
+    assert (done.code, record(shell)["ending"]) == (4, "crashed")
+    assert [event["op"] for event in record(shell)["nonfinite"]] == ["pow"]
 
 
 def test_ctrl_c_leaves_a_whole_record(shell):
@@ -84,8 +85,8 @@ def test_ctrl_c_leaves_a_whole_record(shell):
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         assert b"INCOMPLETE" in process.communicate(timeout=100)[0]
-    assert (process.returncode, stored(shell)["ending"]) == (4, "interrupted")
-    assert [op["name"] for op in stored(shell)["ops"]] == ["ones", "add"]
+    assert (process.returncode, record(shell)["ending"]) == (4, "interrupted")
+    assert [op["name"] for op in record(shell)["ops"]] == ["ones", "add"]
 
 
 @pytest.mark.parametrize(
@@ -100,3 +101,13 @@ def test_ctrl_c_leaves_a_whole_record(shell):
 def test_bad_usage_is_refused(capsys, words, message):
     assert main(["shadow", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_no_edit_of_a_record_gives_a_traceback(stored, damage, tmp_path, capsys):
+    sample = (stored / "format-1/shadow.json").read_bytes()
+    draw, codes = random.Random(0), set()
+    for _ in range(200):
+        damage(data := json.loads(sample), draw)
+        (tmp_path / "shadow.json").write_text(json.dumps(data))
+        codes.add(main(["show", str(tmp_path)]))
+    assert (codes, "Traceback" in capsys.readouterr().err) == ({1, 2}, False)
