@@ -1,9 +1,6 @@
 """Runs a program under the shadow in a child process, so that its crash costs no result."""
 
 import json
-import os
-import signal
-import subprocess
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,10 +30,8 @@ def _wait(child: processes.Child) -> bool:
     try:
         child.process.wait()
     except KeyboardInterrupt:
-        with suppress(ProcessLookupError, KeyboardInterrupt, subprocess.TimeoutExpired):
-            if os.name == "posix":  # elsewhere the console has told it
-                os.killpg(child.process.pid, signal.SIGINT)
-            child.process.wait(_SECONDS_TO_STOP)
+        with suppress(KeyboardInterrupt):  # a second one ends it at once
+            child.interrupt(_SECONDS_TO_STOP)
         return True
     return False
 

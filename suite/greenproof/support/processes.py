@@ -77,6 +77,13 @@ class Child:
             with self._watchdog:
                 self._watchdog.kill()
 
+    def interrupt(self, seconds: float) -> None:
+        """Passes Ctrl-C on, and gives the process this long to end by itself."""
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            if os.name == "posix":  # elsewhere the console has told it
+                os.killpg(self.process.pid, signal.SIGINT)
+            self.process.wait(seconds)
+
     def end(self) -> None:
         if self not in _running:  # its id may be another process's by now
             return
