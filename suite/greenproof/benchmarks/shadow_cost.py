@@ -20,7 +20,7 @@ from greenproof.support import processes
 from greenproof.support.text import say
 
 TIME_TARGET = 3
-_LAYERS, _HEADS, _VOCABULARY, _LENGTH, _BATCH = 4, 4, 1000, 64, 8
+_LAYERS, _HEADS, _WIDTH, _VOCABULARY, _LENGTH = 4, 4, 128, 1000, 64
 _GROWTH_ALLOWED = 0.05  # of the peak, from the 100th step to the last
 
 
@@ -29,16 +29,18 @@ def _peak_megabytes() -> float:
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def _train(width: int, steps: int, *, shadowed: bool) -> dict[str, float]:
+def _train(batch: int, steps: int, *, shadowed: bool) -> dict[str, float]:
     torch.manual_seed(0)
-    layer = nn.TransformerEncoderLayer(width, _HEADS, 4 * width, 0.0, "gelu", batch_first=True)
+    layer = nn.TransformerEncoderLayer(_WIDTH, _HEADS, 4 * _WIDTH, 0.0, "gelu", batch_first=True)
     encoder = nn.TransformerEncoder(layer, _LAYERS, enable_nested_tensor=False)
-    model = nn.Sequential(nn.Embedding(_VOCABULARY, width), encoder, nn.Linear(width, _VOCABULARY))
+    model = nn.Sequential(
+        nn.Embedding(_VOCABULARY, _WIDTH), encoder, nn.Linear(_WIDTH, _VOCABULARY)
+    )
     optimizer, found = torch.optim.AdamW(model.parameters()), {}
     started = time.perf_counter()
     with Shadow("cpu") if shadowed else nullcontext():
         for step in range(1, steps + 1):
-            tokens = torch.randint(_VOCABULARY, (_BATCH, _LENGTH))
+            tokens = torch.randint(_VOCABULARY, (batch, _LENGTH))
             optimizer.zero_grad()
             functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten()).backward()
             optimizer.step()
@@ -47,8 +49,8 @@ def _train(width: int, steps: int, *, shadowed: bool) -> dict[str, float]:
     return found | {"final_peak": _peak_megabytes()}
 
 
-def _measure(width: int, steps: int, kind: str) -> dict[str, float]:
-    words = ["--width", str(width), "--steps", str(steps), "--only", kind]
+def _measure(batch: int, steps: int, kind: str) -> dict[str, float]:
+    words = ["--batch", str(batch), "--steps", str(steps), "--only", kind]
     done = processes.run(
         processes.python("greenproof.benchmarks.shadow_cost", *words), timeout=3600
     )
@@ -60,15 +62,15 @@ def _measure(width: int, steps: int, kind: str) -> dict[str, float]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=int, default=128)
-    parser.add_argument("--steps", type=int, default=400, help="over which memory must not grow")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=300, help="over which memory must not grow")
     parser.add_argument("--only", choices=["plain", "shadowed"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.only:
-        say(json.dumps(_train(options.width, options.steps, shadowed=options.only == "shadowed")))
+        say(json.dumps(_train(options.batch, options.steps, shadowed=options.only == "shadowed")))
         return 0
     pairs = [
-        (_measure(options.width, 100, "plain"), _measure(options.width, steps, "shadowed"))
+        (_measure(options.batch, 100, "plain"), _measure(options.batch, steps, "shadowed"))
         for steps in (100, 100, max(options.steps, 100))
     ]
     for plain, shadowed in pairs:

@@ -55,7 +55,7 @@ def changed_input(call: Call, before: Call) -> int | None:
     """The position of a float operand that the call had no right to change, and did."""
     for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
         is_free = not now.is_floating_point() or any(_C._is_alias_of(now, t) for t in call.written)
-        if not is_free and not same_bits(now, copy):
+        if not (is_free or torch.equal(values := now.to(HOST), copy) or same_bits(values, copy)):
             return position
     return None
 

@@ -74,7 +74,7 @@ def computes(op: Any) -> bool:
 
 
 @cache
-def _kind_of_product(op: Any) -> str | None:
+def kind_of_product(op: Any) -> str | None:
     name = base_name(op)
     if "convolution" in name:
         return "conv"
@@ -86,5 +86,5 @@ def _kind_of_product(op: Any) -> str | None:
 
 def operand_roundoff(call: Call, vendor: Vendor) -> float:
     """How far TF32 or the like may cut the operands of the products in a call that runs now."""
-    kind = _kind_of_product(call.op)
+    kind = kind_of_product(call.op)
     return tf32.operand_roundoff(vendor, kind) if kind else 0.0

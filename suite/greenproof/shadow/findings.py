@@ -33,7 +33,7 @@ from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
 # Elements in each tensor of the part that is judged.
-_SIZE_OF_A_REPEAT, _SIZE_OF_EVERY_CALL = 2**14, 2**24
+_SIZE_OF_A_REPEAT, _SIZE_OF_A_REPLAY, _SIZE_OF_EVERY_CALL = 2**14, 2**18, 2**24
 
 
 def _arguments(call: Call) -> str:
@@ -53,14 +53,10 @@ def operands_of(call: Call) -> list[Operand]:
 
 def is_finite(tensor: Tensor) -> bool:
     """A sum is the cheapest test. Where it overflows, or the device has none, the host decides."""
-    if not tensor.is_floating_point():
+    if not (dtype := tensor.dtype).is_floating_point:
         return True
     try:
-        total = tensor
-        if tensor.ndim:
-            total = (
-                tensor.sum(dtype=torch.float32) if tensor.dtype is torch.float16 else tensor.sum()
-            )
+        total = tensor.sum(dtype=torch.float32) if dtype is torch.float16 else tensor.sum()
         if math.isfinite(total.item()):
             return True
     except RuntimeError:
@@ -111,7 +107,7 @@ class Findings:
         result.reasons[reason] = result.reasons.get(reason, 0) + 1
 
     def repeat(self, name: str) -> None:
-        result = self.op(name)
+        result = self._ops[name]
         result.calls += 1
         result.repeats += 1
 
@@ -120,6 +116,7 @@ class Findings:
             self.record.other_devices[device] = self.record.other_devices.get(device, 0) + 1
 
     def _replays(self, sample: Sample, longest_sum: int) -> Iterator[_Attempt]:
+        size = parts.LARGE if self.record.every_call else _SIZE_OF_A_REPLAY
         for operands, draw in replay.OPERANDS.items():
             if not (call := draw(sample.call, longest_sum, self._generator)):
                 continue
@@ -127,7 +124,7 @@ class Findings:
                 slots = copies.run_on(call, self.device)
             except RuntimeError:  # as when the device has no memory for a second copy
                 return
-            found = assess(call, slots, sample.operand_roundoff)
+            found = assess(call, slots, sample.operand_roundoff, size=size)
             longest_sum = max(longest_sum, found.longest_sum)
             yield _Attempt(operands, call, slots, found)
 

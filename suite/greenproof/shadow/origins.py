@@ -5,14 +5,14 @@ Hooks would change the path that some modules take, and with it their results.
 
 import sys
 import sysconfig
-from functools import cache, lru_cache
+import weakref
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 import greenproof
 from greenproof.records.shadows import Origin
@@ -51,7 +51,7 @@ def _origin(user: tuple[str, int] | None, library: tuple[str, int] | None, modul
 
 class Origins:
     def __init__(self) -> None:
-        self._paths = WeakIdKeyDictionary()
+        self._paths: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         # By the sequence number of their autograd node, which is all that a backward op knows.
         self._forward: list[tuple[int, Origin] | None] = [None] * _FORWARD_CALLS_KEPT
         self._next_node = -1
@@ -60,11 +60,12 @@ class Origins:
         """Of the innermost module, from the outermost one that holds it."""
         innermost = frames[0].f_locals["self"]
         for frame in reversed(frames):
-            if (path := self._paths.get(innermost)) is not None:
-                return str(path)
+            if (known := self._paths.get(id(innermost))) and known[0]() is innermost:
+                return known[1]
             root = frame.f_locals["self"]
             for name, module in root.named_modules(prefix=type(root).__name__):
-                self._paths[module] = name
+                forget = partial(self._paths.pop, id(module))
+                self._paths[id(module)] = weakref.ref(module, forget), name
         return type(innermost).__name__
 
     def _from_the_stack(self) -> Origin:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 _SETTINGS = {bool, int, str, type(None), torch.dtype, torch.device, torch.memory_format}
 _MOST_SIGNATURES = 50_000
-_GROWTH = 8  # the calls judged are number 1, 8, 64 and so on
+_GROWTH = 16  # the calls judged are number 1, 16, 256 and so on
 _TRIES = 3  # for a signature none of whose calls could be judged so far
 
 
@@ -62,6 +62,8 @@ class History:
     name: str
     elsewhere: str = ""  # their device, if it is not the watched one
     reads_what_it_writes: bool = False
+    updates_its_first: bool = False  # and no other argument
+    must_wait: bool = False  # before its result can be read
     may_make_nonfinite: bool = True
     is_hopeless: bool = False
     was_judged: bool = False
@@ -72,8 +74,8 @@ class History:
         default_factory=lambda: defaultdict(lambda: Schedule(2, 4))
     )
 
-    def take(self) -> bool:
-        return self.calls.take() or (not self.was_judged and self.calls.count <= _TRIES)
+    def is_worth_another_try(self) -> bool:
+        return not self.was_judged and self.calls.count <= _TRIES
 
 
 class Histories(dict[Hashable, History]):

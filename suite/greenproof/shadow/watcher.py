@@ -4,25 +4,28 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
+from greenfit.devices import Vendor
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.ops import copies
 from greenproof.ops.call import Call, base_name, tensors_in
-from greenproof.ops.dispatch import Watcher, computes, operand_roundoff, proceed
+from greenproof.ops.dispatch import computes, kind_of_product, operand_roundoff, proceed
 from greenproof.shadow.findings import Findings, Sample, is_finite, operands_of
 from greenproof.shadow.origins import Origins
 from greenproof.shadow.sampling import Histories, History, signature
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
-_COPIES = ("cat", "clone", "embedding", "index", "index_select", "slice_backward", "stack", "zero")
+# No arithmetic, and so no new NaN to look for.
+_COPIES = """
+    _local_scalar_dense cat clone embedding index index_select select_backward slice_backward stack
+    zero zeros zeros_like
+"""
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _CALLS_BETWEEN_REPORTS = 32
 
@@ -31,8 +34,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
 
 
-@cache
-def _treatment(op: Any, device_type: str) -> Literal["pass", "decompose", "judge", "opaque"]:
+Treatment = Literal["pass", "decompose", "judge", "product", "opaque"]
+
+
+def _treatment(op: Any, device_type: str) -> Treatment:
     if not isinstance(op, torch._ops.OpOverload):
         return "opaque"
     has_kernel = _C._dispatch_has_kernel_for_dispatch_key
@@ -41,7 +46,7 @@ def _treatment(op: Any, device_type: str) -> Literal["pass", "decompose", "judge
         keys = _C._dispatch_key_for_device(device_type), "CompositeExplicitAutograd"
         if not any(has_kernel(op.name(), key) for key in keys):
             return "decompose"
-    return "judge" if computes(op) else "pass"
+    return "pass" if not computes(op) else "product" if kind_of_product(op) else "judge"
 
 
 def _has_finite_inputs(call: Call) -> bool:
@@ -65,16 +70,17 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-class ProgramWatcher(Watcher):
+class ProgramWatcher(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(
         self, dut: DeviceUnderTest, findings: Findings, report: Callable[[], None]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.dut, self.findings, self.report = dut, findings, report
         self.is_active, self._device_type, self._calls = True, dut.device.type, 0
-        self._forks = len(_FORKS)
+        self._forks, self._every_call = len(_FORKS), findings.record.every_call
+        self._treatments: dict[int, Treatment] = {}
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
 
     @classmethod
@@ -90,7 +96,9 @@ class ProgramWatcher(Watcher):
         if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         self._origins.note_forward()
-        treatment = _treatment(op, self._device_type)
+        treatment = self._treatments.get(id(op))  # an op's own hash is slow
+        if treatment is None:
+            treatment = self._treatments[id(op)] = _treatment(op, self._device_type)
         if treatment == "pass" and not kwargs:
             return op(*args)
         call = Call(op, args, kwargs)
@@ -105,8 +113,11 @@ class ProgramWatcher(Watcher):
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
             finally:
                 _python_dispatch._pop_mode()
+        roundoff = operand_roundoff(call, self.dut.vendor) if treatment == "product" else 0.0
+        key = id(op), roundoff, signature((*args, *kwargs.values()) if kwargs else args)
+        history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
         with _C.DisableTorchFunction():  # such as the program's default device
-            result = self.handle(call)
+            result = self._watch(call, history, roundoff)
         self._calls += 1
         if self.findings.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
             self.report()
@@ -126,14 +137,18 @@ class ProgramWatcher(Watcher):
         elif not all(map(_is_dense, call.tensors)):
             history.is_hopeless, history.reason = True, "an operand is sparse, nested or quantised"
         history.reads_what_it_writes = bool(set(map(id, call.read)) & set(map(id, call.written)))
-        history.may_make_nonfinite = history.name not in _COPIES
+        history.updates_its_first = (
+            history.reads_what_it_writes
+            and call.written[0] is call.args[0]
+            and len(call.written) == 1
+        )
+        is_queued = call.named.get("non_blocking")
+        history.must_wait = bool(is_queued) or type(self.dut.vendor).end_step is not Vendor.end_step
+        history.may_make_nonfinite = history.name not in _COPIES.split()
         return history
 
-    def handle(self, call: Call) -> Any:
+    def _watch(self, call: Call, history: History, roundoff: float) -> Any:
         """Most calls are repeats, and for them this is all that the shadow costs."""
-        roundoff = operand_roundoff(call, self.dut.vendor)
-        key = id(call.op), roundoff, signature((*call.args, *call.kwargs.values()))
-        history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
         if history.elsewhere:
             self.findings.elsewhere(history.elsewhere)
             return proceed(call)
@@ -143,18 +158,25 @@ class ProgramWatcher(Watcher):
             reason = history.reason if history.is_hopeless else "it was recorded into a CUDA graph"
             self.findings.skip(history.name, reason)
             return proceed(call)
-        if history.take() or self.findings.record.every_call:
+        if history.calls.take() or self._every_call or history.is_worth_another_try():
             return self._sample(call, history, roundoff)
         earlier: dict[int, Tensor] = {}
-        if history.reads_what_it_writes:
-            # Which call makes a NaN is known only afterwards, when it has changed its operand.
-            with suppress(RuntimeError):  # no memory for it
-                earlier = {id(tensor): tensor.clone() for tensor in call.written}
-        result = proceed(call)
         try:
-            self._wait(call, history)
-            outputs = [result] if type(result) is Tensor else call.outputs(result)
-            if history.may_make_nonfinite and not all(map(is_finite, outputs)):
+            # Which call makes a NaN is known only afterwards, when it has changed its operand.
+            if history.updates_its_first:
+                earlier = {id(call.args[0]): call.args[0].clone()}
+            elif history.reads_what_it_writes:
+                earlier = {id(tensor): tensor.clone() for tensor in call.written}
+        except RuntimeError:
+            pass  # there is no memory for it
+        result = proceed(call) if call.kwargs else call.op._op(*call.args)
+        try:
+            if history.must_wait:
+                self._wait()
+            is_one = type(result) is Tensor
+            if history.may_make_nonfinite and not (
+                is_finite(result) if is_one else all(map(is_finite, call.outputs(result)))
+            ):
                 values = call.map(lambda t: earlier.get(id(t), t), self.dut.device)
                 is_due = history.nonfinite[_has_finite_inputs(values)].take()
                 if is_due and _is_recoverable(call, earlier):
@@ -171,23 +193,24 @@ class ProgramWatcher(Watcher):
 
     def _sample(self, call: Call, history: History, roundoff: float) -> Any:
         try:
-            self._wait(call, history)
+            if history.must_wait:
+                self._wait()
             before = copies.download(call, self.dut.device)
         except Exception as error:
             self._give_up(history, error)
             return proceed(call)
         result = proceed(call)
         try:
-            self._wait(call, history)
+            if history.must_wait:
+                self._wait()
             self._review(call, before, result, history, roundoff)
         except Exception as error:
             self._give_up(history, error)
         return result
 
-    def _wait(self, call: Call, history: History) -> None:
+    def _wait(self) -> None:
         self.dut.vendor.end_step(self.dut.device)  # or a download would replay the step so far
-        if call.kwargs.get("non_blocking") or (history.name == "copy" and call.args[2:]):
-            self.dut.synchronize()
+        self.dut.synchronize()
 
     def _give_up(self, history: History, error: Exception) -> None:
         history.reason = f"its tensors could not be read ({type(error).__name__})"
@@ -211,5 +234,5 @@ class ProgramWatcher(Watcher):
             )
             history.reason = self.findings.judge(sample)
         history.was_judged |= not history.reason
-        if call.tensors and not any(t.element_size() == 1 or t.any() for t in outputs):
+        if call.tensors and all(t.element_size() > 1 and not t.count_nonzero() for t in outputs):
             history.calls.hasten()

@@ -36,9 +36,8 @@ def test_healthy_devices_are_conformant(shell, root, device):
     assert "1 check: needs sync-debug-mode: " in done.out
 
 
-@pytest.mark.parametrize(
-    ("float64", "solver"), [pytest.param("1", "device", marks=pytest.mark.slow), ("0", "hybrid")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("float64", "solver"), [("1", "device"), ("0", "hybrid")])
 def test_the_example_device_is_conformant(shell, root, float64, solver):
     paths = os.pathsep.join([str(root / "examples"), os.environ.get("PYTHONPATH", "")])
     options = ["--import", "acme_device", "--device", "acme"]

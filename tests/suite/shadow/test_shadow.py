@@ -112,7 +112,7 @@ def test_a_long_sum_hides_no_fault():
 
 def test_repeats_are_sampled_unless_every_call_is_asked_for():
     x = torch.ones(4, 4)
-    for every_call, judged in (False, 4), (True, 71):
+    for every_call, judged in (False, 3), (True, 71):
         with Shadow("cpu", every_call=every_call) as seen:
             for step in range(70):
                 x * (0.001 * step + 0.0001)
