@@ -37,7 +37,7 @@ SESSIONS = """
     main image container wheelhouse matrix selftest digests-qemu bench dashboard report regression
     gate-rates tests tests-slow lint lint-containers conformance-cpu conformance-cuda
     conformance-rocm conformance-mps conformance-xpu conformance-npu conformance-mlu conformance-tpu
-    conformance-xla conformance-lazy conformance-sim conformance-igl
+    conformance-xla conformance-lazy conformance-sim conformance-igl tests-models shadow-cost
 """
 IMPORTS = {
     "greenfit": "ArgumentError Backend CpuBackend CudaBackend DeviceBackend DeviceUnavailableError "
