@@ -53,9 +53,8 @@ def _parser() -> argparse.ArgumentParser:
 def parse(words: Sequence[str]) -> Arguments:
     parser = _parser()
     # From Python 3.12, argparse reads -hybrid as -h, and so exits with 0.
-    ours = takewhile(
-        lambda word: word != "-m" and not word.endswith(".py"), words
-    )  # not a script's
+    # The words that follow a script or a module are its own.
+    ours = takewhile(lambda word: word != "-m" and not word.endswith(".py"), words)
     if mistyped := [word for word in ours if re.match("-h.", word)]:
         parser.error(f"unrecognized arguments: {printable(mistyped[0])}. Did you mean --help?")
     arguments, unknown = parser.parse_known_args(words)

@@ -109,10 +109,10 @@ def _device(request: str) -> torch.device:
     name = request.strip().lower().partition(":")[0]
     if name in emulator.PERSONALITIES:
         emulator.install(name)
-    if by_type := {v.device_type: v.name for v in devices.vendors().values() if v.emulated}.get(
-        name
-    ):
-        request = by_type  # as a tensor on the emulator names its device
+    for vendor in devices.vendors().values():  # an emulated tensor's device is named by its type
+        if vendor.emulated and vendor.device_type == name and name not in devices.vendors():
+            request = request.lower().replace(name, vendor.name, 1)
+            break
     # The order is settled by the cheap check, so that a broken GPU is an error and not a CPU run.
     chosen = greenfit.get_device(request.lower() if request.lower() in devices.ORDERS else request)
     return devices.open_device(devices.vendor_of(chosen), chosen.index, deep=True)

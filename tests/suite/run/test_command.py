@@ -104,6 +104,8 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
         from greenproof import emulator
         if not os.environ.get("FIXED"):
             emulator.interceptors["exp"] = lambda op, *a, **k: op(*a, **k).mul_(1.001)
+        if os.environ.get("RAISES"):
+            emulator.interceptors["exp"] = lambda *_: 1 / 0
         """,
     )
     selection = "accuracy[exp- or shadowed_fit or kernel.values[masked"
@@ -120,6 +122,7 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     assert "1 of 1 elements are wrong" in shell.python(script).err
     assert "; wrong: " in shadowed["detail"]
     assert shell.python(script, FIXED="1").code == 0
+    assert shell.python(script, RAISES="1").code == 2
     (shell.folder / "faulty.py").rename(shell.folder / "away")
     assert shell.python(script).code == 2
     (shell.folder / "away").rename(shell.folder / "faulty.py")
