@@ -70,6 +70,15 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def _hide_from_dynamo(function: Callable[..., Any]) -> bool:
+    """Keeps torch.compile out of a function and all that it calls, if this torch can."""
+    frames = _C._dynamo.eval_frame
+    if can := hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return can
+
+
 class ProgramWatcher(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
@@ -87,6 +96,11 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         """Or torch.compile would give up, and the program's results would change."""
         return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """That wraps each call. `_hide_from_dynamo` does the same once."""
+        return not _hide_from_dynamo(cls.__torch_dispatch__)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
