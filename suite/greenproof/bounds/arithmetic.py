@@ -1,8 +1,10 @@
 """What a correct device may do while it computes one op."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -22,10 +24,12 @@ class Arithmetic:
     narrow_sums: bool = False  # sums may be accumulated in `dtype`, though it has 16 bits
     outputs: Sequence[Tensor | None] = ()  # the device's
     may_use_outputs: bool = True  # False for a limit that must also hold for another run
+    traces_overflow: bool = False  # a step too large for `dtype` gives NaN, to show what it reaches
+    has_wide_steps: bool = False  # which cannot overflow
 
     # What the analysis met.
     longest_sum: int = 0
-    overflows: list[Tensor] = field(default_factory=list)  # marks of steps too large for `dtype`
+    has_overflowed: bool = False
 
     @property
     def unit(self) -> float:
@@ -54,9 +58,22 @@ class Arithmetic:
             size - radius < torch.finfo(self.dtype).tiny, size.maximum(radius), radius
         )
 
-    def note_magnitude(self, size: Tensor) -> None:
-        if self.lenient and (marks := size.isfinite() & (size > torch.finfo(self.dtype).max)).any():
-            self.overflows.append(marks)
+    def overflow(self, size: Tensor) -> Tensor | float:
+        """To be added to the error of a step of this size: zero, or the NaN that traces it."""
+        if not self.lenient or self.has_wide_steps:
+            return 0.0
+        is_too_large = size.isfinite() & (size > torch.finfo(self.dtype).max)
+        self.has_overflowed |= bool(is_too_large.any())
+        return torch.where(is_too_large, math.nan, 0.0) if self.traces_overflow else 0.0
+
+    @contextmanager
+    def wider_than_float16(self) -> Iterator[None]:
+        """For the steps that no kernel may keep in that type."""
+        before, self.has_wide_steps = self.has_wide_steps, self.dtype == torch.float16
+        try:
+            yield
+        finally:
+            self.has_wide_steps = before
 
 
 IN_FORCE: ContextVar[Arithmetic] = ContextVar("arithmetic")

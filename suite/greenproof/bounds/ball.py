@@ -96,6 +96,8 @@ def rounded(mid: Tensor, radius: Tensor) -> Ball:
 def bounded(mid: Tensor, radius: Tensor) -> Ball:
     """A bound that is undefined is no bound, and an infinity or NaN has no error."""
     if not (math.isfinite(mid.sum()) and math.isfinite(radius.sum())):
+        if IN_FORCE.get().traces_overflow:
+            mid = mid.masked_fill(radius.isnan() & mid.isfinite(), math.nan)
         radius = torch.where(mid.isfinite(), radius.nan_to_num(math.inf, math.inf), 0)
     return Ball(mid, radius)
 

@@ -48,17 +48,24 @@ def _logspace(op: Any, named: Named) -> Tensor:
     return torch.pow(named["base"], _linspace(op, named))
 
 
+def _label_weights(x: Tensor, labels: Tensor, weight: Any, ignored: int) -> tuple[Tensor, ...]:
+    """Which labels are ignored, the labels as an index into x, and their weights."""
+    is_ignored, axis = labels == ignored, min(x.ndim - 1, 1)
+    labels = labels.long().masked_fill(is_ignored, 0)
+    weights = x.new_ones(labels.shape) if weight is None else weight[labels]
+    index = labels.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    return is_ignored, index, weights.masked_fill(is_ignored, 0)
+
+
 @primitive("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(op: Any, named: Named) -> list[Tensor]:
     """The total weight is a private note to the backward op, for which XLA leaves a placeholder."""
-    x, labels = named["self"], named["target"].long()
-    is_ignored, axis = labels == named["ignore_index"], min(x.ndim - 1, 1)
-    labels = labels.masked_fill(is_ignored, 0)
-    weights = x.new_ones(labels.shape) if named["weight"] is None else named["weight"][labels]
-    picked = x.gather(axis, labels.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]))
-    losses = (-picked.reshape(labels.shape) * weights).masked_fill(is_ignored, 0)
+    x, labels = named["self"], named["target"]
+    is_ignored, index, weights = _label_weights(x, labels, named["weight"], named["ignore_index"])
+    picked = x.gather(min(x.ndim - 1, 1), index).reshape(labels.shape)
+    losses = (-picked * weights).masked_fill(is_ignored, 0)
     if named["reduction"] == _MEAN:
-        return [losses.sum() / weights.masked_fill(is_ignored, 0).sum()]
+        return [losses.sum() / weights.sum()]
     return [losses.sum() if named["reduction"] else losses]
 
 
@@ -66,14 +73,10 @@ def _nll_loss(op: Any, named: Named) -> list[Tensor]:
 def _nll_loss_backward(
     gradient: Tensor, x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, _: Any
 ) -> Tensor:
-    is_ignored, axis = labels == ignored, min(x.ndim - 1, 1)
-    labels = labels.long().masked_fill(is_ignored, 0)
-    weights = x.new_ones(labels.shape) if weight is None else weight[labels]
-    weights = weights.masked_fill(is_ignored, 0)
+    is_ignored, index, weights = _label_weights(x, labels, weight, ignored)
     by_picked = -gradient * (weights / weights.sum() if reduction == _MEAN else weights)
-    shape = *x.shape[:axis], 1, *x.shape[axis + 1 :]
-    by_picked = by_picked.masked_fill(is_ignored, 0).reshape(shape)
-    return torch.zeros_like(x).scatter(axis, labels.reshape(shape), by_picked)
+    by_picked = by_picked.masked_fill(is_ignored, 0).reshape(index.shape)
+    return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), index, by_picked)
 
 
 @formula("hardshrink_backward softshrink_backward")

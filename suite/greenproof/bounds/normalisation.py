@@ -58,20 +58,18 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Tensor, Tensor]:
     The legal one also admits Σx² − (Σx)²/n, whose error is quadratic in it.
     """
     x, arithmetic = as_ball(x), IN_FORCE.get()
-    overflows = len(arithmetic.overflows)
-    mean = as_ball(x.mean(dims, keepdim=True))
-    count = x.numel() // max(mean.numel(), 1)
-    # A running mean changes at every element, so zeros are not free as they are in a sum.
-    size = x.mid.abs().mean(dims, keepdim=True)
-    mean = bounded(mean.mid, mean.radius.maximum((count + ELEMENTARY) * arithmetic.unit * size))
-    centred = x - mean
-    squares = as_ball((centred * centred).sum(dims, keepdim=True))
-    if arithmetic.lenient:
-        arithmetic.note_magnitude(x.mid.square())
-        cancelled = 3 * (count + ARITHMETIC) * arithmetic.unit * count * mean.mid.square()
-        squares = bounded(squares.mid, squares.radius + cancelled)
-    if arithmetic.dtype == torch.float16:  # which no kernel may keep these sums in
-        del arithmetic.overflows[overflows:]
+    with arithmetic.wider_than_float16():
+        mean = as_ball(x.mean(dims, keepdim=True))
+        count = x.numel() // max(mean.numel(), 1)
+        # A running mean changes at every element, so zeros are not free as they are in a sum.
+        running = (count + ELEMENTARY) * arithmetic.unit * x.mid.abs().mean(dims, keepdim=True)
+        mean = bounded(mean.mid, mean.radius.maximum(running))
+        centred = x - mean
+        squares = as_ball((centred * centred).sum(dims, keepdim=True))
+        if arithmetic.lenient:
+            cancelled = 3 * (count + ARITHMETIC) * arithmetic.unit * count * mean.mid.square()
+            cancelled += arithmetic.overflow(x.mid.square().sum(dims, keepdim=True))
+            squares = bounded(squares.mid, squares.radius + cancelled)
     return mean, squares
 
 

@@ -91,8 +91,9 @@ def _rsub(a: Operand, b: Operand, alpha: float = 1) -> Ball:
 def _mul(a: Operand, b: Operand) -> Ball:
     a, b, arithmetic = as_ball(a), as_ball(b), IN_FORCE.get()
     y = a.mid * b.mid
-    arithmetic.note_magnitude(size := y.abs())
-    radius = ARITHMETIC * arithmetic.unit * size
+    radius = ARITHMETIC * arithmetic.unit * y.abs()
+    if arithmetic.lenient:
+        radius += arithmetic.overflow(y.abs())
     return rounded(
         y, radius.addcmul_(a.radius, b.mid.abs() + b.radius).addcmul_(a.mid.abs(), b.radius)
     )
@@ -170,8 +171,7 @@ def _function(op: Any, named: Named) -> Ball:
             for key, each in operands.items()
         }
     y = function(**{key: each.mid for key, each in operands.items()})
-    arithmetic.note_magnitude(size := y.abs())
-    x = next(iter(operands.values()))
+    size, x = y.abs(), next(iter(operands.values()))
     if name in ("sin", "cos"):  # beside a zero, the argument's reduction may lose all but 8 bits
         size, radius = size + x.mid.abs().clamp(max=1) / 256, x.radius.clamp(max=2)
     elif name == "sqrt":  # an argument that may be below zero is a variance, and is clamped
@@ -186,7 +186,7 @@ def _function(op: Any, named: Named) -> Ball:
         radius += arithmetic.coarse * size
     if arithmetic.lenient:
         radius += (FAST_MATH - 1) * budget * size + ARITHMETIC * arithmetic.coarse * size
-        radius += budget * (name in _CANCELLING.split())
+        radius += budget * (name in _CANCELLING.split()) + arithmetic.overflow(y.abs())
     return rounded(y, radius)
 
 

@@ -43,8 +43,6 @@ def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0
     `each` is the relative error of a term. Sums of small integers are `exact` in float32.
     """
     arithmetic = IN_FORCE.get()
-    if arithmetic.narrow_sums or arithmetic.dtype != torch.float16:
-        arithmetic.note_magnitude(size)
     if terms.numel():
         arithmetic.longest_sum = max(arithmetic.longest_sum, int(terms.max()))
     error = (terms * arithmetic.unit + each) * size
@@ -54,6 +52,8 @@ def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0
         roundings = terms if arithmetic.narrow_sums else terms.clamp(max=1)
         narrow = roundings * (arithmetic.coarse * size + arithmetic.underflow)
         error += narrow.where(size * arithmetic.coarse > 2, 0) if exact else narrow
+        if arithmetic.narrow_sums or arithmetic.dtype != torch.float16:
+            error += arithmetic.overflow(size)
     return error
 
 
@@ -103,7 +103,8 @@ def bilinear(
         y, size, terms = y + start.mid, size + start.mid.abs(), terms + 1
         exact = exact and are_small_integers(start)
     each = (PRODUCT + 1) * arithmetic.unit + 2 * arithmetic.operand_roundoff
-    arithmetic.note_magnitude(y.abs())
+    if arithmetic.lenient:
+        carried += arithmetic.overflow(y.abs())
     underflow = terms * torch.finfo(torch.promote_types(arithmetic.dtype, torch.float32)).tiny
     return rounded(y, carried + underflow + summation_error(size, terms, exact=exact, each=each))
 
@@ -180,11 +181,10 @@ def _multiplied(function: OnParts) -> Ball:
         grown = grown * narrow.clamp(max=_MOST_GROWTH)
     # A partial product may underflow, and then meet the factors above 1.
     gain = function(lambda x: x.mid.abs().clamp(min=1))
-    arithmetic.note_magnitude(gain)
     lost = gain * torch.finfo(torch.promote_types(arithmetic.dtype, torch.float32)).tiny
     if arithmetic.lenient:
         lost = gain * torch.finfo(arithmetic.dtype).tiny
-    return rounded(y, grown - size + lost.minimum(size))
+    return rounded(y, grown - size + lost.minimum(size) + arithmetic.overflow(gain))
 
 
 @primitive("cumprod prod")

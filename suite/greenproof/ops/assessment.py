@@ -81,7 +81,7 @@ def _of_part(part: Part, arithmetic: Arithmetic) -> Assessment:
     )
     if evidence.measurement.within:
         return found if precise.says_much else replace(found, status="unjudged", reason=VACUOUS)
-    legal = Comparison(part, replace(arithmetic, lenient=True, overflows=[])).worst()
+    legal = Comparison(part, replace(arithmetic, lenient=True)).worst()
     if legal.measurement.within:
         return replace(found, status="imprecise")
     return replace(found, status="wrong", evidence=legal)

@@ -111,6 +111,11 @@ class Call:
         kwargs |= {"device": device} if "device" in kwargs else {}
         return replace(self, args=args, kwargs=kwargs)
 
+    def map_once(self, convert: Callable[[Tensor], Tensor], device: torch.device) -> "Call":
+        """As `map`, but a tensor that is passed twice stays one tensor."""
+        converted = {key: convert(t) for key, t in {id(t): t for t in self.tensors}.items()}
+        return self.map(lambda tensor: converted[id(tensor)], device)
+
     def with_arguments(self, /, **changes: Any) -> "Call":
         names = list(self.named)[: len(self.args)]
         args = tuple(changes.get(name, self.named[name]) for name in names)

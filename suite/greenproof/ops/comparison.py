@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -62,10 +63,6 @@ def _with_nonfinite(
         is_open |= (
             is_lost & value.isfinite() & (4 * value.abs() > torch.finfo(arithmetic.dtype).max)
         )
-    for marks in arithmetic.overflows:
-        # An infinity may turn into a number again, as in 1/√∞. float16 gets no such excuse.
-        is_excused = value.isfinite() & (is_lost | (arithmetic.dtype != torch.float16))
-        is_open |= is_excused & (marks if marks.shape == actual.shape else True)
     return allowed.where(~is_open, math.inf)
 
 
@@ -144,7 +141,7 @@ class Comparison:
         rounding = (value.to(dtype).double() - value).abs_()
         is_finite = _is_finite(actual) and _is_finite(rounding)
         allowed = rounding.nan_to_num_(0, 0).maximum(expected.allowed)
-        if not is_finite or self.arithmetic.overflows:
+        if not is_finite or self.arithmetic.has_overflowed:
             is_padding = allowed.isinf() & bool(index)
             self._note_loss(value[~actual.isfinite() & ~is_padding].abs())
             if not is_exact:
@@ -152,10 +149,23 @@ class Comparison:
                     actual, Expected(value, allowed), dtype, lenient=self.arithmetic.lenient
                 )
                 allowed = _with_nonfinite(call, actual, Expected(value, allowed), self.arithmetic)
+            if not is_exact and self.arithmetic.has_overflowed:
+                # An infinity may turn into a number again, as in 1/√∞. float16 gets no such excuse.
+                is_excused = value.isfinite() & (~actual.isfinite() | (dtype != torch.float16))
+                allowed = allowed.masked_fill(
+                    is_excused & self._reached_by_overflow[index], math.inf
+                )
         share = measure.shares(actual, value, allowed)
         share.masked_fill_(allowed.isinf() | (actual.isnan() & value.isnan()), 0)
         worst = measure.worst(what, share, actual, value, allowed, self.part.kept.get(index))
         return Evidence(call, worst, 0, value, allowed, wrong=None if worst.within else share > 1)
+
+    @cached_property
+    def _reached_by_overflow(self) -> dict[int, Tensor]:
+        """By output, the elements that follow from a step too large for the op's type."""
+        tracing = replace(self.arithmetic, traces_overflow=True)
+        found = enumerate(expectation.expectations(self.part.call, self.part.slots, tracing))
+        return {i: _real(each.value).isnan() | each.allowed.isinf() for i, each in found if each}
 
     def _note_loss(self, lost: Tensor) -> None:
         if len(lost) and self.lost_value is None:

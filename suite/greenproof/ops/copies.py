@@ -44,11 +44,11 @@ def laid_out(values: Tensor, like: Tensor) -> Tensor:
 
 def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
     """`earlier` has the values, by id, of the operands that have since been written to."""
-    copies = {
-        id(t): laid_out((earlier or {}).get(id(t), t).detach().to(HOST), t) for t in call.tensors
-    }
+    copy = call.map_once(
+        lambda t: laid_out((earlier or {}).get(id(t), t).detach().to(HOST), t), HOST
+    )
     on_host = frozenset(i for i, t in enumerate(call.tensors) if t.device.type != device.type)
-    return replace(call.map(lambda t: copies[id(t)], HOST), on_host=on_host, label=str(call))
+    return replace(copy, on_host=on_host, label=str(call))
 
 
 def changed_input(call: Call, before: Call) -> int | None:
@@ -79,6 +79,5 @@ def run_on(call: Call, device: torch.device) -> Slots:
         )
         return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
-    copies = {id(tensor): upload(tensor) for tensor in call.tensors}
-    placed = call.map(lambda tensor: copies[id(tensor)], device)
+    placed = call.map_once(upload, device)
     return on_host(placed.slots(proceed(placed)))

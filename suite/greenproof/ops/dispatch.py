@@ -1,5 +1,6 @@
 """A dispatch mode that also works on tracing runtimes."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -36,39 +37,21 @@ def proceed(call: Call) -> Any:
 
 
 # These touch sizes, memory or streams, and give no value that could be wrong.
-_BOOKKEEPING = frozenset(
-    [
-        "_assert_async",
-        "_assert_scalar",
-        "_assert_tensor_metadata",
-        "_efficientzerotensor",
-        "_fused_sdp_choice",
-        "_has_compatible_shallow_copy_type",
-        "_linalg_check_errors",
-        "_pin_memory",
-        "_unsafe_view",
-        "empty",
-        "empty_like",
-        "empty_permuted",
-        "empty_strided",
-        "is_pinned",
-        "is_same_size",
-        "is_set_to",
-        "new_empty",
-        "new_empty_strided",
-        "record_stream",
-        "resize",
-        "resize_as",
-        "set",
-        "unsafe_split",
-        "unsafe_split_with_sizes",
-    ]
+_BOOKKEEPING = """
+    _assert_async _assert_scalar _assert_tensor_metadata _efficientzerotensor _fused_sdp_choice
+    _has_compatible_shallow_copy_type _linalg_check_errors _pin_memory _unsafe_view empty empty_like
+    empty_permuted empty_strided is_pinned is_same_size is_set_to new_empty new_empty_strided
+    record_stream resize resize_as set unsafe_split unsafe_split_with_sizes
+"""
+# By a whole word of its name, or cummax and bilinear interpolation would pass for products.
+_PRODUCT = re.compile(
+    r"(^|_)((add|badd)?b?mm|(add)?mv|linear|attention|transformer|linalg|cholesky|[cp]?dist)(_|$)|::"
 )
 
 
 @cache
 def computes(op: Any) -> bool:
-    if op.namespace in ("prim", "profiler") or base_name(op) in _BOOKKEEPING:
+    if op.namespace in ("prim", "profiler") or base_name(op) in _BOOKKEEPING.split():
         return False
     return not (op.is_view or torch.Tag.inplace_view in op.tags)
 
@@ -80,8 +63,7 @@ def kind_of_product(op: Any) -> str | None:
         return "conv"
     if "rnn" in name:
         return "rnn"
-    words = ("mm", "mv", "linear", "attention", "transformer", "linalg", "cholesky", "dist", "::")
-    return "matmul" if any(word in name for word in words) else None
+    return "matmul" if _PRODUCT.search(name) else None
 
 
 def operand_roundoff(call: Call, vendor: Vendor) -> float:

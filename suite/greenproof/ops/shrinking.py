@@ -28,8 +28,7 @@ def _narrowed(call: Call, axes: set[tuple[int, int]], size: int, start: int, len
             values = values.narrow(axis, start, length) if (id(tensor), axis) in axes else values
         return copies.laid_out(values, tensor)
 
-    narrowed = {id(tensor): narrow(tensor) for tensor in call.tensors}
-    named = dict(call.map(lambda tensor: narrowed[id(tensor)], HOST).named)
+    named = dict(call.map_once(narrow, HOST).named)
     for name in named.keys() & {"bias_sizes", "input_sizes", "size"}:
         named[name] = named[name] and [length if each == size else each for each in named[name]]
     if "upsample" in str(call.op) and "self" in named:  # by the same factors as before

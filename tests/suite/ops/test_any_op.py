@@ -13,6 +13,7 @@ from greenproof.bounds.arithmetic import Arithmetic
 from greenproof.ops import assessment, shadow
 from greenproof.ops.assessment import assess
 from greenproof.ops.call import Call, base_name
+from greenproof.ops.dispatch import kind_of_product
 from greenproof.ops.judge import HOST
 
 aten = torch.ops.aten
@@ -377,3 +378,19 @@ def test_a_factorisation_keeps_its_hand_written_rule(status):
     call = Call(aten.linalg_cholesky_ex.default, (root @ root.T + torch.eye(6),))
     factor, info = call.run()
     assert [status(call, factor * gain, info) for gain in (1, 1.0001)] == ["right", "wrong"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_overflow_inside_an_op_excuses_only_the_outputs_that_it_reaches(status, dtype):
+    x = torch.tensor([[3e30, 1.0], [3.0, 4.0]], dtype=dtype)
+    call = Call(aten.linalg_vector_norm.default, (x, 2, [1]))
+    outputs = [3e30, 5], [math.inf, 5], [math.inf, 6], [3e30, math.nan]
+    found = [status(call, torch.tensor(y, dtype=dtype)) for y in outputs]
+    assert found == ["right", "imprecise", "wrong", "wrong"]
+
+
+def test_only_products_may_use_tf32():
+    products = aten.addbmm, aten.baddbmm, aten.mv, aten._cdist_forward, aten.linear_backward
+    others = aten.lgamma, aten.cummax, aten.upsample_bilinear2d, aten.upsample_linear1d
+    assert {kind_of_product(op.default) for op in products} == {"matmul"}
+    assert {kind_of_product(op.default) for op in others} == {None}
