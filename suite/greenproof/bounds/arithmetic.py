@@ -22,6 +22,7 @@ class Arithmetic:
     lenient: bool = False  # for the legal limit, and not the precise one
     operand_roundoff: float = 0.0  # of a product's operands, while TF32 or the like is on
     narrow_sums: bool = False  # sums may be accumulated in `dtype`, though it has 16 bits
+    multiplies_out: bool = False  # as norms take (x − μ)·r for x·r − μ·r, which is never exact
     outputs: Sequence[Tensor | None] = ()  # the device's
     may_use_outputs: bool = True  # False for a limit that must also hold for another run
     traces_overflow: bool = False  # a step too large for `dtype` gives NaN, to show what it reaches

@@ -18,6 +18,7 @@ _FUSED = """
     _scaled_dot_product_fused_attention_overrideable
 """
 FORWARD = _FUSED + " _scaled_dot_product_attention_math_for_mps scaled_dot_product_attention"
+_VAST_EXPONENT = 8
 BACKWARD = " ".join(f"{name}_backward" for name in _FUSED.split())
 
 
@@ -74,7 +75,10 @@ def _attention_backward(op: Any, named: Named) -> list[Tensor]:
     gradient, scores = next(iter(named.values())), _scores(op, named)
     query, key, value = (named[name] for name in ("query", "key", "value"))
     saved = named["logsumexp"].reshape(*scores.shape[:2], -1)[..., : scores.shape[2], None]
-    p = (scores - saved).exp().masked_fill(as_ball(scores).mid == -math.inf, 0)
+    # Far above 0, it is the rounding of vast scores, and its exponential must not pass for exact.
+    exponent = as_ball(scores - saved)
+    exponent = Ball(exponent.mid.clamp(max=_VAST_EXPONENT), exponent.radius)
+    p = exponent.exp().masked_fill(as_ball(scores).mid == -math.inf, 0)
     by_p = gradient @ _for_each_head(value, query).mT
     by_scores = p * (by_p - (gradient * named["out"]).sum(-1, keepdim=True))
 

@@ -1,8 +1,9 @@
-"""Convolution, average pooling and interpolation."""
+"""Convolution, average pooling, interpolation and sampling."""
 
 import math
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -139,3 +140,30 @@ def _interpolation(op: Any, named: Named) -> Any:
     size = gain * _plane_maximum(x.mid.abs(), 2)
     error = sums.summation_error(size, torch.tensor(terms), exact=False, each=each)
     return rounded(y, (gain * _plane_maximum(x.radius, 2) + error).expand_as(y))
+
+
+@primitive("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward")
+def _grid_sample(op: Any, named: Named) -> Any:
+    """Right for a nearby grid, which admits either side of a jump, but for rounded weights."""
+    named, arithmetic, dims = mids(named), IN_FORCE.get(), schema.spatial_dims(op)
+    x, grid, roundoff = named["input"], named["grid"], arithmetic.unit + arithmetic.coarse
+
+    def at(signs: tuple[int, ...]) -> list[Tensor]:
+        shift = ELEMENTARY * roundoff * (1 + grid.abs()) * torch.tensor(signs)
+        wanted = {"output_mask": [True, True]} if "output_mask" in named else {}
+        found = schema.invoke(op, named, grid=grid + shift, **wanted)
+        return [found] if isinstance(found, Tensor) else list(found)
+
+    middle, corners = at((0,) * dims), [at(signs) for signs in product((-1, 1), repeat=dims)]
+    # The weights' magnitudes sum to less than 1.6 for each axis, and their slopes' to less than 4.
+    sizes, terms = [1.6**dims * _plane_maximum(x.abs(), 2)], 4**dims
+    if (gradient := named.get("grad_output")) is not None:
+        by_point = (gradient.abs() * sizes[0]).sum(1)[..., None] * 2 * max(x.shape[2:])
+        sizes = [1.6**dims * gradient.abs().sum(list(range(2, x.ndim)), keepdim=True), by_point]
+        terms += max(x.shape[1], math.prod(grid.shape[1:-1]))
+    each, results = 4 * dims * ELEMENTARY * roundoff, []
+    for index, (y, size) in enumerate(zip(middle, sizes, strict=True)):
+        moved = torch.stack([(corner[index] - y).abs() for corner in corners]).amax(0)
+        error = sums.summation_error(size, torch.tensor(terms), exact=False, each=each)
+        results.append(rounded(y, moved + error))
+    return results if gradient is not None else results[0]

@@ -1,5 +1,6 @@
 """Formulas for the other ops that torch does not decompose, or not into our primitives."""
 
+import math
 from itertools import accumulate
 from typing import Any
 
@@ -79,6 +80,20 @@ def _nll_loss_backward(
     return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), index, by_picked)
 
 
+@formula("binary_cross_entropy_with_logits")
+def _logistic_loss(x: Tensor, target: Tensor, weight: Any, positive: Any, reduction: int) -> Tensor:
+    scale = 1 if positive is None else (positive - 1) * target + 1
+    losses: Tensor = (1 - target) * x - scale * _log_sigmoid(x)[0]
+    losses = losses if weight is None else losses * weight
+    return losses.mean() if reduction == _MEAN else losses.sum() if reduction else losses
+
+
+@formula("log_sigmoid_forward")
+def _log_sigmoid(x: Tensor) -> list[Tensor]:
+    """Its second output is a private note to the backward op."""
+    return [x.clamp(max=0) - (-x.abs()).exp().log1p()]
+
+
 @formula("hardshrink_backward softshrink_backward")
 def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= threshold, 0)
@@ -112,17 +127,71 @@ def _pdist(x: Tensor, p: float) -> Tensor:
     return _cdist(x, x, p, mode=2)[rows, columns]
 
 
+@formula("_cdist_backward")
+def _cdist_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    gaps, distances = a[..., None, :] - b[..., None, :, :], distances[..., None]
+    if p == math.inf:
+        arithmetic = IN_FORCE.get()  # the distance is one of the gaps, rounded
+        least = distances * (1 - 2 * (arithmetic.unit + arithmetic.coarse))
+        slopes = gaps.sign().where(gaps.abs() >= least, 0)
+    else:
+        slopes = gaps.sign() * ((gaps.abs() / distances) ** (p - 1) if p != 1 else 1)
+    return (gradient[..., None] * slopes).masked_fill(distances == 0, 0).sum(-2)
+
+
+@formula("_pdist_backward")
+def _pdist_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) -> Tensor:
+    rows, columns = torch.triu_indices(len(x), len(x), 1)
+
+    def square(pairs: Tensor) -> Tensor:
+        upper = pairs.new_zeros(len(x), len(x)).index_put((rows, columns), pairs)
+        return upper.index_put((columns, rows), pairs)
+
+    return _cdist_backward(square(gradient), x, x, p, square(distances))
+
+
+def _bags(named: Named, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Which indices count, the bag of each that does, and the size of each bag."""
+    indices = named["indices"]
+    bags = torch.bucketize(torch.arange(len(indices)), named["offsets"].long(), right=True) - 1
+    used = (indices != named["padding_idx"]) & (bags < count)
+    return used, bags[used], bags[used].bincount(minlength=count)[:, None]
+
+
+@primitive("_embedding_bag_backward")
+def _embedding_bag_backward(op: Any, named: Named) -> Tensor:
+    if named["scale_grad_by_freq"] or named["sparse"]:
+        raise NoLimit("no formula for this form of an embedding bag's gradient")
+    gradient: Tensor = named["grad"]
+    scales = named["per_sample_weights"]
+    used, bags, sizes = _bags(named, len(gradient))
+    empty = gradient.new_zeros(named["num_weights"], gradient.shape[1])
+    if named["mode"] == _MAXIMUM:
+        is_filled = sizes[:, 0] > 0
+        chosen = named["maximum_indices"][: len(gradient)][is_filled].long()
+        return empty.scatter_add(0, chosen, gradient[is_filled])
+    rows = (gradient / sizes.clamp(min=1) if named["mode"] == _MEAN else gradient)[bags]
+    rows = rows if scales is None else rows * scales[used, None]
+    return empty.index_add(0, named["indices"][used].long(), rows)
+
+
+@formula("_embedding_bag_per_sample_weights_backward")
+def _bag_weights_backward(gradient: Tensor, table: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+    named = {"indices": indices, "offsets": rest[0], "padding_idx": rest[-1]}
+    used, bags, _ = _bags(named, len(gradient))
+    by_used = (gradient[bags] * table[indices[used].long()]).sum(1)
+    return gradient.new_zeros(len(indices)).index_put((used,), by_used)
+
+
 @primitive("_embedding_bag _embedding_bag_forward_only")
 def _embedding_bag(op: Any, named: Named) -> list[Tensor]:
-    indices, starts, scales = named["indices"], named["offsets"], named["per_sample_weights"]
-    count = len(starts) - named["include_last_offset"]
-    bags = torch.bucketize(torch.arange(len(indices)), starts.long(), right=True) - 1
-    used = (indices != named["padding_idx"]) & (bags < count)
+    indices, scales = named["indices"], named["per_sample_weights"]
+    count = len(named["offsets"]) - named["include_last_offset"]
+    used, bags, sizes = _bags(named, count)
     rows = named["weight"][indices.long()]
-    rows, bags = (rows if scales is None else rows * scales[:, None])[used], bags[used]
+    rows = (rows if scales is None else rows * scales[:, None])[used]
     empty = rows.new_zeros(count, rows.shape[1])
     if named["mode"] == _MAXIMUM:
         spread = bags[:, None].expand(rows.shape)
         return [empty.scatter_reduce(0, spread, rows, "amax", include_self=False)]
-    sizes = bags.bincount(minlength=count).clamp(min=1)[:, None]
-    return [empty.index_add(0, bags, rows) / (sizes if named["mode"] == _MEAN else 1)]
+    return [empty.index_add(0, bags, rows) / (sizes.clamp(min=1) if named["mode"] == _MEAN else 1)]

@@ -75,13 +75,11 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Tensor, Tensor]:
 
 @primitive("std std_mean var var_mean")
 def _variance(op: Any, named: Named) -> Any:
-    if "correction" not in named:
-        return NotImplemented
     x, name = named["self"], op.overloadpacket.__name__
-    mean, squares = _moments(x, named["dim"] or None)
-    correction = 1 if named["correction"] is None else named["correction"]
+    mean, squares = _moments(x, named.get("dim") or None)
+    correction = 1 if (given := either(named, "correction", "unbiased")) is None else given
     spread = squares / max(x.numel() // max(mean.numel(), 1) - correction, 0)
-    shape = x.mid.sum(named["dim"], named["keepdim"]).shape
+    shape = x.mid.sum(named.get("dim"), named.get("keepdim", False)).shape
     spread = (spread.sqrt() if "std" in name else spread).reshape(shape)
     return (spread, mean.reshape(shape)) if "mean" in name else spread
 
@@ -189,3 +187,19 @@ def _batch_norm_backward(op: Any, named: Named) -> list[Tensor]:
         gradient = gradient - (by_bias + standardised * by_weight) / count
     by_input = _affine(gradient * rstd, named["weight"], None, mean.shape)
     return [by_input, by_weight.flatten(), by_bias.flatten()]
+
+
+def _sum_beside(x: Tensor, dim: int, like: Tensor) -> Tensor:
+    return x.movedim(dim, 0).reshape(x.shape[dim], -1).sum(1).reshape(like.shape)
+
+
+@formula("_weight_norm_interface")
+def _weight_norm(v: Tensor, g: Tensor, dim: int) -> list[Tensor]:
+    norms = _sum_beside(v * v, dim, g).sqrt()
+    return [v * g / norms, norms]
+
+
+@formula("_weight_norm_interface_backward")
+def _weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    by_g = _sum_beside(gradient * v, dim, g) / norms
+    return g / norms * (gradient - v * by_g / norms), by_g

@@ -55,13 +55,15 @@ _WITH_ZEROS = """
     digamma igamma igammac lgamma special_airy_ai special_bessel_j0 special_bessel_j1
     special_bessel_y0 special_bessel_y1 special_ndtri special_spherical_bessel_j0
 """
+_FROM_EXP = {"cosh", "i0", "sinh", "special_i1"}  # which may overflow before they do
 _NOT_OPERANDS = {"n", "decimals"}
 
 
 def _sum_of_two(a: Ball, b: Ball, sign: int) -> Ball:
     """Its error is relative to the terms, which admits a factor that is multiplied out."""
     y, arithmetic = torch.add(a.mid, b.mid, alpha=sign), IN_FORCE.get()
-    if are_small_integers(a, b) and are_small_integers(whole := exact(y)):
+    may_be_exact = not arithmetic.multiplies_out and are_small_integers(a, b)
+    if may_be_exact and are_small_integers(whole := exact(y)):
         return whole
     budget = ARITHMETIC * arithmetic.unit + (arithmetic.coarse if arithmetic.lenient else 0)
     radius = a.radius + b.radius + budget * (a.mid.abs() + b.mid.abs())
@@ -187,6 +189,7 @@ def _function(op: Any, named: Named) -> Ball:
     if arithmetic.lenient:
         radius += (FAST_MATH - 1) * budget * size + ARITHMETIC * arithmetic.coarse * size
         radius += budget * (name in _CANCELLING.split()) + arithmetic.overflow(y.abs())
+        radius += arithmetic.overflow(x.mid.abs().exp()) if name in _FROM_EXP else 0
     return rounded(y, radius)
 
 

@@ -164,11 +164,10 @@ def _scatter(op: Any, named: Named) -> Any:
 
 @primitive("embedding_dense_backward")
 def _embedding_backward(op: Any, named: Named) -> Tensor:
-    total = additive(op, named | {"scale_grad_by_freq": False})
-    if not named["scale_grad_by_freq"]:
-        return total
-    uses = named["indices"].flatten().bincount(minlength=len(total))
-    return total.div(uses.clamp(min=1)[:, None])
+    gradient, indices = named["grad_output"], named["indices"].long()
+    if named["scale_grad_by_freq"]:
+        gradient = gradient / indices.flatten().bincount()[indices][..., None]
+    return additive(op, named | {"grad_output": gradient, "scale_grad_by_freq": False})
 
 
 def _multiplied(function: OnParts) -> Ball:

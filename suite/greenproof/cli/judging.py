@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from dataclasses import replace
 
 from greenproof.benchmarks import harness
 from greenproof.device import doctor
@@ -23,9 +24,20 @@ from greenproof.support.commands import (
     whole_number,
     word,
 )
-from greenproof.support.errors import CommandError, Exit, require_torch
-from greenproof.support.settings import PROFILES, Settings
+from greenproof.support.errors import CommandError, Exit, require_model_libraries, require_torch
+from greenproof.support.settings import PROFILES, SUITES, Settings
 from greenproof.support.text import note, say
+
+
+def _suites(arguments: Arguments) -> tuple[str, ...]:
+    suites = SUITES if arguments.suite == "all" else (arguments.suite,)
+    if arguments.suite != "core" and arguments.subject != runs.REFERENCE_SUBJECT:
+        raise CommandError("only the core suite has a subject. Leave out --subject or --suite.")
+    if arguments.k and len(suites) > 1:
+        raise CommandError("-k narrows one suite. Name it with --suite core, ops or models.")
+    if "models" in suites:
+        require_model_libraries()
+    return suites
 
 
 def _run(arguments: Arguments) -> int:
@@ -38,6 +50,7 @@ def _run(arguments: Arguments) -> int:
         vendor=arguments.vendor or "",
         digests=str(arguments.digests.absolute()) if arguments.digests else "",
     )
+    suites = _suites(arguments)
     options = runner.Options(
         arguments.out,
         arguments.timeout,
@@ -49,7 +62,17 @@ def _run(arguments: Arguments) -> int:
     )
     if arguments.waivers and not options.waivers:
         note(f"Note: {arguments.waivers} holds no waiver.")
-    return runs.EXIT_CODES[runner.run(settings, options).verdict]
+    done: dict[str, runs.Run] = {}
+    for suite in suites:
+        # The core's results lie where they do without --suite.
+        out = options.out / suite if done else options.out
+        done[suite] = runner.run(replace(settings, suite=suite), replace(options, out=out))
+        if done[suite].stopped:
+            break
+    codes = [runs.EXIT_CODES[done[s].verdict] if s in done else Exit.INCOMPLETE for s in suites]
+    if len(suites) > 1:
+        say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
+    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes)
 
 
 def _show(arguments: Arguments) -> int:
@@ -110,6 +133,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         default="greenfit",
         help="judge igl, or module:attribute",
     )
+    add("--suite", choices=[*SUITES, "all"], default="core", help="default: core")
     add("--profile", choices=PROFILES, default="quick", help="default: quick")
     add("--seed", metavar="N", type=whole_number, default=0, help="default: 0")
     timeout = runner.Options.timeout
@@ -154,6 +178,7 @@ def register(command: AddCommand) -> None:
             _run,
             "check that a device computes correctly",
             "--device cuda --profile full",
+            "--device cuda --suite ops",
             "--import torch_acme --device acme --waivers waivers.toml",
             "--device sim-mps -k 'solvers and hybrid'",
         )

@@ -5,6 +5,7 @@ from greenproof.records import manifest, specification
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
 from greenproof.support.errors import CommandError, require_torch
+from greenproof.support.settings import SUITES
 from greenproof.support.text import listed, printable, say
 
 _VERIFY_EXIT_CODES = """
@@ -37,16 +38,18 @@ def _manifest(arguments: Arguments) -> int:
     require_torch()
     from greenproof.conformance import survey
 
-    version, found = specification.VERSION, survey.current()
-    if arguments.write:
-        files.write_atomically(manifest.path_of(version), files.to_json(found))
-    elif changed := survey.differences(manifest.load(version), found):
-        raise CommandError(
-            f"{listed(f'these differ from manifest {version}', changed)}. If {version} is "
-            "released, raise specification.VERSION. Then run `greenproof manifest --write`.",
-            1,
-        )
-    say(f"Manifest {version} lists the {len(found.checks)} checks and their limits.")
+    version = specification.VERSION
+    for suite in SUITES:
+        found = survey.current(suite)
+        if arguments.write:
+            files.write_atomically(manifest.path_of(version, suite), files.to_json(found))
+        elif changed := survey.differences(manifest.load(version, suite), found):
+            raise CommandError(
+                f"{listed(f'these differ from manifest {version}', changed)}. If {version} is "
+                "released, raise specification.VERSION. Then run `greenproof manifest --write`.",
+                1,
+            )
+        say(f"Manifest {version} lists the {len(found.checks)} {suite} checks and their limits.")
     return 0
 
 

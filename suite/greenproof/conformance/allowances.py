@@ -8,20 +8,26 @@ import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from greenproof import problems
+from greenproof.bounds.arithmetic import Arithmetic
+from greenproof.models import oracle
 from greenproof.numerics import limits, measure
+from greenproof.ops import expectation
+from greenproof.ops.call import Call, base_name
 from greenproof.ops.judge import HOST, judge
 from greenproof.oracles import adamw, baseline, kernel, readout, step
 from greenproof.records import manifest, specification
 from greenproof.records.manifest import Allowance
 from greenproof.sweeps import axes, execution
 from greenproof.sweeps.axes import OpCase
-from greenproof.sweeps.draws import Draw
+from greenproof.sweeps.draws import Draw, Shape
 from greenproof.sweeps.table import ROWS, SUBNORMAL_ROWS, Row
 
 # Builds of torch round the cases differently, by far less than this.
@@ -105,10 +111,39 @@ def _agree(found: list[float], known: list[float]) -> bool:
     return len(found) == len(known) and all(math.isclose(*p, rel_tol=_AGREEMENT) for p in pairs)
 
 
-def current() -> list[Allowance]:
+def _derived(op: Any, shapes: list[Shape], rest: list[Any]) -> Iterator[float]:
+    """Only of ops with formulas of our own, since torch's decompositions change."""
+    for dtype, lenient in product((torch.float32, torch.float16), (False, True)):
+        draw = _PortableDraw((), "normal", torch.Generator())
+        call = Call(op, (*(draw.normal(*shape).to(dtype) for shape in shapes), *rest))
+        arithmetic = Arithmetic(dtype, lenient, narrow_sums=True, outputs=[None] * 3)
+        expected = next(expectation.expectations(call, [call.tensors[0]] * 3, arithmetic))
+        assert expected
+        yield float(expected.allowed.sum())
+
+
+def _derived_cases() -> Iterator[tuple[str, list[float]]]:
+    aten, matrix = torch.ops.aten, (5, 7)
+    cases: tuple[tuple[Any, Any, Any], ...] = (
+        *((each.Tensor, [matrix] * 2, []) for each in (aten.add, aten.mul, aten.div)),
+        *((each.default, [matrix], []) for each in (aten.exp, aten.sin, aten.erfc, aten.sum)),
+        (aten.mm.default, [matrix, matrix[::-1]], []),
+        (aten._softmax.default, [matrix], [1, False]),
+        (aten.native_layer_norm.default, [matrix], [[7], None, None, 1e-5]),
+        (aten.convolution.default, [(1, 2, 9), (3, 2, 3)], [None, [1], [0], [1], False, [0], 1]),
+        (aten.upsample_linear1d.default, [(1, 2, 9)], [[13], False]),
+        (aten.scaled_dot_product_attention.default, [(1, 2, 5, 8)] * 3, []),
+    )
+    for op, shapes, rest in cases:
+        yield f"op {base_name(op)}", list(_derived(op, shapes, rest))
+    types = torch.float32, torch.float16, torch.bfloat16
+    yield "end to end", [limits.STEP * oracle.noise(dtype) for dtype in types]
+
+
+def current(suite: str = "core") -> list[Allowance]:
     """With the manifest's own figures wherever these agree, so that rounding changes no digest."""
-    is_written = manifest.path_of(specification.VERSION).exists()
-    stored = manifest.load(specification.VERSION).allowances if is_written else []
+    is_written = manifest.path_of(specification.VERSION, suite).exists()
+    stored = manifest.load(specification.VERSION, suite).allowances if is_written else []
     known = {each.case: each.values for each in stored}
     return [
         Allowance(
@@ -117,7 +152,7 @@ def current() -> list[Allowance]:
             if _agree(values, known.get(case, []))
             else [float(f"{v:.6g}") for v in values],
         )
-        for case, values in _cases()
+        for case, values in (_cases() if suite == "core" else _derived_cases())
     ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,14 +16,23 @@ import torch
 from greenfit.devices.switches import vendor_full_precision
 from greenfit.devices.vendor import describe
 from greenproof.conformance import needs
-from greenproof.conformance.expect import EXPECT, RESULT, Expect, Miss
-from greenproof.conformance.marks import MARKS, check_id, needs_of, op_of, requirement_of
+from greenproof.conformance.expect import EXPECT, RESULT, Expect, Imprecise, Miss
+from greenproof.conformance.marks import (
+    FOLDER,
+    MARKS,
+    check_id,
+    needs_of,
+    op_of,
+    requirement_of,
+    suite_of,
+)
 from greenproof.device.under_test import DeviceUnderTest, open_dut
 from greenproof.identity import digests
 from greenproof.numerics import torch_defaults
-from greenproof.ops import locations, reproducer, shadow, shrinking
+from greenproof.ops import assessment, locations, reproducer, shadow, shrinking
 from greenproof.ops.judge import Evidence
-from greenproof.records import runs
+from greenproof.ops.missing import Missing
+from greenproof.records import reproducers, runs
 from greenproof.records.runs import Check, Status
 from greenproof.records.specification import REQUIREMENTS, Requirement
 from greenproof.subjects import NotOffered, Subject
@@ -36,10 +46,11 @@ _OPS_TO_FIND_A_CAUSE = 600
 _LONGEST_DETAIL = 600
 
 settings = cache(Settings.from_environment)
+_drafted = Counter[tuple[str | None, str]]()  # reproducers, by op and requirement
 
 
 def _is_check(item: pytest.Item) -> bool:
-    return item.path.parent == Path(__file__).parent
+    return item.path.parent == FOLDER
 
 
 def _rule(item: pytest.Item) -> Requirement:
@@ -62,6 +73,11 @@ def _lack(item: pytest.Item, mark: str = "needs") -> _Lacking | None:
     return None
 
 
+def pytest_ignore_collect(collection_path: Path) -> bool | None:
+    is_a_check = collection_path.parent == FOLDER and collection_path.name.startswith("test_")
+    return (is_a_check and suite_of(collection_path) != settings().suite) or None
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for mark in MARKS:
         config.addinivalue_line("markers", mark)
@@ -79,6 +95,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     items.sort(key=lambda item: _rule(item).layer if _is_check(item) else 0)
     for item in filter(_is_check, items):
         item.extra_keyword_matches.add(check_id(item))
+        if cell := item.get_closest_marker("cell"):
+            item.extra_keyword_matches.add(cell.kwargs["family"])
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
@@ -174,6 +192,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         raise
     if not expect.statements:
         raise RuntimeError("the check stated no expectation")
+    if expect.imprecise:
+        expect.cause, expect.closest = expect.imprecise
+        raise Imprecise(expect.closest.detail)
     if lack := _lack(pyfuncitem, "needs_to_pass"):
         expect.closest = None
         raise lack
@@ -204,6 +225,10 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
         settings().subject, requirement_of(item)
     ):
         return "unsupported", f"{settings().subject} does not offer this: {error}"
+    if isinstance(error, Imprecise):
+        return "warn", str(error)
+    if isinstance(error, Missing):
+        return "missing", str(error)
     if isinstance(error, Miss):
         level = _rule(item).level
         return "warn" if level.is_advisory(open_dut(settings()).backend) else "fail", str(error)
@@ -216,8 +241,10 @@ def _reproducer(evidence: Evidence | None) -> str | None:
         return None
     dut, folder = open_dut(settings()), Path(settings().reproducers)
     preamble = [f"import {module}" for module in settings().imports] + dut.vendor.set_up_code()
+    is_core = settings().suite == "core"
+    judge = shadow.evidence_of if is_core else partial(assessment.standalone, vendor=dut.vendor)
     with vendor_full_precision(dut.vendor):
-        evidence = shrinking.smallest(evidence.call, dut.device, shadow.evidence_of) or evidence
+        evidence = shrinking.smallest(evidence.call, dut.device, judge) or evidence
     with suppress(CommandError):  # a full disk must not hide the failure itself
         script = reproducer.write(evidence, folder, dut.device, preamble)
         return f"{folder.name}/{script.name}"
@@ -239,8 +266,13 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         detail += f"; wrong: {locations.describe(expect.evidence.wrong)}"
     if detail:
         check.detail = printable(anonymous(detail))[:_LONGEST_DETAIL]
-    if status in ("fail", "warn", "error"):
-        check.cause, check.reproducer = expect.cause or op_of(item), _reproducer(expect.evidence)
+    if call.excinfo and isinstance(error := call.excinfo.value, Missing):
+        check.cause, check.missing = error.op, True
+    elif status in ("fail", "warn", "error"):
+        check.cause = expect.cause or op_of(item)
+        if _drafted[key := (check.cause, check.requirement)] < reproducers.TRIES:
+            check.reproducer = _reproducer(expect.evidence)
+            _drafted[key] += bool(check.reproducer)
     return check
 
 
@@ -254,7 +286,7 @@ def pytest_runtest_makereport(
         check = item.stash[RESULT] = _result(item, call)
         if check.status == "warn":
             report.outcome, report.wasxfail = "skipped", f"advisory: {check.detail}"
-        elif check.status == "unsupported":
+        elif check.status in ("unsupported", "missing") and not check.failed:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, check.detail)
     if EXPECT in item.stash:
         item.stash[EXPECT].evidence = None  # it may hold large tensors

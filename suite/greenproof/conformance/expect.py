@@ -16,12 +16,17 @@ class Miss(AssertionError):
     """A requirement is not met. Any other exception is an error of the check."""
 
 
+class Imprecise(Exception):
+    """Outside the precise limit, and within the legal one."""
+
+
 class Expect:
     def __init__(self) -> None:
         self.statements = 0
         self.closest: Measurement | None = None
         self.cause: str | None = None
         self.evidence: Evidence | None = None
+        self.imprecise: tuple[str, Measurement] | None = None  # the worst such call, with its op
         self.observed: dict[str, Any] = {}
 
     def that(self, condition: object, otherwise: str) -> None:
@@ -57,6 +62,15 @@ class Expect:
     def op_is_right(self, evidence: Evidence) -> None:
         self.blame(evidence)
         self.within(evidence.measurement)
+
+    def no_worse_than_imprecise(self, status: str, evidence: Evidence) -> None:
+        """After an imprecise call, the check goes on, and ends in a warning."""
+        if status != "imprecise":
+            self.op_is_right(evidence)
+            return
+        self.statements += 1
+        if not self.imprecise or evidence.measurement.share > self.imprecise[1].share:
+            self.imprecise = base_name(evidence.call.op), evidence.measurement
 
     def blame(self, evidence: Evidence) -> None:
         if not evidence.measurement.within:

@@ -1,6 +1,11 @@
 """What a check declares about itself. The run, the manifest and the audit follow these marks."""
 
+from pathlib import Path
+
 import pytest
+
+FOLDER = Path(__file__).parent
+_SUITES = {"test_aten.py": "ops", "test_models.py": "models"}
 
 MARKS = (
     "requirement(number): where the specification demands it",
@@ -10,6 +15,7 @@ MARKS = (
     "needs_to_pass(*names): where one of these is lacking it still runs, and can only miss",
     "limit(value, may_refuse=False): its limit, if not 1; None if it measures nothing",
     "child(**options): needs digests from a fresh process",
+    "cell(family, type): where the scorecard counts it",
 )
 requirement = pytest.mark.requirement
 op = pytest.mark.op
@@ -18,8 +24,14 @@ needs = pytest.mark.needs
 needs_to_pass = pytest.mark.needs_to_pass
 limit = pytest.mark.limit
 child = pytest.mark.child
+cell = pytest.mark.cell
 
 needs_device_solver = needs("cholesky_ex", "solve_triangular")
+
+
+def suite_of(path: Path) -> str:
+    """A run imports only its own suite's files."""
+    return _SUITES.get(path.name, "core")
 
 
 def check_id(item: pytest.Item) -> str:

@@ -5,20 +5,26 @@ The manifest lists the same marks, and the audit holds each skip against them.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from greenfit.devices import vendor_of
 from greenfit.devices.capabilities import FEATURES
 from greenfit.devices.cuda import CudaRuntime
 from greenfit.devices.probes import Probe
 from greenfit.devices.vendor import describe
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.identity import cpu_fits, digests
+from greenproof.models import attention
 from greenproof.numerics import tf32
 from greenproof.ops import census
+from greenproof.ops.judge import HOST
 from greenproof.records.runs import OWN_DIGESTS, SettledNeed
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable
+
+_VAST_BYTES = 3 * 2**30  # two operands or outputs of just over 2²⁸ floats, and room to work
 
 
 def _has(condition: object, otherwise: str) -> Probe:
@@ -50,6 +56,13 @@ def _digests(_: DeviceUnderTest) -> Probe:
     return Probe("absent", f"none are committed for {digests.describe_key(key)}; {remedy}")
 
 
+def _memory(dut: DeviceUnderTest) -> Probe:
+    """A device that does not say how much it has may share the host's."""
+    memory = dut.vendor.memory(dut.device) or vendor_of(HOST).memory(HOST)
+    enough = memory and memory[0] >= _VAST_BYTES
+    return _has(enough, f"{_VAST_BYTES / 2**30:g} GiB of free memory were not found")
+
+
 # Beside the device's features, which greenfit probes.
 _OTHER_NEEDS: dict[str, Callable[[DeviceUnderTest], Probe]] = {
     "half": lambda dut: _has(dut.can.half, "neither float16 nor bfloat16 exists"),
@@ -64,7 +77,18 @@ _OTHER_NEEDS: dict[str, Callable[[DeviceUnderTest], Probe]] = {
     "visible-waits": lambda dut: _has(not (why := dut.vendor.hidden_waits()), why or ""),
     "digests": _digests,
 }
-NEEDS = (*FEATURES, *_OTHER_NEEDS)
+_CORE_NEEDS = (*FEATURES, *_OTHER_NEEDS)
+_OTHER_NEEDS |= {
+    "memory": _memory,
+    "second-device": lambda dut: _has(dut.vendor.count() > 1, "there is one device"),
+    **{name: partial(attention.probe, *each) for name, each in attention.NEEDS.items()},
+}
+NEEDS = {
+    "core": _CORE_NEEDS,
+    "ops": ("float64", "float16", "bfloat16", "memory", "second-device"),
+    "models": ("float16", "bfloat16", "float8", "autocast", "half", *attention.NEEDS),
+}
+ALL_NEEDS = (*FEATURES, *_OTHER_NEEDS)
 
 _settled: dict[str, SettledNeed] = {}
 
@@ -77,7 +101,7 @@ def adopt(capability: SettledNeed, dut: DeviceUnderTest) -> None:
 
 
 def unsettled() -> list[str]:
-    return [name for name in NEEDS if name not in _settled]
+    return [name for name in NEEDS[Settings.from_environment().suite] if name not in _settled]
 
 
 def settle(name: str, dut: DeviceUnderTest) -> SettledNeed:

@@ -3,22 +3,19 @@
 import io
 import os
 from contextlib import redirect_stdout
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 from greenfit.devices.registry import BUILT_IN
-from greenproof import conformance, emulator
+from greenproof import emulator
 from greenproof.conformance import allowances
-from greenproof.conformance.marks import check_id, needs_of, requirement_of
-from greenproof.conformance.needs import NEEDS
+from greenproof.conformance.marks import FOLDER, check_id, needs_of, requirement_of, suite_of
+from greenproof.conformance.needs import ALL_NEEDS
 from greenproof.records import specification
 from greenproof.records.manifest import ListedCheck, Manifest
 from greenproof.support import files
 from greenproof.support.errors import CommandError
-
-_CHECKS = Path(conformance.__file__).parent
 
 
 def _entry(item: pytest.Item) -> ListedCheck:
@@ -26,7 +23,7 @@ def _entry(item: pytest.Item) -> ListedCheck:
         needs_of(item) + needs_of(item, "needs_to_pass"),
         item.get_closest_marker("limit"),
     )
-    if unknown := [name for name in needs if name not in NEEDS]:
+    if unknown := [name for name in needs if name not in ALL_NEEDS]:
         raise CommandError(
             f"{check_id(item)} needs {unknown[0]!r}. Add that to conformance/needs.py."
         )
@@ -37,6 +34,7 @@ def _entry(item: pytest.Item) -> ListedCheck:
         limit=limit.args[0] if limit else 1,
         may_refuse=limit.kwargs.get("may_refuse") if limit else None,
         needs=sorted(needs) or None,
+        **cell.kwargs if (cell := item.get_closest_marker("cell")) else {},
     )
 
 
@@ -45,16 +43,17 @@ class _Collector:
         self.items = session.items
 
 
-def current() -> Manifest:
+def current(suite: str = "core") -> Manifest:
     collector, said = _Collector(), io.StringIO()
     # Without the conftest, no device is opened and no profile narrows the checks.
-    arguments = [str(_CHECKS), "-c", str(_CHECKS / "pytest.ini"), "--noconftest", "--collect-only"]
+    arguments = [str(path) for path in FOLDER.glob("test_*.py") if suite_of(path) == suite]
+    arguments += ["-c", str(FOLDER / "pytest.ini"), "--noconftest", "--collect-only"]
     alone = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     with mock.patch.dict(os.environ, alone), redirect_stdout(said):
         code = pytest.main([*arguments, "-qq", "-p", "no:cacheprovider"], plugins=[collector])
     if code != pytest.ExitCode.OK:
         raise CommandError(f"the checks do not load: {said.getvalue()[-500:]}")
-    allowed = allowances.current()
+    allowed = allowances.current(suite)
     described = BUILT_IN | emulator.PERSONALITIES
     return Manifest(
         specification=specification.VERSION,
@@ -65,7 +64,7 @@ def current() -> Manifest:
             name: [*each.guaranteed] for name, each in described.items() if each.guaranteed
         },
         allowances=allowed,
-        requirements={n: each.level.value for n, each in specification.REQUIREMENTS.items()},
+        requirements={n: each.level.value for n, each in specification.of_suite(suite).items()},
         checks=sorted(map(_entry, collector.items), key=lambda entry: entry.id),
     )
 

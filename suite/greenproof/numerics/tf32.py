@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from greenfit.devices import Vendor
+from greenfit.devices.switches import vendor_full_precision
+from greenfit.devices.vendor import overridden
 from greenproof.numerics.limits import TF32_U
 
 MANTISSA_BITS = 10
@@ -124,6 +126,19 @@ def reset() -> None:
     torch.set_float32_matmul_precision("highest")
     for switch in _new_switches().values():
         switch.fp32_precision = "none"
+
+
+@contextmanager
+def switched_off(vendor: Vendor) -> Iterator[None]:
+    """cuDNN's switch too, which is on by default, and the vendor's own."""
+    cudnn = _BACKENDS.cudnn
+    with ExitStack() as stack:
+        stack.enter_context(vendor_full_precision(vendor))
+        for switch in (cudnn.conv, cudnn.rnn) if HAS_NEW_INTERFACE else ():
+            stack.enter_context(overridden(switch, "fp32_precision", "ieee"))
+        if not HAS_NEW_INTERFACE:
+            stack.enter_context(overridden(cudnn, "allow_tf32", False))
+        yield
 
 
 INTERFACES = ("default", "allow_tf32", "set_float32_matmul_precision", "fp32_precision")

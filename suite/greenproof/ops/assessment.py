@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from greenfit.devices.vendor import describe
+from greenfit.devices.vendor import Vendor, describe
 from greenproof.bounds import NoLimit
 from greenproof.bounds.arithmetic import Arithmetic
 from greenproof.numerics.measure import Measurement
-from greenproof.ops import distributions, expectation, parts, replay
+from greenproof.ops import dispatch, distributions, expectation, parts, replay
 from greenproof.ops.call import Call, Slots, base_name, tensors_in
 from greenproof.ops.comparison import Comparison
 from greenproof.ops.judge import HOST, Evidence
@@ -131,6 +131,7 @@ def assess(
             dtype,
             operand_roundoff=operand_roundoff if dtype == torch.float32 else 0.0,
             narrow_sums=replay.may_sum_in_16_bits(call.op),
+            multiplies_out="norm" in base_name(call.op),
             may_use_outputs=seed is not None,
         )
         with torch.no_grad(), torch._C._DisableAutocast():
@@ -139,3 +140,9 @@ def assess(
         return Assessment("unjudged", reason=str(why))
     except Exception as error:  # no call may crash the program that made it
         return Assessment("unjudged", reason=f"its limit could not be derived ({describe(error)})")
+
+
+def standalone(call: Call, slots: Slots, vendor: Vendor) -> Evidence | str:
+    """The evidence for a reproducer if the call is wrong, and else its status."""
+    found = assess(call, slots, dispatch.operand_roundoff(call, vendor), seed=None)
+    return found.evidence if found.status == "wrong" and found.evidence else found.status

@@ -13,7 +13,7 @@ from greenproof.bounds import schema
 Slots = list[Tensor | None]
 
 # Their schemas do not say that they update the running statistics.
-_BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm", "aten::miopen_batch_norm")
+_BATCH_NORMS = "batch_norm cudnn_batch_norm instance_norm miopen_batch_norm native_batch_norm"
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "linear", "linear_backward"})
 
 
@@ -43,7 +43,7 @@ def _slots_in(value: object) -> Slots:
 
 @cache
 def _writable(op: Any) -> list[tuple[int, str]]:
-    hidden = ["running_mean", "running_var"] if op._schema.name in _BATCH_NORMS else []
+    hidden = ["running_mean", "running_var"] if base_name(op) in _BATCH_NORMS.split() else []
     names = enumerate(each.name for each in op._schema.arguments)
     return [(i, name) for i, name in names if name in hidden + schema.written_names(op)]
 
@@ -90,10 +90,15 @@ class Call:
         )
 
     @property
+    def outs(self) -> list[Tensor]:
+        """The `out=` tensors, under whatever names."""
+        return tensors_in([self.kwargs.get(a.name) for a in self.op._schema.arguments if a.is_out])
+
+    @property
     def read(self) -> list[Tensor]:
         """The operands whose values matter. One that is only overwritten may be uninitialised."""
         overwrites = base_name(self.op) in ("copy", "fill", "zero")
-        unread = self.written if overwrites else tensors_in(self.kwargs.get("out"))
+        unread = self.written if overwrites else self.outs
         operands = list(self.tensors)
         for tensor in unread:  # once, since it may be an input as well
             del operands[next(i for i, each in enumerate(operands) if each is tensor)]
@@ -147,6 +152,18 @@ class Call:
 
     def outputs(self, result: object) -> list[Tensor]:
         return [slot for slot in self.slots(result) if slot is not None]
+
+    @property
+    def arguments(self) -> str:
+        """Those that are no tensors, in words."""
+        named = self.named
+        given = [*list(named)[: len(self.args)], *self.kwargs]
+        others = (
+            n for n in given if n not in ("output_mask", "device") and not tensors_in(named[n])
+        )
+        return ", ".join(f"{name}={named[name]}" for name in others if named[name] is not None)[
+            :300
+        ]
 
     def __str__(self) -> str:
         def show(tensor: Tensor) -> str:

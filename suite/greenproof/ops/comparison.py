@@ -54,8 +54,10 @@ def _with_nonfinite(
     if not arithmetic.lenient:
         return allowed.where(~is_open, math.inf)
     name, is_lost = base_name(call.op), ~actual.isfinite()
-    if name not in _CARRY_NAN:
+    if name not in _CARRY_NAN or call.named.get("alpha") == 0:  # BLAS then skips its product
         is_open |= value.isnan()
+    if name == "pow" and isinstance(exponent := call.args[1], float) and abs(exponent) == 0.5:
+        is_open |= (call.args[0] == 0) | (call.args[0] == -math.inf)  # where a root differs from it
     if name in _SPREAD_NAN and not all(t.isfinite().all() for t in call.tensors):
         is_open |= is_lost
     if torch.Tag.pointwise in call.op.tags and not expectation.has_formula(call.op):
@@ -124,10 +126,8 @@ class Comparison:
             types = f"has type {actual.dtype}, expected {value.dtype}"
             return Evidence(call, Measurement(math.inf, 1, f"{what} {types}"))
         if is_exact and measure.same_bits(actual, value):
-            is_cast = (
-                base_name(call.op) in ("_to_copy", "copy") and call.tensors[-1].is_floating_point()
-            )
-            if is_cast and not _is_finite(actual.float()):
+            is_cast = call.op._schema.name in ("aten::_to_copy", "aten::copy_", "aten::copy")
+            if is_cast and call.tensors[-1].is_floating_point() and not _is_finite(actual.float()):
                 source = call.tensors[-1].double().expand(actual.shape)
                 self._note_loss(source[~actual.float().isfinite()].abs())
             return Evidence(call, Measurement(0, 1, f"{what} is exact"))

@@ -68,16 +68,22 @@ def storage_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(tensor.untyped_storage())
 
 
+def storage_key(tensor: Tensor) -> tuple[int, torch.dtype]:
+    """Equal for operands that are pieces of one buffer."""
+    return tensor.untyped_storage()._cdata, tensor.dtype
+
+
 def run_on(call: Call, device: torch.device) -> Slots:
     """Runs a call whose operands are on the host, and leaves them as they are."""
     stay = {id(call.tensors[position]) for position in call.on_host}
+    buffers: dict[object, Tensor] = {}
 
     def upload(tensor: Tensor) -> Tensor:
-        options = {"device": HOST if id(tensor) in stay else device}
-        buffer: Tensor = proceed(
-            Call(torch.ops.aten._to_copy.default, (storage_of(tensor),), options)
-        )
-        return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        if (key := storage_key(tensor)) not in buffers:
+            options = {"device": HOST if id(tensor) in stay else device}
+            copy = Call(torch.ops.aten._to_copy.default, (storage_of(tensor),), options)
+            buffers[key] = proceed(copy)
+        return buffers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     placed = call.map_once(upload, device)
     return on_host(placed.slots(proceed(placed)))

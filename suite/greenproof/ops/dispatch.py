@@ -12,6 +12,7 @@ from greenproof.numerics import tf32
 from greenproof.ops.call import Call, base_name
 
 _C: Any = torch._C
+COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
 class Watcher(TorchDispatchMode):
@@ -54,6 +55,16 @@ def computes(op: Any) -> bool:
     if op.namespace in ("prim", "profiler") or base_name(op) in _BOOKKEEPING.split():
         return False
     return not (op.is_view or torch.Tag.inplace_view in op.tags)
+
+
+@cache
+def is_composite(op: Any, device_type: str) -> bool:
+    """Whether torch takes the op apart into others, and the device has no kernel for it."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), COMPOSITE)):
+        return False
+    keys = _C._dispatch_key_for_device(device_type), "CompositeExplicitAutograd"
+    return not any(has_kernel(op.name(), key) for key in keys)
 
 
 @cache

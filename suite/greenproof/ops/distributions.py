@@ -43,13 +43,28 @@ def _law(call: Call, x: Tensor) -> tuple[Callable[[Tensor], Tensor], float, floa
     raise NoLimit("a random draw")
 
 
+def _of_categories(call: Call, draws: Tensor) -> Measurement:
+    """Each draw must be possible. Too few are drawn from each distribution to test its shape."""
+    weights, inside = call.args[0], draws.clamp(0, call.args[0].shape[-1] - 1)
+    is_possible = (inside == draws) & (weights.gather(-1, inside) > 0)
+    if not call.named["replacement"]:
+        is_short = (weights > 0).sum(-1, keepdim=True) < draws.shape[-1]
+        is_possible |= is_short & (inside == draws)
+        is_possible &= (draws.sort()[0].diff() != 0).all(-1, keepdim=True)
+    if is_possible.all():
+        return Measurement(0, 1, f"{call}: each draw is possible")
+    return Measurement(math.inf, 1, f"{call} drew a category twice, or one that has no weight")
+
+
 def measure(call: Call, draws: Tensor) -> Measurement:
     """The Kolmogorov-Smirnov distance, limited by the Dvoretzky-Kiefer-Wolfowitz inequality."""
     if draws.is_complex():
         raise NoLimit("complex arithmetic has no limit")
-    distribution, low, high = _law(call, draws)
     if not draws.numel():
         return Measurement(0, 1, f"{call}: empty")
+    if base_name(call.op) == "multinomial":
+        return _of_categories(call, draws)
+    distribution, low, high = _law(call, draws)
     x = draws.flatten()[:: 1 + draws.numel() // _MOST_DRAWS].double().sort()[0]
     rounding = HALF * torch.finfo(draws.dtype).eps if draws.is_floating_point() else 2.0**-50
     blur = rounding * max(abs(low), abs(high), 2.0**-14)

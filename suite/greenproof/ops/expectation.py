@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
@@ -125,6 +126,15 @@ def _one_by_one(call: Call) -> Iterator[Call]:
         yield Call(getattr(getattr(torch.ops.aten, name), overload), tuple(args), kwargs)
 
 
+def _without_outs(call: Call) -> Call:
+    """The overload that returns the same outputs, in the same order, if there is one."""
+    pure = schema.functional(call.op)
+    if pure is call.op or len(call.outs) < len(call.written):
+        return call
+    names = schema.bind(pure, (), {})
+    return replace(call, op=pure, kwargs={k: v for k, v in call.kwargs.items() if k in names})
+
+
 def expectations(call: Call, slots: Slots, arithmetic: Arithmetic) -> Iterator[Expected | None]:
     """One for each slot; None for an output that is not judged. Raises `NoLimit` if none is."""
     if call.op._schema.name.startswith("aten::_foreach_"):
@@ -135,7 +145,9 @@ def expectations(call: Call, slots: Slots, arithmetic: Arithmetic) -> Iterator[E
     name = base_name(call.op)
     if name in _READ_THE_STORAGE:
         raise NoLimit("it reads memory outside its operand")
-    if is_exact(call, slots):
+    if call.outs and not is_exact(call, slots):
+        call = _without_outs(call)
+    if is_exact(call, slots) or not any(t.numel() for t in tensors_in(slots)):
         route: Any = _by_the_host
     elif name in rules.FACTORISATIONS and rules.covers(call):
         route = _by_hand_rule

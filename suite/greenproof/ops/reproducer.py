@@ -13,7 +13,7 @@ from torch import Tensor
 from greenproof.numerics import measure, tf32
 from greenproof.ops import locations
 from greenproof.ops.call import base_name
-from greenproof.ops.copies import storage_of
+from greenproof.ops.copies import storage_key, storage_of
 from greenproof.ops.judge import Evidence
 from greenproof.support import files
 
@@ -45,7 +45,9 @@ $switches# Seen on torch $version: $detail
 
 def operand(name, dtype, shape, strides, offset, on=device):
     storage = torch.from_numpy(data[name]).view(dtype)
-    view = storage.to(on, copy=True).as_strided(shape, strides, offset)
+    if name not in buffers:
+        buffers[name] = storage.to(on, copy=True)
+    view = buffers[name].as_strided(shape, strides, offset)
     operands.append((name, view, storage.as_strided(shape, strides, offset)))
     return view
 
@@ -57,7 +59,7 @@ def flat(result):
 
 
 for attempt in range($attempts):
-    operands = []
+    operands, buffers = [], {}
     dirty_blocks = [torch.full((data[name].size,), nan).to(device) for name in data.files]
     del dirty_blocks  # some faults need memory that has been used
 $operands
@@ -96,10 +98,10 @@ def _source(value: object, names: dict[int, str]) -> str:
     return "device" if isinstance(value, torch.device) else repr(value)
 
 
-def _operand(name: str, tensor: Tensor, *, on_host: bool) -> str:
+def _operand(name: str, buffer: str, tensor: Tensor, *, on_host: bool) -> str:
     layout = f"{list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset()}"
     place = ', on="cpu"' if on_host else ""
-    return f'    {name} = operand("{name}", {tensor.dtype}, {layout}{place})'
+    return f'    {name} = operand("{buffer}", {tensor.dtype}, {layout}{place})'
 
 
 def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list[str]) -> Path:
@@ -109,9 +111,13 @@ def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list
     tensors = {id(tensor): tensor for tensor in call.tensors}
     on_host = {id(call.tensors[position]) for position in call.on_host}
     names = {key: f"x{number}" for number, key in enumerate(tensors)}
-    arrays: dict[str, Any] = {
-        names[key]: measure.as_bytes(storage_of(t)).numpy() for key, t in tensors.items()
-    }
+    buffers: dict[object, str] = {}
+    arrays: dict[str, Any] = {}
+    operands = []
+    for key, tensor in tensors.items():
+        buffer = buffers.setdefault(storage_key(tensor), names[key])
+        arrays[buffer] = measure.as_bytes(storage_of(tensor)).numpy()
+        operands.append(_operand(names[key], buffer, tensor, on_host=key in on_host))
     arrays["expected"] = (
         expected.double() if expected.is_floating_point() else expected.long()
     ).numpy()
@@ -128,7 +134,7 @@ def write(evidence: Evidence, folder: Path, device: torch.device, preamble: list
         detail=ascii(evidence.measurement.detail.replace("±", "+-")),
         where=locations.describe(evidence.wrong),
         attempts=2000 if evidence.repeats > 1 else 3,
-        operands="\n".join(_operand(names[k], t, on_host=k in on_host) for k, t in tensors.items()),
+        operands="\n".join(operands),
         arguments=", ".join([*(_source(value, names) for value in call.args), *keywords]),
         written=_source(call.written, names),
         returned=f"[{', '.join(wanted)}]" if wanted else "result",

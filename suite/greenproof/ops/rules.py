@@ -192,7 +192,7 @@ def _inverse(triangle: Tensor, *, upper: bool) -> Tensor:
     return inverse.abs()
 
 
-def _triangular(y: Tensor, triangle: Tensor, right: Tensor, *, upper: bool) -> Tensor:
+def _triangular(y: Tensor, triangle: Tensor, right: Tensor, *, upper: bool, **_: bool) -> Tensor:
     """Admits substitution, and multiplication by inverted blocks as GPU libraries do it."""
     inverse = _inverse(triangle, upper=upper)
     budget = (inverse != 0).sum(-1, keepdim=True) + ELIMINATION

@@ -119,6 +119,11 @@ def _measurement(check: Check, entry: ListedCheck) -> Iterator[str]:
         yield "a pass that is over its limit"
 
 
+def _may_warn(entry: ListedCheck, level: Level, run: Run) -> bool:
+    has_two_limits = specification.requirement(entry.requirement).has_two_limits
+    return has_two_limits or level.is_advisory(run.device.backend)
+
+
 def _status(check: Check, entry: ListedCheck, level: Level, run: Run) -> Iterator[str]:
     lacking = [_lacks(run, need) for need in entry.needs or ()]
     left_out = check.status == "unsupported" and runs.may_leave_out(run.subject, entry.requirement)
@@ -131,10 +136,14 @@ def _status(check: Check, entry: ListedCheck, level: Level, run: Run) -> Iterato
         yield "a pass that only greenfit can have, in a run of another subject"
     if check.status == "fail" and level.is_advisory(run.device.backend):
         yield "an advisory check marked as failed"
-    if check.status == "warn" and not level.is_advisory(run.device.backend):
+    if check.status == "warn" and not _may_warn(entry, level, run):
         yield "a required check marked as advisory"
     if check.status in ("fail", "warn", "waived") and _AN_ERRORS_DETAIL.search(check.detail or ""):
         yield f"an error marked as {check.status}"
+    if check.status != "waived" and (check.status == "missing") != bool(check.missing):
+        yield "only half marked as missing an op"
+    if check.missing and (check.measured is not None or not check.cause):
+        yield "marked as missing an op, yet measured or without its name"
     if check.status == "pass" and (check.detail or any(lacking)):
         yield "a pass with a failure's explanation, or of something that the device lacks"
     if check.status in ("pass", "unsupported") and (check.cause or check.reproducer):
@@ -163,6 +172,8 @@ def _recomputed(run: Run, known: Manifest) -> Run:
         entry = expected[check.id]
         if check.requirement != entry.requirement or check.limit not in (None, entry.limit):
             check = replace(check, requirement=entry.requirement, limit=entry.limit)
+        if check.status == "warn" and _may_warn(entry, levels[entry.requirement], run):
+            return check
         if check.status == "warn" or (check.exceeds and check.status != "error"):
             advisory = levels[entry.requirement].is_advisory(run.device.backend)
             return replace(check, status="warn" if advisory else "fail")
@@ -199,6 +210,8 @@ def objections(run: Run, known: Manifest) -> list[str]:
         *_waivers(run, known),
     ]
     found += [listed(fault, names) for fault, names in faults.items()]
+    if run.missing_ops != runs.missing_ops(run):
+        found.append("its list of missing ops is not that of its checks")
     if not found and again.waivers != run.waivers:
         found.append("the waivers did not have the effects that the run records")
     if again.verdict != run.verdict:
@@ -208,7 +221,7 @@ def objections(run: Run, known: Manifest) -> list[str]:
 
 def judged(run: Run) -> Run:
     """The run with the verdict that it has earned: with any objection, that is never a pass."""
-    known = manifest.load(run.specification)
+    known = runs.manifest_of(run)
     if not (found := objections(run, known)):
         return run
     has_failed = "not-conformant" in (run.verdict, _recomputed(run, known).verdict)

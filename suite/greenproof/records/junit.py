@@ -6,7 +6,8 @@ from greenproof.records import runs
 from greenproof.records.runs import Run
 from greenproof.support.text import printable
 
-_TAGS = {"fail": "failure", "error": "error", "unsupported": "skipped", "waived": "skipped"}
+_TAGS = {"fail": "failure", "error": "error"}
+_TAGS |= dict.fromkeys(("missing", "unsupported", "waived"), "skipped")
 
 
 def render(run: Run) -> bytes:
@@ -14,7 +15,8 @@ def render(run: Run) -> bytes:
     name = printable(f"greenproof on {run.device.name}")
     suite = ElementTree.SubElement(root, "testsuite", name=name, time=str(run.seconds))
     properties = ElementTree.SubElement(suite, "properties")
-    for key, value in (("verdict", run.verdict), ("emulated", str(run.device.emulated).lower())):
+    emulated = str(run.device.emulated).lower()
+    for key, value in (("verdict", run.verdict), ("emulated", emulated), ("suite", run.covers)):
         ElementTree.SubElement(properties, "property", name=key, value=value)
 
     def add(check_id: str, tag: str | None, message: str, seconds: float = 0) -> None:
@@ -35,7 +37,8 @@ def render(run: Run) -> bytes:
             message += f" Possibly this known fault: {check.hint}"
         if waiver := waivers.get(check.id):
             message += f" Waived until {waiver.expires}: {waiver.reason} ({waiver.link})"
-        add(check.id, _TAGS.get(check.status), message, check.seconds or 0)
+        tag = "failure" if check.missing and check.failed else _TAGS.get(check.status)
+        add(check.id, tag, message, check.seconds or 0)
     for check_id in run.not_run:
         add(check_id, "skipped", "not run")
     if run.verdict == "incomplete":  # or a dashboard would show it green

@@ -21,6 +21,9 @@ class ListedCheck:
     limit: float | None = None  # None: the check measures nothing
     may_refuse: bool | None = None  # it may pass with no measurement
     needs: list[str] | None = None  # it is `unsupported` only where one of these is lacking
+    # Its cell in the scorecard:
+    family: str | None = None
+    type: str | None = None
 
     @property
     def group(self) -> str:
@@ -56,16 +59,18 @@ class Manifest:
         return {entry.id: entry for entry in self.checks if profile == "full" or not entry.full}
 
 
-def path_of(version: str) -> Path:
-    return FOLDER / f"{version}.json"
+def path_of(version: str, suite: str = "core") -> Path:
+    return FOLDER / (f"{version}.json" if suite == "core" else f"{version}-{suite}.json")
 
 
 @cache
-def load(version: str) -> Manifest:
-    known = sorted(path.stem for path in FOLDER.glob("*.json"))
+def load(version: str, suite: str = "core") -> Manifest:
+    known = sorted(path.stem for path in FOLDER.glob("*.json") if "-" not in path.stem)
     if version not in known:
         raise CommandError(
             f"this greenproof has no manifest for specification {version!r:.40}, only for "
             f"{', '.join(known)}. Upgrade greenproof."
         )
-    return files.read_record(Manifest, path_of(version), SCHEMA)
+    if not path_of(version, suite).exists():
+        raise CommandError(f"specification {version} has no {suite} suite. Produce the run again.")
+    return files.read_record(Manifest, path_of(version, suite), SCHEMA)

@@ -9,7 +9,7 @@ from greenproof.support import processes
 from greenproof.support.errors import CommandError
 from greenproof.support.text import counted, note
 
-_TRIES = 3
+TRIES = 3  # for each fault
 
 
 def _fails(script: Path, timeout: float) -> bool:
@@ -26,7 +26,7 @@ def first_that_fail(alternatives: Sequence[Sequence[Path]], timeout: float = 0) 
     shown: set[Path] = set()
     with suppress(KeyboardInterrupt):
         for scripts in alternatives:
-            failing = (s for s in scripts[:_TRIES] if s in shown or _fails(s, max(timeout, 120)))
+            failing = (s for s in scripts[:TRIES] if s in shown or _fails(s, max(timeout, 120)))
             shown |= {script} if (script := next(failing, None)) else set()
     return shown
 

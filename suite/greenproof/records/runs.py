@@ -18,7 +18,7 @@ OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 UNBOUNDED = sys.float_info.max
 
-Status = Literal["pass", "fail", "error", "warn", "unsupported", "waived"]
+Status = Literal["pass", "fail", "error", "warn", "missing", "unsupported", "waived"]
 Verdict = Literal["conformant", "conformant-with-waivers", "not-conformant", "incomplete"]
 WaiverState = Literal[
     "used", "unneeded", "expired", "unmatched", "out-of-scope", "idle", "too-long", "too-wide"
@@ -53,6 +53,7 @@ class Check:
     seed: int | None = None  # where it differs from the run's, after --soak
     not_offered: bool | None = None  # `unsupported` by the subject, not by the device
     hint: str | None = None  # a known fault that the miss resembles
+    missing: bool | None = None  # the device lacks the op `cause`; this outlasts a waiver
 
     @property
     def rule(self) -> Requirement:
@@ -60,7 +61,8 @@ class Check:
 
     @property
     def failed(self) -> bool:
-        return self.status in ("fail", "error")
+        is_needed = self.status == "missing" and not self.rule.may_be_missing
+        return self.status in ("fail", "error") or is_needed
 
     @property
     def exceeds(self) -> bool:
@@ -68,7 +70,8 @@ class Check:
 
     @property
     def waivable(self) -> bool:
-        return self.status in ("fail", "waived") and not self.rule.is_bit_identity
+        is_a_miss = self.status == "waived" or (self.failed and self.status != "error")
+        return is_a_miss and not self.rule.is_bit_identity
 
     @property
     def share(self) -> float | None:
@@ -105,6 +108,13 @@ class SettledNeed:
 
 
 @dataclass
+class MissingOp:
+    name: str
+    checks: int  # that it blocks
+    types: list[str] = field(default_factory=list)  # in which the `ops` suite missed it
+
+
+@dataclass
 class Suite:
     version: str
     commit: str | None = None
@@ -138,6 +148,7 @@ class Run:
     schema: Literal[1] = 1
     specification: str
     verdict: Verdict
+    covers: Literal["core", "ops", "models"] = "core"  # the suite that the verdict is for
     device: Device
     suite: Suite
     date: str
@@ -154,6 +165,7 @@ class Run:
     capabilities: list[SettledNeed] = field(default_factory=list)
     observed: dict[str, Any] = field(default_factory=dict)
     not_run: list[str] = field(default_factory=list)
+    missing_ops: list[MissingOp] = field(default_factory=list)
     waivers: list[WaiverUse] = field(default_factory=list)
     objections: list[str] | None = None  # where it departs from its manifest
     checks: list[Check]
@@ -161,6 +173,23 @@ class Run:
     @property
     def is_whole(self) -> bool:
         return bool(self.checks) and not self.not_run
+
+
+def manifest_of(run: Run) -> manifest.Manifest:
+    return manifest.load(run.specification, run.covers)
+
+
+def missing_ops(run: Run) -> list[MissingOp]:
+    """As its checks have them, those that block most first."""
+    types = {entry.id: entry.type for entry in manifest_of(run).checks}
+    found: dict[str, MissingOp] = {}
+    for check in run.checks:
+        if check.missing and check.cause:
+            op = found.setdefault(check.cause, MissingOp(check.cause, 0))
+            op.checks += 1
+            if (name := types.get(check.id)) and name not in op.types:
+                op.types.append(name)
+    return sorted(found.values(), key=lambda op: -op.checks)
 
 
 def may_leave_out(subject: str, requirement: str) -> bool:
@@ -174,7 +203,7 @@ def lacks_digests(check: Check) -> bool:
 
 def unmet(run: Run) -> list[Check]:
     """Checks that came out `unsupported` although this run needed them."""
-    levels = manifest.load(run.specification).levels
+    levels = manifest_of(run).levels
     # Another implementation is judged on what it offers, provided that it offers something.
     judged = any(c.status != "unsupported" and c.rule.has_oracle for c in run.checks)
 
@@ -207,7 +236,7 @@ def verdict(run: Run) -> Verdict:
 def parse_run(path: Path) -> Run:
     """The run as it is stored. Whatever acts on its verdict uses `audit.read_run`."""
     run = files.read_record(Run, path, SCHEMA)
-    manifest.load(run.specification)  # refuses one that this release does not know
+    manifest_of(run)  # refuses one that this release does not know
     if run.verdict != (found := verdict(run)):
         raise CommandError(
             f"{path} is damaged: it says {run.verdict}, and its checks say {found}. "

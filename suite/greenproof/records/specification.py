@@ -31,6 +31,9 @@ class Requirement(NamedTuple):
     is_bit_identity: bool = False  # which cannot be waived
     reference_only: bool = False  # no other subject is held to it
     uses_digests: bool = False  # --require-digests makes it required
+    suite: str = "core"
+    may_be_missing: bool = False  # an op that the device lacks is listed, and is no failure
+    has_two_limits: bool = False  # between the precise and the legal one, a check only warns
 
 
 _primitive = partial(Requirement, layer=1, uses_subject=False)
@@ -38,6 +41,8 @@ _component = partial(Requirement, layer=2, has_oracle=True)
 _contract = partial(Requirement, layer=3)
 _fit = partial(Requirement, layer=4, has_oracle=True)
 _identity = partial(Requirement, layer=5, is_bit_identity=True)
+_op = partial(Requirement, uses_subject=False, suite="ops", has_two_limits=True)
+_model = partial(Requirement, uses_subject=False, suite="models")
 
 REQUIREMENTS = {
     "1.1": _primitive(Level.REQUIRED, "Copies arrive whole and in time"),
@@ -78,12 +83,23 @@ REQUIREMENTS = {
         reference_only=True,
         uses_digests=True,
     ),
+    "6.1": _op(Level.REQUIRED, "Each op is right in its main type"),
+    "6.2": _op(Level.CONDITIONAL, "Other types are right or absent", may_be_missing=True),
+    "6.3": _op(Level.CONDITIONAL, "Vast outputs are right", layer=1),
+    "6.4": _op(Level.CONDITIONAL, "A second device is right", layer=2),
+    "6.5": _op(Level.ADVISORY, "Corners that torch gets wrong are right", may_be_missing=True),
+    "7.1": _model(Level.CONDITIONAL, "Each op of a model is right", has_two_limits=True),
+    "7.2": _model(Level.CONDITIONAL, "A model is right end to end", layer=1),
 }
 _UNKNOWN = Requirement(Level.REQUIRED, "")  # a stored run may name any number
 
 
 def requirement(number: str) -> Requirement:
     return REQUIREMENTS.get(number, _UNKNOWN)
+
+
+def of_suite(suite: str) -> dict[str, Requirement]:
+    return {number: each for number, each in REQUIREMENTS.items() if each.suite == suite}
 
 
 class Size(NamedTuple):

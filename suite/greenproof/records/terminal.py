@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from greenproof.records import runs, view, waivers
+from greenproof.records import runs, scorecard, view, waivers
 from greenproof.records.runs import Run
 from greenproof.support.settings import Settings
 from greenproof.support.text import as_lines, highlighted, printable
@@ -38,6 +38,19 @@ def _findings(
         yield f"  {more}To list every check: greenproof show {shlex.quote(str(out))} --all"
 
 
+def _some(lines: list[str], whole: bool) -> list[str]:
+    if not whole and len(lines) > _FINDINGS_SHOWN:
+        more = f"and {len(lines) - _FINDINGS_SHOWN} more, which `greenproof show --all` lists"
+        lines = [*lines[:_FINDINGS_SHOWN], more]
+    return [f"  {line}" for line in lines]
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)])
+
+
 def waiver_lines(run: Run) -> Iterator[str]:
     """Every waiver with what became of it, and the measurements that it excuses."""
     by_id = {check.id: check for check in run.checks}
@@ -58,12 +71,21 @@ def render(run: Run, out: Path | None, *, whole: bool = False) -> str:
     """`out` is the run's folder, or None if it could not be stored."""
     device = run.device.target if run.requested_device == "auto" else run.requested_device
     settings = Settings(device, tuple(run.imports), run.subject, run.profile, run.seed)
+    settings = replace(settings, suite=run.covers)
     shown, lines = view.of(run), [""]
     if shown.closest:
         lines.append("Closest to a limit (share of it used)")
         lines += [f"  {check.share:4.0%}  {check.id}" for check in shown.closest[:_MARGINS_SHOWN]]
     if shown.left_out:
         lines += ["", "Left out", *(f"  {reason}" for reason in shown.left_out)]
+    if shown.scorecard:
+        lines += ["", f"Scorecard ({scorecard.LEGEND})", *_aligned(shown.scorecard)]
+    if imprecise := shown.findings.get("Imprecise results"):
+        lines += ["", "Imprecise, yet within the legal limit (times the precise one)"]
+        each_op = [f"{f.checks[0].share or 0:7.3g}  {f.checks[0].id}" for f in imprecise]
+        lines += _some(each_op, whole)
+    if shown.missing:
+        lines += ["", "Missing ops", *_some(shown.missing, whole)]
     # The failures come last, where the eye lands, and waived ones stand with their waivers.
     for heading in ("Advisories", "Failures"):
         if grouped := shown.findings.get(heading):
@@ -72,5 +94,5 @@ def render(run: Run, out: Path | None, *, whole: bool = False) -> str:
     verdict = highlighted(shown.verdict.upper(), good=not runs.EXIT_CODES[run.verdict])
     place = f"results in {out}" if out else "NOT STORED"
     tally = f"{shown.tally} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); {place}"
-    headline = f"Verdict: {verdict} on {printable(shown.device)}"
+    headline = f"Verdict: {verdict} on {printable(shown.device)}, for {shown.covers}"
     return f"{as_lines(lines)}\n\n{headline}\n{as_lines([tally, *shown.caveats])}"

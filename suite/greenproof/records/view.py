@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from greenproof.records import runs
+from greenproof.records import runs, scorecard
 from greenproof.records.runs import Check, Device, Run
 from greenproof.records.specification import REQUIREMENTS
 from greenproof.support.text import counted, listed
@@ -12,6 +12,11 @@ from greenproof.support.text import counted, listed
 # Every check moves its data this way, so a fault here explains whatever fails after it.
 _ROUND_TRIP = "copies.round_trip"
 _SECTIONS = {"Failures": ("fail", "error"), "Waived failures": ("waived",), "Advisories": ("warn",)}
+_SUITES = {"core": "the Cholesky workload", "ops": "each ATen op", "models": "LoRA and diffusion"}
+_LEFT_TO_FULL = {
+    "core": "large sizes and long repetition",
+    "ops": "large sizes, vast outputs and a second device",
+}
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,15 @@ class Finding:
 @dataclass(frozen=True)
 class RunView:
     verdict: str
+    covers: str
     device: str
     tally: str
     caveats: list[str]  # each starts with a label in capitals and a colon
     findings: dict[str, list[Finding]]  # by heading, for the kinds of miss that the run has
     closest: list[Check]  # passes, those that used most of their limit first
     left_out: list[str]
+    missing: list[str]  # a line for each op
+    scorecard: list[list[str]]  # a heading and rows, or nothing
 
 
 def describe_device(device: Device) -> str:
@@ -82,6 +90,8 @@ def _caveats(run: Run) -> Iterator[str]:
         yield f"PARTIAL: {counted(len(run.not_run), 'check')} did not run{narrowed}."
     if unmet := [check.id for check in runs.unmet(run)]:
         yield listed("REQUIRED AND LEFT OUT", unmet)
+    if excused := sum(c.status == "missing" and not c.failed for c in run.checks):
+        yield f"MISSING TYPES: an optional type is refused in {counted(excused, 'check')}."
     if run.device.emulated:
         yield "EMULATED: the device is emulated, so this says nothing about any hardware."
     if run.device.on_host:
@@ -92,8 +102,8 @@ def _caveats(run: Run) -> Iterator[str]:
         yield "MODIFIED SUITE: the run was made from a checkout with uncommitted changes."
     if run.subject != runs.REFERENCE_SUBJECT:
         yield f"FOREIGN SUBJECT: this judges {run.subject}, not greenfit, and {_coverage(run)}."
-    if run.profile == "quick":
-        yield "QUICK PROFILE: large sizes and long repetition were not tried."
+    if run.profile == "quick" and run.covers in _LEFT_TO_FULL:
+        yield f"QUICK PROFILE: {_LEFT_TO_FULL[run.covers]} were not tried."
     if any(map(runs.lacks_digests, run.checks)):
         yield "NO DIGESTS: bit identity across commits was not shown for this torch build."
     if any(each.evidence == runs.OWN_DIGESTS for each in run.capabilities):
@@ -104,7 +114,13 @@ def _left_out(run: Run) -> Iterator[str]:
     reasons = Counter(check.detail for check in run.checks if check.status == "unsupported")
     yield from (f"{counted(count, 'check')}: {reason}" for reason, count in reasons.most_common())
     if isinstance(calls := run.observed.get("not_judged"), list) and calls:
-        yield f"Calls not judged in the shadowed fit: {', '.join(map(str, calls))}"
+        place = " in the shadowed fit" if run.covers == "core" else ""
+        yield f"Calls not judged{place}: {', '.join(map(str, calls))}"
+
+
+def _missing(op: runs.MissingOp) -> str:
+    types = f" in {', '.join(op.types)}" if op.types else ""
+    return f"{op.name}{types} ({counted(op.checks, 'check')})"
 
 
 def of(run: Run) -> RunView:
@@ -112,13 +128,20 @@ def of(run: Run) -> RunView:
     missed = {
         title: [c for c in run.checks if c.status in kind] for title, kind in _SECTIONS.items()
     }
+    if run.covers != "core":
+        missed["Imprecise results"] = sorted(
+            missed.pop("Advisories"), key=lambda c: -(c.share or 0)
+        )
     passed = [c for c in run.checks if c.status == "pass" and c.share and not c.rule.is_count]
     return RunView(
         verdict=run.verdict,
+        covers=f"the {run.covers} suite ({_SUITES[run.covers]})",
         device=describe_device(run.device),
         tally=", ".join(f"{count} {status}" for status, count in counts) or "no checks",
         caveats=list(_caveats(run)),
         findings={heading: by_cause(checks) for heading, checks in missed.items() if checks},
         closest=sorted(passed, key=lambda check: -(check.share or 0)),
         left_out=list(_left_out(run)),
+        missing=list(map(_missing, run.missing_ops)),
+        scorecard=scorecard.table(run),
     )

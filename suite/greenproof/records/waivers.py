@@ -13,9 +13,10 @@ from typing import Literal
 
 from greenproof.records import manifest, specification
 from greenproof.records.manifest import Manifest
-from greenproof.records.runs import Run, Waiver, WaiverState, WaiverUse
+from greenproof.records.runs import Check, Run, Status, Waiver, WaiverState, WaiverUse, manifest_of
 from greenproof.support import files
 from greenproof.support.errors import CommandError
+from greenproof.support.settings import SUITES
 from greenproof.support.text import counted, printable
 
 MOST_WAIVERS = 200
@@ -109,11 +110,20 @@ def read(path: Path) -> tuple[Waiver, ...]:
     waivers = files.read_toml(_File, path).waiver
     if len(waivers) > MOST_WAIVERS:
         raise CommandError(f"{path} has {len(waivers)} waivers, and the limit is {MOST_WAIVERS}.")
-    known = manifest.load(specification.VERSION)
     for number, waiver in enumerate(waivers, start=1):
-        if found := objection(waiver, known):
+        known = (manifest.load(specification.VERSION, suite) for suite in SUITES)
+        if found := next(filter(None, (objection(waiver, each) for each in known)), None):
             raise CommandError(f"{path}: waiver {number} ({waiver.check:.80}) is refused: {found}.")
     return tuple(waivers)
+
+
+def for_suite(waivers: Sequence[Waiver], suite: str) -> tuple[Waiver, ...]:
+    """One file serves all suites. A waiver that fits none stays, to be reported as unmatched."""
+
+    def fits(waiver: Waiver, name: str) -> bool:
+        return bool(covered_checks([waiver], manifest.load(specification.VERSION, name)))
+
+    return tuple(w for w in waivers if fits(w, suite) or not any(fits(w, s) for s in SUITES))
 
 
 def to_toml(waivers: Sequence[Waiver]) -> str:
@@ -169,9 +179,13 @@ def _use(waiver: Waiver, run: Run) -> WaiverUse:
     return WaiverUse(waiver, state)
 
 
+def _unwaived(check: Check) -> Status:
+    return check.status if check.status != "waived" else "missing" if check.missing else "fail"
+
+
 def apply(waivers: Sequence[Waiver], run: Run) -> Run:
     """The run with exactly those failures waived that these waivers cover on its date."""
-    known = manifest.load(run.specification)
+    known = manifest_of(run)
     bars = [_barred(waiver, run, known) for waiver in waivers]
     in_force = [waiver for waiver, bar in zip(waivers, bars, strict=True) if not bar]
     if known.most_waived_checks and covered_checks(in_force, known) > known.most_waived_checks:
@@ -181,9 +195,7 @@ def apply(waivers: Sequence[Waiver], run: Run) -> Run:
     ]
     waived = {check_id for use in uses for check_id in use.waived}
     checks = [
-        replace(check, status="waived" if check.id in waived else "fail")
-        if check.status in ("fail", "waived")
-        else check
+        replace(check, status="waived" if check.id in waived else _unwaived(check))
         for check in run.checks
     ]
     return replace(run, checks=checks, waivers=uses)

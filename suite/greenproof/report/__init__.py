@@ -59,13 +59,19 @@ def is_current(results: Path, out: Path) -> bool:
 
 
 def require(targets: Sequence[str], runs: Sequence[Run]) -> None:
-    """Every run of greenfit on these targets must be conformant, and each must have one."""
+    """Every run of greenfit on these targets must be conformant, and each needs the core's."""
     wanted = dict.fromkeys(target.lower() for target in targets)
     judged = [r for r in runs if r.subject == REFERENCE_SUBJECT and r.device.target in wanted]
     codes = [EXIT_CODES[run.verdict] for run in judged]
-    faults = [f"{r.device.target} is {r.verdict}" for r in judged if EXIT_CODES[r.verdict]]
-    present = {run.device.target for run in judged}
-    faults += [f"{target} has no result" for target in wanted if target not in present]
+    faults = [
+        f"{r.device.target} is {r.verdict} in the {r.covers} suite"
+        for r in judged
+        if EXIT_CODES[r.verdict]
+    ]
+    present = {run.device.target for run in judged if run.covers == "core"}
+    faults += [
+        f"{target} has no result of the core suite" for target in wanted if target not in present
+    ]
     if faults:
         raise CommandError(
             f"of the required targets, {', '.join(faults)}. See the log of that job.",

@@ -20,6 +20,7 @@ from greenproof.support.errors import CommandError
 from greenproof.support.text import counted, flattened
 
 _SHOWN = 10
+_FAILURES = ("fail", "error", "missing")
 _MOVED_MARGIN = 0.05  # of a limit
 _MOVED_FIGURE = 0.05
 
@@ -65,7 +66,7 @@ def _statuses(before: Run, after: Run) -> Iterator[str]:
     for name in old | new:
         if old.get(name) != new.get(name):
             changes[old.get(name, "not run"), new.get(name, "not run")].append(f"  {name}")
-    failures_first = sorted(changes, key=lambda change: change[1] not in ("fail", "error"))
+    failures_first = sorted(changes, key=lambda change: change[1] not in _FAILURES)
     for was, now in failures_first:
         names = changes[was, now]
         yield f"{was} -> {now}: {counted(len(names), 'check')}"
@@ -118,6 +119,11 @@ def _timings(before: Timings, after: Timings) -> Iterator[str]:
 def describe(before: Path, after: Path) -> Iterator[str]:
     (old_run, old_timings), (new_run, new_timings) = _read(before), _read(after)
     sections: dict[str, list[str]] = {}
+    if old_run and new_run and old_run.covers != new_run.covers:
+        raise CommandError(
+            f"{before} is a run of the {old_run.covers} suite, and {after} of the "
+            f"{new_run.covers} suite. Name two runs of one suite."
+        )
     if old_run and new_run:
         sections["Environment"] = _environment(old_run, new_run)
         sections[f"Statuses ({old_run.verdict} -> {new_run.verdict})"] = [

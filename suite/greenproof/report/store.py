@@ -89,10 +89,15 @@ def _joined(parts: Sequence[object]) -> str:
     return "--".join(_distinct(part) for part in parts if part is not None)
 
 
+def _suite_of(result: Run | Timings) -> str | None:
+    """The core's results share a folder with the timings."""
+    return result.covers if isinstance(result, Run) and result.covers != "core" else None
+
+
 def _folder_name(result: Run | Timings) -> str:
     device, environment = result.device, result.environment
     hardware = environment.get("cpu") if device.emulated or device.on_host else device.name
-    parts = [device.target, hardware, environment.get("image")]
+    parts = [device.target, hardware, environment.get("image"), _suite_of(result)]
     subject = result.subject if isinstance(result, Run) else (result.peer or "").partition(" ")[0]
     if subject not in ("", REFERENCE_SUBJECT):
         parts.append(f"{subject} {environment.get('torch')}")
@@ -105,6 +110,7 @@ def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
     device, environment = found.run.device, found.run.environment
     parts = [device.target, device.name, environment.get("torch"), device.facts.get("driver")]
     parts.append(None if found.run.subject == REFERENCE_SUBJECT else found.run.subject)
+    parts.append(_suite_of(found.run))
     for name, result in (("run.json", found.run), ("timings.json", found.timings)):
         if result:
             yield Path(_SUBMITTED + _joined(parts), name), result

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from greenproof.containers import matrix
-from greenproof.records import specification, view, waivers
+from greenproof.records import scorecard, specification, view, waivers
 from greenproof.records.runs import REFERENCE_SUBJECT, Device, Run
 from greenproof.records.selftests import HEALTHY, Selftest
 from greenproof.records.specification import REQUIREMENTS
 from greenproof.report import markup
 from greenproof.report.store import Results
-from greenproof.support.text import counted, markdown
+from greenproof.support.text import counted, listed, markdown
 
 _FINDINGS_SHOWN = 10
 
@@ -27,7 +27,7 @@ def _row(run: Run, submitted: bool) -> list[object]:
     name = run.device.name + (f", driver {driver}" if driver else "")
     return [
         *(markup.target(run), name, _evidence(run.device, submitted)),
-        *(verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
+        *(run.covers, verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
         *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
     ]
 
@@ -38,11 +38,21 @@ def matrix_section(stored: Results) -> Iterator[str]:
     ours = [pair for pair in judged if pair[0].subject == REFERENCE_SUBJECT]
     present = {run.device.target for run, _ in ours}
     not_run = [
-        [name, target.label, "not run", *[""] * 5]
+        [name, target.label, "not run", *[""] * 6]
         for name, target in matrix.packaged().targets.items()
         if name not in present and not target.emulates
     ]
-    heading = ["Target", "Device", "Evidence", "Verdict", "Checks", "torch", "Commit", "Date"]
+    heading = [
+        "Target",
+        "Device",
+        "Evidence",
+        "Suite",
+        "Verdict",
+        "Checks",
+        "torch",
+        "Commit",
+        "Date",
+    ]
     yield "## Verdicts"
     yield markup.table(heading, [*(_row(*pair) for pair in ours), *not_run])
     if others := [pair for pair in judged if pair[0].subject != REFERENCE_SUBJECT]:
@@ -58,6 +68,11 @@ def _findings(run: Run) -> Iterator[str]:
         [f.checks[0].status, f.title, len(f.checks), f"{f.checks[0].id}: {f.checks[0].detail}"]
         for f in grouped[:_FINDINGS_SHOWN]
     ]
+    if shown.scorecard:
+        yield f"Each cell counts ops: {scorecard.LEGEND}."
+        yield markup.table(shown.scorecard[0], shown.scorecard[1:])
+    if shown.missing:
+        yield markdown(listed("Missing ops", shown.missing))
     if rows:
         yield markup.table(["Status", "Cause", "Checks", "First of them"], rows)
     if len(grouped) > _FINDINGS_SHOWN:
@@ -77,6 +92,7 @@ def findings_section(runs: list[Run]) -> Iterator[str]:
         yield "## Failures, waivers and caveats"
     for run, blocks in noted:
         title = f"{markup.target(run)}: {run.device.name}, torch {run.environment.get('torch')}"
+        title += f", {run.covers} suite"
         yield markup.folded(title, *blocks)
 
 

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
+from typing import Any, cast
 
 from greenproof.identity import digests
 from greenproof.records import (
@@ -27,7 +28,12 @@ from greenproof.support import processes, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
-_INTERRUPTED = "it was interrupted"
+INTERRUPTED = "it was interrupted"
+_EXAMPLES = {
+    "core": "kernel, solvers or ops.accuracy[mm-sizes]",
+    "ops": "gelu, bfloat16 or aten.accuracy[mm-float32]",
+    "models": "lora, diffusion or float16",
+}
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 
 
@@ -105,6 +111,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
     run = Run(
         specification=specification.VERSION,
         verdict="incomplete",
+        covers=cast(Any, settings.suite),
         device=supervisor.device,
         suite=replace(suite, limits=supervisor.fingerprint),
         date=provenance.now(),
@@ -123,7 +130,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
         not_run=[*(supervisor.pending or []), *supervisor.deselected],
         checks=list(supervisor.checks.values()),
     )
-    return waivers.apply(options.waivers, run)
+    return waivers.apply(options.waivers, replace(run, missing_ops=runs.missing_ops(run)))
 
 
 def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor:
@@ -132,7 +139,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
     def on_progress(supervisor: Supervisor) -> None:
         # Waived as they come, so that --fail-fast does not stop at a known fault.
         latest = next(reversed(supervisor.checks.values()), None)
-        if options.waivers and latest and latest.status == "fail":
+        if options.waivers and latest and latest.waivable:
             so_far = _record(supervisor, options, suite, 0)
             supervisor.checks |= {check.id: check for check in so_far.checks}
         progress(supervisor)
@@ -144,7 +151,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         supervisor.run()
         _soak(supervisor, options.soak)
     except KeyboardInterrupt:
-        supervisor.stopped = _INTERRUPTED
+        supervisor.stopped = INTERRUPTED
     except (OSError, CommandError) as error:  # as when no new worker can start
         if not supervisor.checks:
             raise
@@ -154,7 +161,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
     if not supervisor.planned:
         raise CommandError(
             f"-k {options.selection!r} selects no check of the {settings.profile} profile. "
-            "Try a part of an id, such as kernel, solvers or ops.accuracy[mm-sizes]."
+            f"Try a part of an id, such as {_EXAMPLES[settings.suite]}."
         )
     return supervisor
 
@@ -166,7 +173,7 @@ def _confirm_reproducers(supervisor: Supervisor, scratch: Path) -> None:
         if check.reproducer:
             groups.setdefault((check.cause, check.requirement), []).append(check)
     scripts = [[scratch / str(check.reproducer) for check in group] for group in groups.values()]
-    is_interrupted = supervisor.stopped == _INTERRUPTED
+    is_interrupted = supervisor.stopped == INTERRUPTED
     shown = reproducers.first_that_fail([] if is_interrupted else scripts, supervisor.timeout)
     for check in chain.from_iterable(groups.values()):
         if (script := scratch / str(check.reproducer)) not in shown:
@@ -201,6 +208,7 @@ def run(settings: Settings, options: Options) -> Run:
     """Judges the device, stores the run and prints its summary."""
     started, suite = time.monotonic(), replace(provenance.suite(), code=provenance.code_digest())
     run_folder.require_writable(options.out)
+    options = replace(options, waivers=waivers.for_suite(options.waivers, settings.suite))
     if settings.digests and not digests.own_entries(settings.digests):
         run_folder.require_writable(Path(settings.digests))
     # Not in the run's folder, where it would stay if this process were killed.

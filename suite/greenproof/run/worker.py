@@ -42,7 +42,7 @@ def _run(
         device=files.plain(opened.description()),
         environment=environment.describe(),
         notice=opened.notice,
-        limits=allowances.fingerprint(allowances.current()) if fingerprint else None,
+        limits=allowances.fingerprint(allowances.current(settings.suite)) if fingerprint else None,
     )
     gc.freeze()  # or each full collection walks all of torch
     arguments = [str(_CHECKS), "-c", str(_CHECKS / "pytest.ini"), f"--confcutdir={_CHECKS}"]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,9 +14,8 @@ from torch import Tensor
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics.measure import Measurement
 from greenproof.ops import copies, locations, parts, replay, reproducer, shrinking
-from greenproof.ops.assessment import Assessment, assess
+from greenproof.ops.assessment import Assessment, assess, standalone
 from greenproof.ops.call import Call, Slots, base_name, tensors_in, type_name
-from greenproof.ops.dispatch import operand_roundoff
 from greenproof.ops.judge import Evidence
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
@@ -34,14 +34,6 @@ from greenproof.support.text import anonymous, printable
 _OPERANDS_KEPT = 12
 # Elements in each tensor of the part that is judged.
 _SIZE_OF_A_REPEAT, _SIZE_OF_A_REPLAY, _SIZE_OF_EVERY_CALL = 2**14, 2**18, 2**24
-
-
-def _arguments(call: Call) -> str:
-    given = [*list(call.named)[: len(call.args)], *call.kwargs]
-    others = (name for name in given if name != "output_mask" and not tensors_in(call.named[name]))
-    return ", ".join(
-        f"{name}={call.named[name]}" for name in others if call.named[name] is not None
-    )[:300]
 
 
 def operands_of(call: Call) -> list[Operand]:
@@ -170,7 +162,7 @@ class Findings:
         result.worst = WorstCall(
             overload=str(sample.call.op),
             operands=sample.operands,
-            arguments=_arguments(sample.call),
+            arguments=sample.call.arguments,
             origin=sample.origin,
             share=min(found.evidence.measurement.share, UNBOUNDED),
             detail=found.evidence.measurement.detail,
@@ -212,15 +204,14 @@ class Findings:
             self.record.nonfinite.append(event)
             self.has_news = True
 
-    def _standalone(self, call: Call, slots: Slots) -> Evidence | str:
-        found = assess(call, slots, operand_roundoff(call, self.vendor), seed=None)
-        return found.evidence if found.status == "wrong" and found.evidence else found.status
+    def evidence_against(self, name: str) -> Evidence | str:
+        return standalone(*self._wrong[name], self.vendor) if name in self._wrong else "not wrong"
 
     def draft_reproducers(self, folder: Path, preamble: list[str]) -> None:
         """Runs smaller calls on the device, and so waits until the program has ended."""
-        for name, (call, slots) in self._wrong.items():
-            smaller = shrinking.smallest(call, self.device, self._standalone)
-            evidence = smaller or self._standalone(call, slots)
+        for name, (call, _) in self._wrong.items():
+            smaller = shrinking.smallest(call, self.device, partial(standalone, vendor=self.vendor))
+            evidence = smaller or self.evidence_against(name)
             if isinstance(evidence, Evidence) and evidence.expected is not None:
                 with suppress(CommandError):  # a full disk must not hide the finding itself
                     script = reproducer.write(evidence, folder, self.device, preamble)

@@ -15,6 +15,7 @@ from torch.utils import _python_dispatch
 import greenproof
 from greenfit.devices.vendor import overridden
 from greenproof.device import under_test
+from greenproof.ops.judge import Evidence
 from greenproof.records import provenance, run_folder, shadow_summary, shadows
 from greenproof.records.runs import Suite
 from greenproof.shadow import origins
@@ -143,6 +144,11 @@ class Shadow:
         with tempfile.TemporaryDirectory(prefix="greenproof-") as scratch:
             self._draft_reproducers(Path(scratch))
             shadows.publish(self.result, Path(scratch), out)
+
+    def evidence_against(self, op: str) -> Evidence | None:
+        """The worst call of an op, if it was wrong, for a reproducer of the caller's own."""
+        evidence = self._findings.evidence_against(op)
+        return None if isinstance(evidence, str) else evidence
 
     def check(self) -> None:
         """Raises an AssertionError with the summary if an op was wrong, or none was judged."""

@@ -14,13 +14,19 @@ from greenfit.devices import Vendor
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.ops import copies
 from greenproof.ops.call import Call, base_name, tensors_in
-from greenproof.ops.dispatch import computes, kind_of_product, operand_roundoff, proceed
+from greenproof.ops.dispatch import (
+    COMPOSITE,
+    computes,
+    is_composite,
+    kind_of_product,
+    operand_roundoff,
+    proceed,
+)
 from greenproof.shadow.findings import Findings, Sample, is_finite, operands_of
 from greenproof.shadow.origins import Origins
 from greenproof.shadow.sampling import Histories, History, signature
 
 _C: Any = torch._C
-_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 # No arithmetic, and so no new NaN to look for.
 _COPIES = """
     _local_scalar_dense cat clone embedding index index_select select_backward slice_backward stack
@@ -40,12 +46,8 @@ Treatment = Literal["pass", "decompose", "judge", "product", "opaque"]
 def _treatment(op: Any, device_type: str) -> Treatment:
     if not isinstance(op, torch._ops.OpOverload):
         return "opaque"
-    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    # Autograd takes these apart, unless inference mode has switched it off.
-    if _C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE):
-        keys = _C._dispatch_key_for_device(device_type), "CompositeExplicitAutograd"
-        if not any(has_kernel(op.name(), key) for key in keys):
-            return "decompose"
+    if is_composite(op, device_type):  # autograd does that, unless inference mode is on
+        return "decompose"
     return "pass" if not computes(op) else "product" if kind_of_product(op) else "judge"
 
 
@@ -124,7 +126,7 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         if treatment == "decompose" and all(map(_is_dense, call.tensors)):
             _python_dispatch._push_mode(self)
             try:
-                return op._op_dk(_COMPOSITE, *args, **kwargs)
+                return op._op_dk(COMPOSITE, *args, **kwargs)
             finally:
                 _python_dispatch._pop_mode()
         roundoff = operand_roundoff(call, self.dut.vendor) if treatment == "product" else 0.0

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from greenproof.records import runs, view, waivers
+from greenproof.records import runs, scorecard, view, waivers
 from greenproof.records.runs import Check, Run
 from greenproof.records.view import Finding, RunView
 from greenproof.submission import plot
@@ -39,10 +39,19 @@ def _top(run: Run, shown: RunView, flags: Sequence[str]) -> Iterator[str]:
     yield _element("p", shown.verdict.replace("-", " "), f"verdict {shown.verdict}")
     yield _element(
         "p",
-        f"{shown.tally}. Specification {run.specification}, {run.profile} profile, "
-        f"seed {run.seed}, {run.date[:10]}.",
+        f"For {shown.covers}: {shown.tally}. Specification {run.specification}, "
+        f"{run.profile} profile, seed {run.seed}, {run.date[:10]}.",
     )
     yield from (_element("p", caveat, "flag") for caveat in [*shown.caveats, *flags])
+
+
+def _scores(shown: RunView) -> Iterator[str]:
+    if shown.scorecard:
+        yield _element("h2", "Scorecard")
+        yield _element("p", f"Each cell counts ops: {scorecard.LEGEND}.")
+        yield _table(shown.scorecard[0], shown.scorecard[1:])
+    if shown.missing:
+        yield _folded(counted(len(shown.missing), "missing op"), _table(["Op"], zip(shown.missing)))
 
 
 def _explanation(check: Check) -> str:
@@ -123,6 +132,7 @@ def render(run: Run, timed: bool, flags: Sequence[str] = ()) -> str:
             _element("title", f"greenproof: {run.device.name}"),
             f"<style>\n{_STYLE.read_text('utf-8')}</style>",
             *_top(run, shown, flags),
+            *_scores(shown),
             *(part for each in shown.findings.items() for part in _by_cause(*each)),
             *_waivers(run),
             *_margins(run, shown),

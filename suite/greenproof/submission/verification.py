@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from greenproof.records import audit, manifest, provenance, runs, terminal, view
+from greenproof.records import audit, provenance, runs, terminal, view
 from greenproof.records.runs import Run
 from greenproof.records.timings import TIMINGS_SCHEMA, Timings
 from greenproof.submission import archive, contents, flags
@@ -28,9 +28,11 @@ class Verification:
         if self.objections or runs.EXIT_CODES[self.run.verdict] == Exit.CONFORMANT:
             return self.objections
         causes = [finding.title for finding in view.of(self.run).findings.get("Failures", ())]
+        missing = sorted({str(c.cause) for c in self.run.checks if c.missing and c.failed})
         return [
             f"the verdict is {self.run.verdict}",
             *([listed("failures", causes)] if causes else []),
+            *([listed("missing ops", missing)] if missing else []),
         ]
 
     @property
@@ -47,7 +49,7 @@ class Verification:
             f"Device: {shown.device}",
             f"Run: {run.date[:10]}, specification {run.specification}, {run.profile} profile, "
             f"greenproof {run.suite.version}, torch {run.environment.get('torch')}",
-            f"Checks: {shown.tally}",
+            f"Checks: {shown.tally}, of {shown.covers}",
             f"Timings: {'included, and taken on trust' if self.timings else 'none'}",
             *([] if self.objections else terminal.waiver_lines(run)),
         ]
@@ -57,9 +59,11 @@ class Verification:
             ending = "REJECTED: the submission is damaged, or was edited"
         elif self.reasons:
             ending = f"NOT ACCEPTED: the submission is intact, and its run is {run.verdict}"
+            ending += f", for the {run.covers} suite"
         else:
             labels = dict.fromkeys(flag.partition(":")[0].lower() for flag in caveats)
             ending = f"VERIFIED: {run.verdict}" + (f" ({', '.join(labels)})" if labels else "")
+            ending += f", for the {run.covers} suite"
         return f"{as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
 
 
@@ -107,7 +111,7 @@ def verify(path: Path) -> Verification:
         if RUN not in members:
             raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
         run = files.parse_record(Run, members[RUN], f"{RUN} in {path}", runs.SCHEMA)
-        known, timings = manifest.load(run.specification), None
+        known, timings = runs.manifest_of(run), None
         if TIMINGS in members:
             name = f"{TIMINGS} in {path}"
             timings = files.parse_record(Timings, members[TIMINGS], name, TIMINGS_SCHEMA)

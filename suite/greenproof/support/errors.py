@@ -1,6 +1,9 @@
 """Failures that end a command with a message and an exit code, and no traceback."""
 
 import enum
+from importlib.util import find_spec
+
+MODEL_LIBRARIES = ("transformers", "peft", "diffusers")
 
 
 class Exit(enum.IntEnum):
@@ -17,6 +20,14 @@ class CommandError(Exception):
     def __init__(self, message: str, code: int = Exit.USAGE) -> None:
         super().__init__(message)
         self.code = code
+
+
+def require_model_libraries() -> None:
+    if absent := [name for name in MODEL_LIBRARIES if not find_spec(name)]:
+        raise CommandError(
+            f"the models suite needs {', '.join(absent)}. Install the extra with "
+            f"`pip install 'greenproof[models]'`, or `pip install {' '.join(absent)}`."
+        )
 
 
 def require_torch() -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from greenproof.support.errors import CommandError
 
 PROFILES = ("quick", "full")
+SUITES = ("core", "ops", "models")
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Settings:
     vendor: str = ""  # if set, a device of any other vendor counts as unavailable
     reproducers: str = ""  # the folder for them, if they are wanted
     digests: str = ""  # the folder with a runner's own
+    suite: str = "core"
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -28,6 +30,8 @@ class Settings:
         profile, seed = read("PROFILE", cls.profile), read("SEED", "0")
         if profile not in PROFILES:
             raise CommandError(f"GREENPROOF_PROFILE must be quick or full, not {profile!r}")
+        if (suite := read("SUITE", cls.suite)) not in SUITES:
+            raise CommandError(f"GREENPROOF_SUITE must be core, ops or models, not {suite!r}")
         if not seed.isdecimal():
             raise CommandError(f"GREENPROOF_SEED must be a whole number, not {seed!r}")
         return cls(
@@ -39,6 +43,7 @@ class Settings:
             vendor=read("VENDOR"),
             reproducers=read("REPRODUCERS"),
             digests=read("DIGESTS"),
+            suite=suite,
         )
 
     def environment(self) -> dict[str, str]:
@@ -49,7 +54,7 @@ class Settings:
         words = ["greenproof", "run", "--device", self.device]
         for module in self.imports:
             words += ["--import", module]
-        for name in ("subject", "profile", "seed"):
+        for name in ("suite", "subject", "profile", "seed"):
             if (value := getattr(self, name)) != getattr(Settings, name):
                 words += [f"--{name}", str(value)]
         return shlex.join([*words, "-k", check_id])

@@ -9,11 +9,11 @@ import torch
 
 from greenproof.sweeps import draws, sizes
 from greenproof.sweeps.draws import Shape
-from greenproof.sweeps.layouts import LAYOUTS
+from greenproof.sweeps.layouts import LAYOUTS, SHARED
 from greenproof.sweeps.operands import Build
 from greenproof.sweeps.table import ELEMENTWISE, MOVEMENT, Row
 
-_STRIDED = tuple(name for name in LAYOUTS if name != "contiguous")
+_LAYOUTS = (*(name for name in LAYOUTS if name != "channels-last"), *SHARED)  # it has no images
 # Enough calls to see a fault that strikes once in 200, with a chance of 99.7% or better.
 _CALLS_FOR_RARE_FAULTS = 1200
 _FRESH_CALLS = 16
@@ -68,14 +68,14 @@ def by_large_size(row: Row, seed: int) -> Iterator[OpCase]:
 def by_layout(row: Row, seed: int) -> Iterator[OpCase]:
     forms = ["plain", *(form for form in ("inplace", "out") if form in row.traits)]
     small, larger = row.sizes.typical[0], row.sizes.typical[1:]
-    for form, layout in product(forms, LAYOUTS):
+    for form, layout in product(forms, _LAYOUTS):
         for shape in larger:
             yield OpCase(row.builds[0], shape, layouts=(layout,), form=form)
-        if layout in _STRIDED:
+        if layout not in ("contiguous", *SHARED):
             # Kernels often handle operands that all match, and miss one that differs.
             yield OpCase(row.builds[0], small, layouts=(layout, "contiguous"), form=form)
             yield OpCase(row.builds[0], small, layouts=("contiguous", layout), form=form)
-    for build, layout in product(row.builds[1:], LAYOUTS):
+    for build, layout in product(row.builds[1:], _LAYOUTS):
         yield OpCase(build, larger[0], layouts=(layout,))
 
 

@@ -23,6 +23,7 @@ class Draw:
     generator: torch.Generator
     dtype: torch.dtype = torch.float32
     dense_ids: set[int] = field(default_factory=set)
+    host_ids: set[int] = field(default_factory=set)
     mirrors: dict[int, Tensor] = field(default_factory=dict)
 
     @property
@@ -84,6 +85,11 @@ class Draw:
         """Mark an operand that the op's contract requires to be contiguous."""
         self.dense_ids.add(id(tensor))
         return tensor
+
+    def on_host(self, scalar: Tensor) -> Tensor:
+        """Mark a 0-d operand that stays on the host, as in `x * sigmas[3]`."""
+        self.host_ids.add(id(scalar))
+        return scalar
 
     def mirror(self, tensor: Tensor) -> Tensor:
         """The transpose, sharing memory with `tensor` on the device too."""

@@ -9,7 +9,7 @@ from torch import Tensor
 Shape = tuple[int, ...]
 
 # Fills the cells around a view, so that reading one shows and writing one is noticed.
-_GUARD = 77
+GUARD = 77
 
 
 class Layout(NamedTuple):
@@ -24,7 +24,7 @@ class Layout(NamedTuple):
             return values.contiguous()
         if self is LAYOUTS["broadcast"]:
             return values[:1].contiguous()
-        buffer = torch.full(self.buffer_shape(shape), _GUARD).to(values.dtype)
+        buffer = torch.full(self.buffer_shape(shape), GUARD).to(values.dtype)
         self.view(buffer, shape).copy_(values)
         return buffer
 
@@ -53,6 +53,15 @@ LAYOUTS = {
     "offset": Layout(
         lambda shape: (torch.Size(shape).numel() + 2,),
         lambda buffer, shape: buffer[1:-1].view(shape),
+        least_dims=0,
     ),
     "broadcast": Layout(lambda shape: (1, *shape[1:]), lambda buffer, shape: buffer.expand(shape)),
+    "channels-last": Layout(
+        lambda shape: (shape[0], *shape[2:], shape[1]),
+        lambda buffer, shape: buffer.permute(0, -1, *range(1, len(shape) - 1)),
+        least_dims=4,
+    ),
 }
+# In these, operands share one buffer: side by side along the last axis, as a fused projection
+# leaves query, key and value; or one after the other, as flattened parameters lie.
+SHARED = ("chunks", "packed")

@@ -28,6 +28,10 @@ def with_column(d: Draw) -> tuple[Any, ...]:
     return d.values(), d.values(*d.shape[:-1], 1)
 
 
+def with_host_scalar(d: Draw) -> tuple[Any, ...]:
+    return d.values(), d.on_host(d.scalar(0.3))
+
+
 def positive(d: Draw) -> tuple[Any, ...]:
     return (d.any_float().abs(),)
 

@@ -143,7 +143,7 @@ ELEMENTWISE = (
         f"{_ARITHMETIC} vast float64",
         of.two,
         lambda d: (d.values(), d.number()),
-        of.with_row,
+        *(of.with_row, of.with_host_scalar),
     ),
     row(aten.add.Scalar, "carries-nan", lambda d: (d.values(), 1)),
     row(
@@ -152,6 +152,7 @@ ELEMENTWISE = (
         of.two,
         of.with_row,
         lambda d: (d.values(*d.shape[:-1], 1), d.values(d.columns)),
+        of.with_host_scalar,
     ),
     row(aten.rsub.Scalar, "carries-nan", lambda d: (d.values(), 1)),
     row(
@@ -163,12 +164,14 @@ ELEMENTWISE = (
         lambda d: (d.values(3, 1, *d.shape), d.values(3, 2, *[1] * len(d.shape))),
         lambda d: (d.values(), d.flags()),
         lambda d: (d.flags(), d.flags()),
+        of.with_host_scalar,
     ),
     row(
         aten.div.Tensor,
         _ARITHMETIC,
         lambda d: (d.values(), d.nonzero()),
         lambda d: (d.values(), d.number()),
+        of.with_host_scalar,
     ),
     row(aten.reciprocal.default, "out", lambda d: (d.nonzero(),)),
     row(aten.neg.default, "inplace out carries-nan", of.one),

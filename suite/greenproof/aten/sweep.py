@@ -1,0 +1,196 @@
+"""Runs the cases of one op in one type, forward and backward, and judges each call."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenfit.devices import Vendor
+from greenfit.devices.vendor import describe
+from greenproof.aten.axes import Cases
+from greenproof.aten.case import Case
+from greenproof.aten.covering import Row
+from greenproof.aten.table import SWEPT
+from greenproof.numerics.measure import Measurement
+from greenproof.ops import copies
+from greenproof.ops.assessment import Assessment, assess
+from greenproof.ops.call import Call, Slots, base_name, tensors_in
+from greenproof.ops.dispatch import Watcher, computes, is_composite, operand_roundoff, proceed
+from greenproof.ops.judge import HOST, Evidence
+from greenproof.ops.missing import Missing, is_refusal
+
+# Elements in a tensor, above which a call is judged on a part.
+_QUICK_SIZE, _FULL_SIZE = 2**14, 2**20
+# Composite ops that a backend may take apart in a way of its own.
+_ALSO_AS_A_WHOLE = ("linear", "matmul", "scaled_dot_product_attention")
+
+
+@dataclass
+class _Seen:
+    call: Call  # on the host, as it was before it ran
+    slots: Slots
+    roundoff: float
+
+
+class _Recorder(Watcher):
+    """Copies the calls for which `is_wanted` holds, of a composite op or a backward pass."""
+
+    def __init__(self, sweep: "Sweep", *, every_call: bool) -> None:
+        super().__init__()
+        self.sweep, self.every_call = sweep, every_call
+        self.seen: list[_Seen] = []
+
+    def handle(self, call: Call) -> Any:
+        sweep, name = self.sweep, base_name(call.op)
+        # An op with an entry of its own is judged once here, and swept there.
+        is_new = name not in SWEPT or call.op not in sweep.met
+        if not computes(call.op):
+            return proceed(call)
+        sweep.running = name
+        if not (self.every_call or is_new):
+            return proceed(call)
+        before, roundoff = copies.download(call, sweep.device), operand_roundoff(call, sweep.vendor)
+        result = proceed(call)
+        sweep.vendor.end_step(sweep.device)
+        slots = [s if s is None else s.detach().to(HOST, copy=True) for s in call.slots(result)]
+        self.seen.append(_Seen(before, slots, roundoff))
+        sweep.met.add(call.op)
+        return result
+
+
+def _fault(call: Call, what: str) -> Assessment:
+    return Assessment("wrong", Evidence(call, Measurement(math.inf, 1, f"{call} {what}")))
+
+
+class _Wrong(Exception):
+    """Ends a sweep."""
+
+
+@dataclass
+class Sweep:
+    """After `run`, the other fields hold what was found. It ends at the first wrong call."""
+
+    cases: Cases
+    device: torch.device
+    vendor: Vendor
+    full: bool = False
+
+    worst: Assessment | None = None
+    error: tuple[str, Exception] | None = None  # the first, with its op
+    missing: Missing | None = None  # likewise
+    count: int = 0  # of cases
+    judged: set[str] = field(default_factory=set)  # the names of ops
+    not_judged: set[tuple[str, str]] = field(default_factory=set)  # with the reason
+    met: set[Any] = field(default_factory=set)
+    running: str = ""
+    _refused_by_both: Missing | None = None  # by the host too
+
+    def run(self) -> "Sweep":
+        with suppress(_Wrong):
+            self.cases.covering.run(self._attempt)
+        self.missing = self.missing or (None if self.worst else self._refused_by_both)
+        return self
+
+    def _attempt(self, row: Row) -> bool:
+        if not (case := self.cases.build(row)):
+            return False
+        self.count += 1
+        call = case.call
+        self.running = base_name(call.op)
+        try:
+            found = list(self._assessments(case))
+        except Exception as error:
+            return self._note(error, case)
+        finally:
+            self.vendor.end_step(self.device)
+        for each in found:
+            self._keep(each, case)
+        return True
+
+    def _note(self, error: Exception, case: Case) -> bool:
+        """Returns whether the case is valid: torch itself takes only some layouts for some ops."""
+        call = case.call
+        missing = Missing(self.running, error, str(call)) if is_refusal(error) else None
+        try:
+            on_host = case.call_on(case.placement.upload(HOST), HOST)
+            case.backward(on_host, on_host.run(), HOST)
+        except Exception:
+            self._refused_by_both = missing or self._refused_by_both
+            return False
+        if missing:
+            self.missing = self.missing or missing
+        elif not (call.on_host and "device" in str(error)):  # few ops must take a host operand
+            failure = RuntimeError(f"{call} raised {describe(error)}")
+            self.error = self.error or (self.running, failure)
+        return True
+
+    def _keep(self, found: Assessment, case: Case) -> None:
+        if not found.evidence or (self.worst and found.rank <= self.worst.rank):
+            return
+        measurement = found.evidence.measurement
+        about = filter(None, [found.evidence.call.arguments, f"inputs: {case.draw.regime}"])
+        detail = f"{measurement.detail} ({'; '.join(about)})"
+        evidence = replace(found.evidence, measurement=replace(measurement, detail=detail))
+        self.worst = replace(found, evidence=evidence)
+        if found.status == "wrong":
+            raise _Wrong
+
+    def _assess(self, seen: _Seen) -> Assessment:
+        size = _FULL_SIZE if self.full else _QUICK_SIZE
+        found = assess(seen.call, seen.slots, seen.roundoff, seed=self.count, size=size)
+        if found.status == "unjudged":
+            self.not_judged.add((base_name(seen.call.op), found.reason or ""))
+            return replace(found, evidence=None)
+        self.judged.add(base_name(seen.call.op))
+        if found.status == "wrong":  # a reproducer needs the whole call's expected values
+            whole = assess(seen.call, seen.slots, seen.roundoff, seed=None)
+            assert found.evidence
+            partial = replace(found, evidence=replace(found.evidence, expected=None))
+            return whole if whole.status == "wrong" else partial
+        return found
+
+    def _assessments(self, case: Case) -> Iterator[Assessment]:
+        placement, before = case.placement, case.call
+        buffers = placement.upload(self.device)
+        call = case.call_on(buffers, self.device)
+        roundoff, inside = operand_roundoff(call, self.vendor), _Recorder(self, every_call=True)
+        if has_parts := is_composite(call.op, self.device.type):
+            with inside:
+                result = call.op(*call.args, **call.kwargs)
+        else:
+            result = call.op(*call.args, **call.kwargs)
+        outputs = tensors_in(result)
+        slots, after = copies.on_host(call.slots(result)), [each.cpu() for each in buffers]
+        if written := placement.call_on(after, HOST).written if call.written else []:
+            slots[-len(written) :] = written  # in case the op wrote to a temporary copy
+
+        parts = [self._assess(each) for each in inside.seen]
+        yield from parts
+        if "uninitialised" in self.cases.entry.traits:
+            yield self._form_of(before, outputs[0])
+        elif not has_parts or (
+            base_name(call.op) in _ALSO_AS_A_WHOLE and all(each.status == "right" for each in parts)
+        ):
+            yield self._assess(_Seen(before, slots, roundoff))
+        if outputs and not self._is_here(outputs[0]):
+            yield _fault(before, f"left its result on {outputs[0].device}")
+        if fault := placement.damage(after):
+            yield _fault(before, fault)
+        recorder = _Recorder(self, every_call=self.full)
+        case.backward(call, outputs, self.device, recorder)
+        yield from map(self._assess, recorder.seen)
+
+    def _is_here(self, tensor: Tensor) -> bool:
+        found, index = tensor.device, self.device.index
+        return found.type == self.device.type and index in (None, found.index or 0)
+
+    def _form_of(self, call: Call, output: Tensor) -> Assessment:
+        right = call.map_once(torch.clone, HOST).run()[0]
+        self.judged.add(base_name(call.op))
+        if (output.shape, output.dtype) != (right.shape, right.dtype):
+            return _fault(call, f"gives {output.dtype}{list(output.shape)}")
+        return Assessment("right", Evidence(call, Measurement(0, 1, f"{call} has the right form")))

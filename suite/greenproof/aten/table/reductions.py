@@ -1,0 +1,69 @@
+"""Reductions, scans, and the ops that rank or count elements."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from greenproof.aten.entry import ALL, FLOATS, INTEGERS, NUMBERS, Family
+from greenproof.aten.operands import Operands
+from greenproof.aten.shapes import ARRAYS, Shapes
+from greenproof.aten.table.arguments import changed, row, scalar, size_along
+
+_WIDER = (None, torch.float32)
+_ORDERS = (2, 1, math.inf, -math.inf, 0, 3, 0.5)
+_NEAR_ONE = changed(
+    (Operands.values,), lambda x: x.clamp(-1.25, 1.25) if x.is_floating_point() else x
+)
+
+reductions = Family("reductions")
+reductions("sum sum.dim_IntList cumsum", ALL, dtype=_WIDER)
+reductions("mean mean.dim nansum", FLOATS, dtype=_WIDER)
+reductions("prod prod.dim_int cumprod", ALL, self=_NEAR_ONE)
+reductions("amax amin", ALL, dim=([-1], [0], [1], [0, -1], []))
+reductions("max min max.dim min.dim cummax cummin", ALL)
+reductions("aminmax", ALL, "forward")
+reductions("argmax argmin", NUMBERS, "forward")
+reductions("any any.dim any.dims all all.dim all.dims", f"bool {NUMBERS}", "forward")
+reductions("count_nonzero.dim_IntList", ALL, "forward")
+reductions("var.correction std.correction var_mean.correction", FLOATS, correction=(None, 0, 2))
+reductions("std_mean.correction var.dim", FLOATS)
+reductions("linalg_vector_norm", FLOATS, ord=_ORDERS, dtype=_WIDER)
+reductions("logsumexp", FLOATS)
+# Its formula takes a step for each element.
+reductions("logcumsumexp", FLOATS, "forward", Shapes(((3, 5, 9), (17,), (2, 3, 5, 4)), ((), (0,))))
+reductions("trace", f"{FLOATS} int64")
+reductions("renorm", FLOATS, "finite forward", p=(2, 1), maxnorm=(1.0, 30.0))
+
+
+def _sorted(d: Operands) -> Tensor:
+    return d.values().sort()[0]
+
+
+def _counted(d: Operands) -> Tensor:
+    return (d.values().flatten() % 50).abs()
+
+
+sorting = Family("sorting")
+sorting("sort sort.stable", ALL, stable=(True, False))
+sorting("topk", NUMBERS, k=(1, lambda d: size_along(d) // 2, size_along, 0, 17))
+sorting("kthvalue", NUMBERS, k=(1, size_along, lambda d: 1 + size_along(d) // 2))
+sorting("median median.dim nanmedian nanmedian.dim", NUMBERS)
+sorting("mode", NUMBERS, "finite")
+sorting("nonzero", ALL, "forward")
+sorting("_unique2", ALL, "forward finite", sorted=True)
+sorting("unique_consecutive", ALL, "forward finite", dim=None)
+sorting(
+    "searchsorted.Tensor",
+    NUMBERS,
+    "forward finite",
+    sorted_sequence=(_sorted, lambda d: row(d).sort()[0]),
+)
+sorting(
+    "bucketize.Tensor",
+    NUMBERS,
+    "forward finite",
+    self=(Operands.values, scalar),
+    boundaries=lambda d: d.values(9).sort()[0],
+)
+sorting("bincount", INTEGERS, "", ARRAYS, self=_counted, minlength=(0, 70))
