@@ -27,6 +27,7 @@ DTYPES: dict[str, list[tuple[torch.dtype, torch.dtype | None]]] = {
     "float32": [(F32, None)],
     "float16": [(F16, None)],
     "bfloat16": [(BF16, None)],
+    "float64": [(torch.float64, None)],
     "int64": [(I64, None)],
     "int32": [(I32, None)],
     "small-int": [(torch.uint8, None), (torch.int8, None), (torch.int16, None)],
@@ -39,7 +40,9 @@ DTYPES: dict[str, list[tuple[torch.dtype, torch.dtype | None]]] = {
 LAYOUTS = ("contiguous", "transposed", "sliced", "packed", "broadcast", "channels-last", "chunks")
 # Kernels often handle operands that all match, and miss one that differs.
 WHICH = ("all", "first", "others")
-_OF_THE_ELEMENTS = ("values", "layout", "laid out")  # of which a degenerate shape has too few
+_LEAST_RANKS: dict[object, int] = {"transposed": 2, "channels-last": 4}
+_OF_THE_ELEMENTS = {"values", "layout", "laid out"}  # of which a degenerate shape has too few
+_OF_THE_MEMORY = {"shape", "layout", "laid out", "form", "gradients"}
 
 
 def _learners(call: Call, draw: Operands, which: str) -> list[int]:
@@ -54,7 +57,8 @@ def _learners(call: Call, draw: Operands, which: str) -> list[int]:
 class Cases:
     """Of one op in one type: those outside its upstream corners, or those inside `corner`.
 
-    In the op's main type, and in the full profile, every two values meet. Else each is tried.
+    In the op's main type, and in the full profile, every two values meet. In the others, each
+    value is tried, and `_is_wanted` adds the pairs on which that type depends most.
     """
 
     def __init__(
@@ -75,6 +79,7 @@ class Cases:
             regimes = [each for each in regimes if "NaN" not in each]
         shapes, self._lacking = entry.shapes, lacking
         rare = [*shapes.degenerate, *shapes.large, *(shapes.full if full else ())]
+        rare += shapes.longest if full and type_name == entry.types[0] else ()
         learns = dtypes[0][0].is_floating_point and "forward" not in entry.traits
         self.axes: dict[str, Sequence[Any]] = {
             "types": dtypes,
@@ -86,24 +91,33 @@ class Cases:
             "gradients": ("none", *WHICH) if learns else ("none",),
             **{f"argument {name}": choices for name, choices in entry.choices.items()},
         }
-        first_rare = len(shapes.usual)
-        first_large = first_rare + len(shapes.degenerate)
-        in_pairs = full or type_name == entry.types[0]
-
-        def is_wanted(*values: Value) -> bool:
-            pair = dict(values)
-            if pair.get("shape", 0) >= first_large:
-                return full and "layout" in pair
-            if pair.get("shape", 0) >= first_rare and any(map(pair.__contains__, _OF_THE_ELEMENTS)):
-                return False
-            return in_pairs or ("types" in pair and "values" in pair and type_name != "mixed")
-
+        self._in_pairs, self._full = full or type_name == entry.types[0], full
+        self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
         self.covering = Covering(
             {axis: len(values) for axis, values in self.axes.items()},
-            is_wanted,
-            [("shape", index) for index in range(first_rare, len(self.axes["shape"]))],
+            self._is_wanted,
+            [("shape", index) for index in range(len(shapes.usual), len(self.axes["shape"]))],
             Random(seed),
         )
+
+    def _is_wanted(self, *values: Value) -> bool:
+        pair, shapes = {axis: self.axes[axis][index] for axis, index in values}, self.entry.shapes
+        shape = pair.get("shape", shapes.usual[0])
+        if "shape" in pair and len(shape) < _LEAST_RANKS.get(pair.get("layout"), 0):
+            return False
+        if shape in shapes.degenerate:
+            return self._in_pairs and not pair.keys() & _OF_THE_ELEMENTS
+        if shape not in shapes.usual:
+            is_an_argument = any(axis.startswith("argument") for axis in pair)
+            return self._full and shape in shapes.large and (is_an_argument or "layout" in pair)
+        if (
+            len(self.axes["types"]) > 1
+            and "types" in pair
+            and pair.keys() - _OF_THE_MEMORY != {"types"}
+        ):
+            return self._in_pairs or not (self._is_mixed and "values" in pair)
+        # 16-bit kernels load several elements at once, and so depend most on alignment.
+        return self._in_pairs or (self._is_half and pair.keys() == {"layout", "laid out"})
 
     def _call(self, draw: Operands, form: str) -> Call:
         op, plain = self.entry.forms[form], self.entry.op

@@ -1,19 +1,15 @@
 """Chooses few cases that between them hold every wanted value, and every wanted pair of values."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from itertools import combinations_with_replacement
 from random import Random
 
 Value = tuple[str, int]  # an axis, and a position on it
-Pair = tuple[Value, Value]  # in order. A value on its own is paired with itself.
+Pair = tuple[Value, Value]  # a value on its own is paired with itself.
 Row = dict[str, int]
 
 # An op refuses many combinations, such as an axis that a shape lacks.
 _TRIES_FOR_A_VALUE, _TRIES_FOR_A_PAIR = 12, 3
-
-
-def _pair(a: Value, b: Value) -> Pair:
-    return (a, b) if a <= b else (b, a)
 
 
 class Covering:
@@ -38,22 +34,26 @@ class Covering:
         ]
         random.shuffle(pairs)
         self._targets = sorted(pairs, key=lambda pair: (pair[0] != pair[1], pair[0] in rare))
-        self._open, self._rare, self._random = set(pairs), set(rare), random
+        self._rare, self._random = set(rare), random
+        self._unmet: dict[Value, set[Value]] = {value: set() for value in values}
+        for a, b in pairs:
+            self._unmet[a].add(b)
+            self._unmet[b].add(a)
         self._usual = {a: [v for v in values if v[0] == a and v not in rare] for a in axes}
         self._valid: list[Row] = []
         self.impossible: list[Value] = []  # no valid case was found with them
 
     def _greedy(self, target: Pair) -> Row:
-        chosen = list(dict.fromkeys(target))
+        chosen = set(target)
 
         def gain(value: Value) -> float:
-            met = sum(_pair(value, other) in self._open for other in (*chosen, value))
-            return met + self._random.random()
+            unmet = self._unmet[value]
+            return len(unmet & chosen) + (value in unmet) + self._random.random()
 
         axes = [axis for axis in self._usual if axis not in dict(target)]
         for axis in self._random.sample(axes, len(axes)):
-            chosen.append(max(self._usual[axis], key=gain))
-        return dict(chosen)
+            chosen.add(max(self._usual[axis], key=gain))
+        return dict(sorted(chosen))
 
     def _candidates(self, target: Pair) -> Iterator[Row]:
         yield self._greedy(target)
@@ -70,15 +70,21 @@ class Covering:
 
     def run(self, attempt: Callable[[Row], bool]) -> None:
         """`attempt` tries a case, and says whether it was a valid one."""
-        for target in self._targets:
-            if target not in self._open or any(value in self.impossible for value in target):
+        for a, b in self._targets:
+            if b not in self._unmet[a] or a in self.impossible or b in self.impossible:
                 continue
-            if row := next(filter(attempt, self._candidates(target)), None):
-                rare = [value for value in row.items() if value in self._rare]
-                self._open -= {_pair(a, b) for a in rare or row.items() for b in row.items()}
+            if row := next(filter(attempt, self._candidates((a, b))), None):
+                rare = self._rare.intersection(row.items())
+                self._meet(rare or row.items(), row.items())
                 self._valid += [] if rare else [row]
-            elif target[0] == target[1]:
-                self.impossible.append(value := target[0])
-                usual = self._usual[value[0]]
-                usual[:] = [each for each in usual if each != value] or usual
-            self._open.discard(target)
+            elif a == b:
+                self.impossible.append(a)
+                usual = self._usual[a[0]]
+                usual[:] = [each for each in usual if each != a] or usual
+            self._meet([a], [b])
+
+    def _meet(self, values: Collection[Value], others: Collection[Value]) -> None:
+        for value in values:
+            self._unmet[value].difference_update(others)
+        for other in others:
+            self._unmet[other].difference_update(values)

@@ -11,7 +11,7 @@ from greenproof.aten.operands import Operands
 from greenproof.bounds import schema
 from greenproof.ops.judge import HOST
 
-FLOATS = "float32 float16 bfloat16"
+FLOATS = "float32 float16 bfloat16 float64"
 INTEGERS = "int64 int32 small-int"
 NUMBERS = f"{FLOATS} {INTEGERS}"
 BITS = f"{INTEGERS} bool"
@@ -32,7 +32,7 @@ def _usual_choices(argument: Any) -> tuple[Any, ...]:
     if name in ("dim", "dims"):
         return (*(_DIM_LISTS if "List" in kind else _DIMS), *([None] if is_optional else []))
     if kind == "number" and not argument.has_default_value():
-        return 2, -3, 0.3, 0
+        return 2, -3, 0.3, 0, 1
     return ()
 
 
@@ -43,6 +43,7 @@ class Entry:
     structured: its operands are not arbitrary numbers, so the value ranges and broadcasts are left.
     finite: it is not defined for NaN or infinity.
     forward: its backward pass is not tried.
+    optional: few models use it, so a device may lack it in every type.
     uninitialised: only the form of its result is judged.
 
     Each of `arguments` is a value, a function of the case's `Operands`, or a tuple of such choices

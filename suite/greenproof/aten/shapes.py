@@ -1,6 +1,6 @@
 """The shapes on which each kind of op is tried."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from greenproof.sweeps.draws import Shape
 
@@ -11,14 +11,17 @@ class Shapes:
     degenerate: tuple[Shape, ...] = ()  # each meets every argument
     large: tuple[Shape, ...] = ()  # each is tried once in each type
     full: tuple[Shape, ...] = ()  # likewise, in the full profile
+    longest: tuple[Shape, ...] = ()  # in the full profile, and the main type alone
 
 
 ARRAYS = Shapes(
     usual=((3, 5, 9), (67,), (17, 33), (2, 130), (2, 8, 5, 4), (3, 1, 7, 1), (2, 3, 1, 2, 2, 3)),
     degenerate=((), (1,), (0,), (2, 0, 3), (1, 1)),
-    large=((64, 128), (2, 4099), (1025, 3), (65539,), (2, 1, 2, 1, 2, 2, 1, 2, 3)),
+    large=((64, 128), (2, 4099), (1025, 3), (2**17 + 3,), (2, 1, 2, 1, 2, 2, 1, 2, 3)),
     full=((257, 255), (65537, 2), (3, 32769), (2, 32, 33, 65), (2**20 + 3,), (1024, 1024)),
 )
+# Past 2²⁴, a position no longer survives a trip through float32.
+POSITIONS = replace(ARRAYS, longest=((2**24 + 3,),))
 # (rows, inner, columns)
 PRODUCTS = Shapes(
     usual=((5, 3, 7), (17, 33, 31), (1, 67, 9), (9, 65, 1), (16, 16, 16), (33, 1, 5), (8, 64, 40)),
@@ -51,6 +54,8 @@ CHANNELS = Shapes(
     large=(*IMAGES.large, (4099, 2)),
     full=IMAGES.full,
 )
+# For the first layers of vision and audio models, with their large kernels and strides.
+PICTURES = Shapes(usual=((1, 3, 32, 32), (2, 1, 36, 46), (1, 4, 28, 43)))
 # (samples, heads, queries, width), with the widths of real models' heads
 HEADS = Shapes(
     usual=((2, 2, 5, 8), (1, 4, 17, 64), (1, 2, 33, 40), (2, 4, 1, 128), (1, 2, 9, 80)),

@@ -48,6 +48,10 @@ def _scales_bfloat16_by_zero(case: Case) -> object:
     return case.call.named["alpha"] == 0 and case.draw.dtype == torch.bfloat16
 
 
+def _learns_in_float64(case: Case) -> object:
+    return case.learners and case.draw.dtype == torch.float64
+
+
 def _repeats_along_dim(case: Case) -> object:
     x = case.call.args[0]
     return x.ndim and not x.stride(case.call.named["dim"])
@@ -78,6 +82,7 @@ CORNERS = (
     ),
     Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out),
     Corner("alpha-zero", "addmv baddbmm", _scales_bfloat16_by_zero, "bfloat16"),
+    Corner("short-constant", "hardsigmoid", _learns_in_float64, "float64"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim),
     Corner("empty", "addmv", lambda case: not case.call.args[1].numel()),
     Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient),

@@ -15,6 +15,7 @@ from greenproof.bounds import (  # noqa: F401 (each registers its ops)
     normalisation,
     optimizers,
     pointwise,
+    polynomials,
     recurrent,
     sums,
 )

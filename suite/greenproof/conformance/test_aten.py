@@ -57,7 +57,8 @@ def swept(
 def ops_and_types() -> Iterator[Any]:
     for entry in ENTRIES.values():
         for name in entry.types:
-            marks = [requirement("6.1" if name == entry.types[0] else "6.2"), op(entry.base_name)]
+            is_needed = name == entry.types[0] and "optional" not in entry.traits
+            marks = [requirement("6.1" if is_needed else "6.2"), op(entry.base_name)]
             marks += [cell(family=entry.family, type=name), needs(*{name} & {*OPTIONAL_TYPES})]
             yield pytest.param(entry, name, id=f"{entry.name}-{name}", marks=marks)
 

@@ -6,7 +6,17 @@ from greenproof.records.runs import Check, Run, manifest_of
 
 _OUTCOMES = ("right", "imprecise", "wrong", "missing")
 LEGEND = f"{'/'.join(_OUTCOMES)}; an error counts as wrong"
-_TYPES = ("float32", "float16", "bfloat16", "int64", "int32", "small-int", "bool", "mixed")
+_TYPES = (
+    "float32",
+    "float16",
+    "bfloat16",
+    "float64",
+    "int64",
+    "int32",
+    "small-int",
+    "bool",
+    "mixed",
+)
 
 
 def _outcome(check: Check) -> str:

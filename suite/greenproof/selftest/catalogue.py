@@ -18,7 +18,7 @@ from greenproof.emulator.device import Interceptor
 from greenproof.numerics import tf32
 from greenproof.records.selftests import HEALTHY
 from greenproof.selftest import device_faults as kernels
-from greenproof.selftest import healthy, subject_faults
+from greenproof.selftest import healthy, op_faults, subject_faults
 from greenproof.selftest.device_faults import on_inputs, on_result
 
 Outcome = Literal["not-conformant", "warn", "unavailable", "conformant"]
@@ -37,6 +37,7 @@ class Variant:
     op: str | None = None  # what the summary must name first
     expected: Outcome = "not-conformant"
     selection: str | None = None  # spares checks that cannot meet the fault
+    suite: str = "core"
 
     def install(self) -> None:
         if self.device == PLAIN:
@@ -71,6 +72,14 @@ def _in_subject(
 ) -> Variant:
     name = plant.__name__.replace("_", "-")
     return Variant(name, kind, description, source, plant, selection="not ops. and not copies.")
+
+
+def _for_ops_suite(kind: str, source: str, ops: str, fault: Interceptor, *checks: str) -> Variant:
+    """Named and described by its function. `checks` start the ids that can meet it."""
+    name, description = f"ops-{fault.__name__.replace('_', '-')}", str(fault.__doc__).rstrip(".")
+    variant = _in_op(name, kind, source, description, ops, fault)
+    selection = " or ".join(f"[{each}" for each in checks or ops.split()[:1])
+    return replace(variant, suite="ops", selection=f"({selection}) and not upstream")
 
 
 def _misreport(function: str, answer: object) -> Callable[[], None]:
@@ -185,6 +194,31 @@ _SAME_KINDS_ELSEWHERE = (
            "sub", kernels.float64_zeros, device=PLAIN),
 )
 
+_OF_ANY_OP = (
+    _for_ops_suite("Another type", "", "clone", op_faults.odd_large_integers),
+    _for_ops_suite("Another type", "90273", "max", op_faults.integer_max),
+    _for_ops_suite("Another type", "intel/torch-xpu-ops 1656", "bmm", op_faults.half_at_odd_offset),
+    _for_ops_suite("Another type", "182282", "addmv", op_faults.double_in_single),
+    _for_ops_suite("Another type", "ROCm/legacy-rocm-build 1432", "pow pow_", op_faults.int8_power),
+    _for_ops_suite("Another type", "149951", "fmax", op_faults.mixed_bytes),
+    _for_ops_suite("Gradient mask", "183825", "native_layer_norm_backward", op_faults.frozen_input,
+                   "native_layer_norm"),
+    _for_ops_suite("Gradient mask", "pytorch/xla 7588", "_embedding_bag_forward_only",
+                   op_faults.bag_maximum, "embedding_bag"),
+    _for_ops_suite("Operand's origin", "193057", "mul", op_faults.host_scalar_view, "mul.Tensor"),
+    _for_ops_suite("Operand's origin", "82543", "sub", op_faults.one_minus, "sub."),
+    _for_ops_suite("Layout", "98212", "gelu", op_faults.transposed_input),
+    _for_ops_suite("Layout", "107671", "_int_mm", op_faults.transposed_factor),
+    _for_ops_suite("Shape", "intel/intel-extension-for-pytorch 682", "scatter",
+                   op_faults.empty_index, "scatter."),
+    _for_ops_suite("Shape", "", "silu", op_faults.ragged_tail),
+    _for_ops_suite("Shape", "102968", "convolution", op_faults.overlapping_patches, "conv2d"),
+    _for_ops_suite("Size threshold", "111634", "mm", op_faults.vast_output, "mm]"),
+    _for_ops_suite("Size threshold", "122233", "nonzero", op_faults.float_positions,
+                   "nonzero-float32"),
+    _for_ops_suite("Size threshold", "15647", "prod", op_faults.long_product, "prod-float32"),
+)
+
 _IMPLEMENTATION = (
     _in_subject(subject_faults.read_per_batch, "A host read in every step"),
     _in_subject(subject_faults.upload_per_batch, "torch.tensor(..., device=) in every step"),
@@ -215,4 +249,5 @@ _HEALTHY = (
 # fmt: on
 
 # The longest first, so that parallel jobs end together.
-VARIANTS = {v.name: v for v in (*_HEALTHY, *_REPORTED, *_SAME_KINDS_ELSEWHERE, *_IMPLEMENTATION)}
+_ALL = (*_HEALTHY, *_REPORTED, *_SAME_KINDS_ELSEWHERE, *_OF_ANY_OP, *_IMPLEMENTATION)
+VARIANTS = {variant.name: variant for variant in _ALL}

@@ -17,7 +17,7 @@ from greenproof.selftest.device_faults import on_inputs, on_result
 def _running_product(a: Tensor, b: Tensor) -> Tensor:
     left, right = a.numpy(), b.numpy()
     with np.errstate(all="ignore"):
-        if left.ndim == 2 and len(left) * right.shape[1] <= 256:
+        if left.ndim == 2 and left.size and len(left) * right.shape[1] <= 256:
             terms = left[:, None, :] * right.T[None]
             return torch.from_numpy(np.add.accumulate(terms, axis=-1)[..., -1])
     total = torch.zeros(*a.shape[:-1], b.shape[-1])
@@ -34,23 +34,33 @@ def _tiled_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _products(multiply: Callable[[Tensor, Tensor], Tensor]) -> dict[str, Interceptor]:
-    return {
-        **dict.fromkeys(("mm", "bmm"), on_result(lambda y, a, b: multiply(a, b))),
-        "addmm": on_result(lambda y, c, a, b: multiply(a, b) + c),
-    }
+    def addmm(op: Any, *args: Tensor, beta: float = 1, alpha: float = 1, **out: Tensor) -> Any:
+        def change(y: Tensor, c: Tensor, a: Tensor, b: Tensor) -> Tensor:
+            return alpha * multiply(a, b) + (beta * c if beta else 0)
+
+        return on_result(change)(op, *args, beta=beta, alpha=alpha, **out)
+
+    product = on_result(lambda y, a, b: multiply(a, b))
+    return {"mm": product, "bmm": product, "addmm": addmm}
 
 
 def _running_sum(y: Tensor, x: Tensor, axes: list[int] | None = None, *_: object) -> Tensor:
+    if x.numel() <= 1:
+        return y if not x.numel() else x.float().reshape(y.shape)
     summed = list(axes or range(x.ndim))
     terms = x.float().movedim(summed, list(range(len(summed)))).reshape(-1, y.numel())
     with np.errstate(all="ignore"):
         return torch.from_numpy(np.add.accumulate(terms.numpy())[-1]).view(y.shape)
 
 
+def _running_mean(y: Tensor, x: Tensor, *axes: Any) -> Tensor:
+    return _running_sum(y, x, *axes) / (x.numel() / y.numel()) if x.numel() else y
+
+
 def running_sums() -> dict[str, Interceptor]:
     return _products(_running_product) | {
         "sum": on_result(_running_sum),
-        "mean": on_result(lambda y, x, *axes: _running_sum(y, x, *axes) / (x.numel() / y.numel())),
+        "mean": on_result(_running_mean),
     }
 
 

@@ -20,7 +20,7 @@ def _judge(variant: Variant, profile: str) -> runs.Run | str:
     with tempfile.TemporaryDirectory() as out:
         command = processes.python("greenproof", "run", "--device", variant.device)
         command += ["--import", "greenproof.selftest.planted", "--profile", profile]
-        command += ["--fail-fast", "--out", out]
+        command += ["--suite", variant.suite, "--fail-fast", "--out", out]
         command += ["-k", variant.selection] if variant.selection else []
         variables = {"GREENPROOF_VARIANT": variant.name, "OMP_NUM_THREADS": "1", "TMPDIR": out}
         done = processes.run(command, timeout=_LONGEST_RUN, variables=os.environ | variables)
@@ -33,11 +33,14 @@ def _judge(variant: Variant, profile: str) -> runs.Run | str:
 def _trial(variant: Variant, profile: str = "quick") -> Trial:
     run = _judge(variant, profile)
     caught: list[runs.Check] = []
+    if isinstance(run, str) and "selects no check" in run and profile == "quick":
+        return _trial(variant, "full")
     if isinstance(run, str):
         outcome = run
     else:
         failed = [check for check in run.checks if check.failed]
-        caught = failed or [check for check in run.checks if check.status == "warn"]
+        warned = [c for c in run.checks if c.status == "warn" and not c.rule.has_two_limits]
+        caught = failed or warned
         outcome = "warn" if caught and not failed else run.verdict
         if profile == "quick" and variant.kind != HEALTHY and not (caught or run.stopped):
             return _trial(variant, "full")

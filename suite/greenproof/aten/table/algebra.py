@@ -34,6 +34,14 @@ products("addmm", _TYPES, self=_STARTS, mat1=_sized(0, 1), mat2=_sized(1, 2), **
 products("bmm", _TYPES, self=_sized("_batch", 0, 1), **_BATCHES)
 products("baddbmm", _TYPES, self=(*_STARTS, _sized("_batch", 0, 2)), **_BATCHES, **_SCALES)
 products("addbmm", FLOATS, self=_STARTS, **_BATCHES, **_SCALES)
+products(
+    "_int_mm",
+    "small-int",
+    "optional",
+    shapes.Shapes(((17, 8, 8), (18, 16, 24), (32, 32, 16), (67, 64, 40))),  # as CUDA demands them
+    self=_sized(0, 1),
+    mat2=_sized(1, 2),
+)
 products("mv", _TYPES, self=_sized(0, 1), vec=_sized(1))
 products("addmv", _TYPES, self=(_sized(0), scalar), mat=_sized(0, 1), vec=_sized(1), **_SCALES)
 products("dot vdot", _TYPES, self=_sized(1), tensor=_sized(1), other=_sized(1))

@@ -40,7 +40,8 @@ def stacked(d: Operands) -> Tensor:
     return d.shaped((2, *d.shape[:-1], 1))
 
 
-# A pointwise op's further operand.
+# A pointwise op's first operand, and a further one.
+FIRST = (Operands.values, Operands.values, scalar, host_scalar)
 OTHER = (Operands.values, row, column, scalar, host_scalar, itself, stacked)
 
 

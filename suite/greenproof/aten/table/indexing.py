@@ -7,7 +7,7 @@ from torch import Tensor
 
 from greenproof.aten.entry import ALL, FLOATS, NUMBERS, Family
 from greenproof.aten.operands import Operands
-from greenproof.aten.shapes import Shapes
+from greenproof.aten.shapes import POSITIONS, Shapes
 from greenproof.aten.table.arguments import MASKS, Make, mask, resized, scalar, size_along
 from greenproof.sweeps.draws import Shape
 
@@ -65,12 +65,14 @@ _INDICES: tuple[Make, ...] = (
 )
 _REDUCE = ("sum", "amax", "amin", "mean", "prod")
 
-indexing = Family("indexing")
+indexing = Family("indexing", POSITIONS)
 indexing("index_select", ALL, index=(*_LISTS, lambda d: _below(d, size_along(d), ())))
 indexing("index_add", ALL, index=_LISTS, source=_source, alpha=(1, -2))
 indexing("index_copy", ALL, index=_LISTS[:4], source=_source)
 indexing("index_fill.int_Scalar", ALL, index=_LISTS[:4])
-indexing("index_reduce", FLOATS, "forward", index=_LISTS[:4], source=_source, reduce=_REDUCE[1:])
+indexing(
+    "index_reduce", FLOATS, "forward optional", index=_LISTS[:4], source=_source, reduce=_REDUCE[1:]
+)
 indexing("gather", ALL, index=_ALONG, sparse_grad=False)
 indexing(
     "scatter.src scatter.value scatter_add",
@@ -143,7 +145,7 @@ indexing(
     sparse=False,
 )
 indexing(
-    "_embedding_bag",
+    "_embedding_bag embedding_bag.padding_idx",
     FLOATS,
     "finite",
     _TABLES,

@@ -59,6 +59,16 @@ convolution(
     _kernel=_KERNELS,
     **_WINDOW,
 )
+convolution(
+    "conv2d",
+    FLOATS,
+    "finite",
+    shapes.PICTURES,
+    _window=((7, 2), (16, 16), (14, 14), (11, 4), (16, 10), (4, 4)),
+    weight=lambda d: d.values(5, d.shape[1], d["_window"][0], d["_window"][0]),
+    stride=lambda d: [d["_window"][1]] * 2,
+    padding=([0, 0], [3, 3]),
+)
 convolution("im2col", FLOATS, kernel_size=_KERNELS[:4], **_WINDOW)
 convolution(
     "col2im",

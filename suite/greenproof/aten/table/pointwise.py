@@ -9,6 +9,7 @@ from greenproof.aten.entry import ALL, BITS, FLOATS, INTEGERS, NUMBERS, Family
 from greenproof.aten.operands import Operands
 from greenproof.aten.shapes import Shapes
 from greenproof.aten.table.arguments import (
+    FIRST,
     MASKS,
     OTHER,
     Change,
@@ -18,20 +19,24 @@ from greenproof.aten.table.arguments import (
     row,
     scalar,
 )
+from greenproof.bounds.polynomials import POLYNOMIALS
 
 _VALUES = (Operands.values,)
 _DIVISORS = changed(OTHER, nonzero)
 _POSITIVE = changed(_VALUES, torch.abs)
 _WITHIN_ONE = changed(_VALUES, lambda x: x.where(x.abs() <= 1, 1 / x))
+_MODERATE = changed(_VALUES, lambda x: x.abs().clamp(0.01, 20))
 _MODES = (None, "floor", "trunc")
 
 arithmetic = Family("arithmetic")
-arithmetic("add.Tensor", f"{ALL} mixed", other=(*OTHER, 3, 0.3), alpha=(1, -2, 0.3))
-arithmetic("sub.Tensor rsub.Tensor", f"{NUMBERS} mixed", other=OTHER, alpha=(1, -2, 0.3))
+arithmetic("add.Tensor", f"{ALL} mixed", self=FIRST, other=(*OTHER, 3, 0.3), alpha=(1, -2, 0.3))
+arithmetic(
+    "sub.Tensor rsub.Tensor", f"{NUMBERS} mixed", self=FIRST, other=OTHER, alpha=(1, -2, 0.3)
+)
 arithmetic("add.Scalar sub.Scalar rsub.Scalar", NUMBERS, alpha=(1, 3))
-arithmetic("mul.Tensor", f"{ALL} mixed", other=(*OTHER, 3, 0.3))
+arithmetic("mul.Tensor", f"{ALL} mixed", self=FIRST, other=(*OTHER, 3, 0.3))
 arithmetic("mul.Scalar", ALL)
-arithmetic("div.Tensor", f"{ALL} mixed", other=(*OTHER, 3, 0.3))
+arithmetic("div.Tensor", f"{ALL} mixed", self=FIRST, other=(*OTHER, 3, 0.3))
 arithmetic("div.Tensor_mode", f"{NUMBERS} mixed", other=_DIVISORS, rounding_mode=_MODES)
 arithmetic("div.Scalar div.Scalar_mode", NUMBERS, other=(3, -2, 0.3), rounding_mode=_MODES)
 arithmetic("floor_divide", NUMBERS, "forward", other=_DIVISORS)
@@ -46,7 +51,7 @@ arithmetic("addcmul", f"{NUMBERS} mixed", tensor1=OTHER[:4], value=(1, -2, 1e-3)
 arithmetic("addcdiv", FLOATS, tensor2=OTHER[:4], value=(1, -2, 1e-3))
 arithmetic("lerp.Scalar", FLOATS, end=OTHER[:4], weight=(0.1, 0.9, 0, 1, -1.5))
 arithmetic("lerp.Tensor", FLOATS, weight=OTHER[:5])
-arithmetic("maximum minimum fmax fmin", f"{ALL} mixed", other=OTHER)
+arithmetic("maximum minimum fmax fmin", f"{ALL} mixed", self=FIRST, other=OTHER)
 arithmetic("clamp", NUMBERS, min=(-1, None, 0.5, 2), max=(1, None, 0, 1.5))
 arithmetic("clamp_min clamp_max", NUMBERS)
 arithmetic("clamp.Tensor", f"{NUMBERS} mixed", min=(*OTHER[:4], None), max=(None, *OTHER[:3]))
@@ -63,7 +68,7 @@ functions("log sqrt rsqrt", f"{FLOATS} int64", self=(*_POSITIVE, *_VALUES))
 functions("log2 log10 log1p acosh", FLOATS, self=(*_POSITIVE, *_VALUES))
 functions("acos asin atanh erfinv", FLOATS, self=(*_WITHIN_ONE, *_VALUES))
 functions("logit", FLOATS, self=changed(_WITHIN_ONE, torch.abs), eps=(None, 1e-2))
-functions("atan2 hypot logaddexp logaddexp2 xlogy.Tensor", FLOATS, other=OTHER)
+functions("atan2 hypot logaddexp logaddexp2 xlogy.Tensor", FLOATS, self=FIRST, other=OTHER)
 functions("pow.Tensor_Scalar", NUMBERS, exponent=(2, 3, 0.5, -0.5, -1, -2, 0, 1, 1.7, 5))
 functions("pow.Scalar", NUMBERS, self=(2, 10, 0.5, 1, 1e4))
 functions(
@@ -75,6 +80,35 @@ functions(
 functions("lgamma digamma", FLOATS, "finite", self=_POSITIVE)
 functions("i0 special_i0e special_i1 special_i1e", FLOATS, "finite")
 functions("special_erfcx special_log_ndtr", "float32", "finite")
+_RARE = "finite optional"
+functions(
+    """special_airy_ai special_bessel_j0 special_bessel_j1 special_modified_bessel_i0
+    special_modified_bessel_i1 special_spherical_bessel_j0""",
+    "float32",
+    _RARE,
+    **dict.fromkeys(("self", "x"), changed(_VALUES, lambda x: x.clamp(-20, 20))),
+)
+functions(
+    """special_bessel_y0 special_bessel_y1 special_modified_bessel_k0 special_modified_bessel_k1
+    special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1""",
+    "float32",
+    _RARE,
+    **dict.fromkeys(("self", "x"), _MODERATE),
+)
+functions("polygamma", "float32", _RARE, n=(1, 0, 2), self=_MODERATE)
+functions("igamma igammac", "float32", f"{_RARE} forward", self=_MODERATE, other=_MODERATE)
+functions("special_ndtri", "float32", _RARE, self=changed(_WITHIN_ONE, torch.abs))
+functions(
+    " ".join(f"special_{name}" for name in POLYNOMIALS),
+    "float32",
+    f"{_RARE} forward",
+    x=changed(_VALUES, lambda x: x.clamp(-3, 3)),
+    n=(
+        lambda d: d.integers(7, *d.shape).to(d.dtype),
+        lambda d: d.integers(7, *d.shape[-1:]),
+        lambda d: d.on_host(torch.tensor(3)),
+    ),
+)
 functions("special_entr special_xlog1py", FLOATS, other=changed(OTHER[:3], torch.abs))
 
 activations = Family("activations")
@@ -97,7 +131,7 @@ activations(
 
 logic = Family("logic")
 _COMPARISONS = "eq.{0} ne.{0} lt.{0} le.{0} gt.{0} ge.{0}"
-logic(_COMPARISONS.format("Tensor"), f"{ALL} mixed", "forward", other=OTHER)
+logic(_COMPARISONS.format("Tensor"), f"{ALL} mixed", "forward", self=FIRST, other=OTHER)
 logic(_COMPARISONS.format("Scalar"), ALL, "forward", other=(0, 1, -3, 0.5, math.inf))
 logic("logical_and logical_or logical_xor", f"bool {NUMBERS} mixed", "forward", other=OTHER)
 logic("logical_not", f"bool {NUMBERS}", "forward")
@@ -111,7 +145,7 @@ logic(
     other=changed(OTHER[:5], lambda x: x % torch.iinfo(x.dtype).bits),
 )
 logic("__lshift__.Scalar __rshift__.Scalar", INTEGERS, other=(1, 0, 7))
-logic("where.self", f"{ALL} mixed", condition=MASKS, other=OTHER)
+logic("where.self", f"{ALL} mixed", condition=MASKS, self=FIRST, other=OTHER)
 logic("masked_fill.Scalar", ALL, mask=MASKS, value=(0, -math.inf, 2.5, -1e9))
 logic("masked_fill.Tensor", ALL, mask=MASKS, value=OTHER[3:5])
 logic("isin.Tensor_Tensor", NUMBERS, "forward", test_elements=(row, scalar), assume_unique=False)
@@ -162,7 +196,7 @@ lists("_foreach_copy_", FLOATS, "forward", self=_tensors, src=_tensors)
 lists(
     "_fused_adam_ _fused_adamw_",
     FLOATS,
-    "forward structured",
+    "forward structured optional",
     **dict.fromkeys(("self", "grads", "exp_avgs"), _dense()),
     exp_avg_sqs=_dense(torch.square),
     max_exp_avg_sqs=lambda d: _dense(torch.square)(d) if d["amsgrad"] else [],
@@ -177,7 +211,7 @@ lists(
 lists(
     "_fused_sgd_",
     "float32",
-    "forward structured",
+    "forward structured optional",
     **dict.fromkeys(("self", "grads", "momentum_buffer_list"), _dense()),
     lr=0.01,
     momentum=0.9,

@@ -7,19 +7,26 @@ from torch import Tensor
 
 from greenproof.aten.entry import ALL, FLOATS, INTEGERS, NUMBERS, Family
 from greenproof.aten.operands import Operands
-from greenproof.aten.shapes import ARRAYS, Shapes
-from greenproof.aten.table.arguments import changed, row, scalar, size_along
+from greenproof.aten.shapes import POSITIONS, Shapes
+from greenproof.aten.table.arguments import row, scalar, size_along
 
 _WIDER = (None, torch.float32)
 _ORDERS = (2, 1, math.inf, -math.inf, 0, 3, 0.5)
-_NEAR_ONE = changed(
-    (Operands.values,), lambda x: x.clamp(-1.25, 1.25) if x.is_floating_point() else x
-)
 
-reductions = Family("reductions")
+
+def _factors(d: Operands) -> Tensor:
+    """All but a few are ±1, or a long product would be zero or infinite whatever a kernel does."""
+    x = d.values()
+    if not x.is_floating_point():
+        return x
+    is_kept = d.chance(20 / max(x.numel(), 20), d.shape)
+    return x.clamp(-1.25, 1.25).where(is_kept, 1 - 2 * (x < 0).to(x.dtype))
+
+
+reductions = Family("reductions", POSITIONS)
 reductions("sum sum.dim_IntList cumsum", ALL, dtype=_WIDER)
 reductions("mean mean.dim nansum", FLOATS, dtype=_WIDER)
-reductions("prod prod.dim_int cumprod", ALL, self=_NEAR_ONE)
+reductions("prod prod.dim_int cumprod", ALL, self=_factors)
 reductions("amax amin", ALL, dim=([-1], [0], [1], [0, -1], []))
 reductions("max min max.dim min.dim cummax cummin", ALL)
 reductions("aminmax", ALL, "forward")
@@ -44,7 +51,7 @@ def _counted(d: Operands) -> Tensor:
     return (d.values().flatten() % 50).abs()
 
 
-sorting = Family("sorting")
+sorting = Family("sorting", POSITIONS)
 sorting("sort sort.stable", ALL, stable=(True, False))
 sorting("topk", NUMBERS, k=(1, lambda d: size_along(d) // 2, size_along, 0, 17))
 sorting("kthvalue", NUMBERS, k=(1, size_along, lambda d: 1 + size_along(d) // 2))
@@ -66,4 +73,4 @@ sorting(
     self=(Operands.values, scalar),
     boundaries=lambda d: d.values(9).sort()[0],
 )
-sorting("bincount", INTEGERS, "", ARRAYS, self=_counted, minlength=(0, 70))
+sorting("bincount", INTEGERS, self=_counted, minlength=(0, 70))
