@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent
 sys.path.insert(0, str(ROOT / "suite"))
 
 from greenproof.containers import (  # noqa: E402
+    entry,
     matrix,
     torch_builds,
 )
@@ -100,11 +101,14 @@ def conformance(target: matrix.Target) -> None:
         elif "--dry-run" in arguments:
             session.error("--dry-run prints a container's commands. Add --container.")
         else:
-            judge = greenproof = Greenproof(session, target.name)
+            extras = "models" if entry.wants_models(arguments) else ""
+            judge = greenproof = Greenproof(session, target.name, extras)
             arguments = greenproof.arguments
+        suite = entry.option(arguments, "--suite")
         for device in target.devices:
             vendor = [] if target.emulates else ["--vendor", device]
-            options = ["--device", device, *vendor, "--profile", "full", "--out", OUT / device]
+            out = OUT / device / (suite if suite in ("ops", "models") else "")  # as `all` has them
+            options = ["--device", device, *vendor, "--profile", "full", "--out", out]
             judge("run", *options, *arguments)
 
     run.__doc__ = f"Judge {target.label} (torch {target.oldest_torch} or newer)."
@@ -251,6 +255,13 @@ def tests_models(session: nox.Session) -> None:
     if not greenproof.python:
         session.install("expecttest")  # which OpInfo imports
     greenproof.module("pytest", "-m", "models", "-n", "auto", *greenproof.arguments)
+
+
+@nox.session(name="tests-suites")
+def tests_suites(session: nox.Session) -> None:
+    """The ops and models suites on each healthy variant, over five seeds. It takes hours."""
+    greenproof = Greenproof(session, extras="test,models")
+    greenproof.module("pytest", "-m", "suites", "-n", "auto", *greenproof.arguments)
 
 
 @nox.session(name="shadow-cost")

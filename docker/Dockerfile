@@ -11,7 +11,7 @@ FROM scratch AS wheelhouse
 FROM ${BASE_IMAGE} AS packages
 # hadolint ignore=DL3002
 USER 0
-ARG TORCH="" FLAVOUR="" EXTRAS="" NUMPY PYTEST TORCH_INDEX_URL="" TORCH_COMMAND=""
+ARG TORCH="" FLAVOUR="" EXTRAS="" MODELS="" NUMPY PYTEST TORCH_INDEX_URL="" TORCH_COMMAND=""
 # Podman's cache does not look into a mount, so this changes when the wheels do.
 ARG WHEELHOUSE_STATE=""
 COPY suite/greenproof/containers/install.py /install/

@@ -43,7 +43,7 @@ class Shell:
     """Runs commands in an empty folder, as a user would."""
 
     def __init__(self, folder):
-        self.folder = folder
+        self.folder, self.seconds = folder, 600
 
     def write(self, name, text):
         path = self.folder / name
@@ -65,7 +65,7 @@ class Shell:
             env=os.environ | variables,
             capture_output=True,
             text=True,
-            timeout=600,
+            timeout=self.seconds,
         )
         return Done(done.returncode, done.stdout, done.stderr, self.folder / "greenproof-run")
 

@@ -116,8 +116,10 @@ class Cases:
             and pair.keys() - _OF_THE_MEMORY != {"types"}
         ):
             return self._in_pairs or not (self._is_mixed and "values" in pair)
-        # 16-bit kernels load several elements at once, and so depend most on alignment.
-        return self._in_pairs or (self._is_half and pair.keys() == {"layout", "laid out"})
+        if pair.keys() == {"layout", "laid out"}:
+            # 16-bit kernels load several elements at once, and so depend most on alignment.
+            return self._in_pairs or self._is_half or pair["laid out"] == "all"
+        return self._in_pairs
 
     def _call(self, draw: Operands, form: str) -> Call:
         op, plain = self.entry.forms[form], self.entry.op
@@ -140,12 +142,16 @@ class Cases:
         draw = Operands(picked["shape"], picked["values"], self._generator, dtype)
         draw.other_dtype, draw.chosen = other, arguments
         call = self._call(draw, picked["form"])
+        if any(id(t) in draw.host_ids for t in call.written) or (
+            call.tensors and draw.host_ids.issuperset(map(id, call.tensors))
+        ):
+            return None  # it would run on the host
         layouts = {"first": (layout, "contiguous"), "others": ("contiguous", layout)}.get(
             picked["laid out"], (layout,)
         )
         placement = Placement(call, draw, layouts, is_structured="structured" in self.entry.traits)
-        has_axes = len(call.tensors) and all(t.numel() > 1 for t in call.tensors[:1])
-        if layout != "contiguous" and has_axes and not placement.has_a_layout:
+        is_usual = draw.shape in self.entry.shapes.usual and call.tensors
+        if is_usual and layout != "contiguous" and not placement.has_a_layout:
             return None
         # Dense, since torch's own kernels are not safe in every layout.
         trial = placement.on_host.map_once(

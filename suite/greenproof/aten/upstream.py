@@ -52,6 +52,10 @@ def _learns_in_float64(case: Case) -> object:
     return case.learners and case.draw.dtype == torch.float64
 
 
+def _counts_past_float16(case: Case) -> object:
+    return case.call.named["steps"] > 2**16 - 32 and case.draw.dtype == torch.float16
+
+
 def _repeats_along_dim(case: Case) -> object:
     x = case.call.args[0]
     return x.ndim and not x.stride(case.call.named["dim"])
@@ -80,9 +84,15 @@ CORNERS = (
         "native_batch_norm _native_batch_norm_legit.no_stats",
         _has_an_out_and_strides,
     ),
+    Corner(
+        "strided-out",
+        "stack",
+        lambda case: _has_a_strided_out(case) and case.call.outs[0].numel() == 1,
+    ),
     Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out),
     Corner("alpha-zero", "addmv baddbmm", _scales_bfloat16_by_zero, "bfloat16"),
     Corner("short-constant", "hardsigmoid", _learns_in_float64, "float64"),
+    Corner("long", "linspace logspace", _counts_past_float16, "float16"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim),
     Corner("empty", "addmv", lambda case: not case.call.args[1].numel()),
     Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient),

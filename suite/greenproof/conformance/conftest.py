@@ -270,7 +270,9 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         check.cause, check.missing = error.op, True
     elif status in ("fail", "warn", "error"):
         check.cause = expect.cause or op_of(item)
-        if _drafted[key := (check.cause, check.requirement)] < reproducers.TRIES:
+        # torch's own faults show on most devices, and each script costs a fresh process.
+        is_wanted = settings().profile == "full" or not check.id.startswith("aten.upstream")
+        if is_wanted and _drafted[key := (check.cause, check.requirement)] < reproducers.TRIES:
             check.reproducer = _reproducer(expect.evidence)
             _drafted[key] += bool(check.reproducer)
     return check

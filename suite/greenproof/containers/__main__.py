@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from greenproof.containers import build, derived, engine, launch, matrix, plan, torch_builds
+from greenproof.containers import build, derived, engine, entry, launch, matrix, plan, torch_builds
 from greenproof.containers.engine import Engine
 from greenproof.containers.install import setting
 from greenproof.containers.matrix import Image, Target
@@ -53,6 +53,7 @@ def _build_with(found: Engine, image: Image, arguments: Arguments) -> None:
         base=arguments.base,
         wheelhouse=arguments.wheelhouse,
         extra_flags=arguments.build_flag,
+        models=arguments.models or entry.wants_models(arguments.words),
     )
     if not _announce(command, arguments):
         return
@@ -115,7 +116,8 @@ def _run(arguments: Arguments) -> int:
 
 def _wheelhouse(arguments: Arguments) -> int:
     image = _image(arguments.target)
-    for command in build.download_commands(image, arguments.out or Path("wheelhouse", image.name)):
+    folder = arguments.out or Path("wheelhouse", image.name)
+    for command in build.download_commands(image, folder, models=arguments.models):
         if _announce(command, arguments) and relay(command, _LONGEST_BUILD)[0]:
             raise CommandError("pip failed; its output is above. TORCH_INDEX_URL names a mirror.")
     return 0
@@ -140,6 +142,7 @@ def _plan(arguments: Arguments) -> int:
 def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", type=word, help="or an image, such as cuda126")
     parser.add_argument("--dry-run", action="store_true", help="only print the commands")
+    parser.add_argument("--models", action="store_true", help="with the models suite's libraries")
 
 
 def _add_build(parser: argparse.ArgumentParser) -> None:

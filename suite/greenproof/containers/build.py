@@ -11,7 +11,7 @@ from greenproof.containers import install, matrix, torch_builds
 from greenproof.containers.engine import Engine
 from greenproof.containers.matrix import Image, Matrix
 from greenproof.records import provenance
-from greenproof.support.errors import CommandError
+from greenproof.support.errors import MODEL_LIBRARIES, CommandError
 
 DOCKERFILE = "docker/Dockerfile"
 
@@ -69,6 +69,7 @@ def command(
     base: str | None,
     wheelhouse: Path | None,
     extra_flags: Sequence[str],
+    models: bool = False,
 ) -> list[str]:
     if not (base := base or image.base):
         raise CommandError(
@@ -79,6 +80,7 @@ def command(
     values = arguments(matrix.load(), image) | _overrides() | {"TAG": tag, "BASE_IMAGE": base}
     if suite.commit and suite.modified is not None:
         values |= {"COMMIT": suite.commit, "MODIFIED": str(suite.modified).lower()}
+    values["MODELS"] = " ".join(MODEL_LIBRARIES if models else ())
     flags = _secrets()
     if wheelhouse:
         values["WHEELHOUSE_STATE"] = _state(wheelhouse)
@@ -96,7 +98,7 @@ def command(
     ]
 
 
-def download_commands(image: Image, folder: Path) -> list[list[str]]:
+def download_commands(image: Image, folder: Path, *, models: bool = False) -> list[list[str]]:
     pins = matrix.load()
     target = pins.own_target(image)
     pytest = f"pytest=={pins.pytest}"
@@ -104,6 +106,9 @@ def download_commands(image: Image, folder: Path) -> list[list[str]]:
     if image.base == pins.base or install.overrides():
         torch = torch_builds.torch_commands(target.torch or "", image.flavour, target.extras)
         commands = [["install", f"numpy=={pins.numpy}", pytest], *torch]
+    if models:
+        pin = [f"torch=={target.torch}"] if target.torch else []
+        commands.append(["install", *pin, *MODEL_LIBRARIES])
     # --find-links lets the extras settle for the torch that was just fetched.
     download = [sys.executable, "-m", "pip", "download", "--dest", str(folder)]
     return [[*download, "--find-links", str(folder), *words[1:]] for words in commands]

@@ -36,6 +36,10 @@ def option(words: list[str], name: str) -> str | None:
     return value
 
 
+def wants_models(words: list[str]) -> bool:
+    return option(words, "--suite") in ("models", "all")
+
+
 def with_device(words: list[str], device: str) -> list[str]:
     """Never `auto`, which would pass on the CPU when the device was not passed in."""
     command, *options = words

@@ -95,6 +95,8 @@ def main() -> None:
         raise ValueError("the base image's python3 is older than 3.10. Choose a newer BASE_IMAGE.")
     offline = any(WHEELHOUSE.glob("*.whl"))
     commands = pip_commands(find_spec("torch") is not None, offline)
+    if libraries := setting("MODELS").split():  # last, so that they settle for the torch there
+        commands.append(["install", *libraries])
     secrets = {name: Path("/run/secrets", name) for name in SECRETS}
     variables = {name: str(path) for name, path in secrets.items() if path.is_file()}
     variables |= {"PIP_NO_CACHE_DIR": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}

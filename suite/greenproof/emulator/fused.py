@@ -104,7 +104,8 @@ def choose_attention(
         mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
     alike = q.ndim == 4 and k.shape == v.shape and q.shape[:2] == k.shape[:2]
     dense = all(each.numel() and each.stride(-1) == 1 for each in (q, k, v))
-    if not (alike and dense) or dropout or (mask is not None and mask.requires_grad):
+    is_on = torch.backends.cuda.mem_efficient_sdp_enabled()
+    if not (is_on and alike and dense) or dropout or (mask is not None and mask.requires_grad):
         return aten._scaled_dot_product_attention_math(
             q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa
         )[0]

@@ -98,7 +98,11 @@ def _register_kernels(emulator: Emulator, library: Any) -> None:
         decomposes = has_kernel(qualified, "CompositeImplicitAutograd") and name != "silu_backward"
         if wanted and not decomposes:
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
-            if name in _METADATA_OPS:
+            if name == "_efficientzerotensor":  # the CPU's has no memory to share
+                library.impl(
+                    op, partial(emulator.run, torch.ops.aten.zeros.default, name), "PrivateUse1"
+                )
+            elif name in _METADATA_OPS:
                 library.impl(op, partial(op.redispatch, memory.CPU_KEYS), "PrivateUse1")
             else:
                 library.impl(op, partial(emulator.run, op, name), "PrivateUse1")

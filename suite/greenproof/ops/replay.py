@@ -28,6 +28,9 @@ _LINEAR_NAMES = f"""
 """
 # Linear in the first operand. The others belong together, and keep their real values.
 _LINEAR_IN_FIRST = """
+    _embedding_bag_backward grid_sampler_2d_backward grid_sampler_3d_backward
+    upsample_bicubic2d_backward upsample_bilinear2d_backward upsample_linear1d_backward
+    upsample_trilinear3d_backward
     _fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data batch_norm_backward
     native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
     nll_loss2d_forward nll_loss_forward

@@ -87,7 +87,12 @@ REQUIREMENTS = {
     "6.2": _op(Level.CONDITIONAL, "Other types are right or absent", may_be_missing=True),
     "6.3": _op(Level.CONDITIONAL, "Vast outputs are right", layer=1),
     "6.4": _op(Level.CONDITIONAL, "A second device is right", layer=2),
-    "6.5": _op(Level.ADVISORY, "Corners that torch gets wrong are right", may_be_missing=True),
+    "6.5": _op(
+        Level.ADVISORY,
+        "Corners that torch gets wrong are right",
+        may_be_missing=True,
+        has_two_limits=False,
+    ),
     "7.1": _model(Level.CONDITIONAL, "Each op of a model is right", has_two_limits=True),
     "7.2": _model(Level.CONDITIONAL, "A model is right end to end", layer=1),
 }

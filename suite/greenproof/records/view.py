@@ -128,10 +128,10 @@ def of(run: Run) -> RunView:
     missed = {
         title: [c for c in run.checks if c.status in kind] for title, kind in _SECTIONS.items()
     }
-    if run.covers != "core":
-        missed["Imprecise results"] = sorted(
-            missed.pop("Advisories"), key=lambda c: -(c.share or 0)
-        )
+    warned = missed.pop("Advisories")
+    imprecise = sorted((c for c in warned if c.rule.has_two_limits), key=lambda c: -(c.share or 0))
+    missed["Imprecise results"] = imprecise
+    missed["Advisories"] = [check for check in warned if not check.rule.has_two_limits]
     passed = [c for c in run.checks if c.status == "pass" and c.share and not c.rule.is_count]
     return RunView(
         verdict=run.verdict,

@@ -79,7 +79,7 @@ class Placement:
             buffer = torch.cat([buffer.flatten(), guard])
         self._views[id(tensor)] = len(self.buffers), view
         self.buffers.append(buffer)
-        return layout is not CONTIGUOUS
+        return layout is not CONTIGUOUS and tensor.ndim > 0
 
     def _share(self, tensors: list[Tensor], *, is_flat: bool) -> None:
         pieces = [tensor.flatten() if is_flat else tensor for tensor in tensors]

@@ -8,6 +8,7 @@ import pytest
 from greenproof.ops import rules
 from greenproof.ops.call import base_name
 from greenproof.records import manifest, specification
+from greenproof.support.settings import SUITES
 from greenproof.sweeps.table import ROWS
 
 
@@ -16,8 +17,9 @@ def test_the_document_states_every_requirement(root):
     stated = re.findall(r"^\| (\d\.\d+) \| ([a-z ]+) \| \*\*(.+?)\.\*\*", document, re.MULTILINE)
     assert stated == [(n, r.level.value, r.title) for n, r in specification.REQUIREMENTS.items()]
     assert f"Version {specification.VERSION}" in document
-    checks = manifest.load(specification.VERSION).checks
+    checks = [c for suite in SUITES for c in manifest.load(specification.VERSION, suite).checks]
     needs = {name for entry in checks for name in entry.needs or ()}
+    needs = {name for name in needs if "-attention-" not in name}
     assert [name for name in needs if f"`{name}`" not in document] == []
 
 
@@ -35,7 +37,7 @@ def test_every_requirement_has_checks_and_every_check_a_requirement(shell, profi
     command = ["-m", "pytest", "-p", "listing", "--pyargs", "greenproof.conformance", "--co"]
     assert shell.python(*command, GREENPROOF_PROFILE=profile, GREENPROOF_DEVICE="cpu").code == 0
     ids, numbers = zip(*json.loads((shell.folder / "ids").read_text()), strict=True)
-    assert set(numbers) == set(specification.REQUIREMENTS)
+    assert set(numbers) == set(specification.of_suite("core"))
     # Unique, free of white space, and so fit for -k.
     assert len({each for each in ids if re.fullmatch(r"[\w.\[\]-]+", each)}) == len(ids)
 

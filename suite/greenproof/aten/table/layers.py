@@ -199,6 +199,7 @@ normalisation(
     "_weight_norm",
     FLOATS,
     "finite structured",
+    replace(shapes.ARRAYS, degenerate=((1,), (1, 1))),  # an empty weight crashes torch
     dim=0,
     g=lambda d: d.values(d.shape[0], *[1] * (len(d.shape) - 1)),
 )

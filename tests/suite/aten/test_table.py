@@ -1,0 +1,128 @@
+"""The table's breadth, and that each axis reaches the kernels."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+import torch
+
+from greenfit import devices
+from greenproof.aten import vast
+from greenproof.aten.axes import Cases
+from greenproof.aten.sweep import Sweep
+from greenproof.aten.table import ENTRIES, SWEPT
+from greenproof.ops.call import base_name
+from greenproof.ops.copies import storage_key
+from greenproof.ops.judge import HOST
+
+# They read a tensor's sizes, and reach no kernel.
+METADATA = {"sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", "sym_stride"}
+
+
+def sweep(name, dtype=None, seed=0, device=HOST):
+    entry = ENTRIES[name]
+    cases = Cases(entry, dtype or entry.types[0], seed, full=False, lacking=set())
+    return Sweep(cases, device, devices.vendor_of(HOST)).run()
+
+
+def cases_of(name, dtype):
+    cases, built = Cases(ENTRIES[name], dtype, 0, full=False, lacking=set()), []
+    cases.covering.run(lambda row: bool(case := cases.build(row)) and not built.append(case))
+    return built
+
+
+def core_ops():
+    names = (
+        n.removeprefix("aten::") for n in torch._C._dispatch_get_all_op_names() if "aten:" in n
+    )
+    ops = (
+        getattr(getattr(torch.ops.aten, n), o or "default")
+        for n, _, o in (n.partition(".") for n in names)
+    )
+    return [op for op in ops if torch.Tag.core in op.tags and base_name(op) not in METADATA]
+
+
+def test_every_core_aten_op_has_an_entry_or_is_a_backward_op():
+    swept = {op for entry in ENTRIES.values() for op in entry.forms.values()}
+    assert [str(op) for op in core_ops() if op not in swept and "backward" not in str(op)] == []
+    assert len(SWEPT) >= 350
+
+
+def test_every_argument_of_the_table_is_taken_by_one_of_its_ops():
+    given, taken = defaultdict(set), defaultdict(set)
+    for entry in ENTRIES.values():
+        given[id(entry.arguments)] |= entry.arguments.keys()
+        taken[id(entry.arguments)] |= entry.choices.keys()
+    # An entry may get a whole set of shared arguments, but no name is unknown to all ops.
+    assert set().union(*given.values()) - set().union(*taken.values()) == set()
+
+
+def test_each_axis_shows_in_the_calls():
+    calls = [case.call for case in cases_of("mul.Tensor", "float16")]
+    pairs = [call.args for call in calls if torch.is_tensor(call.args[1])]
+    assert {str(call.op) for call in calls} == {
+        "aten.mul.Tensor",
+        "aten.mul_.Tensor",
+        "aten.mul.out",
+    }
+    assert any(call.on_host and call.tensors[min(call.on_host)].storage_offset() for call in calls)
+    assert any(a is not b and storage_key(a) == storage_key(b) for a, b in pairs)
+    assert any(a.is_contiguous() and a.storage_offset() % 2 for a, _ in pairs)
+    assert any(0 in t.stride() for call in calls for t in call.tensors)
+    assert {0, 1, 4, 9} <= {t.ndim for call in calls for t in call.tensors}
+    assert any(not call.tensors[0].numel() for call in calls)
+
+
+def test_every_choice_of_gradients_is_tried():
+    cases = [
+        case for case in cases_of("native_layer_norm", "float32") if len(case.call.tensors) == 3
+    ]
+    assert {tuple(case.learners) for case in cases} == {(), (0,), (1, 2), (0, 1, 2)}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "backward"),
+    [
+        ("convolution", "bfloat16", "convolution_backward"),
+        ("grid_sampler_2d", "float32", "grid_sampler_2d_backward"),
+        ("_pdist_forward", "float32", "_pdist_backward"),
+        ("embedding_bag.padding_idx", "float16", "_embedding_bag_backward"),
+        ("_weight_norm", "float64", "_weight_norm_interface_backward"),
+    ],
+)
+def test_a_backward_op_is_judged_with_its_forward_one(name, dtype, backward):
+    found = sweep(name, dtype)
+    assert (found.worst.status != "wrong", found.error, backward in found.judged) == (
+        True,
+        None,
+        True,
+    )
+
+
+def test_a_result_on_another_device_index_is_wrong():
+    """A mock of a second device: the CPU takes an index, and its tensors forget it."""
+    found = sweep("neg", device=torch.device("cpu", 1)).worst
+    assert (found.status, "left its result on cpu" in found.evidence.measurement.detail) == (
+        "wrong",
+        True,
+    )
+
+
+@pytest.mark.parametrize("name", vast.CALLS)
+def test_a_vast_output_repeats_its_first_block(name, monkeypatch):
+    assert vast.PERIOD * vast.BLOCKS * vast.COLUMNS > 2**28
+    monkeypatch.setattr(vast, "COLUMNS", 11)
+    assert vast.measure(name, HOST, 0).within
+
+
+@pytest.mark.slow
+def test_every_choice_is_possible_and_every_call_has_a_limit():
+    judged = set()
+    for name, entry in ENTRIES.items():
+        found = sweep(name)
+        judged |= found.judged
+        impossible = [v for v in found.cases.covering.impossible if v[0].startswith("argument")]
+        unjudged = [each for each in found.not_judged if "as large as its result" not in each[1]]
+        assert (impossible, unjudged, found.error) == ([], [], None), replace(entry, arguments={})
+    assert {base_name(op) for op in core_ops() if "backward" in str(op)} <= judged
+    print(len(judged), "ops were judged")
