@@ -153,6 +153,8 @@ class Cases:
         is_usual = draw.shape in self.entry.shapes.usual and call.tensors
         if is_usual and layout != "contiguous" and not placement.has_a_layout:
             return None
+        if not is_usual and draw.shape and call.tensors and not any(t.ndim for t in call.tensors):
+            return None  # the shape was not used
         # Dense, since torch's own kernels are not safe in every layout.
         trial = placement.on_host.map_once(
             lambda t: t.clone(memory_format=torch.contiguous_format), HOST

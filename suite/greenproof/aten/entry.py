@@ -89,6 +89,7 @@ class Entry:
                 is_native = torch._C._dispatch_has_kernel(each.name()) and not (
                     {torch.Tag.generated, torch.Tag.inplace_view} & set(each.tags)
                 )
+                is_native &= form != "out" or "running_mean" not in self.choices  # it has no limit
                 if is_native and each is not self.op and schema.functional(each) is self.op:
                     forms[form] = each
         return forms

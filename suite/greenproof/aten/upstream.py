@@ -56,6 +56,11 @@ def _counts_past_float16(case: Case) -> object:
     return case.call.named["steps"] > 2**16 - 32 and case.draw.dtype == torch.float16
 
 
+def _sums_past_float16(case: Case) -> object:
+    x = case.call.args[0]
+    return x.dtype == torch.float16 and x.ndim and x.shape[case.call.named["dim"]] > 2**16 - 32
+
+
 def _repeats_along_dim(case: Case) -> object:
     x = case.call.args[0]
     return x.ndim and not x.stride(case.call.named["dim"])
@@ -81,7 +86,7 @@ CORNERS = (
     Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, "int64"),
     Corner(
         "strided-out",
-        "native_batch_norm _native_batch_norm_legit.no_stats",
+        "_native_batch_norm_legit.no_stats",
         _has_an_out_and_strides,
     ),
     Corner(
@@ -93,6 +98,7 @@ CORNERS = (
     Corner("alpha-zero", "addmv baddbmm", _scales_bfloat16_by_zero, "bfloat16"),
     Corner("short-constant", "hardsigmoid", _learns_in_float64, "float64"),
     Corner("long", "linspace logspace", _counts_past_float16, "float16"),
+    Corner("long", "_log_softmax", _sums_past_float16, "float16"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim),
     Corner("empty", "addmv", lambda case: not case.call.args[1].numel()),
     Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient),

@@ -82,14 +82,16 @@ class Placement:
         return layout is not CONTIGUOUS and tensor.ndim > 0
 
     def _share(self, tensors: list[Tensor], *, is_flat: bool) -> None:
-        pieces = [tensor.flatten() if is_flat else tensor for tensor in tensors]
-        guard = torch.full((*pieces[0].shape[:-1], 1), GUARD).to(pieces[0].dtype)
-        start = 1
-        for tensor, piece in zip(tensors, pieces, strict=True):
-            stop, shape = start + piece.shape[-1], tuple(tensor.shape) if is_flat else None
+        leading = () if is_flat else tensors[0].shape[:-1]
+        guard = torch.full((*leading, 1), GUARD).to(tensors[0].dtype)
+        pieces, start = [guard], 1
+        for tensor in tensors:
+            pieces.append(tensor.flatten() if is_flat else tensor)
+            stop, shape = start + pieces[-1].shape[-1], tuple(tensor.shape) if is_flat else None
             self._views[id(tensor)] = len(self.buffers), partial(_piece, start, stop, shape)
-            start = stop
-        self.buffers.append(torch.cat([guard, *pieces, guard], -1).contiguous())
+            start = stop | is_flat  # so that none of the flat ones is aligned
+            pieces += [guard] * (start - stop)
+        self.buffers.append(torch.cat([*pieces, guard], -1).contiguous())
         self.has_a_layout = True
 
     def upload(self, device: torch.device) -> list[Tensor]:

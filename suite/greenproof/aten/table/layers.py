@@ -106,7 +106,10 @@ for _rank, _shapes in _BY_RANK.items():
         kernel_size=_KERNELS[:4],
         divisor_override=(None, 3),
         output_size=(per_axis(2), per_axis(1), per_axis(3, 5), _scaled(1), _scaled(1.5)),
-        **_WINDOW | {"stride": (*_WINDOW["stride"], [])},
+        padding=_WINDOW["padding"],
+        stride=(*_WINDOW["stride"], []),
+        # A window that misses every element has no maximum, and torch then writes out of bounds.
+        dilation=(per_axis(1), lambda d: [min(size, 2) for size in d.shape[2:]]),
     )
     pooling(
         f"upsample_nearest{_rank}d _upsample_nearest_exact{_rank}d {_linear}",
@@ -255,6 +258,7 @@ sequences(
         _padding,
         lambda d: d.constant(d.normal_of((1, *d.shape[1:3], d["key"].shape[-2]))),
     ),
+    is_causal=(False, lambda d: d["attn_mask"] is None),
     scale=(None, 0.3),
     _keys=(0, 77, 1, 130),
 )
