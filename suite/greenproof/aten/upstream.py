@@ -61,6 +61,10 @@ def _sums_past_float16(case: Case) -> object:
     return x.dtype == torch.float16 and x.ndim and x.shape[case.call.named["dim"]] > 2**16 - 32
 
 
+def _transforms_a_sliced_plane(case: Case) -> object:
+    return len(case.call.named["dim"]) > 1 and case.call.args[0].stride(-1) == 2
+
+
 def _repeats_along_dim(case: Case) -> object:
     x = case.call.args[0]
     return x.ndim and not x.stride(case.call.named["dim"])
@@ -102,6 +106,7 @@ CORNERS = (
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim),
     Corner("empty", "addmv", lambda case: not case.call.args[1].numel()),
     Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient),
+    Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, crashes=True),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, crashes=True),
 )
 
