@@ -11,6 +11,7 @@ from greenproof.aten.case import Case
 from greenproof.aten.covering import Covering, Row, Value
 from greenproof.aten.entry import Entry
 from greenproof.aten.operands import Operands, regimes_of
+from greenproof.aten.shapes import Shapes
 from greenproof.aten.upstream import Corner, corners_of
 from greenproof.bounds import schema
 from greenproof.ops.call import Call
@@ -71,6 +72,9 @@ class Cases:
         lacking: set[torch.dtype],
         corner: Corner | None = None,
     ) -> None:
+        pins = dict(corner.pins or {}) if corner else {}
+        if "shape" in pins:
+            entry = replace(entry, shapes=Shapes(tuple(pins["shape"])))
         self.entry, self._generator = entry, torch.Generator().manual_seed(seed)
         self._corner, self._corners = corner, corners_of(entry.name)
         dtypes = [pair for pair in DTYPES[type_name] if not lacking & set(pair)]
@@ -90,8 +94,9 @@ class Cases:
             "form": list(entry.forms),
             "gradients": ("none", *WHICH) if learns else ("none",),
             **{f"argument {name}": choices for name, choices in entry.choices.items()},
+            **pins,
         }
-        self._in_pairs, self._full = full or type_name == entry.types[0], full
+        self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
         self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
         self.covering = Covering(
             {axis: len(values) for axis, values in self.axes.items()},
@@ -174,8 +179,9 @@ class Cases:
         can_learn &= any(t.is_floating_point() for t in outputs)
         learners = _learners(call, draw, picked["gradients"]) if can_learn else []
         case = Case(placement, draw, layouts, learners)
-        corners = [each for each in self._corners if each.holds(case)]
-        return case if corners == ([self._corner] if self._corner else []) else None
+        if self._corner:
+            return case if self._corner.holds(case) else None
+        return None if any(corner.holds(case) for corner in self._corners) else case
 
     def build(self, row: Row) -> Case | None:
         """None for a combination that the op does not take, which the host's own op tells."""

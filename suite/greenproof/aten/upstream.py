@@ -1,23 +1,26 @@
-"""Corners in which torch's own CPU kernels are wrong. docs/suites.md shows each without the suite.
+"""Corners in which torch's own CPU kernels are wrong. examples/torch_cpu_faults.py shows each kind.
 
 No program can rely on them, so they are swept apart from their ops, under an advisory requirement.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from greenproof.aten.case import Case
 
+_FLOAT16_COUNTS = 65504
+
 
 class Corner(NamedTuple):
     name: str
     entries: str
     holds: Callable[[Case], object]
-    type: str = "float32"  # in which it is swept
-    crashes: bool = False  # the host's process, so that it is not tried at all
+    # The values to which its own sweep keeps some axes. None: it can crash, and is never tried.
+    pins: Mapping[str, Sequence[Any]] | None
+    type: str = "float32"
 
 
 def _is_strided(tensor: Tensor) -> bool:
@@ -29,15 +32,18 @@ def _has_a_strided_out(case: Case) -> bool:
     return any(map(_is_strided, case.call.outs))
 
 
+def _has_one_strided_element(case: Case) -> bool:
+    return _has_a_strided_out(case) and case.call.outs[0].numel() == 1
+
+
 def _has_an_out_and_strides(case: Case) -> object:
     return case.call.outs and any(map(_is_strided, case.call.tensors))
 
 
 def _sorts_by_radix_into_strides(case: Case) -> bool:
     x = case.call.args[0]
-    return (
-        x.ndim == 1 and len(x) >= 2**15 and not x.is_floating_point() and _has_a_strided_out(case)
-    )
+    is_long = x.ndim == 1 and len(x) >= 2**15
+    return is_long and not x.is_floating_point() and _has_a_strided_out(case)
 
 
 def _reduces_into_an_out(case: Case) -> object:
@@ -53,21 +59,21 @@ def _learns_in_float64(case: Case) -> object:
 
 
 def _counts_past_float16(case: Case) -> object:
-    return case.call.named["steps"] > 2**16 - 32 and case.draw.dtype == torch.float16
+    return case.draw.dtype == torch.float16 and case.call.named["steps"] > _FLOAT16_COUNTS
 
 
 def _sums_past_float16(case: Case) -> object:
-    x = case.call.args[0]
-    return x.dtype == torch.float16 and x.ndim and x.shape[case.call.named["dim"]] > 2**16 - 32
-
-
-def _transforms_a_sliced_plane(case: Case) -> object:
-    return len(case.call.named["dim"]) > 1 and case.call.args[0].stride(-1) == 2
+    x, dim = case.call.args[:2]
+    return x.dtype == torch.float16 and x.ndim and x.shape[dim] > _FLOAT16_COUNTS
 
 
 def _repeats_along_dim(case: Case) -> object:
     x = case.call.args[0]
     return x.ndim and not x.stride(case.call.named["dim"])
+
+
+def _has_no_rows(case: Case) -> bool:
+    return not len(case.call.named["mat"])
 
 
 def _gets_a_channels_last_gradient(case: Case) -> object:
@@ -79,36 +85,44 @@ def _has_a_frozen_channels_last_input(case: Case) -> object:
     return case.learners and 0 not in case.learners and x.ndim > 3 and x.stride(1) == 1
 
 
+def _transforms_a_sliced_plane(case: Case) -> object:
+    return len(case.call.named["dim"]) > 1 and case.call.args[0].stride(-1) == 2
+
+
 _ASSUME_A_DENSE_OUT = """
     _log_softmax _softmax _upsample_bicubic2d_aa _upsample_bilinear2d_aa adaptive_max_pool3d
     avg_pool3d col2im gelu im2col linear log_sigmoid_forward matmul max_pool3d_with_indices
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d tril triu
 """
+_OUT: dict[str, Sequence[Any]] = {"form": ["out"]}
+_STRIDED = _OUT | {"layout": ["sliced", "transposed", "channels-last"]}
+_LONG: dict[str, Sequence[Any]] = {"shape": [(2**17 + 3,)], "layout": ["sliced"]}
+_LEARNING: dict[str, Sequence[Any]] = {"form": ["plain"], "gradients": ["all"], "laid out": ["all"]}
+
+# fmt: off
 CORNERS = (
-    Corner("strided-out", _ASSUME_A_DENSE_OUT, _has_a_strided_out),
-    Corner("strided-out", "max_pool2d_with_indices", _has_a_strided_out, crashes=True),
-    Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, "int64"),
-    Corner(
-        "strided-out",
-        "_native_batch_norm_legit.no_stats",
-        _has_an_out_and_strides,
-    ),
-    Corner(
-        "strided-out",
-        "stack",
-        lambda case: _has_a_strided_out(case) and case.call.outs[0].numel() == 1,
-    ),
-    Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out),
-    Corner("alpha-zero", "addmv baddbmm", _scales_bfloat16_by_zero, "bfloat16"),
-    Corner("short-constant", "hardsigmoid", _learns_in_float64, "float64"),
-    Corner("long", "linspace logspace", _counts_past_float16, "float16"),
-    Corner("long", "_log_softmax", _sums_past_float16, "float16"),
-    Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim),
-    Corner("empty", "addmv", lambda case: not case.call.args[1].numel()),
-    Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient),
-    Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, crashes=True),
-    Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, crashes=True),
+    Corner("strided-out", _ASSUME_A_DENSE_OUT, _has_a_strided_out, _STRIDED),
+    Corner("strided-out", "stack", _has_one_strided_element, _STRIDED | {"shape": [(1,)]}),
+    Corner("strided-out", "_native_batch_norm_legit.no_stats", _has_an_out_and_strides, _STRIDED),
+    Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, _STRIDED | _LONG,
+           "int64"),
+    Corner("strided-out", "max_pool2d_with_indices", _has_a_strided_out, None),
+    Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out, _OUT),
+    Corner("alpha-zero", "addmv baddbmm", _scales_bfloat16_by_zero, {"argument alpha": [0]},
+           "bfloat16"),
+    Corner("short-constant", "hardsigmoid", _learns_in_float64, _LEARNING, "float64"),
+    Corner("long", "linspace", _counts_past_float16, _LONG, "float16"),
+    Corner("long", "_log_softmax", _sums_past_float16,
+           _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
+    Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim,
+           {"layout": ["broadcast"], "laid out": ["all"], "argument dim": [0]}),
+    Corner("empty", "addmv", _has_no_rows, {"shape": [(0, 3, 2)], "form": ["plain"]}),
+    Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient,
+           _LEARNING | {"layout": ["channels-last"], "laid out": ["others"]}),
+    Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
+    Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, None),
 )
+# fmt: on
 
 
 def corners_of(entry: str) -> list[Corner]:

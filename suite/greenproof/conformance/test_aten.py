@@ -71,7 +71,7 @@ def test_accuracy(expect: Expect, dut: DeviceUnderTest, seed: int, entry: Entry,
 
 def corners() -> Iterator[Any]:
     for corner in CORNERS:
-        for entry in map(ENTRIES.__getitem__, () if corner.crashes else corner.entries.split()):
+        for entry in map(ENTRIES.__getitem__, corner.entries.split() if corner.pins else ()):
             marks = [op(entry.base_name), needs(*{corner.type} & {*OPTIONAL_TYPES})]
             yield pytest.param(entry, corner, id=f"{entry.name}-{corner.name}", marks=marks)
 

@@ -11,6 +11,7 @@ from greenproof.aten import vast
 from greenproof.aten.axes import Cases
 from greenproof.aten.sweep import Sweep
 from greenproof.aten.table import ENTRIES, SWEPT
+from greenproof.aten.upstream import CORNERS
 from greenproof.ops.call import base_name
 from greenproof.ops.copies import storage_key
 from greenproof.ops.judge import HOST
@@ -126,3 +127,13 @@ def test_every_choice_is_possible_and_every_call_has_a_limit():
         assert (impossible, unjudged, found.error) == ([], [], None), replace(entry, arguments={})
     assert {base_name(op) for op in core_ops() if "backward" in str(op)} <= judged
     print(len(judged), "ops were judged")
+
+
+@pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."), reason="another may have mended them"
+)
+def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
+    lines = shell.python(root / "examples/torch_cpu_faults.py").out.splitlines()
+    shown = [line.split()[0].replace("_", "-") for line in lines if line.endswith("is WRONG")]
+    kinds = {corner.name for corner in CORNERS if corner.pins}
+    assert {kind for kind in kinds if any(name.startswith(kind) for name in shown)} == kinds

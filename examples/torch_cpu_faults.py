@@ -1,0 +1,92 @@
+"""Shows, with torch alone, each fault of its CPU kernels that docs/suites.md lists.
+
+Each function returns what torch gives and what is right. Those in CRASHES may end the process, and
+run only when named: python examples/torch_cpu_faults.py [NAME]...
+"""
+
+import sys
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+aten = torch.ops.aten
+Pair = tuple[Tensor, Tensor]
+
+
+def strided_out() -> Pair:
+    x = torch.arange(6.0).view(2, 3)
+    return aten._softmax(x, 1, False, out=torch.zeros(3, 2).T), x.softmax(1)
+
+
+def reduced_out() -> Pair:
+    x = torch.full((4,), 0.5)
+    return aten.binary_cross_entropy(x, x, None, 2, out=torch.zeros(())), -4 * x[0].log()
+
+
+def alpha_zero() -> Pair:
+    c, a, b = (torch.ones(1, *shape).bfloat16() for shape in ((64, 64), (64, 8), (8, 64)))
+    return torch.baddbmm(c, a, b, beta=2, alpha=0), 2 * c
+
+
+def short_constant() -> Pair:
+    one = torch.ones(1, dtype=torch.float64)
+    return aten.hardsigmoid_backward(one, 0 * one), one / 6
+
+
+def long_linspace() -> Pair:
+    return torch.linspace(0, 1, 2**17 + 3, dtype=torch.half).isfinite().all(), torch.tensor(True)
+
+
+def long_log_softmax() -> Pair:
+    x = torch.zeros(2**16)
+    return x.half().log_softmax(0), x.log_softmax(0).half()
+
+
+def broadcast() -> Pair:
+    x = torch.tensor([1.0, 0.0, 0.0])[:1].expand(3)
+    return x.median(0).values, x[0]
+
+
+def empty() -> Pair:
+    y = torch.addmv(torch.ones(()), torch.ones(0, 3), torch.ones(3), beta=0.5)
+    return torch.tensor(y.ndim), torch.tensor(1)
+
+
+def gradient_layout() -> Pair:
+    x, gradient = torch.randn(2, 1, 4, 3, 3)
+    y = functional.instance_norm(x.requires_grad_())
+    layouts = gradient.to(memory_format=torch.channels_last), gradient
+    found, right = (torch.autograd.grad(y, x, each, retain_graph=True)[0] for each in layouts)
+    return found, right
+
+
+def frozen_input() -> None:
+    x = torch.randn(2, 6, 11, 4).to(memory_format=torch.channels_last)
+    functional.group_norm(x, 1, torch.ones(6, requires_grad=True)).sum().backward()
+
+
+def sliced() -> None:
+    for length in (130, 4099) * 10:
+        x = torch.randn(2, 2 * length, dtype=torch.complex64)[:, 1::2]
+        torch.fft.fftn(x), torch.fft.fftn(x.cdouble())
+
+
+FAULTS: list[Callable[[], Pair]] = [
+    *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
+    *(broadcast, empty, gradient_layout),
+]
+CRASHES = {each.__name__: each for each in (frozen_input, sliced)}
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for name in sys.argv[1:]:
+        CRASHES[name]()
+    for fault in FAULTS:
+        found, right = fault()
+        roundoff = 8 * torch.finfo(right.dtype).eps if right.is_floating_point() else 0
+        is_right = (
+            found.double() - right.double()
+        ).abs().max() <= roundoff * right.double().abs().max()
+        print(fault.__name__, "is right in this torch" if is_right else "is WRONG")
