@@ -70,7 +70,7 @@ def frozen_input() -> None:
 def sliced() -> None:
     for length in (130, 4099) * 10:
         x = torch.randn(2, 2 * length, dtype=torch.complex64)[:, 1::2]
-        torch.fft.fftn(x), torch.fft.fftn(x.cdouble())
+        torch.fft.fftn(x), torch.fft.fftn(x.to(torch.complex128))
 
 
 FAULTS: list[Callable[[], Pair]] = [
