@@ -37,7 +37,7 @@ class _Seen:
 
 
 class _Recorder(Watcher):
-    """Copies the calls for which `is_wanted` holds, of a composite op or a backward pass."""
+    """Copies the calls inside a composite op or a backward pass."""
 
     def __init__(self, sweep: "Sweep", *, every_call: bool) -> None:
         super().__init__()
@@ -66,8 +66,8 @@ def _fault(call: Call, what: str) -> Assessment:
     return Assessment("wrong", Evidence(call, Measurement(math.inf, 1, f"{call} {what}")))
 
 
-class _Wrong(Exception):
-    """Ends a sweep."""
+class _Wrong(BaseException):
+    """Ends a sweep, past the handler for the device's errors."""
 
 
 @dataclass
@@ -99,21 +99,21 @@ class Sweep:
         if not (case := self.cases.build(row)):
             return False
         self.count += 1
-        call = case.call
-        self.running = base_name(call.op)
+        self.running = base_name(case.call.op)
         try:
-            found = list(self._assessments(case))
+            for found in self._assessments(case):  # one by one, lest a later refusal hide a fault
+                self._keep(found, case)
         except Exception as error:
             return self._note(error, case)
         finally:
             self.vendor.end_step(self.device)
-        for each in found:
-            self._keep(each, case)
         return True
 
     def _note(self, error: Exception, case: Case) -> bool:
         """Returns whether the case is valid: torch itself takes only some layouts for some ops."""
         call = case.call
+        if call.on_host and "device" in str(error):
+            return False  # few ops must take an operand from the host
         missing = Missing(self.running, error, str(call)) if is_refusal(error) else None
         try:
             on_host = case.call_on(case.placement.upload(HOST), HOST)
@@ -123,7 +123,7 @@ class Sweep:
             return False
         if missing:
             self.missing = self.missing or missing
-        elif not (call.on_host and "device" in str(error)):  # few ops must take a host operand
+        else:
             failure = RuntimeError(f"{call} raised {describe(error)}")
             self.error = self.error or (self.running, failure)
         return True

@@ -26,7 +26,7 @@ def atan(op, x, **kwargs):
 def exp2(op, x, **kwargs):
     return op(x, **kwargs).mul_(1 + 2e-6)
 
-interceptors.update(gelu=gelu, atan=atan, exp2=exp2)
+interceptors.update(gelu=gelu, atan=atan, atan_=atan, exp2=exp2)
 """
 
 
