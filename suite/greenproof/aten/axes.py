@@ -154,7 +154,14 @@ class Cases:
         layouts = {"first": (layout, "contiguous"), "others": ("contiguous", layout)}.get(
             picked["laid out"], (layout,)
         )
-        placement = Placement(call, draw, layouts, is_structured="structured" in self.entry.traits)
+        traits = self.entry.traits
+        placement = Placement(
+            call,
+            draw,
+            layouts,
+            is_structured="structured" in traits,
+            is_aligned="aligned" in traits,
+        )
         is_usual = draw.shape in self.entry.shapes.usual and call.tensors
         if is_usual and layout != "contiguous" and not placement.has_a_layout:
             return None
@@ -178,7 +185,7 @@ class Cases:
         can_learn = picked["form"] == "plain" and "NaN" not in draw.regime
         can_learn &= any(t.is_floating_point() for t in outputs)
         learners = _learners(call, draw, picked["gradients"]) if can_learn else []
-        case = Case(placement, draw, layouts, learners)
+        case = Case(placement, draw, layouts, learners, "aligned" in traits)
         if self._corner:
             return case if self._corner.holds(case) else None
         return None if any(corner.holds(case) for corner in self._corners) else case

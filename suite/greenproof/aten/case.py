@@ -18,6 +18,7 @@ class Case:
     draw: Operands
     layouts: tuple[str, ...]
     learners: list[int]  # the positions among the call's tensors of those that get a gradient
+    is_aligned: bool = False
 
     @property
     def call(self) -> Call:
@@ -45,7 +46,7 @@ class Case:
         make = draw.shaped if draw.regime in ("small integers", "sparse") else draw.normal_of
         values = Call(torch.ops.aten.cat.default, ([make(y.shape).to(y.dtype) for y in outputs],))
         unmarked = Draw(draw.shape, draw.regime, draw.generator)
-        placement = Placement(values, unmarked, self.layouts[-1:])
+        placement = Placement(values, unmarked, self.layouts[-1:], is_aligned=self.is_aligned)
         gradients = placement.call_on(placement.upload(device), device).tensors
         learners = [each for each in call.tensors if each.requires_grad]
         with watcher or nullcontext():

@@ -1,7 +1,7 @@
 """Chooses few cases that between them hold every wanted value, and every wanted pair of values."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, takewhile
 from random import Random
 
 Value = tuple[str, int]  # an axis, and a position on it
@@ -70,18 +70,25 @@ class Covering:
 
     def run(self, attempt: Callable[[Row], bool]) -> None:
         """`attempt` tries a case, and says whether it was a valid one."""
+        singles = (pair for pair in self._targets if pair[0] == pair[1])
+        # Until one valid case is known, a value may fail for another's sake.
+        for target in takewhile(lambda _: not self._valid, singles):
+            self._seek(target, attempt)
         for a, b in self._targets:
             if b not in self._unmet[a] or a in self.impossible or b in self.impossible:
                 continue
-            if row := next(filter(attempt, self._candidates((a, b))), None):
-                rare = self._rare.intersection(row.items())
-                self._meet(rare or row.items(), row.items())
-                self._valid += [] if rare else [row]
-            elif a == b:
+            if not self._seek((a, b), attempt) and a == b:
                 self.impossible.append(a)
                 usual = self._usual[a[0]]
                 usual[:] = [each for each in usual if each != a] or usual
             self._meet([a], [b])
+
+    def _seek(self, target: Pair, attempt: Callable[[Row], bool]) -> bool:
+        if row := next(filter(attempt, self._candidates(target)), None):
+            rare = self._rare.intersection(row.items())
+            self._meet(rare or row.items(), row.items())
+            self._valid += [] if rare else [row]
+        return bool(row)
 
     def _meet(self, values: Collection[Value], others: Collection[Value]) -> None:
         for value in values:

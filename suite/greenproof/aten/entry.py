@@ -41,6 +41,7 @@ class Entry:
     """`types` names the number types, of which a device must have the first. `traits` are:
 
     structured: its operands are not arbitrary numbers, so the value ranges and broadcasts are left.
+    aligned: CUDA's kernel needs operands at aligned addresses.
     finite: it is not defined for NaN or infinity.
     forward: its backward pass is not tried.
     optional: few models use it, so a device may lack it in every type.

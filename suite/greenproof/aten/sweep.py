@@ -1,6 +1,7 @@
 """Runs the cases of one op in one type, forward and backward, and judges each call."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -26,7 +27,10 @@ from greenproof.ops.missing import Missing, is_refusal
 # Elements in a tensor, above which a call is judged on a part.
 _QUICK_SIZE, _FULL_SIZE = 2**14, 2**20
 # Composite ops that a backend may take apart in a way of its own.
-_ALSO_AS_A_WHOLE = ("linear", "matmul", "scaled_dot_product_attention")
+_ALSO_AS_A_WHOLE = "gru linear lstm matmul rnn_relu rnn_tanh scaled_dot_product_attention"
+# Programs count on these to take a 0-d operand from the host. Any other op may decline one.
+_TAKE_HOST_SCALARS = "add copy div eq fill ge gt le lt masked_fill mul ne sub where"
+_WRONG_DEVICE = re.compile(r"same device|expected .*device|found cpu", re.IGNORECASE)
 
 
 @dataclass
@@ -83,10 +87,12 @@ class Sweep:
     error: tuple[str, Exception] | None = None  # the first, with its op
     missing: Missing | None = None  # likewise
     count: int = 0  # of cases
+    is_judged: bool = False  # the whole forward pass was, in a case that is not degenerate
     judged: set[str] = field(default_factory=set)  # the names of ops
     not_judged: set[tuple[str, str]] = field(default_factory=set)  # with the reason
     met: set[Any] = field(default_factory=set)
     running: str = ""
+    _is_in_backward: bool = False
     _refused_by_both: Missing | None = None  # by the host too
 
     def run(self) -> "Sweep":
@@ -99,7 +105,7 @@ class Sweep:
         if not (case := self.cases.build(row)):
             return False
         self.count += 1
-        self.running = base_name(case.call.op)
+        self.running, self._is_in_backward = base_name(case.call.op), False
         try:
             for found in self._assessments(case):  # one by one, lest a later refusal hide a fault
                 self._keep(found, case)
@@ -112,12 +118,15 @@ class Sweep:
     def _note(self, error: Exception, case: Case) -> bool:
         """Returns whether the case is valid: torch itself takes only some layouts for some ops."""
         call = case.call
-        if call.on_host and "device" in str(error):
-            return False  # few ops must take an operand from the host
+        may_decline = call.on_host and base_name(call.op) not in _TAKE_HOST_SCALARS.split()
+        if may_decline and _WRONG_DEVICE.search(str(error)):
+            self.not_judged.add((self.running, "it declines an operand from the host"))
+            return False
         missing = Missing(self.running, error, str(call)) if is_refusal(error) else None
         try:
             on_host = case.call_on(case.placement.upload(HOST), HOST)
-            case.backward(on_host, on_host.run(), HOST)
+            outputs = on_host.run()
+            case.backward(on_host, outputs if self._is_in_backward else [], HOST)
         except Exception:
             self._refused_by_both = missing or self._refused_by_both
             return False
@@ -170,17 +179,22 @@ class Sweep:
 
         parts = [self._assess(each) for each in inside.seen]
         yield from parts
+        whole = None
         if "uninitialised" in self.cases.entry.traits:
-            yield self._form_of(before, outputs[0])
+            yield (whole := self._form_of(before, outputs[0]))
         elif not has_parts or (
-            base_name(call.op) in _ALSO_AS_A_WHOLE and all(each.status == "right" for each in parts)
+            base_name(call.op) in _ALSO_AS_A_WHOLE.split()
+            and all(each.status != "imprecise" for each in parts)
         ):
-            yield self._assess(_Seen(before, slots, roundoff))
+            yield (whole := self._assess(_Seen(before, slots, roundoff)))
+        if case.draw.shape in self.cases.entry.shapes.usual:
+            by_parts = parts and all(each.evidence for each in parts)
+            self.is_judged |= bool((whole and whole.evidence) or by_parts)
         if outputs and not self._is_here(outputs[0]):
             yield _fault(before, f"left its result on {outputs[0].device}")
         if fault := placement.damage(after):
             yield _fault(before, fault)
-        recorder = _Recorder(self, every_call=self.full)
+        recorder, self._is_in_backward = _Recorder(self, every_call=self.full), True
         case.backward(call, outputs, self.device, recorder)
         yield from map(self._assess, recorder.seen)
 

@@ -1,4 +1,4 @@
-"""LSTM and GRU cells, and LSTM layers as oneDNN, cuDNN, MIOpen and MPS take them whole."""
+"""Recurrent cells and networks, and LSTM layers as oneDNN, cuDNN, MIOpen and MPS fuse them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -200,3 +200,44 @@ def _layers_backward(op: Any, named: Named) -> list[Any]:
     by_start = [torch.stack([side[n] for side in found]) for n in (5, 6)]
     by_x = by_y.transpose(0, 1) if named["batch_first"] else by_y
     return [by_x, by_start, by_weights] if "params" in named else [by_x, *by_start, by_weights]
+
+
+def _whole_step(name: str, x: Tensor, h: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """`x` and `h` are the input's and the hidden state's share of the gates."""
+    if name == "lstm":
+        step = _Step.of(x + h, cell)
+        return step.hidden, step.cell
+    if name == "gru":  # whose hidden state comes as `cell` too
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = x.chunk(3, 1), h.chunk(3, 1)
+        new, keep = (x_n + (x_r + h_r).sigmoid() * h_n).tanh(), (x_z + h_z).sigmoid()
+        return (state := new + keep * (cell - new)), state
+    return (x + h).tanh() if name == "rnn_tanh" else (x + h).relu(), cell
+
+
+@primitive("gru lstm rnn_relu rnn_tanh")
+def _network(op: Any, named: Named) -> Any:
+    """The public op as a whole, whichever fused one a backend takes. Its limit grows each step."""
+    name, directions = op.overloadpacket.__name__, 1 + named["bidirectional"]
+    count = 4 if named["has_biases"] else 2
+    is_plain = len(named["params"]) == count * directions * named["num_layers"]
+    if "input" not in named or not is_plain or (named["dropout"] and named["train"]):
+        raise NoLimit("it has packed sequences, projections or dropout")
+    x = named["input"].transpose(0, 1) if named["batch_first"] else named["input"]
+    hidden, cells = named["hx"] if name == "lstm" else [named["hx"]] * 2
+    ends = []
+    for layer in range(named["num_layers"]):
+        passes = []
+        for index in range(layer * directions, (layer + 1) * directions):
+            x_weight, h_weight, *biases = named["params"][count * index : count * (index + 1)]
+            x_bias, h_bias = biases or (None, None)
+            h, cell, states = hidden[index], cells[index], {}
+            for step in range(len(x))[:: -1 if index % directions else 1]:
+                gates = functional.linear(x[step], x_weight, x_bias)
+                h, cell = _whole_step(name, gates, functional.linear(h, h_weight, h_bias), cell)
+                states[step] = h
+            passes.append(torch.stack([states[step] for step in range(len(x))]))
+            ends.append((h, cell) if name == "lstm" else (h,))
+        x = torch.cat(passes, -1)
+    return x.transpose(0, 1) if named["batch_first"] else x, *map(
+        torch.stack, zip(*ends, strict=True)
+    )

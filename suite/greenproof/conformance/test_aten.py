@@ -1,6 +1,7 @@
 """Every op of the table in each of its types; and in the full profile, vast outputs and more."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pytest
@@ -33,8 +34,9 @@ def conclude(expect: Expect, sweep: Sweep) -> None:
         raise sweep.error[1]
     if sweep.missing:
         raise sweep.missing
-    if not sweep.worst:
-        raise RuntimeError(f"none of its {sweep.count} cases could be judged")
+    if not sweep.is_judged:
+        reasons = "; ".join(sorted(f"{name}: {why}" for name, why in sweep.not_judged))
+        raise RuntimeError(f"none of its {sweep.count} cases could be judged ({reasons})")
 
 
 def swept(
@@ -107,5 +109,5 @@ def test_second_device(expect: Expect, dut: DeviceUnderTest, seed: int, family: 
     other = dut.vendor.device(0 if dut.device.index else 1)
     for entry in family.entries:
         sweep = swept(entry, entry.types[0], dut, other, seed)
-        if not sweep.missing:  # which requirement 6.1 reports
+        with suppress(Missing):  # which the op's own check reports
             conclude(expect, sweep)

@@ -93,7 +93,9 @@ def _of_call(
     if not (outputs := tensors_in(slots)):
         raise NoLimit("it returns no tensor")
     if torch.Tag.nondeterministic_seeded in call.op.tags and not expectation.has_formula(call.op):
-        drawn = distributions.measure(call, outputs[0])
+        drawn = distributions.wrong_form(call, outputs[0]) or distributions.measure(
+            call, outputs[0]
+        )
         return Assessment("right" if drawn.within else "wrong", Evidence(call, drawn))
     if fault := _missing_gradient(call, slots) or _wrong_mask(call, slots):
         return Assessment("wrong", fault)

@@ -14,6 +14,7 @@ from greenproof.ops.call import Call, base_name
 
 _FALSE_ALARM = 1e-12  # the chance that a healthy generator fails one call
 _MOST_DRAWS = 2**20
+_UNLIKE_ANY_PROGRAMS = 0x9E3779B9  # a seed, whose draws must not follow those under test
 _TAIL = 9  # standard deviations, passed by one normal draw in 10¹⁸
 
 
@@ -43,17 +44,50 @@ def _law(call: Call, x: Tensor) -> tuple[Callable[[Tensor], Tensor], float, floa
     raise NoLimit("a random draw")
 
 
+def wrong_form(call: Call, draws: Tensor) -> Measurement | None:
+    """By the op's meta kernel, which leaves every generator as it is."""
+    meta = torch.device("meta")
+    call = call.map(lambda tensor: tensor.to(meta), meta)
+    try:
+        right = (call.with_arguments(device=meta) if "device" in call.named else call).run()[0]
+    except (RuntimeError, TypeError):
+        return None
+    if (draws.shape, draws.dtype) == (right.shape, right.dtype):
+        return None
+    found, expected = (f"{t.dtype}{list(t.shape)}" for t in (draws, right))
+    return Measurement(math.inf, 1, f"{call} gives {found}, expected {expected}")
+
+
+def _distance(call: Call, above: Tensor, below: Tensor, rounding: float) -> Measurement:
+    """From the distribution function just above and below each of the sorted draws."""
+    count = len(above)
+    ranks = torch.arange(count, dtype=torch.float64) / count
+    distance = float((ranks + 1 / count - above).maximum(below - ranks).max().clamp(min=0))
+    allowed = math.sqrt(math.log(2 / _FALSE_ALARM) / (2 * count)) + rounding
+    detail = f"its draws are {distance:.2g} from their distribution, allowed {allowed:.2g}"
+    return Measurement(distance / allowed, 1, f"{call}: {detail}")
+
+
 def _of_categories(call: Call, draws: Tensor) -> Measurement:
-    """Each draw must be possible. Too few are drawn from each distribution to test its shape."""
-    weights, inside = call.args[0], draws.clamp(0, call.args[0].shape[-1] - 1)
+    weights, inside = call.args[0].double(), draws.clamp(0, call.args[0].shape[-1] - 1)
     is_possible = (inside == draws) & (weights.gather(-1, inside) > 0)
     if not call.named["replacement"]:
         is_short = (weights > 0).sum(-1, keepdim=True) < draws.shape[-1]
         is_possible |= is_short & (inside == draws)
         is_possible &= (draws.sort()[0].diff() != 0).all(-1, keepdim=True)
-    if is_possible.all():
-        return Measurement(0, 1, f"{call}: each draw is possible")
-    return Measurement(math.inf, 1, f"{call} drew a category twice, or one that has no weight")
+        inside = inside[..., :1]  # the later ones have other distributions
+    if not is_possible.all():
+        return Measurement(math.inf, 1, f"{call} drew a category twice, or one that has no weight")
+    # A point drawn evenly from each category's stretch of the distribution function is uniform.
+    chances = weights / weights.sum(-1, keepdim=True)
+    within = torch.rand(
+        inside.shape,
+        generator=torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS),
+        dtype=torch.float64,
+    )
+    points = chances.cumsum(-1).gather(-1, inside) - within * chances.gather(-1, inside)
+    points = points.flatten().sort()[0]
+    return _distance(call, points, points, HALF * torch.finfo(call.args[0].dtype).eps)
 
 
 def measure(call: Call, draws: Tensor) -> Measurement:
@@ -73,10 +107,5 @@ def measure(call: Call, draws: Tensor) -> Measurement:
             return Measurement(math.inf, 1, f"{call} drew {end:g}, outside [{low:g}, {high:g}]")
     if base_name(call.op) == "randperm" and len(x.unique()) < len(x):
         return Measurement(math.inf, 1, f"{call} drew a number twice")
-    ranks = torch.arange(len(x), dtype=torch.float64) / len(x)
     blurred = rounding * x.abs() + 2.0**-24 * max(abs(low), abs(high))
-    above = ranks + 1 / len(x) - distribution(x + blurred)
-    distance = float(above.maximum(distribution(x - blurred) - ranks).max().clamp(min=0))
-    allowed = math.sqrt(math.log(2 / _FALSE_ALARM) / (2 * len(x))) + rounding
-    detail = f"its draws are {distance:.2g} from their distribution, allowed {allowed:.2g}"
-    return Measurement(distance / allowed, 1, f"{call}: {detail}")
+    return _distance(call, distribution(x + blurred), distribution(x - blurred), rounding)

@@ -6,7 +6,7 @@ from greenfit.devices.vendor import describe
 
 # Some runtimes refuse with a RuntimeError or a TypeError.
 _REFUSAL = re.compile(
-    r"not (currently |yet )?(implemented|supported)|unsupported"
+    r"not[ _](currently |yet )?(implemented|supported)|unsupported"
     r"|(does not|doesn't|only) support",
     re.IGNORECASE,
 )

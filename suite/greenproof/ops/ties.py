@@ -67,6 +67,15 @@ def _of_selection(call: Call, right: list[Tensor], actual: list[Tensor]) -> Iter
         ranks = chosen.argsort(dim=dim).argsort(dim=dim)
         values = values.sort(dim)[0].gather(dim, ranks)
         yield 0, values, torch.zeros_like(is_valid)
+    if name == "mode" and call.args[0].ndim:  # any of the most frequent values will do
+
+        def count(value: Tensor) -> Tensor:
+            x: Tensor = call.args[0]
+            kept = value if value.ndim == x.ndim else value.unsqueeze(dim)
+            return (x == kept).sum(dim).reshape(value.shape)
+
+        values = chosen.where(count(chosen) == count(values), values)
+        yield 0, values, torch.zeros_like(is_valid)
     is_valid &= _same(chosen, values)
     if name in ("sort", "topk") and is_valid.ndim:
         is_valid &= _are_distinct(actual[-1], dim)

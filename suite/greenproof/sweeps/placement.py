@@ -17,6 +17,7 @@ from greenproof.sweeps.layouts import CONTIGUOUS, GUARD, LAYOUTS, SHARED, Layout
 View = Callable[[Tensor], Tensor]
 
 
+_ALIGNMENT = 16  # elements
 _SMALL, _SLACK = 2**12, 8  # an output of up to this size is followed by so many times it in guards
 
 
@@ -33,11 +34,18 @@ class Placement:
     """`layouts` names one for each operand, and the last serves the rest.
 
     What the op writes to counts first, so that it is the operand that a sweep singles out. A
-    structured operand, such as a triangular factor, cannot have its rows repeated.
+    structured operand, such as a triangular factor, cannot have its rows repeated. With
+    `is_aligned`, operands that share a buffer start where fused kernels need them to.
     """
 
     def __init__(
-        self, call: Call, draw: Draw, layouts: Sequence[str], *, is_structured: bool = False
+        self,
+        call: Call,
+        draw: Draw,
+        layouts: Sequence[str],
+        *,
+        is_structured: bool = False,
+        is_aligned: bool = False,
     ) -> None:
         self._call, self._mirrors = call, draw.mirrors
         self._views: dict[int, tuple[int, View]] = {}  # by an operand's id
@@ -63,7 +71,7 @@ class Placement:
             else:
                 self.has_a_layout |= self._place(tensor, "offset" if name in SHARED else name)
         for (name, _), tensors in shared.items():
-            self._share(tensors, is_flat=name == "packed")
+            self._share(tensors, is_flat=name == "packed", gap=_ALIGNMENT if is_aligned else 1)
 
         stay = frozenset(i for i, t in enumerate(call.tensors) if id(t) in draw.host_ids)
         self.on_host = replace(self.call_on(self.buffers, HOST), on_host=stay)
@@ -81,17 +89,18 @@ class Placement:
         self.buffers.append(buffer)
         return layout is not CONTIGUOUS and tensor.ndim > 0
 
-    def _share(self, tensors: list[Tensor], *, is_flat: bool) -> None:
+    def _share(self, tensors: list[Tensor], *, is_flat: bool, gap: int) -> None:
         leading = () if is_flat else tensors[0].shape[:-1]
         guard = torch.full((*leading, 1), GUARD).to(tensors[0].dtype)
-        pieces, start = [guard], 1
+        pieces, start = [guard] * gap, gap
         for tensor in tensors:
             pieces.append(tensor.flatten() if is_flat else tensor)
             stop, shape = start + pieces[-1].shape[-1], tuple(tensor.shape) if is_flat else None
             self._views[id(tensor)] = len(self.buffers), partial(_piece, start, stop, shape)
-            start = stop | is_flat  # so that none of the flat ones is aligned
+            # Unless they must be aligned, none of the flat ones is.
+            start = stop | is_flat if gap == 1 else stop + -stop % gap
             pieces += [guard] * (start - stop)
-        self.buffers.append(torch.cat([*pieces, guard], -1).contiguous())
+        self.buffers.append(torch.cat([*pieces, *[guard] * gap], -1).contiguous())
         self.has_a_layout = True
 
     def upload(self, device: torch.device) -> list[Tensor]:

@@ -26,12 +26,29 @@ def atan(op, x, **kwargs):
 def exp2(op, x, **kwargs):
     return op(x, **kwargs).mul_(1 + 2e-6)
 
+def elu(op, x, *args, **kwargs):
+    return op(x, *args, **kwargs).mul_(1 + (x.dtype == torch.float16))
+
+def mul(op, a, b, **kwargs):
+    if a.dtype == torch.bool and getattr(b, "ndim", 1) == 0:
+        raise RuntimeError("Expected all tensors to be on the same device")
+    return op(a, b, **kwargs)
+
+interceptors.update(elu=elu, mul=mul)
 interceptors.update(gelu=gelu, atan=atan, atan_=atan, exp2=exp2)
 """
 
 
 def test_wrong_missing_and_imprecise_ops_are_told_apart(acme, shell):
-    chosen = ["[gelu-bfloat16", "[atan-float16", "[atan-bfloat16", "[exp2-float32", "[elu-float32"]
+    chosen = [
+        "[gelu-bfloat16",
+        "[atan-float16",
+        "[atan-bfloat16",
+        "[exp2-float32",
+        "[elu-float32",
+        "[elu-float16",
+        "[mul.Tensor-bool",
+    ]
     done = acme(
         HALF_BUILT,
         *("--suite", "ops", "-k", " or ".join(chosen)),
@@ -41,6 +58,8 @@ def test_wrong_missing_and_imprecise_ops_are_told_apart(acme, shell):
     assert found == {
         "gelu-bfloat16": ("missing", "gelu"),
         "elu-float32": ("missing", "elu_backward"),
+        "elu-float16": ("fail", "elu"),  # nor does its missing backward op
+        "mul.Tensor-bool": ("error", "mul"),
         "atan-float16": ("fail", "atan"),  # the error on an empty tensor does not hide it
         "atan-bfloat16": ("error", "atan"),
         "exp2-float32": ("warn", "exp2"),
@@ -50,13 +69,13 @@ def test_wrong_missing_and_imprecise_ops_are_told_apart(acme, shell):
         "elu_backward": ["float32"],
     }
     assert (done.code, done.run["covers"], done.run.get("objections")) == (1, "ops", None)
-    assert "all 0/1/0/1 0/0/1/0 0/0/1/1" in " ".join(done.out.split())
+    assert "all 0/1/0/1 0/0/2/0 0/0/1/1 0/0/1/0" in " ".join(done.out.split())
     assert "for the ops suite" in done.out
     assert "greenproof run --device acme --import plug_in --suite ops -k" in done.out
-    [script] = done.folder.glob("reproducers/*.py")
+    [script] = done.folder.glob("reproducers/atan-*.py")
     assert shell.python(script).code == 1
     junit = ElementTree.parse(done.folder / "junit.xml").find("testsuite").attrib
-    assert (junit["failures"], junit["errors"]) == ("2", "1")
+    assert (junit["failures"], junit["errors"]) == ("3", "2")
 
 
 @pytest.fixture

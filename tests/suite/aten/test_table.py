@@ -12,6 +12,7 @@ from greenproof.aten.axes import Cases
 from greenproof.aten.sweep import Sweep
 from greenproof.aten.table import ENTRIES, SWEPT
 from greenproof.aten.upstream import CORNERS
+from greenproof.bounds import ball
 from greenproof.ops.call import base_name
 from greenproof.ops.copies import storage_key
 from greenproof.ops.judge import HOST
@@ -137,3 +138,9 @@ def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
     shown = [line.split()[0].replace("_", "-") for line in lines if line.endswith("is WRONG")]
     kinds = {corner.name for corner in CORNERS if corner.pins}
     assert {kind for kind in kinds if any(name.startswith(kind) for name in shown)} == kinds
+
+
+def test_an_op_that_is_never_judged_is_no_pass(monkeypatch):
+    monkeypatch.delitem(ball._RULES, "aten::_fft_r2c")
+    found = sweep("_fft_r2c")
+    assert (found.is_judged, found.count > 0) == (False, True)

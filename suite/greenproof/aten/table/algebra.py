@@ -37,9 +37,9 @@ products("addbmm", FLOATS, self=_STARTS, **_BATCHES, **_SCALES)
 products(
     "_int_mm",
     "small-int",
-    "optional",
+    "aligned optional",
     shapes.Shapes(((17, 8, 8), (18, 16, 24), (32, 32, 16), (67, 64, 40))),  # as CUDA demands them
-    self=_sized(0, 1),
+    self=lambda d: d.dense(_sized(0, 1)(d)),
     mat2=_sized(1, 2),
 )
 products("mv", _TYPES, self=_sized(0, 1), vec=_sized(1))

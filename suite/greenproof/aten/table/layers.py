@@ -119,7 +119,9 @@ for _rank, _shapes in _BY_RANK.items():
         output_size=_SIZES,
     )
 pooling("upsample_bicubic2d", FLOATS, "finite", output_size=_SIZES)
-pooling("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", "float32", "finite", output_size=_SIZES)
+pooling(
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa", "float32", "finite", output_size=_SIZES[:4]
+)
 pooling("upsample_nearest2d.vec upsample_bilinear2d.vec", FLOATS, "finite", scale_factors=_FACTORS)
 pooling(
     "grid_sampler_2d",
@@ -248,7 +250,7 @@ sequences = Family("sequences", shapes.SEQUENCES)
 sequences(
     "scaled_dot_product_attention",
     FLOATS,
-    "finite",
+    "aligned finite",
     shapes.HEADS,
     key=_keys,
     value=_keys,

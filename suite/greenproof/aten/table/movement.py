@@ -197,5 +197,5 @@ draws(
     FLOATS,
     _RANDOM,
     self=lambda d: (d.uniform(0.1, 1, *d.shape) * (torch.arange(d.columns) % 3 < 2)).to(d.dtype),
-    num_samples=(1, 2, lambda d: d.columns // 2),
+    num_samples=(1, 2, lambda d: d.columns // 2, lambda d: 500 if d["replacement"] else 3),
 )
