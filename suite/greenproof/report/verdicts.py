@@ -26,8 +26,8 @@ def _row(run: Run, submitted: bool) -> list[object]:
     driver = run.device.facts.get("driver")
     name = run.device.name + (f", driver {driver}" if driver else "")
     return [
-        *(markup.target(run), name, _evidence(run.device, submitted)),
-        *(run.covers, verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
+        *(markup.target(run), name, run.covers, _evidence(run.device, submitted)),
+        *(verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
         *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
     ]
 
@@ -38,21 +38,12 @@ def matrix_section(stored: Results) -> Iterator[str]:
     ours = [pair for pair in judged if pair[0].subject == REFERENCE_SUBJECT]
     present = {run.device.target for run, _ in ours}
     not_run = [
-        [name, target.label, "not run", *[""] * 6]
+        [name, target.label, "", "not run", *[""] * 5]
         for name, target in matrix.packaged().targets.items()
         if name not in present and not target.emulates
     ]
-    heading = [
-        "Target",
-        "Device",
-        "Evidence",
-        "Suite",
-        "Verdict",
-        "Checks",
-        "torch",
-        "Commit",
-        "Date",
-    ]
+    heading = ["Target", "Device", "Suite", "Evidence", "Verdict"]
+    heading += ["Checks", "torch", "Commit", "Date"]
     yield "## Verdicts"
     yield markup.table(heading, [*(_row(*pair) for pair in ours), *not_run])
     if others := [pair for pair in judged if pair[0].subject != REFERENCE_SUBJECT]:

@@ -6,6 +6,7 @@ import shutil
 from greenproof.identity import digests
 
 
+@pytest.mark.slow
 def test_a_runner_keeps_its_own_and_is_held_to_them(shell, root):
     copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
     (copy / "identity/digests.json").write_text('{"schema": 1}')

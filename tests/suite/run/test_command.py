@@ -16,7 +16,9 @@ from greenproof.support import files
 ONE_CHECK = "solvers.accuracy[device-easy]"
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim-cuda", "sim-mps"])
+@pytest.mark.parametrize(
+    "device", ["cpu", "sim-cuda", pytest.param("sim-mps", marks=pytest.mark.slow)]
+)
 def test_healthy_devices_are_conformant(shell, root, device):
     # A foreign configuration that would deselect everything, were it obeyed.
     shell.write("pytest.ini", "[pytest]\naddopts = -k nothing")

@@ -5,20 +5,18 @@ import pytest
 from greenproof.records.selftests import HEALTHY
 from greenproof.selftest.catalogue import VARIANTS
 
+SLOWER = ("no-refinement", "inplace-lost", "read-per-batch", "snapshot-aliases", "tf32-left-on")
+
 
 @pytest.mark.parametrize(
     "fault",
     [
         "tf32-in-the-gram",
-        "no-refinement",
-        "inplace-lost",
         "upload-after-free",
         "clamp-swallows-nan",
         "large-integers",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ("read-per-batch", "snapshot-aliases", "tf32-left-on")
-        ),
+        "ops-half-at-odd-offset",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in SLOWER),
     ],
 )
 def test_a_sample_of_the_selftest(shell, fault):

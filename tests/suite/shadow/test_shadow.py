@@ -173,8 +173,9 @@ def test_it_says_what_it_did_not_judge():
 
 
 def test_nothing_judged_is_no_pass():
+    x = torch.ones(2, 2)
     with Shadow("cpu") as seen:
-        torch.linalg.matrix_exp(torch.empty(0, 0))
+        torch.linalg.matrix_exp(x)
     with pytest.raises(AssertionError, match="Nothing was judged"):
         seen.check()
 
