@@ -34,7 +34,9 @@ class Operands(Draw):
     def shaped(self, shape: Shape) -> Tensor:
         dtype = (self._has_drawn and self.other_dtype) or self.dtype
         regimes, self._has_drawn = regimes_of(dtype), True
-        regime = regimes.get(self.regime) or next(iter(regimes.values()))
+        # Among mixed types, a 0-d integer is converted to the other's, and must fit it.
+        must_fit = self.other_dtype and not shape and not dtype.is_floating_point
+        regime = (not must_fit and regimes.get(self.regime)) or next(iter(regimes.values()))
         return regime(self, tuple(shape), dtype).to(dtype)
 
     def values(self, *shape: int) -> Tensor:

@@ -30,7 +30,7 @@ _QUICK_SIZE, _FULL_SIZE = 2**14, 2**20
 _ALSO_AS_A_WHOLE = "gru linear lstm matmul rnn_relu rnn_tanh scaled_dot_product_attention"
 # Programs count on these to take a 0-d operand from the host. Any other op may decline one.
 _TAKE_HOST_SCALARS = "add copy div eq fill ge gt le lt masked_fill mul ne sub where"
-_WRONG_DEVICE = re.compile(r"same device|expected .*device|found cpu", re.IGNORECASE)
+_WRONG_DEVICE = re.compile(r"same device|expected .*(device|cpu)|found cpu", re.IGNORECASE)
 
 
 @dataclass

@@ -91,7 +91,7 @@ def _transforms_a_sliced_plane(case: Case) -> object:
 
 _ASSUME_A_DENSE_OUT = """
     _log_softmax _softmax _upsample_bicubic2d_aa _upsample_bilinear2d_aa adaptive_max_pool3d
-    avg_pool3d col2im gelu im2col linear log_sigmoid_forward matmul max_pool3d_with_indices
+    avg_pool3d col2im gelu im2col linear log_sigmoid matmul max_pool3d_with_indices
     reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d tril triu
 """
 _OUT: dict[str, Sequence[Any]] = {"form": ["out"]}

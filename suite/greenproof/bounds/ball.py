@@ -64,7 +64,9 @@ def as_ball(value: Tensor | float) -> Ball:
     if value.dtype == arithmetic.dtype:
         radius = torch.zeros_like(mid)
     else:
-        radius = (mid.to(arithmetic.dtype).double() - mid).abs_().nan_to_num_(0, 0)
+        radius = (mid.to(arithmetic.dtype).double() - mid).abs_()
+        # A tensor that is too large for the type may become infinite. A scalar is kept wider.
+        radius.nan_to_num_(0, math.inf if value.ndim else 0)
     return Ball(mid, arithmetic.flushing(mid, radius))
 
 

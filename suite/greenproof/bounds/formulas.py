@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from greenproof.bounds.arithmetic import IN_FORCE
-from greenproof.bounds.ball import NoLimit, as_ball, formula, primitive
+from greenproof.bounds.ball import Ball, NoLimit, as_ball, formula, primitive
 from greenproof.bounds.schema import Named
 from greenproof.bounds.sums import bilinear
 
@@ -92,6 +92,13 @@ def _logistic_loss(x: Tensor, target: Tensor, weight: Any, positive: Any, reduct
 def _log_sigmoid(x: Tensor) -> list[Tensor]:
     """Its second output is a private note to the backward op."""
     return [x.clamp(max=0) - (-x.abs()).exp().log1p()]
+
+
+@formula("hardswish_backward")
+def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    """At its two kinks, torch's releases differ on which side's slope to take."""
+    kink = Ball(*(torch.tensor(each, dtype=torch.float64) for each in (3, 1e-15)))
+    return (gradient * (x / 3 + 0.5)).where(x < kink, gradient).where(x > -kink, 0)
 
 
 @formula("hardshrink_backward softshrink_backward")

@@ -1,5 +1,6 @@
 """Sums, products of tensors, and the other reductions."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from greenproof.bounds.ball import (
     Ball,
     are_small_integers,
     as_ball,
+    bounded,
     formula,
     mids,
     primitive,
@@ -122,7 +124,11 @@ def _product_and_sum(op: Any, named: Named) -> Tensor:
     function = (lambda a, b: (a @ b).sum(0)) if batched else torch.matmul
     beta, alpha = named["beta"], named["alpha"]
     start = None if beta == 0 else c if beta == 1 else beta * c  # 0 · NaN is not taken
-    return bilinear(function, a if alpha == 1 else alpha * a, b, start)
+    y, arithmetic = bilinear(function, a if alpha == 1 else alpha * a, b, start), IN_FORCE.get()
+    if alpha == 1 or not arithmetic.lenient:
+        return y
+    unscaled = function(as_ball(a).mid.abs(), as_ball(b).mid.abs())  # which may come first
+    return bounded(y.mid, y.radius + arithmetic.overflow(unscaled))
 
 
 @formula("linear")
@@ -134,6 +140,16 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _linear_backward(x: Tensor, gradient: Tensor, weight: Tensor, _: object) -> Any:
     rows = gradient.reshape(-1, len(weight))
     return gradient @ weight, rows.T @ x.reshape(len(rows), -1), rows.sum(0)
+
+
+@formula("linalg_vector_norm")
+def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: object) -> Any:
+    """torch's own formula takes the norm of one element for exact."""
+    if order in (0, 1, math.inf, -math.inf):
+        return NotImplemented
+    if order == 2:
+        return (x * x).sum(dim, keepdim).sqrt()
+    return (x.abs() ** order).sum(dim, keepdim) ** (1 / order)
 
 
 @formula("mean")

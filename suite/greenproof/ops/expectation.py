@@ -85,6 +85,11 @@ def _by_the_host(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expec
     return expected
 
 
+def _shape_by_the_host(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
+    """Of empty outputs. Beside the first, a forward op has notes in which backends differ."""
+    return _by_the_host(call, slots, arithmetic)[: None if call.output_mask else 1]
+
+
 def _by_hand_rule(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
     found = judge.expectations(call, tensors_in(slots), may_flush=True)
     # A factorisation is made of products, whose operands TF32 may cut.
@@ -147,8 +152,10 @@ def expectations(call: Call, slots: Slots, arithmetic: Arithmetic) -> Iterator[E
         raise NoLimit("it reads memory outside its operand")
     if call.outs and not is_exact(call, slots):
         call = _without_outs(call)
-    if is_exact(call, slots) or not any(t.numel() for t in tensors_in(slots)):
+    if is_exact(call, slots):
         route: Any = _by_the_host
+    elif not any(t.numel() for t in tensors_in(slots)):
+        route = _shape_by_the_host
     elif name in rules.FACTORISATIONS and rules.covers(call):
         route = _by_hand_rule
     elif any(t.element_size() == 1 and t.is_floating_point() for t in tensors_in(slots)):

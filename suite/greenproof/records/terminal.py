@@ -38,6 +38,10 @@ def _findings(
         yield f"  {more}To list every check: greenproof show {shlex.quote(str(out))} --all"
 
 
+def _times(share: float) -> str:
+    return "unbounded" if share >= runs.UNBOUNDED else f"{share:.3g}"
+
+
 def _some(lines: list[str], whole: bool) -> list[str]:
     if not whole and len(lines) > _FINDINGS_SHOWN:
         more = f"and {len(lines) - _FINDINGS_SHOWN} more, which `greenproof show --all` lists"
@@ -82,7 +86,7 @@ def render(run: Run, out: Path | None, *, whole: bool = False) -> str:
         lines += ["", f"Scorecard ({scorecard.LEGEND})", *_aligned(shown.scorecard)]
     if imprecise := shown.findings.get("Imprecise results"):
         lines += ["", "Imprecise, yet within the legal limit (times the precise one)"]
-        each_op = [f"{f.checks[0].share or 0:7.3g}  {f.checks[0].id}" for f in imprecise]
+        each_op = [f"{_times(f.checks[0].share or 0):>9}  {f.checks[0].id}" for f in imprecise]
         lines += _some(each_op, whole)
     if shown.missing:
         lines += ["", "Missing ops", *_some(shown.missing, whole)]

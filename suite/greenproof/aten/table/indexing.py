@@ -14,6 +14,8 @@ from greenproof.sweeps.draws import Shape
 
 def _below(d: Operands, high: int, shape: Shape) -> Tensor:
     """Random, and with the last position among them."""
+    if not high and all(shape):
+        raise IndexError("an empty axis has no position")
     indices = d.integers(max(high, 1), *shape)
     indices.view(-1)[-1:] = max(high - 1, 0)
     return indices

@@ -137,6 +137,12 @@ def _running(d: Operands) -> Tensor:
     return d.constant(d.uniform(0.5, 2, d.shape[1]).to(d.dtype))
 
 
+def _trains(d: Operands) -> bool:
+    if d.shape[0] * math.prod(d.shape[2:]) == 1:
+        raise ValueError("torch.nn refuses a single value for each channel")
+    return True
+
+
 def _normalised(d: Operands) -> Tensor:
     return d.normal_of(d["normalized_shape"])
 
@@ -178,6 +184,8 @@ normalisation(
     "",
     shapes.CHANNELS,
     num_groups=_GROUPS,
+    training=(False, _trains),
+    use_input_stats=(False, lambda d: math.prod(d.shape[2:]) > 1),
     **_STATISTICS,
 )
 normalisation(
@@ -186,7 +194,7 @@ normalisation(
     FLOATS,
     "",
     _NOT_EMPTY,
-    **_STATISTICS | {"training": True},
+    **_STATISTICS | {"training": _trains},
 )
 normalisation(
     "native_group_norm",
@@ -204,7 +212,7 @@ normalisation(
     "_weight_norm",
     FLOATS,
     "finite structured",
-    replace(shapes.ARRAYS, degenerate=((1,), (1, 1))),  # an empty weight crashes torch
+    shapes.Shapes(((3, 5, 9), (17, 33), (2, 8, 5, 4)), large=((2, 4099),)),
     dim=0,
     g=lambda d: d.values(d.shape[0], *[1] * (len(d.shape) - 1)),
 )

@@ -12,7 +12,13 @@ from greenproof.aten.table.arguments import OTHER, Make, resized, shape, size_al
 
 # A view moves no element, so one type of each width will do.
 _WIDTHS = "float32 float16 int64 bool"
-_FILLS = (2, 0, -1.5, -math.inf, 2**40 + 1)
+# Each must fit the type, though torch's CPU kernel takes any for a single element.
+_FILLS = (
+    *(2, 0),
+    lambda d: -1.5 if d.dtype.is_signed else 1,
+    lambda d: -math.inf if d.dtype.is_floating_point else 1,
+    lambda d: 2**40 + 1 if d.dtype.itemsize == 8 else 100,
+)
 _FORMATS = (
     None,
     torch.contiguous_format,
@@ -72,7 +78,7 @@ def _in_range(d: Operands) -> Tensor:
 
 
 def _pieces(*sizes: int) -> Make:
-    return lambda d: [d.values(), *(d.shaped(resized(d, size)) for size in sizes)]
+    return lambda d: [d.shaped(resized(d, size)) for size in (size_along(d), *sizes)]
 
 
 def _padding(*sizes: int) -> Make:
@@ -94,7 +100,7 @@ copies(
     f"{ALL} mixed",
     tensors=(
         *(_pieces(3), _pieces(0, 1, 4), _pieces()),
-        lambda d: [d.values(), d.values(0), d.values()],
+        lambda d: [*_pieces()(d), d.values(0), d.values()],
         lambda d: [d.values(2, 3) for _ in range(131)],
     ),
 )

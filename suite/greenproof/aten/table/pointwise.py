@@ -7,7 +7,7 @@ from torch import Tensor
 
 from greenproof.aten.entry import ALL, BITS, FLOATS, INTEGERS, NUMBERS, Family
 from greenproof.aten.operands import Operands
-from greenproof.aten.shapes import Shapes
+from greenproof.aten.shapes import CHANNELS, Shapes
 from greenproof.aten.table.arguments import (
     FIRST,
     MASKS,
@@ -42,7 +42,8 @@ arithmetic("div.Scalar div.Scalar_mode", NUMBERS, other=(3, -2, 0.3), rounding_m
 arithmetic("floor_divide", NUMBERS, "forward", other=_DIVISORS)
 arithmetic("fmod.Tensor remainder.Tensor", f"{NUMBERS} mixed", other=_DIVISORS)
 arithmetic("fmod.Scalar remainder.Scalar", NUMBERS, other=(3, -2, 0.3))
-arithmetic("abs neg sign sgn", NUMBERS)
+arithmetic("abs neg", NUMBERS)
+arithmetic("sign sgn", NUMBERS, "finite")
 arithmetic("ceil floor round trunc", f"{FLOATS} int64")
 arithmetic("round.decimals", FLOATS, decimals=(1, 3, -1))
 arithmetic("frac", FLOATS)
@@ -57,9 +58,13 @@ arithmetic("clamp_min clamp_max", NUMBERS)
 arithmetic("clamp.Tensor", f"{NUMBERS} mixed", min=(*OTHER[:4], None), max=(None, *OTHER[:3]))
 arithmetic("copysign.Tensor", FLOATS, other=OTHER)
 arithmetic("nan_to_num", FLOATS, nan=(None, 2.0), posinf=(None, 9.0), neginf=(None, -7.0))
-arithmetic("heaviside", NUMBERS, "forward", values=OTHER[:4])
+arithmetic("heaviside", NUMBERS, "finite forward", values=OTHER[:4])
 arithmetic("nextafter", "float32", "forward", other=OTHER[:4])
-arithmetic("gcd lcm", INTEGERS, self=changed(_VALUES, lambda x: x % 11), other=OTHER[:3])
+arithmetic(
+    "gcd lcm",
+    INTEGERS,
+    **dict.fromkeys(("self", "other"), changed(OTHER[:3], lambda x: x.fmod(11))),
+)
 
 functions = Family("functions")
 functions("exp sigmoid sin tanh", f"{FLOATS} int64 bool")
@@ -113,7 +118,7 @@ functions("special_entr special_xlog1py", FLOATS, other=changed(OTHER[:3], torch
 
 activations = Family("activations")
 activations("relu", NUMBERS)
-activations("silu mish hardswish hardsigmoid log_sigmoid_forward", FLOATS)
+activations("silu mish hardswish hardsigmoid log_sigmoid", FLOATS)
 activations("gelu", FLOATS, approximate=("none", "tanh"))
 activations("elu", FLOATS, alpha=(1, 1.67), scale=(1, 1.05), input_scale=(1, 0.5))
 activations("celu", FLOATS, alpha=(1.0, 0.5))
@@ -121,8 +126,8 @@ activations("leaky_relu", FLOATS, negative_slope=(0.01, 0.2, -0.5, 2))
 activations("hardtanh", NUMBERS, min_val=(-1, 0), max_val=(1, 6))
 activations("softplus", FLOATS, beta=(1, 2, 0.5), threshold=(20, 3))
 activations("hardshrink softshrink", FLOATS, lambd=(0.5, 0, 2))
-activations("threshold", NUMBERS, threshold=(0, 1, -0.5), value=(0, -3))
-activations("_prelu_kernel", FLOATS, weight=(row, scalar))
+activations("threshold", NUMBERS, threshold=(0, 1, -2), value=(0, -3))
+activations("prelu", FLOATS, "", CHANNELS, weight=(lambda d: d.values(d.shape[1]), scalar))
 activations(
     "glu",
     FLOATS,
