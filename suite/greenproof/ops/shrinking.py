@@ -120,9 +120,9 @@ class _Search:
 
 
 def _holds_positions(call: Call) -> bool:
-    """Kernels trust saved indices and workspaces, and would reach outside a shortened tensor."""
+    """Kernels trust offsets, indices and workspaces, and would reach outside a shortened tensor."""
     name = base_name(call.op)
-    return "backward" in name and ("max_pool" in name or "rnn" in name)
+    return "embedding_bag" in name or ("backward" in name and ("max_pool" in name or "rnn" in name))
 
 
 def smallest(call: Call, device: torch.device, judge: Judge) -> Evidence | None:
