@@ -147,9 +147,8 @@ class Cases:
         draw = Operands(picked["shape"], picked["values"], self._generator, dtype)
         draw.other_dtype, draw.chosen = other, arguments
         call = self._call(draw, picked["form"])
-        if any(id(t) in draw.host_ids for t in call.written) or (
-            call.tensors and draw.host_ids.issuperset(map(id, call.tensors))
-        ):
+        is_on_host = [id(tensor) in draw.host_ids for tensor in call.read]
+        if (is_on_host and all(is_on_host)) or draw.host_ids.intersection(map(id, call.written)):
             return None  # it would run on the host
         layouts = {"first": (layout, "contiguous"), "others": ("contiguous", layout)}.get(
             picked["laid out"], (layout,)

@@ -72,8 +72,8 @@ def _repeats_along_dim(case: Case) -> object:
     return x.ndim and not x.stride(case.call.named["dim"])
 
 
-def _has_no_rows(case: Case) -> bool:
-    return not len(case.call.named["mat"])
+def _has_an_empty_matrix(case: Case) -> bool:
+    return not case.call.named["mat"].numel()
 
 
 def _gets_a_channels_last_gradient(case: Case) -> object:
@@ -102,7 +102,7 @@ _LEARNING: dict[str, Sequence[Any]] = {"form": ["plain"], "gradients": ["all"], 
 # fmt: off
 CORNERS = (
     Corner("strided-out", _ASSUME_A_DENSE_OUT, _has_a_strided_out, _STRIDED),
-    Corner("strided-out", "stack", _has_one_strided_element, _STRIDED | {"shape": [(1,)]}),
+    Corner("strided-out", "cat stack", _has_one_strided_element, _STRIDED | {"shape": [(1,)]}),
     Corner("strided-out", "_native_batch_norm_legit.no_stats", _has_an_out_and_strides, _STRIDED),
     Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, _STRIDED | _LONG,
            "int64"),
@@ -116,7 +116,7 @@ CORNERS = (
            _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim,
            {"layout": ["broadcast"], "laid out": ["all"], "argument dim": [0]}),
-    Corner("empty", "addmv", _has_no_rows, {"shape": [(0, 3, 2)], "form": ["plain"]}),
+    Corner("empty", "addmv", _has_an_empty_matrix, {"shape": [(0, 3, 2)], "form": ["plain"]}),
     Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient,
            _LEARNING | {"layout": ["channels-last"], "laid out": ["others"]}),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),

@@ -26,11 +26,18 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor]:
     return [x * kept * (0.0 if p == 1 else 1 / (1 - p))]
 
 
+def _counting(count: int) -> Tensor:
+    """Positions, which may be rounded to a 16-bit type, yet not overflow it."""
+    positions = torch.arange(count, dtype=torch.float64)
+    stored = positions.to(IN_FORCE.get().dtype).double()
+    return Ball(positions, (stored - positions).abs().nan_to_num(0, 0))
+
+
 @primitive("arange")
 def _arange(op: Any, named: Named) -> Tensor:
     start, step = named.get("start", 0), named.get("step", 1)
     count = len(torch.arange(start, named["end"], step, dtype=torch.float64))
-    return as_ball(start).add(as_ball(torch.arange(count)) * step)
+    return as_ball(start).add(_counting(count) * step)
 
 
 @primitive("linspace")
@@ -38,8 +45,8 @@ def _linspace(op: Any, named: Named) -> Tensor:
     """Kernels count from either end, so the error is relative to both."""
     start, end, steps = as_ball(named["start"]), as_ball(named["end"]), named["steps"]
     step = (end - start) / max(steps - 1, 1)
-    up = as_ball(start + torch.arange(steps) * step)
-    down = as_ball(end - torch.arange(steps).flip(0) * step)
+    up = as_ball(start + _counting(steps) * step)
+    down = as_ball(end - _counting(steps).flip(0) * step)
     up.radius.copy_(up.radius.maximum(down.radius))
     return up
 

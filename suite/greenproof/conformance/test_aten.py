@@ -18,6 +18,7 @@ from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import cell, full, needs, op, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics import tf32
+from greenproof.ops.assessment import VACUOUS
 from greenproof.ops.missing import Missing, is_refusal
 from greenproof.support.settings import Settings
 
@@ -26,7 +27,9 @@ OPTIONAL_TYPES = ("float64", "float16", "bfloat16")
 
 def conclude(expect: Expect, sweep: Sweep) -> None:
     """A wrong result comes first, since an error or a refusal must not hide it."""
-    expect.observe(not_judged=[f"{name} ({why})" for name, why in sweep.not_judged])
+    # In some value ranges, most limits say nothing. That matters if no other case was judged.
+    gaps = (each for each in sweep.not_judged if each[1] != VACUOUS or each[0] not in sweep.judged)
+    expect.observe(not_judged=[f"{name} ({why})" for name, why in gaps])
     if sweep.worst and sweep.worst.evidence:
         expect.no_worse_than_imprecise(sweep.worst.status, sweep.worst.evidence)
     if sweep.error:

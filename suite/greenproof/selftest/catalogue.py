@@ -206,7 +206,7 @@ _OF_ANY_OP = (
     _for_ops_suite("Gradient mask", "pytorch/xla 7588", "_embedding_bag_forward_only",
                    op_faults.bag_maximum, "embedding_bag"),
     _for_ops_suite("Operand's origin", "193057", "mul", op_faults.host_scalar_view, "mul.Tensor"),
-    _for_ops_suite("Operand's origin", "82543", "sub", op_faults.one_minus, "sub.", "rsub."),
+    _for_ops_suite("Operand's origin", "82543", "rsub sub", op_faults.one_minus),
     _for_ops_suite("Layout", "98212", "gelu", op_faults.transposed_input),
     _for_ops_suite("Layout", "107671", "_int_mm", op_faults.transposed_factor),
     _for_ops_suite("Shape", "intel/intel-extension-for-pytorch 682", "scatter",

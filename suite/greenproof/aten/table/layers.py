@@ -327,7 +327,7 @@ losses(
     "binary_cross_entropy",
     FLOATS,
     "finite",
-    self=changed((Operands.values,), torch.sigmoid),
+    self=changed((Operands.values,), lambda x: x.clamp(-20, 20).sigmoid()),
     target=lambda d: d.constant(_chances(d)),
     weight=(None, lambda d: d.constant(_chances(d))),
     reduction=_REDUCTIONS,
