@@ -143,8 +143,12 @@ def _pdist(x: Tensor, p: float) -> Tensor:
 
 @formula("_cdist_backward")
 def _cdist_backward(gradient: Tensor, a: Tensor, b: Tensor, p: float, distances: Tensor) -> Tensor:
+    if not gradient.numel():
+        return torch.zeros_like(a)
     gaps, distances = a[..., None, :] - b[..., None, :, :], distances[..., None]
-    if p == math.inf:
+    if p == 0:
+        slopes = torch.zeros_like(gaps)
+    elif p == math.inf:
         arithmetic = IN_FORCE.get()  # the distance is one of the gaps, rounded
         least = distances * (1 - 2 * (arithmetic.unit + arithmetic.coarse))
         slopes = gaps.sign().where(gaps.abs() >= least, 0)
