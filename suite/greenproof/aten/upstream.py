@@ -102,7 +102,8 @@ _LEARNING: dict[str, Sequence[Any]] = {"form": ["plain"], "gradients": ["all"], 
 # fmt: off
 CORNERS = (
     Corner("strided-out", _ASSUME_A_DENSE_OUT, _has_a_strided_out, _STRIDED),
-    Corner("strided-out", "cat stack", _has_one_strided_element, _STRIDED | {"shape": [(1,), (1, 1)]}),
+    Corner("strided-out", "cat stack", _has_one_strided_element,
+           _STRIDED | {"shape": [(1,), (1, 1)]}),
     Corner("strided-out", "_native_batch_norm_legit.no_stats", _has_an_out_and_strides, _STRIDED),
     Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, _STRIDED | _LONG,
            "int64"),
