@@ -29,7 +29,7 @@ def test_it_files_results_and_repeats_itself(whole_run, make_timings, save, tmp_
     assert [path.name for path in folder.iterdir()] == ["cpu--evil"]
     assert "| solve, R = 32 | n/a | 1 | 2 | 2.00 (2.00 to 2.00) | device |" in written
     assert "factorisation on the host" in written
-    assert "| cuda | NVIDIA CUDA | not run |" in written
+    assert "| cuda | NVIDIA CUDA |  | not run |" in written
     assert report.is_current(folder, out)
 
     [plot] = (tmp_path / "report-plots").iterdir()
