@@ -1,7 +1,6 @@
 """The backends of `scaled_dot_product_attention`, and which of them a device offers."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import torch
 from torch.nn import attention, functional
@@ -9,8 +8,8 @@ from torch.nn import attention, functional
 from greenfit.devices.probes import Probe
 from greenfit.devices.vendor import describe
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.ops.call import Call, base_name
-from greenproof.ops.dispatch import Watcher, proceed
+from greenproof.ops.call import base_name
+from greenproof.ops.census import Census
 from greenproof.ops.missing import is_refusal
 
 # Each fused backend's name is a word of its op's name.
@@ -38,27 +37,18 @@ def is_of(backend: str, op: str) -> bool:
     return op.startswith("_scaled_dot_product") and backend in op
 
 
-class _Names(Watcher):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[str] = set()
-
-    def handle(self, call: Call) -> Any:
-        self.seen.add(base_name(call.op))
-        return proceed(call)
-
-
 def probe(backend: str, dtype: str, dut: DeviceUnderTest) -> Probe:
     if not hasattr(attention.SDPBackend, BACKENDS[backend]):
         return Probe("absent", "this torch predates it")
     try:
         x = torch.ones(1, 2, 16, 16, dtype=getattr(torch, dtype)).to(dut.device)
-        with only(backend), _Names() as names:
+        with only(backend), Census(dut.device) as taken:
             functional.scaled_dot_product_attention(x, x, x).cpu()
     except Exception as error:
         if any(words in str(error) for words in _NOT_OFFERED) or is_refusal(error):
             return Probe("absent", "the device does not offer it")
         return Probe("error", describe(error))
-    if op := next((name for name in names.seen if is_of(backend, name)), None):
+    names = (base_name(event.op) for event in taken.events)
+    if op := next((name for name in names if is_of(backend, name)), None):
         return Probe("works", f"it dispatches {op}")
     return Probe("absent", "the device does not offer it")

@@ -150,9 +150,10 @@ def expectations(call: Call, slots: Slots, arithmetic: Arithmetic) -> Iterator[E
     name = base_name(call.op)
     if name in _READ_THE_STORAGE:
         raise NoLimit("it reads memory outside its operand")
-    if call.outs and not is_exact(call, slots):
+    rounds = not is_exact(call, slots)
+    if rounds and call.outs:
         call = _without_outs(call)
-    if is_exact(call, slots):
+    if not rounds:
         route: Any = _by_the_host
     elif not any(t.numel() for t in tensors_in(slots)):
         route = _shape_by_the_host

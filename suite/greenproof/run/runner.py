@@ -28,7 +28,7 @@ from greenproof.support import processes, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
-INTERRUPTED = "it was interrupted"
+_INTERRUPTED = "it was interrupted"
 _EXAMPLES = {
     "core": "kernel, solvers or ops.accuracy[mm-sizes]",
     "ops": "gelu, bfloat16 or aten.accuracy[mm-float32]",
@@ -151,7 +151,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         supervisor.run()
         _soak(supervisor, options.soak)
     except KeyboardInterrupt:
-        supervisor.stopped = INTERRUPTED
+        supervisor.stopped = _INTERRUPTED
     except (OSError, CommandError) as error:  # as when no new worker can start
         if not supervisor.checks:
             raise
@@ -173,7 +173,7 @@ def _confirm_reproducers(supervisor: Supervisor, scratch: Path) -> None:
         if check.reproducer:
             groups.setdefault((check.cause, check.requirement), []).append(check)
     scripts = [[scratch / str(check.reproducer) for check in group] for group in groups.values()]
-    is_interrupted = supervisor.stopped == INTERRUPTED
+    is_interrupted = supervisor.stopped == _INTERRUPTED
     shown = reproducers.first_that_fail([] if is_interrupted else scripts, supervisor.timeout)
     for check in chain.from_iterable(groups.values()):
         if (script := scratch / str(check.reproducer)) not in shown:

@@ -5,7 +5,6 @@ import gc
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from greenproof.records.runs import SettledNeed
@@ -13,8 +12,6 @@ from greenproof.support import files
 from greenproof.support.channel import Channel
 from greenproof.support.errors import CommandError, require_torch
 from greenproof.support.settings import Settings
-
-_CHECKS = Path(__file__).parents[1] / "conformance"
 
 
 def _run(
@@ -28,6 +25,7 @@ def _run(
     import pytest
 
     from greenproof.conformance import allowances, needs
+    from greenproof.conformance.marks import FOLDER
     from greenproof.device import environment, under_test
     from greenproof.run.worker_plugin import WorkerPlugin
     from greenproof.subjects.loading import load_subject
@@ -45,7 +43,7 @@ def _run(
         limits=allowances.fingerprint(allowances.current(settings.suite)) if fingerprint else None,
     )
     gc.freeze()  # or each full collection walks all of torch
-    arguments = [str(_CHECKS), "-c", str(_CHECKS / "pytest.ini"), f"--confcutdir={_CHECKS}"]
+    arguments = [str(FOLDER), "-c", str(FOLDER / "pytest.ini"), f"--confcutdir={FOLDER}"]
     arguments += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"]
     arguments += ["-qq", "--capture=no", "--tb=native", "--no-summary", "--assert=plain"]
     if selection is not None:

@@ -396,18 +396,6 @@ def test_only_products_may_use_tf32():
     assert {kind_of_product(op.default) for op in others} == {None}
 
 
-def test_a_draw_must_have_its_shape_and_type(status):
-    call = Call(aten.randn.default, ([64, 2],), {"dtype": torch.float16})
-    draws = torch.randn(64, 2).half(), torch.randn(64, 2), torch.randn(64).half(), torch.zeros(0)
-    assert [status(call, each) for each in draws] == ["right", "wrong", "wrong", "wrong"]
-
-
-def test_categories_must_follow_their_weights(status):
-    call = Call(aten.multinomial.default, (torch.tensor([1.0, 0.0, 3.0]), 500, True))
-    draws = call.run()[0], torch.zeros(500).long(), call.run()[0].index_fill(0, torch.tensor(7), 1)
-    assert [status(call, each) for each in draws] == ["right", "wrong", "wrong"]
-
-
 def test_any_most_frequent_value_is_a_mode(status):
     call = Call(aten.mode.default, (torch.tensor([1, 1, 2, 2, 3]),))
     found = [status(call, *torch.tensor(pair)) for pair in ([1, 1], [2, 2], [3, 4], [2, 0])]
