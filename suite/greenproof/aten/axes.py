@@ -1,4 +1,4 @@
-"""The axes that every op shares, and the call that a choice on each of them makes."""
+"""The axes that every op shares, and which of their values must meet."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,18 +7,13 @@ from typing import Any
 
 import torch
 
+from greenproof.aten import building
 from greenproof.aten.case import Case
 from greenproof.aten.covering import Covering, Row, Value
 from greenproof.aten.entry import Entry
-from greenproof.aten.operands import Operands, regimes_of
+from greenproof.aten.operands import regimes_of
 from greenproof.aten.shapes import Shapes
 from greenproof.aten.upstream import Corner, corners_of
-from greenproof.bounds import schema
-from greenproof.ops.call import Call
-from greenproof.ops.judge import HOST
-from greenproof.ops.missing import is_refusal
-from greenproof.sweeps.layouts import GUARD
-from greenproof.sweeps.placement import Placement
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 I64, I32, BOOL = torch.int64, torch.int32, torch.bool
@@ -44,15 +39,6 @@ WHICH = ("all", "first", "others")
 _LEAST_RANKS: dict[object, int] = {"transposed": 2, "channels-last": 4}
 _OF_THE_ELEMENTS = {"values", "layout", "laid out"}  # of which a degenerate shape has too few
 _OF_THE_MEMORY = {"shape", "layout", "laid out", "form", "gradients"}
-
-
-def _learners(call: Call, draw: Operands, which: str) -> list[int]:
-    floats = [
-        position
-        for position, tensor in enumerate(call.tensors)
-        if tensor.is_floating_point() and id(tensor) not in draw.host_ids | draw.constant_ids
-    ]
-    return {"none": [], "first": floats[:1], "others": floats[1:] or floats}.get(which, floats)
 
 
 class Cases:
@@ -126,72 +112,10 @@ class Cases:
             return self._in_pairs or self._is_half or pair["laid out"] == "all"
         return self._in_pairs
 
-    def _call(self, draw: Operands, form: str) -> Call:
-        op, plain = self.entry.forms[form], self.entry.op
-        declared = [each for each in plain._schema.arguments if each.name in draw.chosen]
-        named = {each.name: draw[each.name] for each in declared}
-        keywords = {each.name: named[each.name] for each in declared if each.kwarg_only}
-        call = Call(plain, tuple(schema.unbind(plain, schema.bind(plain, (), named))[0]), keywords)
-        if form != "out":
-            return replace(call, op=op)
-        outputs = call.map_once(torch.clone, HOST).run()
-        stale = (torch.full(each.shape, GUARD).to(each.dtype) for each in outputs)
-        keywords = {k: v for k, v in keywords.items() if k in schema.bind(op, (), {})}
-        return Call(
-            op, call.args, keywords | dict(zip(schema.written_names(op), stale, strict=False))
-        )
-
-    def _build(self, picked: dict[str, Any]) -> Case | None:
-        arguments = {name: picked[f"argument {name}"] for name in self.entry.choices}
-        (dtype, other), layout = picked["types"], picked["layout"]
-        draw = Operands(picked["shape"], picked["values"], self._generator, dtype)
-        draw.other_dtype, draw.chosen = other, arguments
-        call = self._call(draw, picked["form"])
-        is_on_host = [id(tensor) in draw.host_ids for tensor in call.read]
-        if (is_on_host and all(is_on_host)) or draw.host_ids.intersection(map(id, call.written)):
-            return None  # it would run on the host
-        layouts = {"first": (layout, "contiguous"), "others": ("contiguous", layout)}.get(
-            picked["laid out"], (layout,)
-        )
-        traits = self.entry.traits
-        placement = Placement(
-            call,
-            draw,
-            layouts,
-            is_structured="structured" in traits,
-            is_aligned="aligned" in traits,
-        )
-        is_usual = draw.shape in self.entry.shapes.usual and call.tensors
-        if is_usual and layout != "contiguous" and not placement.has_a_layout:
+    def build(self, row: Row) -> Case | None:
+        picked = {axis: self.axes[axis][index] for axis, index in row.items()}
+        if not (case := building.build(self.entry, picked, self._generator, self._lacking)):
             return None
-        if not is_usual and draw.shape and call.tensors and not any(t.ndim for t in call.tensors):
-            return None  # the shape was not used
-        # Dense, since torch's own kernels are not safe in every layout.
-        trial = placement.on_host.map_once(
-            lambda t: t.clone(memory_format=torch.contiguous_format), HOST
-        )
-        try:
-            outputs = trial.run()
-        except Exception as error:
-            if not is_refusal(error) or "implemented" not in str(error):
-                raise
-            outputs = []  # the host lacks this kernel, and the device may have it
-        if [t.shape for t in trial.tensors] != [t.shape for t in call.tensors]:
-            return None  # an output was resized
-        dtypes = {t.dtype for t in trial.tensors + outputs}
-        if dtypes & self._lacking:
-            return None
-        can_learn = picked["form"] == "plain" and "NaN" not in draw.regime
-        can_learn &= any(t.is_floating_point() for t in outputs)
-        learners = _learners(call, draw, picked["gradients"]) if can_learn else []
-        case = Case(placement, draw, layouts, learners, "aligned" in traits)
         if self._corner:
             return case if self._corner.holds(case) else None
         return None if any(corner.holds(case) for corner in self._corners) else case
-
-    def build(self, row: Row) -> Case | None:
-        """None for a combination that the op does not take, which the host's own op tells."""
-        try:
-            return self._build({axis: self.axes[axis][index] for axis, index in row.items()})
-        except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
-            return None
