@@ -181,6 +181,12 @@ def _widened(value: Any) -> Any:
     return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
 
 
+def _promoted(value: Any) -> Any:
+    """Integers that the op's type cannot hold, which a decomposition would combine exactly."""
+    is_plain = isinstance(value, Tensor) and not isinstance(value, Ball)
+    return ball if is_plain and (ball := as_ball(value)).radius.any() else value
+
+
 def _write(op: Any, named: Named) -> Any:
     names, pure = schema.written_names(op), schema.functional(op)
     defaults = schema.bind(pure, (), {})
@@ -209,6 +215,8 @@ def evaluate(op: Any, named: Named) -> Any:
         result = rule(op, named)
         if result is not NotImplemented:
             return result
+    if torch.Tag.pointwise in op.tags and any(isinstance(each, Ball) for each in named.values()):
+        named = {name: _promoted(value) for name, value in named.items()}
     args, kwargs = schema.unbind(op, named)
     for decompose in filter(None, (decomposition_table.get(op), op.decompose)):
         if (result := decompose(*args, **kwargs)) is not NotImplemented:

@@ -134,6 +134,13 @@ def test_the_type_of_a_result_is_the_ops_own(status):
     assert status(call, (torch.arange(5) / 2).half()) == "wrong"
 
 
+def test_an_integer_operand_may_overflow_the_float_type_that_it_is_converted_to(status):
+    x, large, zero = torch.ones(3).half(), torch.tensor([2**30, 2, 3]), torch.tensor([0, 1, 1])
+    call = Call(aten.addcmul.default, (x, large, zero))
+    assert status(call, torch.tensor([math.nan, 3, 4]).half()) == "right"
+    assert status(call, torch.tensor([1, math.nan, 4]).half()) == "wrong"
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]
