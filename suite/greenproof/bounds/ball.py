@@ -58,15 +58,15 @@ def as_ball(value: Tensor | float) -> Ball:
     if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
         raise NoLimit("complex arithmetic has no limit")
     arithmetic = IN_FORCE.get()
+    # A tensor that is too large for the type may become infinite. A scalar is kept wider.
+    if_too_large = math.inf if isinstance(value, Tensor) else 0
     if not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=torch.float64)
     mid = value.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
     if value.dtype == arithmetic.dtype:
         radius = torch.zeros_like(mid)
     else:
-        radius = (mid.to(arithmetic.dtype).double() - mid).abs_()
-        # A tensor that is too large for the type may become infinite. A scalar is kept wider.
-        radius.nan_to_num_(0, math.inf if value.ndim else 0)
+        radius = (mid.to(arithmetic.dtype).double() - mid).abs_().nan_to_num_(0, if_too_large)
     return Ball(mid, arithmetic.flushing(mid, radius))
 
 

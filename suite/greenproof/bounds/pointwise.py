@@ -158,6 +158,8 @@ def _rounds_nothing(op: Any, named: Named) -> Any:
 @primitive(" ".join(_BUDGETS))
 def _function(op: Any, named: Named) -> Ball:
     name, arithmetic = op.overloadpacket.__name__, IN_FORCE.get()
+    if name == "polygamma" and not named["n"]:
+        name = "digamma"
     if name == "polygamma" and (order := named["n"]) > 1:  # whose zeta may be rounded first
         zeta = torch.special.zeta(order + 1, named["self"])
         return _mul(zeta, float((-1) ** (order + 1) * math.factorial(order)))

@@ -141,6 +141,19 @@ def test_an_integer_operand_may_overflow_the_float_type_that_it_is_converted_to(
     assert status(call, torch.tensor([1, math.nan, 4]).half()) == "wrong"
 
 
+def test_a_0_d_tensor_may_overflow_too_and_a_scalar_may_not(status):
+    x, infinite = torch.full((3,), 0.25).half(), torch.full((3,), math.inf).half()
+    assert status(Call(aten.mul.Tensor, (x, torch.tensor(1e5))), infinite) != "wrong"
+    assert status(Call(aten.mul.Tensor, (x, 1e5)), infinite) == "wrong"
+
+
+def test_polygamma_of_order_0_has_the_limit_of_digamma(status):
+    x = torch.linspace(1.4, 1.5, 1000)  # around its zero
+    y = x.double().digamma().float() + 1e-6
+    assert status(Call(aten.polygamma.default, (0, x)), y) == "right"
+    assert status(Call(aten.polygamma.default, (0, x)), y + 1e-3) == "wrong"
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]
