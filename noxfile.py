@@ -264,6 +264,13 @@ def tests_suites(session: nox.Session) -> None:
     greenproof.module("pytest", "-m", "suites", "-n", "auto", *greenproof.arguments)
 
 
+@nox.session(name="tests-backends")
+def tests_backends(session: nox.Session) -> None:
+    """The known faults of three independent backends. Needs micromamba and Debian 12's Mesa."""
+    greenproof = Greenproof(session, "vulkan", extras="test")
+    greenproof.module("pytest", "-m", "backends", "tests/backends", *greenproof.arguments)
+
+
 @nox.session(name="shadow-cost")
 def shadow_cost(session: nox.Session) -> None:
     """Measure the time and memory that the shadow adds to training a small transformer."""

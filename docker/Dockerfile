@@ -24,7 +24,7 @@ RUN --mount=type=bind,from=wheelhouse,target=/wheelhouse \
 # hadolint ignore=DL3006
 FROM ${BASE_IMAGE}
 USER 0
-ARG COMPILER=""
+ARG COMPILER="" PACKAGES=""
 COPY suite/greenproof/containers/toolchain.py /opt/greenproof/
 RUN python3 /opt/greenproof/toolchain.py
 COPY --from=packages /opt/greenproof /opt/greenproof

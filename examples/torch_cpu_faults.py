@@ -62,6 +62,15 @@ def gradient_layout() -> Pair:
     return found, right
 
 
+def strided_statistics() -> Pair:
+    x, variance = torch.randn(5, 2, requires_grad=True), torch.tensor([1.0, 9.0, 4.0])[::2]
+    found, right = (
+        torch.autograd.grad(functional.batch_norm(x, torch.zeros(2), each), x, torch.ones(5, 2))[0]
+        for each in (variance, variance.contiguous())
+    )
+    return found, right
+
+
 def frozen_input() -> None:
     x = torch.randn(2, 6, 11, 4).to(memory_format=torch.channels_last)
     functional.group_norm(x, 1, torch.ones(6, requires_grad=True)).sum().backward()
@@ -75,7 +84,7 @@ def sliced() -> None:
 
 FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
-    *(broadcast, empty, gradient_layout),
+    *(broadcast, empty, gradient_layout, strided_statistics),
 ]
 CRASHES = {each.__name__: each for each in (frozen_input, sliced)}
 

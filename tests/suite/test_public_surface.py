@@ -13,14 +13,15 @@ from greenproof.records import manifest, specification
 
 OPTIONS = {
     "run": "--device --import --vendor --subject --profile --seed --timeout --soak --fail-fast "
-    "--require-digests --waivers --out -k",
-    "show": "--all",
+    "--require-digests --waivers --out -k --suite --baseline",
+    "show": "--all --baseline",
+    "ops": "--suite --json",
     "shadow": "--device --import --all --out -m",
     "doctor": "--import --json",
     "selftest": "--only --jobs --out",
     "digests": "--record --launcher",
     "bench": "--device --import --quick --asv --against --peer --commits --out",
-    "compare": "",
+    "compare": "--all --json",
     "report": "--results --out --require --add --check",
     "pack": "--out",
     "verify": "--html",
@@ -28,7 +29,7 @@ OPTIONS = {
 }
 CONTAINER_OPTIONS = {
     "build": "--dry-run --engine --base --wheelhouse --tag --build-flag",
-    "run": "--dry-run --image --no-build --run-flag --out --waivers",
+    "run": "--dry-run --image --no-build --run-flag --out --waivers --baseline",
     "wheelhouse": "--dry-run --out",
     "matrix": "--check",
     "plan": "--targets --trusted",
@@ -38,6 +39,7 @@ SESSIONS = """
     gate-rates tests tests-slow lint lint-containers conformance-cpu conformance-cuda
     conformance-rocm conformance-mps conformance-xpu conformance-npu conformance-mlu conformance-tpu
     conformance-xla conformance-lazy conformance-sim conformance-igl tests-models shadow-cost
+    conformance-vulkan tests-suites tests-backends
 """
 IMPORTS = {
     "greenfit": "ArgumentError Backend CpuBackend CudaBackend DeviceBackend DeviceUnavailableError "

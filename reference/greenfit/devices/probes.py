@@ -142,8 +142,13 @@ def autocast(vendor: Vendor, half: torch.dtype | None, device: torch.device) -> 
     return _expect("2·I times 3·I", result, 6)
 
 
+def says_not_implemented(error: BaseException) -> bool:
+    """By its type. torchax has one of its own."""
+    return isinstance(error, NotImplementedError) or type(error).__name__ == "OperatorNotFound"
+
+
 def _is_refusal(feature: str, error: Exception) -> bool:
-    if isinstance(error, NotImplementedError):
+    if says_not_implemented(error):
         return True
     names = _OTHER_NAMES.get(feature, f"(linalg_)?{feature}")
     patterns = (each.format(feature=rf"\b({names})\b") for each in _REFUSALS)

@@ -130,7 +130,7 @@ class Vendor:
         """Return once all queued work is done."""
         wait = getattr(self.module, "synchronize", None)
         if wait is None:
-            torch.zeros(1, device=device).cpu()  # a blocking copy queues behind everything else
+            torch.empty(1, device=device).cpu()  # a blocking copy queues behind everything else
         elif _takes_arguments(wait):
             wait(device)
         else:

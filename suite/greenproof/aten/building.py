@@ -79,6 +79,8 @@ def _build(
     if [t.shape for t in trial.tensors] != [t.shape for t in call.tensors]:
         return None  # an output was resized
     dtypes = {t.dtype for t in trial.tensors + outputs}
+    if entry.name in ("batch_norm", "instance_norm") and not call.tensors[0].numel():
+        dtypes.add(torch.float64)  # in which torch itself allocates an empty batch's statistics
     if dtypes & lacking:
         return None
     can_learn = picked["form"] == "plain" and "NaN" not in draw.regime

@@ -9,6 +9,7 @@ import torch
 from greenproof.aten import shapes as sizes
 from greenproof.aten.operands import Operands
 from greenproof.bounds import schema
+from greenproof.ops.call import plain_name
 from greenproof.ops.judge import HOST
 
 FLOATS = "float32 float16 bfloat16 float64"
@@ -60,9 +61,7 @@ class Entry:
 
     @property
     def base_name(self) -> str:
-        """As `ops.call.base_name` has it, without looking the op up."""
-        name = self.name.partition(".")[0]
-        return name if name.endswith("__") else name.removeprefix("_foreach_").removesuffix("_")
+        return plain_name(self.name.partition(".")[0])
 
     @cached_property
     def op(self) -> Any:

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from greenfit.devices import Vendor
-from greenfit.devices.vendor import describe
 from greenproof.aten.axes import Cases
 from greenproof.aten.case import Case
 from greenproof.aten.covering import Row
 from greenproof.aten.table import SWEPT
 from greenproof.numerics.measure import Measurement
-from greenproof.ops import copies
+from greenproof.ops import copies, missing
 from greenproof.ops.assessment import Assessment, assess
 from greenproof.ops.call import Call, Slots, base_name, tensors_in
 from greenproof.ops.dispatch import Watcher, computes, is_composite, operand_roundoff, proceed
 from greenproof.ops.judge import HOST, Evidence
-from greenproof.ops.missing import Missing, is_refusal
+from greenproof.ops.missing import Missing, Raised
+from greenproof.sweeps.transport import Transport
 
 # Elements in a tensor, above which a call is judged on a part.
 _QUICK_SIZE, _FULL_SIZE = 2**14, 2**20
@@ -54,7 +54,7 @@ class _Recorder(Watcher):
         is_new = name not in SWEPT or call.op not in sweep.met
         if not computes(call.op):
             return proceed(call)
-        sweep.running = name
+        sweep.running = call
         if not (self.every_call or is_new):
             return proceed(call)
         before, roundoff = copies.download(call, sweep.device), operand_roundoff(call, sweep.vendor)
@@ -70,13 +70,13 @@ def _fault(call: Call, what: str) -> Assessment:
     return Assessment("wrong", Evidence(call, Measurement(math.inf, 1, f"{call} {what}")))
 
 
-class _Wrong(BaseException):
+class _Unbounded(BaseException):
     """Ends a sweep, past the handler for the device's errors."""
 
 
 @dataclass
 class Sweep:
-    """After `run`, the other fields hold what was found. It ends at the first wrong call."""
+    """After `run`, the other fields hold what was found."""
 
     cases: Cases
     device: torch.device
@@ -84,28 +84,29 @@ class Sweep:
     full: bool = False
 
     worst: Assessment | None = None
-    error: tuple[str, Exception] | None = None  # the first, with its op
-    missing: Missing | None = None  # likewise
+    error: Raised | None = None
     count: int = 0  # of cases
     is_judged: bool = False  # the whole forward pass was, in a case that is not degenerate
     judged: set[str] = field(default_factory=set)  # the names of ops
     not_judged: set[tuple[str, str]] = field(default_factory=set)  # with the reason
     met: set[Any] = field(default_factory=set)
-    running: str = ""
+    running: Call = field(init=False)
+    _moved: Transport = field(init=False)
     _is_in_backward: bool = False
-    _refused_by_both: Missing | None = None  # by the host too
+    _refused_by_both: Raised | None = None  # by the host too
 
     def run(self) -> "Sweep":
-        with suppress(_Wrong):
+        with suppress(_Unbounded):
             self.cases.covering.run(self._attempt)
-        self.missing = self.missing or (None if self.worst else self._refused_by_both)
+        self.error = self.error or (None if self.worst else self._refused_by_both)
         return self
 
     def _attempt(self, row: Row) -> bool:
         if not (case := self.cases.build(row)):
             return False
         self.count += 1
-        self.running, self._is_in_backward = base_name(case.call.op), False
+        self.running, self._is_in_backward = case.call, False
+        self._moved = Transport(case.placement, self.device)
         try:
             for found in self._assessments(case):  # one by one, lest a later refusal hide a fault
                 self._keep(found, case)
@@ -120,21 +121,19 @@ class Sweep:
         call = case.call
         may_decline = call.on_host and base_name(call.op) not in _TAKE_HOST_SCALARS.split()
         if may_decline and _WRONG_DEVICE.search(str(error)):
-            self.not_judged.add((self.running, "it declines an operand from the host"))
+            self.not_judged.add(
+                (base_name(self.running.op), "it declines an operand from the host")
+            )
             return False
-        missing = Missing(self.running, error, str(call)) if is_refusal(error) else None
+        found = missing.raised(error, self.running, self._moved.culprit())
         try:
             on_host = case.call_on(case.placement.upload(HOST), HOST)
             outputs = on_host.run()
             case.backward(on_host, outputs if self._is_in_backward else [], HOST)
         except Exception:
-            self._refused_by_both = missing or self._refused_by_both
+            self._refused_by_both = found if isinstance(found, Missing) else self._refused_by_both
             return False
-        if missing:
-            self.missing = self.missing or missing
-        else:
-            failure = RuntimeError(f"{call} raised {describe(error)}")
-            self.error = self.error or (self.running, failure)
+        self.error = missing.worst([self.error or found, found])
         return True
 
     def _keep(self, found: Assessment, case: Case) -> None:
@@ -144,9 +143,10 @@ class Sweep:
         about = filter(None, [found.evidence.call.arguments, f"inputs: {case.draw.regime}"])
         detail = f"{measurement.detail} ({'; '.join(about)})"
         evidence = replace(found.evidence, measurement=replace(measurement, detail=detail))
-        self.worst = replace(found, evidence=evidence)
-        if found.status == "wrong":
-            raise _Wrong
+        is_wrong = found.status == "wrong"
+        self.worst = replace(found, evidence=self._moved.blamed(evidence) if is_wrong else evidence)
+        if is_wrong and measurement.share == math.inf:  # nothing can be worse
+            raise _Unbounded
 
     def _assess(self, seen: _Seen) -> Assessment:
         size = _FULL_SIZE if self.full else _QUICK_SIZE
@@ -155,7 +155,8 @@ class Sweep:
             self.not_judged.add((base_name(seen.call.op), found.reason or ""))
             return replace(found, evidence=None)
         self.judged.add(base_name(seen.call.op))
-        if found.status == "wrong":  # a reproducer needs the whole call's expected values
+        if found.status == "wrong" and not (self.worst and found.rank <= self.worst.rank):
+            # A reproducer needs the whole call's expected values.
             whole = assess(seen.call, seen.slots, seen.roundoff, seed=None)
             assert found.evidence
             partial = replace(found, evidence=replace(found.evidence, expected=None))
@@ -164,15 +165,16 @@ class Sweep:
 
     def _assessments(self, case: Case) -> Iterator[Assessment]:
         placement, before = case.placement, case.call
-        buffers = placement.upload(self.device)
+        buffers = self._moved.buffers = placement.upload(self.device)
         call = case.call_on(buffers, self.device)
+        self._moved.written = call.written
         roundoff, inside = operand_roundoff(call, self.vendor), _Recorder(self, every_call=True)
         if has_parts := is_composite(call.op, self.device.type):
             with inside:
                 result = call.op(*call.args, **call.kwargs)
         else:
             result = call.op(*call.args, **call.kwargs)
-        outputs = tensors_in(result)
+        outputs = self._moved.results = tensors_in(result)
         slots, after = copies.on_host(call.slots(result)), [each.cpu() for each in buffers]
         if written := placement.call_on(after, HOST).written if call.written else []:
             slots[-len(written) :] = written  # in case the op wrote to a temporary copy

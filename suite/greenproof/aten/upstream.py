@@ -72,12 +72,23 @@ def _repeats_along_dim(case: Case) -> object:
     return x.ndim and not x.stride(case.call.named["dim"])
 
 
+def _repeats_a_row(case: Case) -> bool:
+    return any(not each.stride(0) for each in case.call.args[:2])
+
+
 def _has_an_empty_matrix(case: Case) -> bool:
     return not case.call.named["mat"].numel()
 
 
 def _gets_a_channels_last_gradient(case: Case) -> object:
     return case.learners and case.layouts[-1] == "channels-last"
+
+
+def _learns_with_strided_statistics(case: Case) -> object:
+    x, named = case.call.args[0], case.call.named
+    vectors = (named[name] for name in ("weight", "running_mean", "running_var"))
+    is_strided = any(each is not None and _is_strided(each) for each in vectors)
+    return case.learners and is_strided and (x.stride(1) == 1 or x.shape[2:].numel() == 1)
 
 
 def _has_a_frozen_channels_last_input(case: Case) -> object:
@@ -117,9 +128,12 @@ CORNERS = (
            _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim,
            {"layout": ["broadcast"], "laid out": ["all"], "argument dim": [0]}),
+    Corner("broadcast", "_int_mm", _repeats_a_row, {"layout": ["broadcast"]}, "small-int"),
     Corner("empty", "addmv", _has_an_empty_matrix, {"shape": [(0, 3, 2)], "form": ["plain"]}),
     Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient,
            _LEARNING | {"layout": ["channels-last"], "laid out": ["others"]}),
+    Corner("strided-statistics", "batch_norm", _learns_with_strided_statistics,
+           _LEARNING | {"shape": [(19, 4)], "layout": ["sliced"], "laid out": ["first", "others"]}),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
     Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, None),
 )

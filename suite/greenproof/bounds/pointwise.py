@@ -56,6 +56,12 @@ _WITH_ZEROS = """
     special_bessel_y0 special_bessel_y1 special_ndtri special_spherical_bessel_j0
 """
 _FROM_EXP = {"cosh", "i0", "sinh", "special_i1"}  # which may overflow before they do
+# For a function with poles: a number that is constant from one pole to the next.
+_BRANCHES: dict[str, Callable[[Tensor], Tensor]] = {
+    "tan": lambda x: (x / math.pi).round(),
+    "reciprocal": torch.sign,
+    **dict.fromkeys(("digamma", "lgamma", "polygamma"), lambda x: x.ceil().clamp(max=1)),
+}
 _NOT_OPERANDS = {"n", "decimals"}
 
 
@@ -182,6 +188,9 @@ def _function(op: Any, named: Named) -> Ball:
         radius = _carried(lambda self: self.clamp(min=0).sqrt(), y, operands)
     else:
         radius = _carried(function, y, operands)
+    if branch := _BRANCHES.get(name):  # across a pole, the ends say nothing of what lies between
+        has_a_pole = branch(x.mid - x.radius) < branch(x.mid + x.radius)
+        radius = radius.masked_fill(has_a_pole & y.isfinite(), math.inf)
     if name == "pow" and arithmetic.lenient:  # taken as exp(b log a)
         size = size * (1 + size.log().abs().nan_to_num(0, 0) / FAST_MATH)
     budget = _BUDGETS[name] * arithmetic.unit
@@ -209,7 +218,9 @@ def _comparison(op: Any, named: Named) -> Tensor:
     return _certain_or_not(op.overloadpacket(a.mid, b.mid), is_open)
 
 
-@primitive("bitwise_and bitwise_not bitwise_or logical_and logical_not logical_or")
+@primitive(
+    "bitwise_and bitwise_not bitwise_or bitwise_xor logical_and logical_not logical_or logical_xor"
+)
 def _logic(op: Any, named: Named) -> Tensor:
     operands = [as_ball(value) for value in named.values()]
     outcome = op.overloadpacket(*(each.mid != 0 for each in operands))

@@ -1,14 +1,22 @@
-"""`run`, `show`, `doctor`, `selftest` and `digests`."""
+"""`run`, `show`, `selftest` and `digests`."""
 
 import argparse
-import json
 import shlex
 from dataclasses import replace
+from pathlib import Path
 
 from greenproof.benchmarks import harness
-from greenproof.device import doctor
 from greenproof.identity import digests
-from greenproof.records import audit, run_folder, runs, shadow_summary, shadows, terminal, waivers
+from greenproof.records import (
+    audit,
+    baseline,
+    run_folder,
+    runs,
+    shadow_summary,
+    shadows,
+    terminal,
+    waivers,
+)
 from greenproof.records.timings import read_timings
 from greenproof.run import runner
 from greenproof.support import files
@@ -17,7 +25,6 @@ from greenproof.support.commands import (
     Arguments,
     add_device,
     add_digests,
-    add_imports,
     add_out,
     path,
     seconds,
@@ -38,6 +45,34 @@ def _suites(arguments: Arguments) -> tuple[str, ...]:
     if "models" in suites:
         require_model_libraries()
     return suites
+
+
+def _folder(of_all: Path, suite: str, suites: tuple[str, ...]) -> Path:
+    """The core's results lie where they do without --suite."""
+    return of_all if suite == suites[0] else of_all / suite
+
+
+def _baselines(
+    arguments: Arguments, settings: Settings, suites: tuple[str, ...]
+) -> dict[str, baseline.Baseline]:
+    """All are read before the first check, so that a wrong one costs no run."""
+    if not arguments.baseline:
+        return {}
+    if arguments.fail_fast:
+        raise CommandError("--fail-fast would stop at a known failure. Omit it with --baseline.")
+    baseline.require_apart(arguments.baseline, arguments.out)
+    found = {suite: baseline.read(_folder(arguments.baseline, suite, suites)) for suite in suites}
+    for suite, each in found.items():
+        each.require_settings(replace(settings, suite=suite))
+    return found
+
+
+def _exit_code(run: runs.Run, against: baseline.Baseline | None, *, whole: bool = False) -> Exit:
+    if not against:
+        return runs.EXIT_CODES[run.verdict]
+    gate = baseline.Gate(against, run)
+    say(gate.render(whole=whole))
+    return gate.code
 
 
 def _run(arguments: Arguments) -> int:
@@ -62,17 +97,20 @@ def _run(arguments: Arguments) -> int:
     )
     if arguments.waivers and not options.waivers:
         note(f"Note: {arguments.waivers} holds no waiver.")
+    baselines = _baselines(arguments, settings, suites)
     done: dict[str, runs.Run] = {}
+    codes = dict.fromkeys(suites, Exit.INCOMPLETE)
     for suite in suites:
-        # The core's results lie where they do without --suite.
-        out = options.out / suite if done else options.out
-        done[suite] = runner.run(replace(settings, suite=suite), replace(options, out=out))
+        own = replace(
+            options, out=_folder(options.out, suite, suites), baseline=baselines.get(suite)
+        )
+        done[suite] = runner.run(replace(settings, suite=suite), own)
+        codes[suite] = _exit_code(done[suite], own.baseline)
         if done[suite].stopped:
             break
-    codes = [runs.EXIT_CODES[done[s].verdict] if s in done else Exit.INCOMPLETE for s in suites]
     if len(suites) > 1:
         say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
-    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes)
+    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes.values() else max(codes.values())
 
 
 def _show(arguments: Arguments) -> int:
@@ -92,8 +130,9 @@ def _show(arguments: Arguments) -> int:
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
     run = audit.read_run(folder / "run.json")
+    against = baseline.read(arguments.baseline) if arguments.baseline else None
     say(terminal.render(run, folder, whole=arguments.all))
-    return runs.EXIT_CODES[run.verdict]
+    return _exit_code(run, against, whole=arguments.all)
 
 
 def _digests(arguments: Arguments) -> int:
@@ -105,12 +144,6 @@ def _digests(arguments: Arguments) -> int:
     return code
 
 
-def _doctor(arguments: Arguments) -> int:
-    examination = doctor.examine(arguments.imports)
-    say(json.dumps(examination, indent=1) if arguments.json else doctor.render(examination))
-    return Exit.UNAVAILABLE if examination["problems"] else 0
-
-
 def _selftest(arguments: Arguments) -> int:
     require_torch()
     from greenproof.selftest import trial
@@ -120,6 +153,11 @@ def _selftest(arguments: Arguments) -> int:
     say(outcome.summary())
     files.write_atomically(arguments.out / "selftest.json", files.to_json(outcome))
     return 0 if all(each.as_expected for each in outcome.trials) else 1
+
+
+def _add_baseline(parser: argparse.ArgumentParser) -> None:
+    purpose = "exit 0 if nothing is worse than in this earlier run, whatever the verdict"
+    parser.add_argument("--baseline", metavar="RUN_DIR", type=path, help=purpose)
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
@@ -149,6 +187,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--require-digests", action="store_true", help="exit 4 if this torch has no digests")
     add_digests(parser)
     add("--waivers", metavar="FILE", type=path, help="known failures, in TOML; they still run")
+    _add_baseline(parser)
     add_out(parser)
     add("-k", metavar="EXPR", type=word, help="run only the checks whose ids match, as in pytest")
 
@@ -180,15 +219,14 @@ def register(command: AddCommand) -> None:
             "--device cuda --profile full",
             "--device cuda --suite ops",
             "--import torch_acme --device acme --waivers waivers.toml",
+            "--device vulkan --baseline last-night",
             "--device sim-mps -k 'solvers and hybrid'",
         )
     )
     show = command("show", _show, "repeat a run's summary and exit code", "greenproof-run")
     show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
     show.add_argument("--all", action="store_true", help="list every failed or advisory check")
-    examine = command("doctor", _doctor, "explain which devices work, and why not", "--json")
-    add_imports(examine)
-    examine.add_argument("--json", action="store_true", help="print the same findings as JSON")
+    _add_baseline(show)
     _add_selftest(
         command("selftest", _selftest, "check that planted faults are caught", "--only always-tf32")
     )

@@ -1,6 +1,7 @@
 """`bench`, `compare` and `report`."""
 
 import argparse
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,7 +56,11 @@ def _bench(arguments: Arguments) -> int:
 
 
 def _compare(arguments: Arguments) -> int:
-    say(as_lines(comparison.describe(arguments.before, arguments.after)))
+    pair = arguments.before, arguments.after
+    if arguments.json:
+        say(json.dumps(comparison.of(*pair).as_json(), indent=1))
+    else:
+        say(as_lines(comparison.describe(*pair, whole=arguments.all)))
     return 0
 
 
@@ -89,6 +94,8 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
     kinds = "an --out folder, a submission, run.json or timings.json"
     parser.add_argument("before", metavar="A", type=path, help=f"the earlier result: {kinds}")
     parser.add_argument("after", metavar="B", type=path, help="the later one")
+    parser.add_argument("--all", action="store_true", help="list every check that changed")
+    parser.add_argument("--json", action="store_true", help="print every change as JSON")
 
 
 def _add_report(parser: argparse.ArgumentParser) -> None:

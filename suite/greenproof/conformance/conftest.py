@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +15,7 @@ import torch
 
 from greenfit.devices.switches import vendor_full_precision
 from greenfit.devices.vendor import describe
-from greenproof.conformance import needs
+from greenproof.conformance import blame, needs
 from greenproof.conformance.expect import EXPECT, RESULT, Expect, Imprecise, Miss
 from greenproof.conformance.marks import (
     FOLDER,
@@ -31,7 +31,7 @@ from greenproof.identity import digests
 from greenproof.numerics import torch_defaults
 from greenproof.ops import assessment, locations, reproducer, shadow, shrinking
 from greenproof.ops.judge import Evidence
-from greenproof.ops.missing import Missing
+from greenproof.ops.missing import Missing, Raised
 from greenproof.records import reproducers, runs
 from greenproof.records.runs import Check, Status
 from greenproof.records.specification import REQUIREMENTS, Requirement
@@ -42,11 +42,11 @@ from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable
 
 _CHILD = pytest.StashKey[Future[digests.BuildDigests]]()
-_OPS_TO_FIND_A_CAUSE = 600
 _LONGEST_DETAIL = 600
 
 settings = cache(Settings.from_environment)
-_drafted = Counter[tuple[str | None, str]]()  # reproducers, by op and requirement
+# How bad the checks were that got a reproducer, by op and requirement.
+_drafted: dict[tuple[str | None, str], list[float]] = defaultdict(list)
 
 
 def _is_check(item: pytest.Item) -> bool:
@@ -184,16 +184,27 @@ def _default_settings(dut: DeviceUnderTest) -> Iterator[None]:
 @pytest.hookimpl(wrapper=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
     expect = pyfuncitem.stash.setdefault(EXPECT, Expect())
+    rule, device = _rule(pyfuncitem), open_dut(settings()).device
     try:
-        outcome = yield
-    except Miss:
-        if _rule(pyfuncitem).has_oracle:
-            _look_for_a_faulty_op(pyfuncitem, expect)
-        raise
+        outcome, miss = (yield), expect.miss
+    except Miss as error:
+        miss = error
+    except Exception as error:
+        if not (miss := expect.miss):
+            is_ours = rule.is_bit_identity or isinstance(error, NotOffered)
+            if not is_ours and (found := blame.for_an_error(pyfuncitem, error, device)):
+                raise found from None
+            raise
+        expect.further_failure = str(error) if isinstance(error, Raised) else describe(error)
+    if miss:
+        if rule.has_oracle:
+            blame.for_a_miss(pyfuncitem, expect, device)
+        raise miss
     if not expect.statements:
         raise RuntimeError("the check stated no expectation")
     if expect.imprecise:
         expect.cause, expect.closest = expect.imprecise
+        expect.relative = expect.closest.relative
         raise Imprecise(expect.closest.detail)
     if lack := _lack(pyfuncitem, "needs_to_pass"):
         expect.closest = None
@@ -201,18 +212,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     return outcome
 
 
-def _look_for_a_faulty_op(item: pytest.Function, expect: Expect) -> None:
-    """Repeat a failed component or fit under the shadow. Finding none points at the subject."""
-    fixtures = {name: item.funcargs[name] for name in item._fixtureinfo.argnames}
-
-    def again() -> None:
-        with suppress(Miss):
-            item.function(**fixtures | {"expect": Expect()})
-
-    with suppress(Exception):  # the failure stands, whatever becomes of its explanation
-        seen = shadow.shadow(again, open_dut(settings()).device, _OPS_TO_FIND_A_CAUSE)
-        if seen.closest:
-            expect.blame(seen.closest)
+def _shortened(text: str) -> str:
+    return printable(anonymous(text))[:_LONGEST_DETAIL]
 
 
 def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str | None]:
@@ -232,6 +233,8 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
     if isinstance(error, Miss):
         level = _rule(item).level
         return "warn" if level.is_advisory(open_dut(settings()).backend) else "fail", str(error)
+    if isinstance(error, Raised):
+        return "error", str(error)
     place = call.excinfo.traceback[-1]
     return "error", f"{describe(error)} (at {Path(place.path).name}:{place.lineno + 1})"
 
@@ -265,16 +268,21 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
     if detail and expect.evidence and expect.evidence.wrong is not None:
         detail += f"; wrong: {locations.describe(expect.evidence.wrong)}"
     if detail:
-        check.detail = printable(anonymous(detail))[:_LONGEST_DETAIL]
-    if call.excinfo and isinstance(error := call.excinfo.value, Missing):
+        check.detail = _shortened(detail)
+    error = call.excinfo.value if call.excinfo else None
+    if isinstance(error, Missing):
         check.cause, check.missing = error.op, True
+        check.op_schema, check.op_types = error.schema, sorted(error.types) or None
     elif status in ("fail", "warn", "error"):
-        check.cause = expect.cause or op_of(item)
+        check.cause = error.op if isinstance(error, Raised) else expect.cause or op_of(item)
+        check.relative_error = expect.relative and float(f"{expect.relative:.2g}")
+        check.further_failure = expect.further_failure and _shortened(expect.further_failure)
         # torch's own faults show on most devices, and each script costs a fresh process.
         is_wanted = settings().profile == "full" or not check.id.startswith("aten.upstream")
-        if is_wanted and _drafted[key := (check.cause, check.requirement)] < reproducers.TRIES:
+        drafted = _drafted[check.cause, check.requirement]
+        if is_wanted and (len(drafted) < reproducers.TRIES or check.severity > 2 * max(drafted)):
             check.reproducer = _reproducer(expect.evidence)
-            _drafted[key] += bool(check.reproducer)
+            drafted += [check.severity] if check.reproducer else []
     return check
 
 

@@ -1,5 +1,6 @@
 """How a check states what it expects. Each statement is recorded, whether it holds or not."""
 
+import math
 from typing import Any
 
 import pytest
@@ -21,23 +22,41 @@ class Imprecise(Exception):
 
 
 class Expect:
+    """A check goes on after a measured miss, so that its result is the worst and not the first.
+
+    A waiver's ceiling and a baseline rely on that.
+    """
+
     def __init__(self) -> None:
         self.statements = 0
         self.closest: Measurement | None = None
+        self.relative: float | None = None  # the largest of any miss
+        self.further_failure: str | None = None  # after a miss, and not measured
         self.cause: str | None = None
         self.evidence: Evidence | None = None
         self.imprecise: tuple[str, Measurement] | None = None  # the worst such call, with its op
         self.observed: dict[str, Any] = {}
 
+    @property
+    def miss(self) -> Miss | None:
+        return Miss(self.closest.detail) if self.closest and not self.closest.within else None
+
     def that(self, condition: object, otherwise: str) -> None:
         self.statements += 1
         if not condition:
-            raise Miss(otherwise)
+            self.further_failure = otherwise if self.miss else None
+            raise self.miss or Miss(otherwise)
 
     def within(self, measurement: Measurement) -> None:
         if self.closest is None or measurement.share > self.closest.share:
             self.closest = measurement
-        self.that(measurement.within, measurement.detail)
+        self.statements += 1
+        if measurement.share == math.inf and measurement.relative is None:
+            self.relative = 1
+        elif measurement.relative is not None:
+            self.relative = max(self.relative or 0, measurement.relative)
+        if measurement.share == math.inf:
+            raise Miss(measurement.detail)
 
     def at_most(self, what: str, measured: float, limit: float) -> None:
         self.within(Measurement(measured, limit, f"{what}: {measured:g}, limit {limit:g}"))
@@ -73,8 +92,11 @@ class Expect:
             self.imprecise = base_name(evidence.call.op), evidence.measurement
 
     def blame(self, evidence: Evidence) -> None:
-        if not evidence.measurement.within:
-            self.cause, self.evidence = base_name(evidence.call.op), evidence
+        found = evidence.measurement
+        if not found.within and not (
+            self.evidence and found.share <= self.evidence.measurement.share
+        ):
+            self.cause, self.evidence = evidence.culprit or base_name(evidence.call.op), evidence
 
     def observe(self, **facts: object) -> None:
         """Add to what the run reports about the device."""

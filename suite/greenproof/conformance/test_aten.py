@@ -33,10 +33,7 @@ def conclude(expect: Expect, sweep: Sweep) -> None:
     if sweep.worst and sweep.worst.evidence:
         expect.no_worse_than_imprecise(sweep.worst.status, sweep.worst.evidence)
     if sweep.error:
-        expect.cause = sweep.error[0]
-        raise sweep.error[1]
-    if sweep.missing:
-        raise sweep.missing
+        raise sweep.error
     if not sweep.is_judged:
         reasons = "; ".join(sorted(f"{name}: {why}" for name, why in sweep.not_judged))
         raise RuntimeError(f"none of its {sweep.count} cases could be judged ({reasons})")
@@ -98,7 +95,7 @@ def test_vast(expect: Expect, dut: DeviceUnderTest, seed: int, name: str) -> Non
         with tf32.switched_off(dut.vendor):
             expect.within(vast.measure(name, dut.device, seed))
     except Exception as error:
-        raise Missing(name, error) if is_refusal(error) else error from None
+        raise Missing(error, op=name) if is_refusal(error) else error from None
     finally:
         dut.vendor.empty_cache()
 

@@ -14,7 +14,6 @@ from greenproof.models import attention, oracle, programs
 from greenproof.models.programs import Precision, Program, Results, Setting
 from greenproof.numerics import tf32
 from greenproof.numerics.measure import Measurement
-from greenproof.ops.missing import Missing, is_refusal
 from greenproof.records.shadows import SEVERITY
 from greenproof.shadow import Shadow
 from greenproof.support.settings import Settings
@@ -55,13 +54,8 @@ def setting(dut: DeviceUnderTest, precision: Precision | None) -> Setting:
 def prepared(
     program: Program, setting: Setting, backend: str | None, dut: DeviceUnderTest
 ) -> Iterator[Callable[[], Results]]:
-    try:
-        with tf32.switched_off(dut.vendor), attention.only(backend) if backend else nullcontext():
-            yield program(setting)
-    except Exception as error:
-        if is_refusal(error):
-            raise Missing(None, error) from error
-        raise
+    with tf32.switched_off(dut.vendor), attention.only(backend) if backend else nullcontext():
+        yield program(setting)
 
 
 @requirement("7.1")
@@ -83,12 +77,12 @@ def test_ops(
     if op.status == "imprecise":
         expect.imprecise = op.name, measurement
     else:
-        expect.cause, expect.evidence = op.name, seen.evidence_against(op.name)
+        if not measurement.within:
+            expect.cause, expect.evidence = op.name, seen.evidence_against(op.name)
         expect.within(measurement)
     if backend not in (None, "math") and not any(
         attention.is_of(backend, o.name) for o, _ in judged
     ):
-        expect.cause = None
         raise RuntimeError(f"no {backend} attention was judged, though the device offers it")
 
 

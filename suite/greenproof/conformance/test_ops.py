@@ -47,7 +47,8 @@ def marks_of(row: Row, *more_needs: str) -> list[pytest.MarkDecorator]:
 def sweep(expect: Expect, dut: DeviceUnderTest, seed: int) -> Sweep:
     def run(row: Row, cases: Iterable[OpCase]) -> None:
         with vendor_full_precision(dut.vendor):
-            expect.op_is_right(execution.sweep(row, cases, dut.device, seed))
+            for evidence in execution.sweep(row, cases, dut.device, seed):
+                expect.op_is_right(evidence)
 
     return run
 

@@ -62,6 +62,8 @@ def test_divergence(
     try:
         learner.fit(poison_the_encoder)
     except RuntimeError as error:
+        if not states:  # before anything was poisoned
+            raise
         message = str(error)
     expect.that("epoch 2" in message, f"epoch 2 diverged, and the fit raised {message}")
     expect.same_bits("the model, against the last good epoch", learner.state(), states[0])

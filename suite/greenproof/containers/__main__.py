@@ -97,6 +97,7 @@ def _run(arguments: Arguments) -> int:
         out=out,
         waivers=arguments.waivers,
         digests=arguments.digests,
+        baseline=arguments.baseline,
         extra_flags=arguments.run_flag,
         has_device=_has_device(target, arguments),
     )
@@ -166,6 +167,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--run-flag", metavar="FLAG", action="append", default=[], help="for the engine's run")
     add("--out", metavar="DIR", type=Path, help="default: greenproof-run/TARGET")
     add("--waivers", metavar="FILE", type=Path, help="mounted for the run")
+    add("--baseline", metavar="RUN_DIR", type=Path, help="mounted for the run")
     add("--digests", metavar="DIR", type=Path, help="mounted for the run")
 
 

@@ -28,6 +28,7 @@ def arguments(pins: Matrix, image: Image) -> dict[str, str]:
         "FLAVOUR": image.flavour,
         "EXTRAS": " ".join(target.extras),
         "COMPILER": "1" if image.compiler else "",
+        "PACKAGES": " ".join(image.packages),
         "NUMPY": pins.numpy,
         "PYTEST": pins.pytest,
     }

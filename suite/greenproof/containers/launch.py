@@ -10,6 +10,7 @@ from greenproof.containers.engine import Engine
 from greenproof.containers.matrix import Target
 from greenproof.containers.relay import relay
 from greenproof.records import run_folder
+from greenproof.records.baseline import require_apart
 from greenproof.support.errors import CommandError, Exit
 
 _ENGINE_FAILED = (125, 126, 127)
@@ -30,6 +31,7 @@ def command(
     out: Path,
     waivers: Path | None,
     digests: Path | None,
+    baseline: Path | None,
     extra_flags: Sequence[str],
     has_device: bool,
 ) -> list[str]:
@@ -45,6 +47,12 @@ def command(
             raise CommandError(f"there is no file {waivers}. Correct --waivers.")
         mounts.append(flags.mount(waivers.resolve(), "/waivers.toml", "readonly"))
         words = [*words, "--waivers", "/waivers.toml"]
+    if baseline:
+        if not baseline.exists():
+            raise CommandError(f"there is no {baseline}. Correct --baseline.")
+        require_apart(baseline, out)
+        mounts.append(flags.mount(baseline.resolve(), "/baseline", "readonly"))
+        words = [*words, "--baseline", "/baseline"]
     if digests:
         mounts.append(flags.mount(digests.resolve(), "/digests"))
         words = [*words, "--digests", "/digests"]

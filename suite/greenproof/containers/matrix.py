@@ -44,6 +44,7 @@ class Target:
     variables: tuple[str, ...] = ()
     ci: Literal["always", "hosted", "self-hosted"] = "self-hosted"
     ci_profile: Literal["quick", "full"] = "full"
+    ci_baseline: str = ""  # a committed run; CI then fails only if the target gets worse
     name: str = field(init=False)
 
     @property
@@ -59,6 +60,7 @@ class Image:
     set_up: str = ""
     require_digests: bool = False
     compiler: bool = False
+    packages: tuple[str, ...] = ()
     tested: str = "Only linted"
     name: str = field(init=False)
 

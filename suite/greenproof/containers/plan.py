@@ -17,6 +17,7 @@ def outputs(matrix: Matrix, requested: str, trusted: bool) -> str:
         target, images = matrix.find(name)
         options = ["--profile", target.ci_profile, *(["--container"] if images else [])]
         options += [] if name == target.name else ["--image", name]
+        options += ["--baseline", target.ci_baseline] if target.ci_baseline else []
         job = {"name": name, "target": target.name, "options": " ".join(options)}
         if target.ci != "self-hosted":
             hosted.append(job)
@@ -25,7 +26,8 @@ def outputs(matrix: Matrix, requested: str, trusted: bool) -> str:
             runners.setdefault(target.name, ["self-hosted", f"greenproof-{name}"])
         else:
             continue
-        required += target.devices
+        if not target.ci_baseline:  # or its own job is its gate, whatever the verdict
+            required += target.devices
     timed = [{"target": target, "runner": labels} for target, labels in runners.items()]
     return (
         f"hosted={json.dumps(hosted)}\naccelerators={json.dumps(accelerators)}\n"

@@ -1,4 +1,4 @@
-"""Gives an image a C compiler and Python's headers while it is built, if COMPILER is set.
+"""Gives an image the system's PACKAGES while it is built, and a C compiler if COMPILER is set.
 
 From torch 2.13, some CUDA ops run through Triton, which compiles its launcher on first use. Like
 install.py, this imports nothing of greenproof, so that its layer stays cached.
@@ -24,17 +24,29 @@ def missing_packages() -> list[str]:
     return [package for package, is_there in provided.items() if not is_there]
 
 
+def _is_installed(package: str) -> bool:
+    query = ["dpkg-query", "--show", "--showformat=${db:Status-Status}", package]
+    return bool(shutil.which(query[0])) and (
+        subprocess.run(query, capture_output=True, timeout=60).stdout == b"installed"
+    )
+
+
+def _wanted() -> list[str]:
+    named = [name for name in os.environ.get("PACKAGES", "").split() if not _is_installed(name)]
+    return named + (missing_packages() if os.environ.get("COMPILER") else [])
+
+
 def main() -> None:
-    if not os.environ.get("COMPILER") or not (packages := missing_packages()):
+    if not (packages := _wanted()):
         return
     if shutil.which("apt-get"):
         variables = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
         for words in (["update"], ["install", "--yes", "--no-install-recommends", *packages]):
             subprocess.call(["apt-get", *words], env=variables, timeout=_APT_SECONDS)
         shutil.rmtree("/var/lib/apt/lists", ignore_errors=True)
-    if packages := missing_packages():
+    if packages := _wanted():
         sys.exit(
-            f"greenproof: Triton needs {', '.join(packages)}, which apt-get could not install. "
+            f"greenproof: this image needs {', '.join(packages)}, which apt-get could not install. "
             "With no network, give a --base that has them."
         )
 

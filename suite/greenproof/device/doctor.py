@@ -8,20 +8,24 @@ from typing import Any
 
 from greenproof.support import processes
 from greenproof.support.errors import CommandError
-from greenproof.support.text import as_lines
+from greenproof.support.settings import Settings
+from greenproof.support.text import as_lines, listed
 
 _TIMEOUT = 120
+_OPS_SHOWN = 12
 
 
-def _attempt(imports: list[str], **variables: str) -> dict[str, Any] | str:
+def _attempt(
+    words: list[str], program: str = "doctor_worker", **variables: str
+) -> dict[str, Any] | str:
     """The child's findings, or why it has none."""
-    command = processes.python("greenproof.device.doctor_worker", *imports)
+    command = processes.python(f"greenproof.device.{program}", *words)
     try:
         done = processes.run(command, timeout=_TIMEOUT, variables=os.environ | variables)
     except processes.TimedOut:
         return f"no answer within {_TIMEOUT} s"
     for line in done.output.splitlines():
-        if line.startswith((b'{"problems"', b'{"usage"')):
+        if line.startswith((b'{"problems"', b'{"usage"', b'{"ops"')):
             findings: dict[str, Any] = json.loads(line)
             return findings
     return done.last_error
@@ -33,6 +37,10 @@ def examine(imports: list[str]) -> dict[str, Any]:
         findings = _without_plug_ins(findings)
     if "usage" in findings:
         raise CommandError(findings["usage"])
+    for name, device in findings["devices"].items():
+        if device.get("plug_in"):  # torch's own backends are whole, and a run shows their gaps
+            tried = _attempt([], "doctor_ops", **Settings(name, tuple(imports)).environment())
+            device |= {"ops_fault": tried} if isinstance(tried, str) else tried
     return {"schema": 1} | findings
 
 
@@ -58,6 +66,16 @@ def _pairs(values: dict[str, Any]) -> str:
     )
 
 
+def _gaps(device: dict[str, Any]) -> Iterator[str]:
+    if fault := device.get("ops_fault"):
+        yield f"trying its ops ended the process: {fault}"
+    for kind in ("wrong", "raising", "missing"):
+        if names := device.get("ops", {}).get(kind):
+            yield listed(f"{kind} ops", names, _OPS_SHOWN)
+    if fault := device.get("backward_fault"):
+        yield f"the backward pass of a linear layer does not work: {fault}"
+
+
 def _device_lines(name: str, device: dict[str, Any]) -> Iterator[str]:
     if not device["usable"]:
         yield f"{name}: not usable: {device['reason']}."
@@ -65,7 +83,14 @@ def _device_lines(name: str, device: dict[str, Any]) -> Iterator[str]:
         return
     can = dict(device["capabilities"])
     linear_algebra = can.pop("linear_algebra")
-    yield f"{name}: usable: {device['count']} x {device['name']}"
+    gaps = list(_gaps(device))
+    yield f"{name}: {'partly usable' if gaps else 'usable'}: {device['count']} x {device['name']}"
+    if ops := device.get("ops"):
+        share = f"{ops['right']} of the {ops['needed']}"
+        yield f"  ops: {share} that the core suite needs are right on one small case"
+    yield from (f"  {gap}" for gap in gaps)
+    if gaps:
+        yield f"  next: `greenproof run --device {name}`, with the same --import, ranks them."
     for heading, values in (
         ("facts", device["facts"]),
         ("capabilities", can),

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 import sys
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -20,12 +20,15 @@ from greenfit.devices.registry import BUILT_IN
 from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenfit.devices.vendor import describe
 from greenproof import emulator
+from greenproof.device import host_guard, vulkan
 from greenproof.numerics import tf32, torch_defaults
+from greenproof.ops.missing import is_refusal, names_an_op
 from greenproof.records import runs
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 from greenproof.support.text import publishable
+from greenproof.sweeps import transport
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class DeviceUnderTest:
         self.vendor.synchronize(self.device)
 
     def description(self) -> runs.Device:
-        return runs.Device(
+        found = runs.Device(
             type=self.device.type,
             name=publishable(str(self.vendor.device_name(self.device))),
             emulated=self.vendor.emulated,
@@ -56,7 +59,9 @@ class DeviceUnderTest:
             on_host=self.vendor.on_host,
             facts=publishable(self.vendor.facts(self.device)),
             quirks=publishable(dict(self.vendor.quirks(self.device))),
+            described=type(self.vendor) is not PlugIn,
         )
+        return replace(found, on_host=found.on_host or found.is_software_renderer)
 
 
 def _import_from_here(package: str) -> None:
@@ -105,17 +110,32 @@ def import_plug_in(name: str) -> ModuleType:
         torch_defaults.restore()
 
 
+def open_device(vendor: devices.Vendor, index: int | None = None) -> torch.device:
+    """Runs a kernel on it. A backend that lacks that kernel so far need only hold a tensor."""
+    try:
+        return devices.open_device(vendor, index, deep=True)
+    except greenfit.DeviceUnavailableError as error:
+        cause = error.__cause__
+        if not (cause and is_refusal(cause) and names_an_op(cause)):
+            raise
+        if not transport.is_alive(device := devices.open_device(vendor, index)):
+            remedy = "A backend needs at least aten::empty, empty_strided and copies both ways"
+            raise greenfit.DeviceUnavailableError(error.reason, remedy) from cause
+        return device
+
+
 def _device(request: str) -> torch.device:
     name = request.strip().lower().partition(":")[0]
     if name in emulator.PERSONALITIES:
         emulator.install(name)
+    vulkan.describe(name)
     for vendor in devices.vendors().values():  # an emulated tensor's device is named by its type
         if vendor.emulated and vendor.device_type == name and name not in devices.vendors():
             request = request.lower().replace(name, vendor.name, 1)
             break
     # The order is settled by the cheap check, so that a broken GPU is an error and not a CPU run.
     chosen = greenfit.get_device(request.lower() if request.lower() in devices.ORDERS else request)
-    return devices.open_device(devices.vendor_of(chosen), chosen.index, deep=True)
+    return open_device(devices.vendor_of(chosen), chosen.index)
 
 
 def _stray_description(vendor: devices.Vendor) -> str | None:
@@ -170,4 +190,5 @@ def open_dut(settings: Settings) -> DeviceUnderTest:
         import_plug_in(module)
     dut = find_dut(settings)
     torch_defaults.restore()  # opening a device may have imported its vendor's package
+    host_guard.install(dut.device)
     return dut

@@ -15,6 +15,7 @@ class Measurement:
     measured: float
     limit: float
     detail: str
+    relative: float | None = None  # of a miss: how far off it is, from 0 to 1 for 100% or more
 
     @property
     def within(self) -> bool:
@@ -38,6 +39,14 @@ def shares(actual: Tensor, expected: Tensor, allowed: Tensor | float) -> Tensor:
     allowed = allowed.clamp_(min=0).abs_()  # or an error divided by −0 would be within any limit
     share = error.div_(allowed).nan_to_num_(math.inf, math.inf)
     return share.masked_fill_(actual == expected, 0)
+
+
+def _relative(share: Tensor, actual: Tensor, expected: Tensor) -> float:
+    """An element counts as at least of the median size, or one near zero would dwarf the rest."""
+    size, is_wrong = expected.abs(), share > 1
+    median = size[(size > 0) & size.isfinite()].median().nan_to_num(0)
+    errors = (actual - expected).abs_().div_(size.clamp(min=median))[is_wrong]
+    return min(float(errors.nan_to_num_(1).max()), 1)
 
 
 def worst(
@@ -65,6 +74,7 @@ def worst(
         1,
         f"{what}{index or ''} is {float(actual[at]):.9g}, "
         f"expected {float(expected[at]):.9g} ± {float(bound):.2g}",
+        _relative(share, actual, expected) if share[at] > 1 else None,
     )
 
 

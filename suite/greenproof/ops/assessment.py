@@ -10,6 +10,7 @@ from greenfit.devices.vendor import Vendor, describe
 from greenproof.bounds import NoLimit
 from greenproof.bounds.arithmetic import Arithmetic
 from greenproof.numerics.measure import Measurement
+from greenproof.numerics.torch_defaults import without_modes
 from greenproof.ops import dispatch, distributions, expectation, parts, replay
 from greenproof.ops.call import Call, Slots, base_name, tensors_in
 from greenproof.ops.comparison import Comparison
@@ -113,6 +114,7 @@ def _of_call(
     return replace(worst, in_part=pieces[0].call is not call, longest_sum=longest, lost_value=lost)
 
 
+@without_modes()
 def assess(
     call: Call,
     slots: Slots,

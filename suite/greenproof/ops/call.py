@@ -48,13 +48,15 @@ def _writable(op: Any) -> list[tuple[int, str]]:
     return [(i, name) for i, name in names if name in hidden + schema.written_names(op)]
 
 
+def plain_name(name: str) -> str:
+    """The arithmetic that an op shares with its in-place, `out=` and `_foreach_` forms."""
+    return name if name.endswith("__") else name.removeprefix("_foreach_").removesuffix("_")
+
+
 @cache
 def base_name(op: Any) -> str:
-    """The arithmetic that an op shares with its in-place, `out=` and `_foreach_` forms."""
     name = str(op.overloadpacket.__name__)
-    if op.namespace != "aten":
-        return f"{op.namespace}::{name}"
-    return name if name.endswith("__") else name.removeprefix("_foreach_").removesuffix("_")
+    return plain_name(name) if op.namespace == "aten" else f"{op.namespace}::{name}"
 
 
 @cache
@@ -103,6 +105,13 @@ class Call:
         for tensor in unread:  # once, since it may be an input as well
             del operands[next(i for i, each in enumerate(operands) if each is tensor)]
         return operands
+
+    @property
+    def main_type(self) -> str | None:
+        """Of its first float operand; failing that, of its first operand or its result."""
+        floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
+        dtype = next((each.dtype for each in floats + self.tensors), self.kwargs.get("dtype"))
+        return type_name(dtype) if dtype else None
 
     @property
     def output_mask(self) -> list[bool] | None:
@@ -179,7 +188,7 @@ class Call:
 
 def linear_backward(x: Tensor, gradient: Tensor, weight: Tensor, wanted: list[bool]) -> Any:
     """For the host, where torch has no such kernel: only MPS takes a linear layer whole."""
-    rows = gradient.reshape(-1, len(weight))
+    rows = gradient.reshape(x.shape[:-1].numel(), len(weight))
     results = gradient @ weight, rows.T @ x.reshape(len(rows), weight.shape[1]), rows.sum(0)
     return tuple(result if keep else None for result, keep in zip(results, wanted, strict=True))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from greenproof.numerics import limits, measure
 from greenproof.numerics.measure import Measurement
+from greenproof.numerics.torch_defaults import without_modes
 from greenproof.ops import rules
 from greenproof.ops.call import Call, base_name
 
@@ -26,6 +27,7 @@ class Evidence:
     allowed: Tensor | None = None
     repeats: int = 1  # how many calls it took to see this
     wrong: Tensor | None = None  # which elements are outside the limit
+    culprit: str | None = None  # the op to blame, if that is not the call's own
 
 
 def _is_subnormal(tensor: Tensor) -> Tensor:
@@ -116,6 +118,7 @@ def _wrong_form(call: Call, index: int, actual: Tensor, expected: Tensor) -> str
     return None if actual.dtype in dtypes else f"has type {actual.dtype}"
 
 
+@without_modes()
 def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evidence:
     """The worst output of `call`. Both hold host tensors.
 

@@ -37,7 +37,8 @@ except Exception as error:
     print(f"the device cannot be set up ({error!r}). Is it on PYTHONPATH?", file=sys.stderr)
     sys.exit(2)
 torch.set_default_dtype(torch.float32)
-torch.set_default_device(None)
+if torch.empty(0).device.type != "cpu":
+    torch.set_default_device(None)
 data = np.load(Path(__file__).with_suffix(".npz"))
 $switches# Seen on torch $version: $detail
 # Wrong there: $where
@@ -71,6 +72,10 @@ $operands
         if not same and not any(view is output for output in outputs):
             sys.exit(f"the input {name} was changed")
     actual = outputs[$output]
+    for name, view, original in operands:
+        if view is actual:  # read through its base, which a write must reach
+            place = original.shape, original.stride(), original.storage_offset()
+            actual = buffers[name].cpu().as_strided(*place)
     actual = actual.cpu() if torch.is_tensor(actual) else torch.tensor(np.array(actual))
     actual = torch.view_as_real(actual) if actual.is_complex() else actual
     actual = (actual.double() if actual.is_floating_point() else actual.long()).numpy()

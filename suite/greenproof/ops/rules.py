@@ -287,10 +287,11 @@ RULES: dict[str, Callable[..., Any]] = {
     "_fused_adamw": _fused_adamw,
 }
 
-# What a sigmoid is multiplied by, after it may have underflowed in the op's own type.
+# What a sigmoid is multiplied by, after it may have underflowed in the op's own type. Its product
+# with the gradient may underflow as well.
 UNDERFLOW_GAINS: dict[str, Callable[..., Tensor]] = {
     "silu": lambda x: 1 + x.abs(),
-    "silu_backward": lambda gradient, x: 1 + gradient.abs() * (1 + x.abs()),
+    "silu_backward": lambda gradient, x: (1 + gradient.abs()) * (1 + x.abs()),
 }
 
 

@@ -1,5 +1,6 @@
-"""The core suite's shadow: it judges every op of the workload, and stops at the first fault."""
+"""The core suite's shadow: it judges every op of the workload, and keeps the worst."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -30,7 +31,7 @@ def evidence_of(before: Call, slots: Slots, operand_roundoff: float = 0.0) -> Ev
 
 
 class Shadow(Watcher):
-    """`closest` is the first op outside its limit, or else the one nearest to it."""
+    """`closest` is the op that used most of its limit."""
 
     def __init__(self, device: torch.device, most_ops: float) -> None:
         super().__init__()
@@ -69,13 +70,11 @@ class Shadow(Watcher):
             self.closest = replace(
                 evidence, measurement=replace(evidence.measurement, detail=detail)
             )
-        if not evidence.measurement.within:
+        if evidence.measurement.share == math.inf:
             self.ops_left = 0
 
 
-def shadow(
-    work: Callable[[], object], device: torch.device, most_ops: float = float("inf")
-) -> Shadow:
+def shadow(work: Callable[[], object], device: torch.device, most_ops: float = math.inf) -> Shadow:
     mode = Shadow(device, most_ops)
     with suppress(_Finished), mode:
         work()

@@ -21,7 +21,9 @@ _FIRST = "1.0"  # its runs have no digests of their code, and hold any subject t
 _BEFORE_CAPABILITIES = (_FIRST, "1.1")  # their runs record only part of what was found
 _STRICT_BACKENDS = {"cuda", "mps"}
 _STRICT_DEVICES = {*_STRICT_BACKENDS, "rocm", "sim-cuda", "sim-mps"}
-_AN_ERRORS_DETAIL = re.compile(r"^(the worker (was|exited)|no answer within) |\(at \S+:\d+\)$")
+_AN_ERRORS_DETAIL = re.compile(
+    r"^(the worker (was|exited)|no answer within|[\w.]+\(.*\) raised \w+:) |\(at \S+:\d+\)$"
+)
 
 
 def _is_date(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from greenproof.records import runs
+from greenproof.records import runs, view
 from greenproof.records.runs import Run
 from greenproof.support.text import printable
 
@@ -32,9 +32,7 @@ def render(run: Run) -> bytes:
 
     waivers = {check_id: use.waiver for use in run.waivers for check_id in use.waived}
     for check in run.checks:
-        message = f"{check.status}: requirement {check.requirement}. {check.detail or ''}"
-        if check.hint:
-            message += f" Possibly this known fault: {check.hint}"
+        message = f"{check.status}: requirement {check.requirement}. {view.explanation(check)}"
         if waiver := waivers.get(check.id):
             message += f" Waived until {waiver.expires}: {waiver.reason} ({waiver.link})"
         tag = "failure" if check.missing and check.failed else _TAGS.get(check.status)

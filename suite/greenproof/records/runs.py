@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import re
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +12,15 @@ from greenproof.records import manifest, specification
 from greenproof.records.specification import Level, Requirement
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
 
 SCHEMA = 1
 REFERENCE_SUBJECT = "greenfit"
 OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 UNBOUNDED = sys.float_info.max
+# An error is loud, so it ranks below a silently wrong result, and above a loss of the last digits.
+_SEVERITY_OF_AN_ERROR = 1e-3
 
 Status = Literal["pass", "fail", "error", "warn", "missing", "unsupported", "waived"]
 Verdict = Literal["conformant", "conformant-with-waivers", "not-conformant", "incomplete"]
@@ -24,6 +28,13 @@ WaiverState = Literal[
     "used", "unneeded", "expired", "unmatched", "out-of-scope", "idle", "too-long", "too-wide"
 ]
 Outcome = Literal["works", "host-fallback", "narrowed", "absent", "wrong", "error"]
+Evidence = Literal["hardware", "unknown hardware", "real runtime, no hardware", "emulated"]
+
+_SOFTWARE_RENDERER = re.compile(
+    r"llvmpipe|lavapipe|softpipe|swiftshader|basic render driver|\bwarp\b|software (raster|render)",
+    re.IGNORECASE,
+)
+_BUILT_IN = ("cpu", "cuda", "rocm", "mps", "xpu", "npu", "mlu", "tpu", "xla", "lazy")
 
 EXIT_CODES = {
     "conformant": Exit.CONFORMANT,
@@ -54,6 +65,11 @@ class Check:
     not_offered: bool | None = None  # `unsupported` by the subject, not by the device
     hint: str | None = None  # a known fault that the miss resembles
     missing: bool | None = None  # the device lacks the op `cause`; this outlasts a waiver
+    op_schema: str | None = None  # of the missing overload
+    op_types: list[str] | None = None  # in which it was refused
+    relative_error: float | None = None  # of a wrong result; 1 stands for 100% or more
+    further_failure: str | None = None  # after the measured miss, and of unknown size
+    output: str | None = None  # the end of what the backend printed
 
     @property
     def rule(self) -> Requirement:
@@ -67,6 +83,13 @@ class Check:
     @property
     def exceeds(self) -> bool:
         return self.measured is not None and self.limit is not None and self.measured > self.limit
+
+    @property
+    def severity(self) -> float:
+        """For ranking misses: a relative error. One of unknown size counts as the largest."""
+        if self.status == "error":
+            return _SEVERITY_OF_AN_ERROR
+        return 1.0 if self.relative_error is None else self.relative_error
 
     @property
     def waivable(self) -> bool:
@@ -91,6 +114,22 @@ class Device:
     on_host: bool = False  # a real runtime, without the hardware
     facts: dict[str, Any] = field(default_factory=dict)
     quirks: dict[str, str] = field(default_factory=dict)
+    described: bool | None = None  # by a `Vendor`; None in a result from before 0.3
+
+    @property
+    def is_software_renderer(self) -> bool:
+        return bool(_SOFTWARE_RENDERER.search(self.name))
+
+    @property
+    def evidence(self) -> Evidence:
+        """What a result on it says about hardware. Only a description can vouch for some."""
+        if self.emulated:
+            return "emulated"
+        if self.on_host or self.is_software_renderer:
+            return "real runtime, no hardware"
+        seems_described = self.target in _BUILT_IN or self.facts or self.quirks
+        is_described = seems_described if self.described is None else self.described
+        return "hardware" if is_described else "unknown hardware"
 
 
 @dataclass
@@ -111,7 +150,8 @@ class SettledNeed:
 class MissingOp:
     name: str
     checks: int  # that it blocks
-    types: list[str] = field(default_factory=list)  # in which the `ops` suite missed it
+    types: list[str] = field(default_factory=list)  # in which it was refused
+    schemas: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -129,6 +169,7 @@ class Waiver:
     device: str
     torch_version: str | None = None
     driver_version: str | None = None
+    max_times_limit: float | None = None  # the largest error that it excuses
     reason: str
     link: str
     expires: datetime.date
@@ -171,6 +212,13 @@ class Run:
     checks: list[Check]
 
     @property
+    def settings(self) -> Settings:
+        """Those that repeat it."""
+        device = self.device.target if self.requested_device == "auto" else self.requested_device
+        imports = tuple(self.imports)
+        return Settings(device, imports, self.subject, self.profile, self.seed, suite=self.covers)
+
+    @property
     def is_whole(self) -> bool:
         return bool(self.checks) and not self.not_run
 
@@ -187,8 +235,9 @@ def missing_ops(run: Run) -> list[MissingOp]:
         if check.missing and check.cause:
             op = found.setdefault(check.cause, MissingOp(check.cause, 0))
             op.checks += 1
-            if (name := types.get(check.id)) and name not in op.types:
-                op.types.append(name)
+            refused = [cell] if (cell := types.get(check.id)) else check.op_types or []
+            op.types = list(dict.fromkeys([*op.types, *refused]))
+            op.schemas = list(dict.fromkeys(filter(None, [*op.schemas, check.op_schema])))
     return sorted(found.values(), key=lambda op: -op.checks)
 
 

@@ -5,54 +5,86 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from greenproof.records import runs, scorecard, view, waivers
+from greenproof.records import findings, runs, scorecard, view, waivers
+from greenproof.records.findings import Finding
 from greenproof.records.runs import Run
+from greenproof.records.view import RunView
 from greenproof.support.settings import Settings
-from greenproof.support.text import as_lines, highlighted, printable
+from greenproof.support.text import aligned, as_lines, highlighted, listed, printable, shortened
 
-_FINDINGS_SHOWN = 12
+_IN_DETAIL = 5  # findings; the next few get a line each
+_WAIVED_SHOWN = 12
 _MARGINS_SHOWN = 3
+_NAMED_WITH_THE_VERDICT = 8
+_SHOW_ALL = "`greenproof show --all`"
 
 
-def _findings(
-    grouped: list[view.Finding], settings: Settings, out: Path | None, whole: bool
-) -> Iterator[str]:
-    shown = grouped if whole else grouped[:_FINDINGS_SHOWN]
-    for number, finding in enumerate(shown, start=1):
-        first, others = finding.checks[0], len(finding.checks) - 1
-        seeded = settings if first.seed is None else replace(settings, seed=first.seed)
-        yield f"  {number}. {finding.title}"
-        yield f"     {first.status}: {first.id}" + (f" and {others} more" if others else "")
-        yield f"     {first.detail or ''}"
-        if hint := next((c.hint for c in finding.checks if c.hint), None):
-            yield f"     possibly this known fault: {hint}"
-        yield f"     rerun: {seeded.rerun_command(first.id)}"
-        if out and (
-            reproducer := next((c.reproducer for c in finding.checks if c.reproducer), None)
-        ):
-            yield f"     reproducer: {out / reproducer}"
-        if whole:
-            yield from (f"     also {check.status}: {check.id}" for check in finding.checks[1:])
-    if not whole and sum(len(finding.checks) for finding in grouped) > len(shown):
-        more = f"and {len(grouped) - len(shown)} more. " if len(grouped) > len(shown) else ""
-        yield f"  {more}To list every check: greenproof show {shlex.quote(str(out))} --all"
+def _in_detail(finding: Finding, settings: Settings, out: Path | None) -> Iterator[str]:
+    first, others = finding.checks[0], len(finding.checks) - 1
+    yield f"{first.status}: {first.id}" + (f" and {others} more" if others else "")
+    yield first.detail or ""
+    if first.further_failure:
+        yield f"and then: {first.further_failure}"
+    if output := next((check.output for check in finding.checks if check.output), None):
+        yield from (f"printed: {line}" for line in output.splitlines()[-3:])
+    if hint := next((check.hint for check in finding.checks if check.hint), None):
+        yield f"possibly this known fault: {hint}"
+    seeded = settings if first.seed is None else replace(settings, seed=first.seed)
+    yield f"rerun: {seeded.rerun_command(first.id)}"
+    if out and (shown := next((check for check in finding.checks if check.reproducer), None)):
+        whose = "" if shown is first else f" of {shown.id}"
+        yield f"reproducer{whose}: {out / str(shown.reproducer)}"
 
 
-def _times(share: float) -> str:
-    return "unbounded" if share >= runs.UNBOUNDED else f"{share:.3g}"
+def _findings(grouped: list[Finding], run: Run, out: Path | None, whole: bool) -> Iterator[str]:
+    in_detail = grouped if whole else grouped[:_IN_DETAIL]
+    for number, finding in enumerate(in_detail, start=1):
+        lines = list(_in_detail(finding, run.settings, out))
+        lines += [f"also {check.status}: {check.id}" for check in finding.checks[1:] if whole]
+        yield f"  {number}. {finding.headline}"
+        yield from (f"     {line}" for line in lines)
+    numbered = list(enumerate(grouped, start=1))[len(in_detail) :]
+    brief = [f"{n}. {each.headline}: {each.checks[0].detail}"[:118] for n, each in numbered]
+    yield from shortened(brief, _SHOW_ALL, whole=whole, shown=8)
+    if not whole and sum(len(finding.checks) for finding in grouped) > len(in_detail):
+        yield f"  To list every check: greenproof show {shlex.quote(str(out))} --all"
 
 
-def _some(lines: list[str], whole: bool) -> list[str]:
-    if not whole and len(lines) > _FINDINGS_SHOWN:
-        more = f"and {len(lines) - _FINDINGS_SHOWN} more, which `greenproof show --all` lists"
-        lines = [*lines[:_FINDINGS_SHOWN], more]
-    return [f"  {line}" for line in lines]
+def _missing(rows: list[list[str]], whole: bool) -> list[str]:
+    lines = [line if whole else line[:158] for line in aligned(rows, right=[0])]
+    return shortened(lines, _SHOW_ALL, whole=whole)
 
 
-def _aligned(rows: list[list[str]]) -> Iterator[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, *cells in rows:
-        yield "  ".join(["", name.ljust(first), *map(str.rjust, cells, widths)])
+def _sections(run: Run, shown: RunView, out: Path | None, whole: bool) -> dict[str, list[str]]:
+    """The worst comes first. Waived failures stand with their waivers."""
+
+    def of(kind: str) -> list[str]:
+        return list(_findings(shown.findings.get(kind, []), run, out, whole))
+
+    imprecise = [
+        f"{each.checks[0].id}: {findings.size(each.checks[0])}"
+        for each in shown.findings.get("Imprecise results", [])
+    ]
+    scores = aligned(shown.scorecard, right=range(1, 20))
+    return {
+        "Failures, by cause and worst first": of("Failures"),
+        "Missing ops (checks blocked, op, types, schema)": _missing(shown.missing, whole),
+        "Imprecise, yet within the legal limit": shortened(imprecise, _SHOW_ALL, whole=whole),
+        "Advisories, by cause": of("Advisories"),
+        f"Scorecard ({scorecard.LEGEND})": [f"  {row}" for row in scores],
+        "Left out": [f"  {reason}" for reason in shown.left_out],
+        "Closest to a limit (share of it used)": [
+            f"  {check.share:4.0%}  {check.id}" for check in shown.closest[:_MARGINS_SHOWN]
+        ],
+    }
+
+
+def _causes(run: Run, shown: RunView) -> Iterator[str]:
+    """Again beside the verdict, since a long summary scrolls past."""
+    failing = [each.title.removeprefix("op ") for each in shown.findings.get("Failures", [])]
+    for what, names in ("Failing", failing), ("Missing", [op.name for op in run.missing_ops]):
+        if names:
+            yield listed(what, names, _NAMED_WITH_THE_VERDICT)
 
 
 def waiver_lines(run: Run) -> Iterator[str]:
@@ -65,38 +97,21 @@ def waiver_lines(run: Run) -> Iterator[str]:
         yield f"  {number}. {use.waiver.check}: {waivers.outcome(use, run)}"
         if use.waived:
             yield f"     {use.waiver.reason} ({use.waiver.link})"
-        for check in filter(None, map(by_id.get, use.waived[:_FINDINGS_SHOWN])):
+        for check in filter(None, map(by_id.get, use.waived[:_WAIVED_SHOWN])):
             yield f"     waived: {check.id}: {view.measurement(check) or check.detail}"
-        if len(use.waived) > _FINDINGS_SHOWN:
-            yield f"     and {len(use.waived) - _FINDINGS_SHOWN} more in run.json"
+        if len(use.waived) > _WAIVED_SHOWN:
+            yield f"     and {len(use.waived) - _WAIVED_SHOWN} more in run.json"
 
 
 def render(run: Run, out: Path | None, *, whole: bool = False) -> str:
     """`out` is the run's folder, or None if it could not be stored."""
-    device = run.device.target if run.requested_device == "auto" else run.requested_device
-    settings = Settings(device, tuple(run.imports), run.subject, run.profile, run.seed)
-    settings = replace(settings, suite=run.covers)
-    shown, lines = view.of(run), [""]
-    if shown.closest:
-        lines.append("Closest to a limit (share of it used)")
-        lines += [f"  {check.share:4.0%}  {check.id}" for check in shown.closest[:_MARGINS_SHOWN]]
-    if shown.left_out:
-        lines += ["", "Left out", *(f"  {reason}" for reason in shown.left_out)]
-    if shown.scorecard:
-        lines += ["", f"Scorecard ({scorecard.LEGEND})", *_aligned(shown.scorecard)]
-    if imprecise := shown.findings.get("Imprecise results"):
-        lines += ["", "Imprecise, yet within the legal limit (times the precise one)"]
-        each_op = [f"{_times(f.checks[0].share or 0):>9}  {f.checks[0].id}" for f in imprecise]
-        lines += _some(each_op, whole)
-    if shown.missing:
-        lines += ["", "Missing ops", *_some(shown.missing, whole)]
-    # The failures come last, where the eye lands, and waived ones stand with their waivers.
-    for heading in ("Advisories", "Failures"):
-        if grouped := shown.findings.get(heading):
-            lines += ["", f"{heading}, by cause", *_findings(grouped, settings, out, whole)]
+    shown, lines = view.of(run), list[str]()
+    for heading, section in _sections(run, shown, out, whole).items():
+        lines += ["", heading, *section] if section else []
     lines += waiver_lines(run)
     verdict = highlighted(shown.verdict.upper(), good=not runs.EXIT_CODES[run.verdict])
     place = f"results in {out}" if out else "NOT STORED"
     tally = f"{shown.tally} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); {place}"
     headline = f"Verdict: {verdict} on {printable(shown.device)}, for {shown.covers}"
-    return f"{as_lines(lines)}\n\n{headline}\n{as_lines([tally, *shown.caveats])}"
+    ending = [tally, *_causes(run, shown), *shown.caveats]
+    return f"{as_lines(lines)}\n\n{headline}\n{as_lines(ending)}"

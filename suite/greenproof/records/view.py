@@ -5,26 +5,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from greenproof.records import runs, scorecard
+from greenproof.records.findings import Finding, by_cause, size
 from greenproof.records.runs import Check, Device, Run
 from greenproof.records.specification import REQUIREMENTS
 from greenproof.support.text import counted, listed
 
-# Every check moves its data this way, so a fault here explains whatever fails after it.
-_ROUND_TRIP = "copies.round_trip"
+_LABELS: dict[runs.Evidence, str] = {
+    "hardware": "",
+    "unknown hardware": ", unknown hardware",
+    "real runtime, no hardware": ", on the host",
+    "emulated": ", EMULATED",
+}
 _SECTIONS = {"Failures": ("fail", "error"), "Waived failures": ("waived",), "Advisories": ("warn",)}
+MISSING_HEADING = ["Checks blocked", "Op", "Types", "Schema"]
 _SUITES = {"core": "the Cholesky workload", "ops": "each ATen op", "models": "LoRA and diffusion"}
 _LEFT_TO_FULL = {
     "core": "large sizes and long repetition",
     "ops": "large sizes, vast outputs and a second device",
 }
-
-
-@dataclass(frozen=True)
-class Finding:
-    """The checks that missed for one cause, so that one bad op is reported once."""
-
-    title: str
-    checks: list[Check]
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,12 @@ class RunView:
     findings: dict[str, list[Finding]]  # by heading, for the kinds of miss that the run has
     closest: list[Check]  # passes, those that used most of their limit first
     left_out: list[str]
-    missing: list[str]  # a line for each op
+    missing: list[list[str]]  # a row for each op, under MISSING_HEADING
     scorecard: list[list[str]]  # a heading and rows, or nothing
 
 
 def describe_device(device: Device) -> str:
-    kind = ", EMULATED" if device.emulated else ", on the host" if device.on_host else ""
-    return f"{device.name} [{device.target}{kind}]"
+    return f"{device.name} [{device.target}{_LABELS[device.evidence]}]"
 
 
 def measurement(check: Check) -> str:
@@ -55,20 +52,26 @@ def measurement(check: Check) -> str:
     return f"measured {check.measured:.4g}, limit {check.limit:g}"
 
 
-def _cause(check: Check) -> str:
-    title = f" ({check.rule.title})" if check.rule.title else ""
-    return f"op {check.cause}" if check.cause else f"requirement {check.requirement}{title}"
+def explanation(check: Check) -> str:
+    """All that is known of why it missed."""
+    labelled = {
+        "": check.detail,
+        "And then: ": check.further_failure,
+        "Possibly this known fault: ": check.hint,
+        "The backend printed: ": check.output,
+    }
+    return " ".join(label + text for label, text in labelled.items() if text)
 
 
-def by_cause(checks: list[Check]) -> list[Finding]:
-    """Faulty ops first, in the order of the run, which tries an op before what is built on it."""
-    bad_copy = next((c for c in checks if c.id.startswith(_ROUND_TRIP)), None)
-    grouped: dict[str, list[Check]] = {}
-    for check in sorted(checks, key=lambda check: check.cause is None):
-        grouped.setdefault(_cause(bad_copy if bad_copy and check.cause else check), []).append(
-            check
-        )
-    return [Finding(*each) for each in grouped.items()]
+def state(check: Check | None) -> str:
+    """A check's outcome in a few words, to set beside another."""
+    if check is None:
+        return "not run"
+    if check.missing:
+        return f"{check.status} {check.cause}"
+    if check.status == "pass" and check.share is not None:
+        return f"pass ({check.share:.0%} of its limit)"
+    return f"{check.status} ({size(check)})" if check.exceeds and size(check) else check.status
 
 
 def _coverage(run: Run) -> str:
@@ -94,8 +97,10 @@ def _caveats(run: Run) -> Iterator[str]:
         yield f"MISSING TYPES: an optional type is refused in {counted(excused, 'check')}."
     if run.device.emulated:
         yield "EMULATED: the device is emulated, so this says nothing about any hardware."
-    if run.device.on_host:
+    if run.device.evidence == "real runtime, no hardware":
         yield "ON THE HOST: a real runtime that computed on the CPU, without the hardware."
+    if run.device.evidence == "unknown hardware":
+        yield "UNKNOWN HARDWARE: nobody has described the device, so it may be software."
     if isinstance(variables, dict) and "GREENFIT_FORCE_CPU" in variables:
         yield "CPU FORCED: GREENFIT_FORCE_CPU was set, so no accelerator was looked for."
     if run.suite.modified:
@@ -118,9 +123,8 @@ def _left_out(run: Run) -> Iterator[str]:
         yield f"Calls not judged{place}: {', '.join(map(str, calls))}"
 
 
-def _missing(op: runs.MissingOp) -> str:
-    types = f" in {', '.join(op.types)}" if op.types else ""
-    return f"{op.name}{types} ({counted(op.checks, 'check')})"
+def _missing(op: runs.MissingOp) -> list[str]:
+    return [str(op.checks), op.name, ", ".join(op.types), "; ".join(op.schemas)]
 
 
 def of(run: Run) -> RunView:
@@ -129,8 +133,7 @@ def of(run: Run) -> RunView:
         title: [c for c in run.checks if c.status in kind] for title, kind in _SECTIONS.items()
     }
     warned = missed.pop("Advisories")
-    imprecise = sorted((c for c in warned if c.rule.has_two_limits), key=lambda c: -(c.share or 0))
-    missed["Imprecise results"] = imprecise
+    missed["Imprecise results"] = [check for check in warned if check.rule.has_two_limits]
     missed["Advisories"] = [check for check in warned if not check.rule.has_two_limits]
     passed = [c for c in run.checks if c.status == "pass" and c.share and not c.rule.is_count]
     return RunView(

@@ -13,11 +13,20 @@ from typing import Literal
 
 from greenproof.records import manifest, specification
 from greenproof.records.manifest import Manifest
-from greenproof.records.runs import Check, Run, Status, Waiver, WaiverState, WaiverUse, manifest_of
+from greenproof.records.runs import (
+    UNBOUNDED,
+    Check,
+    Run,
+    Status,
+    Waiver,
+    WaiverState,
+    WaiverUse,
+    manifest_of,
+)
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
-from greenproof.support.text import counted, printable
+from greenproof.support.text import counted, listed, printable
 
 MOST_WAIVERS = 200
 LONGEST_PATTERN = 200
@@ -99,6 +108,8 @@ def objection(waiver: Waiver, known: Manifest) -> str | None:
         return 'it needs a torch_version or a driver_version, such as ">=2.10, <2.14"'
     if unreadable := [each for each in ranges if not _clauses(each)]:
         return f'{unreadable[0]!r:.60} is not a version range such as ">=2.10, <2.14"'
+    if waiver.max_times_limit is not None and waiver.max_times_limit <= 1:
+        return "max_times_limit must be over 1: it is the largest error, as a multiple of the limit"
     if not printable(waiver.reason):
         return "reason is empty"
     if not re.fullmatch(r"(?i)https?://[^\s/]\S*", waiver.link.strip()):
@@ -131,7 +142,8 @@ def to_toml(waivers: Sequence[Waiver]) -> str:
     for waiver in waivers:
         lines += ["", "[[waiver]]"]
         for key, value in files.plain(waiver).items():
-            lines.append(f"{key} = {json.dumps(printable(value), ensure_ascii=False)}")
+            plain = value if isinstance(value, float) else printable(value)
+            lines.append(f"{key} = {json.dumps(plain, ensure_ascii=False)}")
     return "\n".join(lines) + "\n"
 
 
@@ -165,10 +177,20 @@ def covered_checks(waivers: Sequence[Waiver], known: Manifest) -> int:
     return sum(any(matches(waiver.check, entry.id) for waiver in waivers) for entry in known.checks)
 
 
+def _is_under_the_ceiling(waiver: Waiver, check: Check) -> bool:
+    """A failure of unknown size may be of any size."""
+    if waiver.max_times_limit is None:
+        return True
+    is_known = check.exceeds and check.measured != UNBOUNDED and not check.further_failure
+    return is_known and (check.share or 0) <= waiver.max_times_limit
+
+
 def _use(waiver: Waiver, run: Run) -> WaiverUse:
     covered = [check for check in run.checks if matches(waiver.check, check.id)]
     pending = any(matches(waiver.check, check_id) for check_id in run.not_run)
-    waived = [check.id for check in covered if check.waivable]
+    waived = [
+        check.id for check in covered if check.waivable and _is_under_the_ceiling(waiver, check)
+    ]
     state: WaiverState
     if waived:
         return WaiverUse(waiver, "used", waived)
@@ -203,9 +225,15 @@ def apply(waivers: Sequence[Waiver], run: Run) -> Run:
 
 def outcome(use: WaiverUse, run: Run) -> str:
     """What became of a waiver, and what to do about it."""
+    covered = [c for c in run.checks if c.waivable and matches(use.waiver.check, c.id)]
+    above = [check.id for check in covered if not _is_under_the_ceiling(use.waiver, check)]
+    excess = above and listed(f"PAST ITS CEILING of {use.waiver.max_times_limit:g}", above)
     match use.state:
         case "used":
-            return f"waives {counted(len(use.waived), 'check')} until {use.waiver.expires}"
+            effect = f"waives {counted(len(use.waived), 'check')} until {use.waiver.expires}"
+            return f"{effect}; {excess}" if excess else effect
+        case "idle" if excess:
+            return f"waives nothing; {excess}"
         case "expired":
             return f"EXPIRED on {use.waiver.expires}, so it waives nothing. Renew or remove it."
         case "out-of-scope":

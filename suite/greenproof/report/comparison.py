@@ -2,11 +2,14 @@
 
 import statistics
 import zipfile
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from greenproof import submission
+from greenproof.records import changes, view
 from greenproof.records.audit import read_run
 from greenproof.records.runs import Run
 from greenproof.records.timings import (
@@ -17,10 +20,8 @@ from greenproof.records.timings import (
 )
 from greenproof.support import files
 from greenproof.support.errors import CommandError
-from greenproof.support.text import counted, flattened
+from greenproof.support.text import aligned, counted, flattened, printable, shortened
 
-_SHOWN = 10
-_FAILURES = ("fail", "error", "missing")
 _MOVED_MARGIN = 0.05  # of a limit
 _MOVED_FIGURE = 0.05
 
@@ -50,37 +51,20 @@ def _setting(result: Run | Timings) -> dict[str, object]:
     return flattened(result.environment | about)
 
 
-def _environment(before: Run | Timings, after: Run | Timings) -> list[str]:
+def _environment(before: Run | Timings, after: Run | Timings) -> dict[str, list[object]]:
     old, new = _setting(before), _setting(after)
-    changed = [key for key in sorted(old | new) if old.get(key) != new.get(key)]
-    return [f"{key}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}" for key in changed]
+    changed = (key for key in sorted(old | new) if old.get(key) != new.get(key))
+    return {key: [old.get(key), new.get(key)] for key in changed}
 
 
-def _first(lines: list[str]) -> list[str]:
-    return lines if len(lines) <= _SHOWN else [*lines[:_SHOWN], f"  and {len(lines) - _SHOWN} more"]
-
-
-def _statuses(before: Run, after: Run) -> Iterator[str]:
-    old, new = ({check.id: check.status for check in run.checks} for run in (before, after))
-    changes = defaultdict(list)
-    for name in old | new:
-        if old.get(name) != new.get(name):
-            changes[old.get(name, "not run"), new.get(name, "not run")].append(f"  {name}")
-    failures_first = sorted(changes, key=lambda change: change[1] not in _FAILURES)
-    for was, now in failures_first:
-        names = changes[was, now]
-        yield f"{was} -> {now}: {counted(len(names), 'check')}"
-        yield from _first(names)
-
-
-def _margins(before: Run, after: Run) -> list[str]:
+def _margins(before: Run, after: Run) -> dict[str, list[float]]:
     old, new = (
         {c.id: c.share for c in run.checks if c.status == "pass" and c.share is not None}
         for run in (before, after)
     )
     moved = {n: abs(new[n] - old[n]) for n in old if n in new}
     ranked = sorted((n for n in moved if moved[n] >= _MOVED_MARGIN), key=lambda n: -moved[n])
-    return _first([f"{old[name]:.0%} -> {new[name]:.0%}: {name}" for name in ranked])
+    return {name: [old[name], new[name]] for name in ranked}
 
 
 def _time(old: TimedCase | None, new: TimedCase | None, variant: str) -> str | None:
@@ -116,31 +100,90 @@ def _timings(before: Timings, after: Timings) -> Iterator[str]:
             yield f"{new.name} {new.size} {new.variant}: {old:.3g} -> {new.value:.3g}"
 
 
-def describe(before: Path, after: Path) -> Iterator[str]:
+@dataclass
+class Comparison:
+    """Each pair holds A's value and B's. What one of the two lacks is None."""
+
+    environment: dict[str, list[object]]
+    runs: tuple[Run, Run] | None
+    timings: list[str] | None
+    note: str | None
+
+    def as_json(self) -> dict[str, Any]:
+        found = {"schema": 1, "environment": self.environment, "timings": self.timings}
+        if not self.runs:
+            return found
+        changed = changes.between(*self.runs)
+        return found | {
+            "verdicts": [run.verdict for run in self.runs],
+            "regressions": sum(change.kind in changes.REGRESSIONS for change in changed),
+            "changes": list(map(files.plain, changed)),
+            "margins": _margins(*self.runs),
+        }
+
+
+def of(before: Path, after: Path) -> Comparison:
     (old_run, old_timings), (new_run, new_timings) = _read(before), _read(after)
-    sections: dict[str, list[str]] = {}
-    if old_run and new_run and old_run.covers != new_run.covers:
-        raise CommandError(
-            f"{before} is a run of the {old_run.covers} suite, and {after} of the "
-            f"{new_run.covers} suite. Name two runs of one suite."
-        )
-    if old_run and new_run:
-        sections["Environment"] = _environment(old_run, new_run)
-        sections[f"Statuses ({old_run.verdict} -> {new_run.verdict})"] = [
-            *_statuses(old_run, new_run)
-        ]
-        sections["Margins that moved by 5% of a limit"] = _margins(old_run, new_run)
-    if old_timings and new_timings:
-        sections.setdefault("Environment", _environment(old_timings, new_timings))
-        heading = "Timings whose ranges lie apart, and figures that moved by 5%"
-        sections[heading] = [*_timings(old_timings, new_timings)]
-    if not sections:
+    runs = (old_run, new_run) if old_run and new_run else None
+    timings = (old_timings, new_timings) if old_timings and new_timings else None
+    if not (pair := runs or timings):
         raise CommandError(
             f"{before} and {after} have nothing to compare. Name two runs or two timings: the "
             "--out folders of `greenproof run` or `greenproof bench`."
         )
+    if runs and runs[0].covers != runs[1].covers:
+        raise CommandError(
+            f"{before} is a run of the {runs[0].covers} suite, and {after} of the "
+            f"{runs[1].covers} suite. Name two runs of one suite."
+        )
+    note = None
+    if bool(old_run) != bool(new_run) or bool(old_timings) != bool(new_timings):
+        note = "Only one of the two has " + ("timings." if runs else "a run.")
+    return Comparison(_environment(*pair), runs, timings and list(_timings(*timings)), note)
+
+
+def _side_by_side(*runs: Run) -> list[str]:
+    counts = [Counter(check.status for check in run.checks) for run in runs]
+    rows = [
+        ["", "A", "B"],
+        ["device", *(printable(view.describe_device(run.device)) for run in runs)],
+        ["verdict", *(run.verdict for run in runs)],
+        *([status, *(str(each[status]) for each in counts)] for status in counts[0] | counts[1]),
+        ["missing ops", *(str(len(run.missing_ops)) for run in runs)],
+    ]
+    return aligned(rows)
+
+
+def _statuses(before: Run, after: Run, whole: bool) -> Iterator[str]:
+    groups: dict[tuple[str, ...], list[list[str]]] = {}
+    for change in changes.between(before, after):
+        pair = change.before, change.after
+        key = change.kind, *(check.status if check else "not run" for check in pair)
+        groups.setdefault(key, []).append([change.id, *map(view.state, pair)])
+    for (kind, was, now), rows in groups.items():
+        yield f"{was} -> {now}: {counted(len(rows), 'check')}"
+        heading, *lines = aligned([[kind, "A", "B"], *rows])
+        yield f"  {heading}"
+        yield from shortened(lines, "--all", whole=whole)
+
+
+def describe(before: Path, after: Path, *, whole: bool = False) -> Iterator[str]:
+    found = of(before, after)
+    sections = {
+        "Environment": [
+            f"{key}: " + " -> ".join("absent" if each is None else str(each) for each in pair)
+            for key, pair in found.environment.items()
+        ]
+    }
+    if runs := found.runs:
+        sections = {"Side by side": _side_by_side(*runs)} | sections
+        sections[f"Statuses ({runs[0].verdict} -> {runs[1].verdict})"] = [*_statuses(*runs, whole)]
+        moved = [f"{a:.0%} -> {b:.0%}: {name}" for name, (a, b) in _margins(*runs).items()]
+        moved = [line.strip() for line in shortened(moved, "--all", whole=whole)]
+        sections["Margins that moved by 5% of a limit"] = moved
+    if found.timings is not None:
+        sections["Timings whose ranges lie apart, and figures that moved by 5%"] = found.timings
     for heading, lines in sections.items():
         yield heading
         yield from (f"  {line}" for line in lines or ["no change"])
-    if bool(old_run) != bool(new_run) or bool(old_timings) != bool(new_timings):
-        yield "Only one of the two has " + ("timings." if old_run and new_run else "a run.")
+    yield from filter(None, [found.note])

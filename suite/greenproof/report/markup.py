@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import greenproof
-from greenproof.records.runs import REFERENCE_SUBJECT, Run, Suite
+from greenproof.records.runs import REFERENCE_SUBJECT, Device, Run, Suite
 from greenproof.records.timings import TimedCase, Timings, milliseconds
 from greenproof.support.text import hypertext, markdown
 
@@ -36,6 +36,10 @@ def target(run: Run) -> str:
     notes = [] if run.subject == REFERENCE_SUBJECT else [f"subject {run.subject}"]
     notes += [f"image {image}"] if (image := run.environment.get("image")) else []
     return run.device.target + (f" ({', '.join(notes)})" if notes else "")
+
+
+def device(found: Device) -> str:
+    return found.name + (f", driver {driver}" if (driver := found.facts.get("driver")) else "")
 
 
 def circumstances(timings: Timings) -> str:

@@ -75,8 +75,10 @@ def _advice(epochs: list[TimedCase]) -> str:
 
 
 def _caveats(entry: ResultFolder, timings: Timings) -> Iterator[str]:
-    if timings.device.type == "cpu" or timings.device.on_host:
+    if timings.device.type == "cpu" or timings.device.evidence == "real runtime, no hardware":
         yield "All work ran on the CPU, so the hybrid solver's copies cross no bus."
+    if timings.device.evidence == "unknown hardware":
+        yield "UNKNOWN HARDWARE: nobody has described the device, so it may be software."
     if timings.factorisation == "host-fallback":
         yield "The runtime ran the on-device solver's factorisation on the host as well."
     elif timings.factorisation == "unknown":

@@ -98,6 +98,8 @@ def _folder_name(result: Run | Timings) -> str:
     device, environment = result.device, result.environment
     hardware = environment.get("cpu") if device.emulated or device.on_host else device.name
     parts = [device.target, hardware, environment.get("image"), _suite_of(result)]
+    if device.is_software_renderer:  # its driver is all there is to it
+        parts[1] = device.facts.get("driver") or device.name
     subject = result.subject if isinstance(result, Run) else (result.peer or "").partition(" ")[0]
     if subject not in ("", REFERENCE_SUBJECT):
         parts.append(f"{subject} {environment.get('torch')}")
@@ -106,7 +108,7 @@ def _folder_name(result: Run | Timings) -> str:
 
 def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
     """Filed apart, so that it replaces nothing that was measured here or on other software."""
-    found = submission.accepted(path)
+    found = submission.publishable(path)
     device, environment = found.run.device, found.run.environment
     parts = [device.target, device.name, environment.get("torch"), device.facts.get("driver")]
     parts.append(None if found.run.subject == REFERENCE_SUBJECT else found.run.subject)

@@ -1,10 +1,11 @@
 """The sections on conformance: the matrix, what failed, the margins and the selftest."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from greenproof.containers import matrix
 from greenproof.records import scorecard, specification, view, waivers
-from greenproof.records.runs import REFERENCE_SUBJECT, Device, Run
+from greenproof.records.runs import REFERENCE_SUBJECT, Evidence, Run
 from greenproof.records.selftests import HEALTHY, Selftest
 from greenproof.records.specification import REQUIREMENTS
 from greenproof.report import markup
@@ -14,19 +15,13 @@ from greenproof.support.text import counted, listed, markdown
 _FINDINGS_SHOWN = 10
 
 
-def _evidence(device: Device, submitted: bool) -> str:
-    real = "real runtime, no hardware" if device.on_host else "hardware"
-    return ("emulated" if device.emulated else real) + (", submitted" if submitted else "")
-
-
 def _row(run: Run, submitted: bool) -> list[object]:
     verdict: str = run.verdict
     if run.specification != specification.VERSION:
         verdict += f" (SUPERSEDED specification {run.specification})"
-    driver = run.device.facts.get("driver")
-    name = run.device.name + (f", driver {driver}" if driver else "")
+    evidence = run.device.evidence + (", submitted" if submitted else "")
     return [
-        *(markup.target(run), name, run.covers, _evidence(run.device, submitted)),
+        *(markup.target(run), markup.device(run.device), run.covers, evidence),
         *(verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
         *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
     ]
@@ -34,7 +29,7 @@ def _row(run: Run, submitted: bool) -> list[object]:
 
 def matrix_section(stored: Results) -> Iterator[str]:
     judged = [(entry.run, entry.submitted) for entry in stored.entries if entry.run]
-    judged.sort(key=lambda pair: (pair[0].device.emulated, pair[0].device.on_host))
+    judged.sort(key=lambda pair: get_args(Evidence).index(pair[0].device.evidence))
     ours = [pair for pair in judged if pair[0].subject == REFERENCE_SUBJECT]
     present = {run.device.target for run, _ in ours}
     not_run = [
@@ -56,14 +51,14 @@ def _findings(run: Run) -> Iterator[str]:
     yield from map(markdown, shown.caveats)
     grouped = [finding for section in shown.findings.values() for finding in section]
     rows = [
-        [f.checks[0].status, f.title, len(f.checks), f"{f.checks[0].id}: {f.checks[0].detail}"]
+        [f.checks[0].status, f.headline, len(f.checks), f"{f.checks[0].id}: {f.checks[0].detail}"]
         for f in grouped[:_FINDINGS_SHOWN]
     ]
     if shown.scorecard:
         yield f"Each cell counts ops: {scorecard.LEGEND}."
         yield markup.table(shown.scorecard[0], shown.scorecard[1:])
     if shown.missing:
-        yield markdown(listed("Missing ops", shown.missing))
+        yield markdown(listed("Missing ops", [op.name for op in run.missing_ops], _FINDINGS_SHOWN))
     if rows:
         yield markup.table(["Status", "Cause", "Checks", "First of them"], rows)
     if len(grouped) > _FINDINGS_SHOWN:
@@ -82,8 +77,8 @@ def findings_section(runs: list[Run]) -> Iterator[str]:
     if noted:
         yield "## Failures, waivers and caveats"
     for run, blocks in noted:
-        title = f"{markup.target(run)}: {run.device.name}, torch {run.environment.get('torch')}"
-        title += f", {run.covers} suite"
+        title = f"{markup.target(run)}: {markup.device(run.device)}"
+        title += f", torch {run.environment.get('torch')}, {run.covers} suite"
         yield markup.folded(title, *blocks)
 
 

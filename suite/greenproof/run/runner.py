@@ -22,6 +22,7 @@ from greenproof.records import (
     view,
     waivers,
 )
+from greenproof.records.baseline import Baseline
 from greenproof.records.runs import Check, Run, Suite, Waiver
 from greenproof.run.supervisor import Supervisor
 from greenproof.support import processes, text
@@ -46,6 +47,7 @@ class Options:
     soak: float = 0
     fail_fast: bool = False
     waivers: tuple[Waiver, ...] = ()
+    baseline: Baseline | None = None
 
 
 class Progress:
@@ -147,6 +149,8 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
     supervisor = Supervisor(
         settings, options.timeout, on_progress, options.selection, fail_fast=options.fail_fast
     )
+    if options.baseline:
+        supervisor.admit = options.baseline.require_device
     try:
         supervisor.run()
         _soak(supervisor, options.soak)
@@ -169,7 +173,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
 def _confirm_reproducers(supervisor: Supervisor, scratch: Path) -> None:
     """Keeps one for each op and requirement. The workers are gone, so the device is free."""
     groups: dict[tuple[str | None, str], list[Check]] = {}
-    for check in supervisor.checks.values():
+    for check in sorted(supervisor.checks.values(), key=lambda check: -check.severity):
         if check.reproducer:
             groups.setdefault((check.cause, check.requirement), []).append(check)
     scripts = [[scratch / str(check.reproducer) for check in group] for group in groups.values()]

@@ -41,6 +41,7 @@ class Supervisor:
     planned: list[str] | None = None  # all checks of the selection, unless given
     deadline: float = float("inf")
     fail_fast: bool = False
+    admit: Callable[[Device], None] | None = None  # may refuse the device, before any check
     # These two are settled by the first worker, unless given, and hold for every later one.
     device: Device | None = None
     capabilities: dict[str, SettledNeed] = field(default_factory=dict)
@@ -53,6 +54,7 @@ class Supervisor:
     checks: dict[str, Check] = field(default_factory=dict)
     stopped: str | None = None
     _running: Check | None = None
+    _printed: int = 0  # where the running check starts in its worker's log
     _probing: str | None = None
     _crashes: int = 0
     _crashes_in_a_row: int = 0
@@ -78,6 +80,8 @@ class Supervisor:
             try:
                 self._follow(worker)
             except WorkerDied as death:
+                if self._running:
+                    self._running.output = worker.output(self._printed)
                 self._after_crash(str(death))
             except CommandError as refusal:
                 if self.planned is None:
@@ -101,10 +105,13 @@ class Supervisor:
                 case {"event": "planned"} as plan if self.planned is None:
                     self.planned, self.deselected = plan["selected"], plan["deselected"]
                     self.on_progress(self)
-                case {"event": "started", "id": name, "requirement": number, "cause": cause}:
-                    self._start(Check(name, number, "error", cause=cause))
-                case {"event": "finished", "check": check, "observed": observed}:
+                case {"event": "started", "id": name, "requirement": number} as started:
+                    self._start(Check(name, number, "error", cause=started["cause"]))
+                    self._printed = started["printed"]
+                case {"event": "finished", "check": check, "observed": observed, "printed": end}:
                     self._observe(observed)
+                    if check["status"] not in ("pass", "unsupported"):
+                        check["output"] = worker.output(self._printed, end)
                     self._finish(files.convert(Check, check))
                     if check["status"] != "error":
                         self._crashes_in_a_row = 0
@@ -113,6 +120,8 @@ class Supervisor:
 
     def _open(self, opened: dict[str, Any]) -> None:
         found = files.convert(Device, opened["device"])
+        if self.admit and not self.device:
+            self.admit(found)
         self.device = self.device or found
         if (found.target, found.name) != (self.device.target, self.device.name):
             raise CommandError(f"a new worker found {found.name} [{found.target}] in its place")

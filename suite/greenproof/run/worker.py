@@ -45,7 +45,9 @@ def _run(
     gc.freeze()  # or each full collection walks all of torch
     arguments = [str(FOLDER), "-c", str(FOLDER / "pytest.ini"), f"--confcutdir={FOLDER}"]
     arguments += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"]
-    arguments += ["-qq", "--capture=no", "--tb=native", "--no-summary", "--assert=plain"]
+    arguments += ["--capture=no", "--assert=plain"]
+    # What the backend prints or warns of is kept with each check, so pytest itself stays silent.
+    arguments += ["-p", "no:terminal", "-p", "no:warnings"]
     if selection is not None:
         arguments.append(f"-k={selection}")
     code = pytest.main(arguments, plugins=[WorkerPlugin(channel.send, opened, only)])

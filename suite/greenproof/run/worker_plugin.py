@@ -1,16 +1,18 @@
 """The pytest plug-in through which a worker tells its supervisor what happens."""
 
+import warnings
 from collections.abc import Callable, Generator
 from typing import Any
 
 import pytest
 
-from greenfit import DeviceUnavailableError, devices
+from greenfit import DeviceUnavailableError
 from greenproof.conformance import needs
 from greenproof.conformance.expect import EXPECT, RESULT
 from greenproof.conformance.marks import check_id, op_of, requirement_of
-from greenproof.device.under_test import DeviceUnderTest
+from greenproof.device.under_test import DeviceUnderTest, open_device
 from greenproof.support import files
+from greenproof.support.channel import printed_so_far
 from greenproof.support.errors import Exit
 from greenproof.support.text import publishable
 
@@ -20,6 +22,9 @@ class WorkerPlugin:
         self.send, self.dut = send, dut
         self.only = None if only is None else set(only)
         self.deselected: list[str] = []
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.option.tbstyle = "native"  # the others parse the source of every frame
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:  # or the checks that are left would make a verdict
@@ -51,12 +56,16 @@ class WorkerPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        self.send("started", id=check_id(item), requirement=requirement_of(item), cause=op_of(item))
-        outcome = yield
+        about = {"id": check_id(item), "requirement": requirement_of(item), "cause": op_of(item)}
+        self.send("started", **about, printed=printed_so_far())
+        with warnings.catch_warnings():  # so that each check hears a warning anew
+            outcome = yield
         check, expect = item.stash[RESULT], item.stash.get(EXPECT, None)
-        is_unusable = check.status == "error" and not self._device_survived(check.detail or "")
+        printed, error = printed_so_far(), check.further_failure
+        error = check.detail if check.status == "error" else error
+        is_unusable = error and not self._device_survived(error)
         observed = publishable(expect.observed if expect else {})
-        self.send("finished", check=files.plain(check), observed=observed)
+        self.send("finished", check=files.plain(check), observed=observed, printed=printed)
         if is_unusable:
             self._ask_for_a_new_process()
         return outcome
@@ -65,7 +74,7 @@ class WorkerPlugin:
         if "memoryerror" in error.lower() or "out of memory" in error.lower():
             return False
         try:
-            devices.open_device(self.dut.vendor, self.dut.device.index, deep=True)
+            open_device(self.dut.vendor, self.dut.device.index)
         except DeviceUnavailableError:
             return False
         return True

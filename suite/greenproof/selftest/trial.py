@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from greenproof.records import audit, provenance, runs, view
+from greenproof.records import audit, findings, provenance, runs
 from greenproof.records.selftests import HEALTHY, Selftest, Trial
 from greenproof.selftest.catalogue import VARIANTS, Variant
 from greenproof.support import processes
@@ -44,7 +44,7 @@ def _trial(variant: Variant, profile: str = "quick") -> Trial:
         outcome = "warn" if caught and not failed else run.verdict
         if profile == "quick" and variant.kind != HEALTHY and not (caught or run.stopped):
             return _trial(variant, "full")
-    first = view.by_cause(caught)[0].title if caught else None
+    first = findings.by_cause(caught)[0].title if caught else None
     named = variant.op is None or first == f"op {variant.op}"
     trial = Trial(
         *(variant.name, variant.kind, variant.description, variant.source, variant.device),

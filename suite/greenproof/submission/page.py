@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from greenproof.records import runs, scorecard, view, waivers
-from greenproof.records.runs import Check, Run
-from greenproof.records.view import Finding, RunView
+from greenproof.records.findings import Finding
+from greenproof.records.runs import Run
+from greenproof.records.view import RunView
 from greenproof.submission import plot
 from greenproof.support.text import counted, flattened, hypertext
 
@@ -51,23 +52,19 @@ def _scores(shown: RunView) -> Iterator[str]:
         yield _element("p", f"Each cell counts ops: {scorecard.LEGEND}.")
         yield _table(shown.scorecard[0], shown.scorecard[1:])
     if shown.missing:
-        yield _folded(counted(len(shown.missing), "missing op"), _table(["Op"], zip(shown.missing)))
-
-
-def _explanation(check: Check) -> str:
-    hint = f" Possibly this known fault: {check.hint}" if check.hint else ""
-    return f"{check.detail or ''}{hint}"
+        table = _table(view.MISSING_HEADING, shown.missing)
+        yield _folded(counted(len(shown.missing), "missing op"), table)
 
 
 def _by_cause(heading: str, grouped: list[Finding]) -> Iterator[str]:
     yield _element("h2", f"{heading}, by cause")
     for number, finding in enumerate(grouped):
         rows = [
-            [c.id, view.measurement(c) or c.status, _explanation(c), c.reproducer or ""]
+            [c.id, view.measurement(c) or c.status, view.explanation(c), c.reproducer or ""]
             for c in finding.checks
         ]
         table = _table(["Check", "Result", "Detail", "Reproducer"], rows)
-        yield _folded(f"{finding.title}: {counted(len(rows), 'check')}", table, number == 0)
+        yield _folded(f"{finding.headline} ({counted(len(rows), 'check')})", table, number == 0)
 
 
 def _waivers(run: Run) -> Iterator[str]:
@@ -75,6 +72,7 @@ def _waivers(run: Run) -> Iterator[str]:
         waiver = use.waiver
         ranges = {"torch": waiver.torch_version, "driver": waiver.driver_version}
         scope = [waiver.device, *(f"{what} {each}" for what, each in ranges.items() if each)]
+        scope += [f"up to {most:g} times the limit"] if (most := waiver.max_times_limit) else []
         return [
             waiver.check,
             "; ".join(scope),

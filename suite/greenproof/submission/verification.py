@@ -136,3 +136,11 @@ def accepted(path: Path) -> Verification:
     if found.reasons:
         raise _refusal(path, found.reasons)
     return found
+
+
+def publishable(path: Path) -> Verification:
+    """As `accepted`, but the verdict need not be a pass."""
+    found = verify(path)
+    if found.objections or found.run.verdict == "incomplete" or found.run.selection:
+        raise _refusal(path, found.reasons)
+    return found

@@ -1,19 +1,34 @@
 """Both ends of a conversation with a process that may crash or hang, in lines of JSON."""
 
+import ctypes
 import json
 import os
 import queue
 import signal
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from greenproof.support import processes
 from greenproof.support.text import anonymous, printable
+
+_LOG_READ = 20_000  # bytes
+_LONGEST_OUTPUT = 600  # characters
+
+
+def printed_so_far() -> int:
+    """In a worker: its position in the log, once Python and C have written out what they hold."""
+    with suppress(OSError, ValueError, TypeError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+        ctypes.CDLL(None).fflush(None)
+    return os.fstat(2).st_size
 
 
 class Channel:
@@ -45,7 +60,8 @@ class Worker:
     def __init__(
         self, module: str, variables: dict[str, str], greenfit: Path | None = None
     ) -> None:
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `end`)
+        # In append mode, so that reading it does not move the place at which the worker writes.
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by `end`)
         self._child = processes.Child(
             processes.python(module, greenfit=greenfit),
             env=variables,
@@ -87,15 +103,26 @@ class Worker:
             if not exited and time.monotonic() > deadline:
                 raise WorkerDied(f"no answer within {timeout:g} s; the worker was killed")
 
+    def _logged(self, start: int = 0, end: int | None = None) -> list[str]:
+        end = os.fstat(self._log.fileno()).st_size if end is None else end
+        start = self._log.seek(max(start, end - _LOG_READ))
+        logged = self._log.read(max(end - start, 0)).decode(errors="replace")
+        return [line.strip() for line in logged.splitlines()]
+
+    def output(self, start: int, end: int | None = None) -> str | None:
+        """The last distinct lines between two positions, without Python's report of a crash."""
+        lines = takewhile(lambda line: "Fatal Python error" not in line, self._logged(start, end))
+        distinct = dict.fromkeys(printable(anonymous(line[:1000]))[:300] for line in lines)
+        return "\n".join(filter(None, distinct))[-_LONGEST_OUTPUT:] or None
+
     def _how_it_died(self) -> str:
         code = self._process.returncode
         how = f"was killed by {signal.strsignal(-code)}" if code < 0 else f"exited with code {code}"
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - 20_000, 0))
-        lines = [line.strip() for line in self._log.read().decode(errors="replace").splitlines()]
+        lines = self._logged()
         if code < 0:  # faulthandler lists the innermost frame first
             current = next((i for i, line in enumerate(lines) if line.startswith("Current")), None)
             lines = [] if current is None else lines[current + 1 : current + 2]
-        last_error = next((line for line in reversed(lines) if line.strip(".sxFE")), None)
+        last_error = next((line for line in reversed(lines) if line), None)
         return printable(anonymous(f"the worker {how}" + (f": {last_error}" if last_error else "")))
 
     def end(self) -> None:

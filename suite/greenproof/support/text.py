@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
@@ -85,6 +85,25 @@ def counted(number: int, noun: str) -> str:
 def listed(what: str, names: Sequence[str], shown: int = 3) -> str:
     more = f" and {len(names) - shown:,} more" if len(names) > shown else ""
     return f"{what}: {', '.join(name[:100] for name in names[:shown])}{more}"
+
+
+def shortened(lines: Sequence[str], command: str, *, whole: bool, shown: int = 12) -> list[str]:
+    """Indented. Unless `whole`, those past the first few are left to the command that is named."""
+    if not whole and len(lines) > shown + 1:
+        lines = [*lines[:shown], f"and {len(lines) - shown} more, which {command} lists"]
+    return [f"  {line}" for line in lines]
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> list[str]:
+    """A table in columns. `right` has the positions of those that hold numbers."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]
 
 
 def is_terminal(stream: TextIO | None) -> bool:

@@ -1,19 +1,21 @@
 """Runs a sweep's case on the device, and judges what it did to every buffer."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from greenproof.numerics.measure import Measurement, same_bits
+from greenproof.ops import missing
 from greenproof.ops.call import Call, output_mask_position
 from greenproof.ops.judge import HOST, Evidence, judge
 from greenproof.sweeps.axes import OpCase
 from greenproof.sweeps.draws import Draw
 from greenproof.sweeps.placement import Placement
 from greenproof.sweeps.table import Row
+from greenproof.sweeps.transport import Transport, is_alive
 
 
 def build_call(row: Row, case: OpCase, draw: Draw) -> Call:
@@ -38,21 +40,19 @@ def _dirty_the_allocator(buffers: Iterable[Tensor], device: torch.device) -> Non
     del dirty_blocks
 
 
-def run_case(row: Row, case: OpCase, device: torch.device, generator: torch.Generator) -> Evidence:
-    draw = Draw(case.shape, case.regime, generator, case.dtype)
-    call = build_call(row, case, draw)
-    placement = Placement(call, draw, case.layouts, is_structured="structured" in row.traits)
-    before = placement.on_host
+def _run(row: Row, case: OpCase, moved: Transport) -> Evidence:
+    placement, device, before = moved.placement, moved.device, moved.placement.on_host
     if case.used_allocator:
         _dirty_the_allocator(placement.buffers, device)
 
-    buffers: list[Tensor] = []
     accepted: list[Tensor] = []
+    worst: Evidence | None = None
     for attempt in range(case.repeats):
         if not attempt or before.written:
-            buffers = placement.upload(device)
+            buffers = moved.buffers = placement.upload(device)
             placed = placement.call_on(buffers, device)
-        results = placed.run()
+            moved.written = placed.written
+        results = moved.results = placed.run()
         if any(r.device.type != device.type for r in results) and row.name != "_local_scalar_dense":
             return Evidence(before, Measurement(math.inf, 1, f"{before} left the device"))
         if before.written:  # through the buffer, in case the op wrote to a temporary copy
@@ -61,28 +61,45 @@ def run_case(row: Row, case: OpCase, device: torch.device, generator: torch.Gene
             outputs = [result.cpu() for result in results]
         if not attempt or not all(map(same_bits, outputs, accepted)):
             evidence = judge(before, outputs, may_flush=case.regime != "subnormal")
-            if not evidence.measurement.within:
-                return replace(evidence, repeats=attempt + 1)
+            if worst is None or evidence.measurement.share > worst.measurement.share:
+                worst = replace(evidence, repeats=attempt + 1)
+            if worst.measurement.share == math.inf:
+                return worst
             accepted = outputs
 
     if fault := placement.damage([each.cpu() for each in buffers]):
         return Evidence(before, Measurement(math.inf, 1, f"{before} {fault}"))
-    return evidence
+    assert worst
+    return worst
 
 
-def sweep(row: Row, cases: Iterable[OpCase], device: torch.device, seed: int) -> Evidence:
-    """The first case outside its limit, or else the one closest to it."""
+def run_case(row: Row, case: OpCase, device: torch.device, generator: torch.Generator) -> Evidence:
+    """Raises `Raised` if the device gives an error."""
+    draw = Draw(case.shape, case.regime, generator, case.dtype)
+    call = build_call(row, case, draw)
+    placement = Placement(call, draw, case.layouts, is_structured="structured" in row.traits)
+    moved = Transport(placement, device)
+    try:
+        evidence = _run(row, case, moved)
+    except Exception as error:
+        raise missing.raised(error, placement.on_host, moved.culprit()) from error
+    inputs = "standard normal" if case.regime == "normal" else case.regime
+    number = f", call {evidence.repeats}" if evidence.repeats > 1 else ""
+    detail = f"{evidence.measurement.detail} (inputs: {inputs}{number})"
+    evidence = replace(evidence, measurement=replace(evidence.measurement, detail=detail))
+    return evidence if evidence.measurement.within else moved.blamed(evidence)
+
+
+def sweep(row: Row, cases: Iterable[OpCase], device: torch.device, seed: int) -> Iterator[Evidence]:
+    """An error is raised after the last case, lest it hide a wrong result."""
     generator = torch.Generator().manual_seed(seed)
-    closest: Evidence | None = None
+    errors: list[missing.Raised] = []
     for case in cases:
-        evidence = run_case(row, case, device, generator)
-        if closest is None or evidence.measurement.share > closest.measurement.share:
-            inputs = "standard normal" if case.regime == "normal" else case.regime
-            call = f", call {evidence.repeats}" if evidence.repeats > 1 else ""
-            detail = f"{evidence.measurement.detail} (inputs: {inputs}{call})"
-            closest = replace(evidence, measurement=replace(evidence.measurement, detail=detail))
-        if not closest.measurement.within:
-            return closest
-    if closest is None:
-        raise ValueError(f"the sweep of {row.name} has no cases")
-    return Evidence(closest.call, closest.measurement)
+        try:
+            yield run_case(row, case, device, generator)
+        except missing.Raised as error:
+            if not is_alive(device):
+                raise
+            errors.append(error.without_frames())
+    if errors:
+        raise missing.worst(errors)

@@ -45,6 +45,11 @@ class Row:
         return str(self.op).removeprefix("aten.").removesuffix(".default")
 
     @property
+    def is_needed(self) -> bool:
+        """By every device."""
+        return not self.traits & {"optional", "host", "whole-linear"}
+
+    @property
     def inplace_op(self) -> Any:
         return getattr(getattr(aten, f"{self.op.overloadpacket.__name__}_"), self.op._overloadname)
 

@@ -112,14 +112,14 @@ def test_one_bad_probe_switches_no_check_off(acme, op, kernel, selection, status
     assert (done.code, list(done.statuses.values())) == (1, statuses)
 
 
-def test_a_feature_that_vanishes_in_the_soak_is_an_error(acme):
+def test_a_feature_that_vanishes_in_the_soak_fails_the_run(acme):
     code = """
         if Path("ran").exists():
             interceptors["linalg_cholesky_ex"] = raising(NotImplementedError())
         Path("ran").touch()
     """
     done = acme(code, "-k", CHOLESKY, "--soak", "120")
-    assert (done.code, list(done.statuses.values())) == (1, ["error", "error"])
+    assert (done.code, list(done.statuses.values())) == (1, ["missing", "error"])
 
 
 def test_an_absent_feature_is_left_out_with_the_runtimes_own_words(acme):

@@ -6,6 +6,7 @@ import pytest
 
 from greenfit.devices.registry import BUILT_IN
 from greenproof.containers import matrix, torch_builds
+from greenproof.device.vulkan import Vulkan
 from greenproof.support.errors import CommandError
 
 WHEELS = "https://download.pytorch.org/whl"
@@ -95,7 +96,8 @@ def test_other_targets(gpu, shell, monkeypatch, target, last_word):
 
 def test_oldest_torch_agrees_with_detection():
     oldest = {name: t.oldest_torch for name, t in matrix.load().targets.items() if not t.emulates}
-    assert oldest == {name: vendor.oldest_torch for name, vendor in BUILT_IN.items()}
+    described = {**BUILT_IN, "vulkan": Vulkan()}
+    assert oldest == {name: vendor.oldest_torch for name, vendor in described.items()}
 
 
 def test_a_container_is_given_each_variable_that_changes_its_numerics():

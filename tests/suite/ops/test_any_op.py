@@ -154,6 +154,17 @@ def test_polygamma_of_order_0_has_the_limit_of_digamma(status):
     assert status(Call(aten.polygamma.default, (0, x)), y + 1e-3) == "wrong"
 
 
+def test_tan_may_take_any_value_only_where_a_nearby_argument_is_a_pole(status):
+    near, far = (Call(aten.tan.default, (torch.tensor([x]),)) for x in (3e7, 1.5))
+    assert [status(call, torch.tensor([5e3])) for call in (near, far)] == ["imprecise", "wrong"]
+
+
+@pytest.mark.parametrize("op", [aten.logical_and, aten.logical_or, aten.logical_xor])
+def test_logic_on_a_nan_has_a_limit(status, op):
+    a, b = torch.tensor([math.nan, 0, 1, 0]), torch.tensor([1.0, 1, 1, 0])
+    assert status(Call(op.default, (a, b)), ~op(a, b)) == "wrong"
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]

@@ -138,3 +138,33 @@ def test_no_damaged_file_gives_a_traceback_or_waives_another_check(make_run, tmp
         except CommandError:
             outcomes.add("refused")
     assert outcomes == {("fail", "error"), "refused"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_waived"),
+    [
+        ({"measured": 4}, True),
+        ({"measured": 4.1}, False),
+        ({"measured": runs.UNBOUNDED}, False),
+        ({"measured": None, "limit": None}, False),
+        ({"measured": 0.5}, False),  # it failed on something that was not measured
+        ({"further_failure": "it changed its input"}, False),
+        ({"status": "missing", "missing": True, "measured": None, "limit": None}, False),
+    ],
+)
+def test_a_ceiling_excuses_only_an_error_that_is_known_to_lie_under_it(make_run, fields, is_waived):
+    run = make_run(checks=[replace(Check(CHECK, "1.2", "fail", 3, 1), **fields)])
+    run = waivers.apply([replace(WAIVER, max_times_limit=4.0)], run)
+    assert (run.checks[0].status == "waived") is is_waived
+    assert ("PAST ITS CEILING of 4" in waivers.outcome(run.waivers[0], run)) is not is_waived
+
+
+def test_a_ceiling_is_read_as_typed_and_must_be_over_the_limit(tmp_path):
+    text, path = waivers.to_toml([WAIVER]), tmp_path / "waivers.toml"
+    path.write_text(text + "max_times_limit = 4\n")
+    path.write_text(waivers.to_toml(waivers.read(path)))
+    assert [waiver.max_times_limit for waiver in waivers.read(path)] == [4]
+    for typed in ("1", "0", "-3", "nan", "inf", "true", '"4"'):
+        path.write_text(f"{text}max_times_limit = {typed}\n")
+        with pytest.raises(CommandError, match="max_times_limit"):
+            waivers.read(path)

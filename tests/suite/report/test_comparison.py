@@ -1,5 +1,7 @@
 """`greenproof compare`."""
 
+import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -29,3 +31,15 @@ def test_compare_names_what_changed(whole_run, make_timings, tmp_path):
     assert [*comparison.describe(tmp_path / "a", tmp_path / "a")].count("  no change") == 4
     with pytest.raises(CommandError, match="nothing to compare"):
         list(comparison.describe(tmp_path / "a/run.json", tmp_path / "b/timings.json"))
+
+
+def test_compare_lists_all_on_request_and_as_json(whole_run, save, shell):
+    failing = [c.id for c in whole_run().checks if c.id.startswith("ops.accuracy") and c.limit][:30]
+    save(shell.folder / "a", run=whole_run())
+    changes = {name: {"status": "fail", "measured": 3} for name in failing}
+    save(shell.folder / "b", run=whole_run(changes))
+    short, whole, data = (shell("compare", "a", "b", *w).out for w in ([], ["--all"], ["--json"]))
+    assert [sum(name in text for name in failing) for text in (short, whole)] == [12, 30]
+    assert re.search(r"verdict +conformant +not-conformant", short)
+    found = json.loads(data)
+    assert (found["regressions"], [each["id"] for each in found["changes"]]) == (30, failing)

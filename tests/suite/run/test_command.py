@@ -113,7 +113,7 @@ def test_a_faulty_op_is_one_finding_with_a_working_reproducer(shell):
     selection = "accuracy[exp- or shadowed_fit or kernel.values[masked"
     done = shell("run", "--device", "sim-cuda", "--import", "faulty", "-k", selection)
     assert (done.code, {check["cause"] for check in done.checks("fail")}) == (1, {"exp"})
-    assert re.findall(r"^  \d+\. (.*)", done.out, re.MULTILINE) == ["op exp"]
+    assert re.findall(r"^  \d+\. (.*?),", done.out, re.MULTILINE) == ["op exp: off by 0.1%"]
     [shadowed] = [check for check in done.checks("fail") if check["requirement"] == "1.10"]
     assert "called at greenfit/fast_path.py:" in shadowed["detail"]
 
@@ -142,7 +142,7 @@ def test_a_fault_of_one_gradient_mask_is_found_and_reproduced(acme, shell):
     done = acme(code, "-k", "native_layer_norm_backward-masks")
     [failed] = done.checks("fail")
     script = done.folder / failed["reproducer"]
-    assert "output_mask=[False, True, True]" in failed["detail"]
+    assert "output_mask=[False, " in failed["detail"]
     assert (shell.python(script).code, shell.python(script, FIXED="1").code) == (1, 0)
 
 

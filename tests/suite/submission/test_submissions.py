@@ -92,12 +92,20 @@ def test_an_edit_is_rejected(run, forge, reason):
     assert (code, reason in text, "REJECTED" in text) == (1, True, True), text
 
 
-def test_an_honest_failure_is_intact_and_not_accepted(run, forge, tmp_path):
+def test_an_honest_failure_is_no_pass_and_is_published_as_what_it_is(run, forge, tmp_path):
     unwaive(run, status="fail")
     code, text = outcome(path := forge(run | {"verdict": "not-conformant"}))
     assert (code, "is intact" in text) == (1, True)
     with pytest.raises(CommandError, match="not accepted"):
-        report.write(tmp_path / "results", tmp_path / "REPORT.md", [path])
+        submission.accepted(path)
+    report.write(tmp_path / "results", tmp_path / "REPORT.md", [path])
+    assert "submitted | not-conformant" in (tmp_path / "REPORT.md").read_text()
+
+
+def test_a_failure_that_claims_to_pass_is_not_published(run, forge, tmp_path):
+    unwaive(run, status="fail")
+    with pytest.raises(CommandError, match="not accepted"):
+        report.write(tmp_path / "results", tmp_path / "REPORT.md", [forge(run)])
     assert not (tmp_path / "results").exists()
 
 

@@ -176,7 +176,7 @@ normalisation(
 _GROUPS = (2, 1, lambda d: d.shape[1])
 _STATISTICS: dict[str, Any] = {"momentum": (0.1, 1.0), "cudnn_enabled": True, **_AFFINE}
 _STATISTICS |= dict.fromkeys(("running_mean", "running_var"), _running)
-# The public ops deal with empty batches and strided parameters before they call the native ones.
+# The public ops deal with empty batches before they call the native ones.
 _NOT_EMPTY = replace(shapes.CHANNELS, degenerate=((1, 1, 1, 1), (2, 4, 1, 7), (2, 4, 1, 1), (2, 1)))
 normalisation(
     "group_norm batch_norm instance_norm",

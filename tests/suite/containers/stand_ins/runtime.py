@@ -13,6 +13,7 @@ import torch
 
 from greenfit import CudaBackend, MpsBackend
 from greenfit.devices.registry import BUILT_IN
+from greenproof.device.vulkan import Vulkan
 from greenproof.emulator import Emulator, Personality, registration
 
 NAME = os.environ["STAND_IN"]
@@ -27,8 +28,9 @@ personality = PERSONALITIES.get(NAME, Personality())
 registration.register(emulator := Emulator(personality))
 device_type = personality.device_type
 
-real_type = BUILT_IN[NAME].device_type
-for vendor in BUILT_IN.values():
+described = {**BUILT_IN, "vulkan": Vulkan}
+real_type = described[NAME].device_type
+for vendor in described.values():
     if vendor.device_type == real_type:  # its siblings too, which must not be taken for it
         vendor.device_type, vendor.emulated = device_type, True
         vendor.backend_class = personality.backend_class
@@ -72,6 +74,10 @@ elif real_type == "xla":
     )
     package("torch_xla.backends", get_mat_mul_precision=lambda: "highest")
     package("torch_xla.debug.metrics", counter_names=list)
+elif real_type == "vulkan":
+    package("torchvulkan")
+    vars(properties).update(name="Stand-in", driver_version=1, api_version="1.3")
+    module.__version__ = "0.2.1"
 else:
     package(f"torch_{NAME}")
     torch.backends.mlu = SimpleNamespace(matmul=SimpleNamespace(allow_tf32=True))

@@ -1,0 +1,132 @@
+"""`--baseline`: an exit code that says whether anything got worse, whatever the verdict."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from greenproof.records import changes, findings, runs, view
+from greenproof.records.changes import REGRESSIONS, Change
+from greenproof.records.runs import Device, Run
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+from greenproof.support.text import as_lines, counted, highlighted, shortened
+
+_HEADINGS = {
+    "new failure": "New failures",
+    "newly missing": "Newly missing",
+    "error grew": "Errors that grew",
+    "fixed": "Fixed",
+}
+
+
+def _model(device: Device) -> tuple[str, str, bool]:
+    """Drivers add their own name or version in parentheses, and a new driver is what is tested."""
+    return device.target, " ".join(re.sub(r"\(.*?\)", " ", device.name).split()), device.emulated
+
+
+@dataclass(frozen=True)
+class Baseline:
+    run: Run
+    path: Path
+
+    def _refuse(self, difference: str) -> CommandError:
+        return CommandError(
+            f"the baseline {self.path} is {difference}. Name a baseline that was run alike, or "
+            "run once without --baseline to make one."
+        )
+
+    def require_settings(self, settings: Settings) -> None:
+        """Errors can be compared only on the same inputs."""
+        for name, found in (
+            ("suite", self.run.covers),
+            *((name, getattr(self.run, name)) for name in ("subject", "profile", "seed")),
+        ):
+            if found != (wanted := getattr(settings, name)):
+                raise self._refuse(f"of the {name} {found}, and this run is of {wanted}")
+
+    def require_device(self, device: Device) -> None:
+        if _model(self.run.device) != _model(device):
+            theirs, ours = map(view.describe_device, (self.run.device, device))
+            raise self._refuse(f"from another device, {theirs}, and this is {ours}")
+
+
+def require_apart(path: Path, out: Path) -> None:
+    if path.resolve() in (out.resolve(), out.resolve() / "run.json"):
+        raise CommandError(
+            "this run would replace its own baseline, and a repeat would then pass. Give it "
+            "another --out."
+        )
+
+
+def read(path: Path) -> Baseline:
+    """It is not audited: checks may have been added since, and one that it lacks counts as new."""
+    file = path if path.is_file() else path / "run.json"
+    if not file.is_file():
+        raise CommandError(
+            f"there is no {file}. Give --baseline the --out folder of an earlier run."
+        )
+    return Baseline(runs.parse_run(file), path)
+
+
+def _line(group: list[Change], cause: str) -> str:
+    worst = max(group, key=lambda change: change.after.severity if change.after else 0)
+    more = f" and {len(group) - 1} more" if len(group) > 1 else ""
+    return f"{cause}: {view.state(worst.before)} -> {view.state(worst.after)}: {worst.id}{more}"
+
+
+def _by_cause(found: list[Change]) -> list[str]:
+    by_id = {change.id: change for change in found}
+    blamed = [c.before if c.kind == "fixed" else c.after for c in found]
+    return [
+        _line([by_id[check.id] for check in finding.checks], finding.title)
+        for finding in findings.by_cause([check for check in blamed if check])
+    ]
+
+
+class Gate:
+    def __init__(self, baseline: Baseline, run: Run) -> None:
+        baseline.require_settings(run.settings)
+        baseline.require_device(run.device)
+        self.baseline, self.run = baseline, run
+        self.changes = changes.between(baseline.run, run)
+        self.worse = sum(change.kind in REGRESSIONS for change in self.changes)
+
+    def _gap(self) -> str | None:
+        """Why it cannot be said that nothing got worse."""
+        before = self.baseline.run
+        if self.run.stopped:
+            return "the run ended early"
+        if self.run.objections:
+            return "the run departs from its manifest"
+        if skipped := {check.id for check in before.checks} & set(self.run.not_run):
+            return f"{counted(len(skipped), 'check')} of the baseline did not run"
+        if self.run.require_digests and any(map(runs.lacks_digests, self.run.checks)):
+            return "digests were required, and there are none"
+        return None
+
+    @property
+    def code(self) -> Exit:
+        if self.worse:
+            return Exit.NOT_CONFORMANT
+        return Exit.INCOMPLETE if self._gap() else Exit.CONFORMANT
+
+    def _sections(self, whole: bool) -> Iterator[str]:
+        for kind, heading in reversed(_HEADINGS.items()):  # the worst last, beside the outcome
+            if lines := _by_cause([change for change in self.changes if change.kind == kind]):
+                yield from ("", f"{heading}, against the baseline")
+                yield from shortened(lines, "`greenproof compare --all`", whole=whole)
+
+    def render(self, *, whole: bool = False) -> str:
+        outcome = "NO REGRESSION"
+        if self.worse:
+            outcome = f"WORSE in {counted(self.worse, 'check')}"
+        elif gap := self._gap():
+            outcome = f"UNDECIDED, as {gap}"
+        fixed = sum(change.kind == "fixed" for change in self.changes)
+        about = (
+            f"{fixed} fixed since {self.baseline.path} of {self.baseline.run.date[:10]}. "
+            f"The verdict stays {self.run.verdict}, and the exit code is {self.code:d}."
+        )
+        headline = f"Baseline: {highlighted(outcome, good=not self.code)}"
+        return "\n".join([as_lines([*self._sections(whole), ""]), headline, as_lines([about])])

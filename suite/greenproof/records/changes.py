@@ -1,0 +1,101 @@
+"""How each check changed between two runs, and which changes are regressions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from greenproof.records import runs
+from greenproof.records.runs import Check, Run
+
+GROWTH = 2  # times the earlier error, past which one has grown markedly
+# Times its limit. Past this an error's size is chance, as when uninitialised memory is read.
+GROSS = 1e4
+
+Kind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
+REGRESSIONS: tuple[Kind, ...] = ("new failure", "newly missing", "error grew")
+KINDS: tuple[Kind, ...] = (*REGRESSIONS, "fixed", "changed")
+
+
+@dataclass(frozen=True)
+class Change:
+    id: str
+    kind: Kind
+    before: Check | None  # None: it did not run
+    after: Check | None
+
+
+def _is_wrong(check: Check) -> bool:
+    return check.status in ("fail", "waived") and not check.missing
+
+
+def _is_faulty(check: Check) -> bool:
+    return check.status == "error" or _is_wrong(check)
+
+
+def _has_grown(old: Check, new: Check) -> bool:
+    if new.further_failure and not old.further_failure:
+        return True
+    if old.share is None:
+        return False
+    if new.share is None:  # it now fails before anything is measured
+        return _is_wrong(new) and old.share < GROSS
+    if new.limit == 0:  # a count, of which none is allowed
+        return (new.measured or 0) > GROWTH * (old.measured or 0)
+    # A type's own rounding may put an error at 10⁸ times its limit, and still leave it small.
+    relative = old.relative_error and (new.relative_error or 0) > GROWTH * old.relative_error
+    return bool(relative) or (new.exceeds and min(new.share, GROSS) > GROWTH * old.share)
+
+
+class _Baseline:
+    def __init__(self, run: Run) -> None:
+        self.missing = {op.name for op in run.missing_ops}
+        self.wrong = {c.cause for c in run.checks if _is_wrong(c) and c.cause}
+        self.raising = {c.cause for c in run.checks if c.status == "error" and c.cause}
+
+    def _of_a_fault(self, old: Check | None, new: Check) -> Kind | None:
+        is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
+        if old and (old.missing or (old.status == "error" and old.cause != new.cause)):
+            # What blocked it is gone. It may now get as far as a fault that others had met.
+            if is_known and new.cause != old.cause:
+                return "changed"
+        elif old and _is_faulty(old) and _is_wrong(old) == _is_wrong(new):
+            if _is_wrong(new) and _has_grown(old, new):
+                return "error grew"
+            if new.cause == old.cause:
+                return None
+            if is_known or not new.cause:
+                return "changed"
+        return "changed" if new.status == "waived" else "new failure"
+
+    def kind(self, old: Check | None, new: Check) -> Kind | None:
+        was_bad = bool(old and (old.missing or _is_faulty(old)))
+        if _is_faulty(new):
+            return self._of_a_fault(old, new)
+        if new.missing:
+            is_known = new.cause in self.missing and (was_bad or not old)
+            if not is_known and new.status != "waived":
+                return "newly missing"
+            return None if old and (old.missing, old.cause) == (True, new.cause) else "changed"
+        if not old:
+            return "changed"
+        if new.status == "unsupported":
+            is_lost = not (old.status == new.status or old.missing or runs.lacks_digests(new))
+            return "newly missing" if is_lost else None if old.status == new.status else "changed"
+        if new.status == "warn" and new.rule.has_two_limits and not was_bad:
+            if _has_grown(old, new):
+                return "error grew"
+        elif was_bad:
+            return "fixed"
+        return None if old.status == new.status else "changed"
+
+
+def between(before: Run, after: Run) -> list[Change]:
+    """Regressions first."""
+    baseline, earlier = _Baseline(before), {check.id: check for check in before.checks}
+    found = []
+    for check in after.checks:
+        old = earlier.pop(check.id, None)
+        kind = baseline.kind(old, check)
+        if kind or (old and old.status != check.status):
+            found.append(Change(check.id, kind or "changed", old, check))
+    found += [Change(check.id, "changed", check, None) for check in earlier.values()]
+    return sorted(found, key=lambda change: KINDS.index(change.kind))

@@ -1,0 +1,103 @@
+"""What a case relies on beside its op: copies, and views that share their base's memory.
+
+When a case fails, these are tried alone on that case's own tensors. A bad copy is so blamed for the
+cases that need it, and for no others.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from greenproof.numerics.measure import same_bits
+from greenproof.ops import copies
+from greenproof.ops.judge import HOST, Evidence
+from greenproof.sweeps.placement import Placement
+
+_EXPLANATIONS = {
+    "copy": "its tensors do not survive a copy to the device and back",
+    "as_strided": "a write through a view does not reach its base",
+}
+
+
+def round_trip(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, copy=True).cpu()
+
+
+def is_alive(device: torch.device) -> bool:
+    """After some errors every call raises, and the first one would be blamed."""
+    try:
+        round_trip(torch.ones(8), device)
+    except Exception:
+        return False
+    return True
+
+
+def _downloads(like: Tensor, device: torch.device) -> bool:
+    """Whether known values arrive from a tensor of this type and layout."""
+    values = torch.randn(like.shape, generator=torch.Generator().manual_seed(0))
+    values = (values > 0 if like.dtype == torch.bool else 25 * values.abs()).to(like.dtype)
+    if like.is_contiguous() and not like.storage_offset():
+        return same_bits(round_trip(values, device), values)
+    values = copies.laid_out(values, like)
+    buffer = copies.storage_of(values).to(device, copy=True)
+    return same_bits(
+        buffer.as_strided(like.shape, values.stride(), values.storage_offset()), values
+    )
+
+
+def _views_are_written_through(dtype: torch.dtype, device: torch.device) -> bool:
+    base = torch.zeros(4, dtype=dtype).to(device)
+    base.as_strided((2,), (1,), 1).copy_(torch.ones(2, dtype=dtype).to(device))
+    return bool(base.cpu().any())
+
+
+@dataclass
+class Transport:
+    """The fields after `device` hold its tensors, and are filled in as the case runs."""
+
+    placement: Placement
+    device: torch.device
+    buffers: list[Tensor] = field(default_factory=list)
+    written: list[Tensor] = field(default_factory=list)
+    results: list[Tensor] = field(default_factory=list)
+
+    def _copies_arrive(self) -> bool:
+        downloaded = [each for each in self.results if not any(each is w for w in self.written)]
+        try:
+            return all(
+                same_bits(round_trip(each, self.device), each) for each in self.placement.buffers
+            ) and all(_downloads(each, self.device) for each in downloaded)
+        except NotImplementedError:
+            return True  # for want of `as_strided`, nothing can be said
+        except Exception:
+            return False
+
+    def _writes_are_lost(self) -> bool:
+        try:
+            bases = self.placement.call_on([each.cpu() for each in self.buffers], HOST).written
+            return any(
+                not same_bits(view, base)
+                and _downloads(view, self.device)
+                and not _views_are_written_through(view.dtype, self.device)
+                for view, base in zip(self.written, bases, strict=True)
+            )
+        except Exception:
+            return False
+
+    def culprit(self) -> str | None:
+        """The op to blame in place of the case's own. ATen builds its views on `as_strided`."""
+        if self.device == HOST or not is_alive(self.device):
+            return None
+        if not self._copies_arrive():
+            return "copy"
+        return "as_strided" if self._writes_are_lost() else None
+
+    def blamed(self, evidence: Evidence) -> Evidence:
+        """Of a wrong result."""
+        if not (culprit := self.culprit()):
+            return evidence
+        detail = f"{_EXPLANATIONS[culprit]}: {evidence.measurement.detail}"
+        return replace(
+            evidence, measurement=replace(evidence.measurement, detail=detail), culprit=culprit
+        )

@@ -1,0 +1,145 @@
+"""`--baseline`: which changes are regressions, and which baselines are refused."""
+
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from greenproof.records import changes, runs
+from greenproof.records.baseline import Baseline, Gate
+from greenproof.records.runs import UNBOUNDED, Check, Device
+from greenproof.support.errors import CommandError
+
+
+def check(status, measured=None, cause="exp", **fields):
+    limit = None if measured is None else 1
+    cause = None if status in ("pass", "unsupported") else cause
+    return Check("ops.a", "1.2", status, measured, limit, cause=cause, **fields)
+
+
+PASS, WRONG, ERROR = check("pass", 0.1), check("fail", 3), check("error")
+MISSING, LEFT_OUT = check("missing", missing=True), check("unsupported")
+STATES = [PASS, WRONG, ERROR, MISSING, LEFT_OUT, check("fail"), check("fail", UNBOUNDED)]
+
+
+@pytest.fixture
+def run_of(make_run):
+    def run_of(*checks, **fields):
+        run = make_run(checks=list(filter(None, checks)), **fields)
+        return replace(run, missing_ops=runs.missing_ops(run))
+
+    return run_of
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind"),
+    [
+        (PASS, check("pass", 0.99), None),
+        (PASS, WRONG, "new failure"),
+        (PASS, ERROR, "new failure"),
+        (None, WRONG, "new failure"),
+        (LEFT_OUT, WRONG, "new failure"),
+        (MISSING, WRONG, "new failure"),
+        (ERROR, WRONG, "new failure"),
+        (WRONG, ERROR, "new failure"),
+        (WRONG, check("fail", 3, cause="log"), "new failure"),
+        (PASS, MISSING, "newly missing"),
+        (WRONG, MISSING, "newly missing"),
+        (PASS, LEFT_OUT, "newly missing"),
+        (WRONG, LEFT_OUT, "newly missing"),
+        (WRONG, check("fail", 5.9), None),
+        (WRONG, check("fail", 6.1), "error grew"),
+        (WRONG, check("fail", UNBOUNDED), "error grew"),
+        (WRONG, check("fail"), "error grew"),
+        (WRONG, check("fail", 3, further_failure="it changed its input"), "error grew"),
+        (check("fail", 1e6), check("fail", 1e9), None),
+        (
+            check("fail", 1e8, relative_error=1e-7),
+            check("fail", 1e14, relative_error=0.1),
+            "error grew",
+        ),
+        (check("waived", 3), check("waived", 30), "error grew"),
+        (PASS, check("waived", 3), "changed"),
+        *((each, PASS, "fixed") for each in (WRONG, ERROR, MISSING)),
+    ],
+)
+def test_the_kind_of_a_change(run_of, before, after, kind):
+    gate = Gate(Baseline(run_of(before), Path("old")), run_of(after))
+    assert [change.kind for change in gate.changes] == [kind] * bool(kind)
+    assert gate.code == (kind in changes.REGRESSIONS)
+
+
+def test_a_check_that_gets_as_far_as_a_known_fault_is_no_regression(run_of):
+    known = [replace(WRONG, id="ops.b", cause="log"), replace(MISSING, id="ops.c", cause="sum")]
+    for further in known:
+        found = changes.between(
+            run_of(MISSING, *known), run_of(replace(further, id="ops.a"), *known)
+        )
+        assert [change.kind for change in found] == ["changed"]
+
+
+def test_no_run_is_worse_than_itself_and_no_lost_pass_goes_unseen(run_of):
+    draw = random.Random(0)
+    for _ in range(200):
+        checks = [replace(draw.choice(STATES), id=f"ops.{n}") for n in range(6)]
+        before = run_of(PASS, *checks)
+        assert changes.between(before, before) == []
+        after = run_of(draw.choice(STATES[1:]), *checks)
+        assert Gate(Baseline(before, Path("old")), after).code == 1
+
+
+@pytest.mark.parametrize(
+    "gap", [{"stopped": "interrupted"}, {"not_run": ["ops.a"]}, {"objections": ["a limit"]}]
+)
+def test_a_run_with_a_gap_decides_nothing(run_of, gap):
+    gate = Gate(Baseline(run_of(PASS), Path("old")), run_of(replace(PASS, id="ops.b"), **gap))
+    assert (gate.code, "UNDECIDED" in gate.render()) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"covers": "ops"}, "of the suite ops"),
+        ({"seed": 1}, "of the seed 1"),
+        ({"profile": "full"}, "of the profile full"),
+        ({"name": "Another card"}, "from another device"),
+        ({"device": Device("cuda", "Test device", False, "cuda", "cuda")}, "from another device"),
+    ],
+)
+def test_an_unlike_baseline_is_refused(run_of, other, reason):
+    with pytest.raises(CommandError, match=reason):
+        Gate(Baseline(run_of(PASS, **other), Path("old")), run_of(PASS))
+
+
+def test_a_new_driver_is_the_same_device(run_of):
+    before, after = (run_of(PASS, name=f"llvmpipe (LLVM {n}, 256 bits)") for n in (15, 21))
+    assert Gate(Baseline(before, Path("old")), after).code == 0
+
+
+def test_show_gates_a_stored_run_and_keeps_its_verdict(failed_run, whole_run, save, shell):
+    save(shell.folder / "bad", run=failed_run)
+    save(shell.folder / "good", run=whole_run())
+    same, worse, better = (
+        shell("show", now, "--baseline", then)
+        for now, then in (("bad", "bad"), ("bad", "good"), ("good", "bad"))
+    )
+    assert [done.code for done in (same, worse, better)] == [0, 1, 0]
+    assert "Verdict: NOT CONFORMANT" in same.out.replace("-", " ")
+    assert ("New failures" in worse.out, "Fixed, against" in better.out) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        (["--baseline", "nowhere"], "there is no"),
+        (["--baseline", "old", "--out", "old"], "replace its own baseline"),
+        (["--baseline", "old", "--fail-fast"], "Omit it"),
+        (["--baseline", "old", "--seed", "3"], "of the seed 0"),
+        (["--baseline", "old", "--device", "sim-mps"], "from another device"),
+    ],
+)
+def test_run_refuses_before_any_check(whole_run, save, shell, words, reason):
+    save(shell.folder / "old", run=whole_run())
+    done = shell("run", *words)
+    assert (done.code, reason in done.err, done.folder.exists()) == (2, True, False), done.err
