@@ -31,7 +31,7 @@ def test_the_choleskys_reproducer_passes_on_the_new_driver(mesa_22, mesa_26):
 
 
 def test_on_webgpu_the_first_screen_has_the_in_place_fault_and_the_missing_ops(webgpu):
-    screen = "\n".join(webgpu.done.stdout.partition("Failures, by cause")[2].splitlines()[:50])
+    screen = "\n".join(webgpu.done.stdout.partition("Failures, by cause")[2].splitlines()[:40])
     assert ("aten.neg_" in screen, "Missing ops" in screen) == (True, True), screen
     assert not {"zeros", "eye"} & set(leading_ops(webgpu))
     assert "UNKNOWN HARDWARE" in webgpu.done.stdout
@@ -39,7 +39,9 @@ def test_on_webgpu_the_first_screen_has_the_in_place_fault_and_the_missing_ops(w
 
 def test_on_torchax_views_are_blamed_and_not_what_writes_through_them(torchax):
     assert leading_ops(torchax)[0] == "as_strided"
-    assert not {"fill", "add"} & set(leading_ops(torchax))
+    causes = {check["id"]: check.get("cause") for check in torchax.run["checks"]}
+    writers = [f"ops.accuracy[{op}-layouts]" for op in ("copy_", "fill_.Scalar", "add.Tensor")]
+    assert {causes[check] for check in writers} == {"as_strided"}
 
 
 @pytest.mark.parametrize("backend", ["mesa_22", "mesa_26", "webgpu", "torchax"])

@@ -1,7 +1,7 @@
 """The right value of each output of any call, and the error that a limit allows it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -74,11 +74,22 @@ def _slack(call: Call, value: Tensor, arithmetic: Arithmetic) -> Tensor:
     return slack if _moves(call) else slack.masked_fill(size.isnan(), math.inf)
 
 
-def _by_the_host(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
-    dense = call.map(lambda t: t.clone(memory_format=torch.contiguous_format), HOST)
+def _on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] = lambda t: t) -> Slots:
+    dense = call.map(lambda t: prepare(t).clone(memory_format=torch.contiguous_format), HOST)
     dense = dense.with_arguments(**dict.fromkeys(dense.kwargs.keys() & {"pin_memory"}, False))
-    values = dense.slots(dense.op(*dense.args, **dense.kwargs))
+    return dense.slots(dense.op(*dense.args, **dense.kwargs))
+
+
+def _by_the_host(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
+    values = _on_the_host(call)
     expected = [v if v is None else Expected(v, _slack(call, v, arithmetic)) for v in values]
+    may_flush = arithmetic.lenient and not _moves(call)  # a comparison's operands, for one
+    if may_flush and any(judge.flushed(each).ne(each).any() for each in call.tensors):
+        for index, other in enumerate(_on_the_host(call, judge.flushed)):
+            value = values[index]
+            if value is not None and other is not None and other.shape == value.shape:
+                gap = (other.to(torch.cdouble) - value.to(torch.cdouble)).abs().nan_to_num(0, 0)
+                expected[index] = Expected(value, gap.maximum(_slack(call, value, arithmetic)))
     for index, value, is_open in ties.open_choices(call, values, slots):
         allowed = _slack(call, value, arithmetic).expand(value.shape).masked_fill(is_open, math.inf)
         expected[index] = Expected(value, allowed)

@@ -34,7 +34,7 @@ def _is_subnormal(tensor: Tensor) -> Tensor:
     return (tensor != 0) & (tensor.double().abs() < torch.finfo(tensor.dtype).tiny)
 
 
-def _flushed(tensor: Tensor) -> Tensor:
+def flushed(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point() or tensor.element_size() == 1:
         return tensor
     return tensor.masked_fill(_is_subnormal(tensor), 0)
@@ -97,6 +97,10 @@ def expectations(
     return found
 
 
+def _with_flushed_inputs(call: Call, outputs: list[Tensor], index: int) -> Tensor:
+    return expectations(call.map(flushed, HOST), outputs, may_flush=True)[index][0]
+
+
 def _shares(actual: Tensor, expected: Tensor, allowed: Tensor, *, exact: bool) -> Tensor:
     share = measure.shares(actual, expected, allowed)
     if expected.isfinite().all():
@@ -138,6 +142,9 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
         if allowed is None:
             continue
         if not expected.is_floating_point():
+            if may_flush and not output.equal(expected):
+                other = _with_flushed_inputs(call, outputs, index)
+                output = expected.where(output == other, output)
             worst = measure.compare_exactly(what, output, expected)
             wrong = None if worst.within else output != expected
             evidence.append(Evidence(call, worst, index, expected, allowed, wrong=wrong))
@@ -148,8 +155,8 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
             tiny = torch.finfo(_roundoff(call, output)).tiny
             share.masked_fill_((actual == 0) & (expected.abs() < tiny), 0)
         if may_flush and (share > 1).any():
-            flushed = expectations(call.map(_flushed, HOST), outputs, may_flush=True)[index][0]
-            share = share.minimum(_shares(actual, flushed.double(), allowed, exact=exact))
+            other = _with_flushed_inputs(call, outputs, index)
+            share = share.minimum(_shares(actual, other.double(), allowed, exact=exact))
         worst = measure.worst(what, share, actual, expected, allowed)
         wrong = None if worst.within else share > 1
         evidence.append(Evidence(call, worst, index, expected, allowed, wrong=wrong))

@@ -73,7 +73,8 @@ $operands
             sys.exit(f"the input {name} was changed")
     actual = outputs[$output]
     for name, view, original in operands:
-        if view is actual:  # read through its base, which a write must reach
+        # Read through its base, which a write must reach. An output that was resized has left it.
+        if view is actual and view.shape == original.shape:
             place = original.shape, original.stride(), original.storage_offset()
             actual = buffers[name].cpu().as_strided(*place)
     actual = actual.cpu() if torch.is_tensor(actual) else torch.tensor(np.array(actual))

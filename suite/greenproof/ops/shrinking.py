@@ -91,7 +91,10 @@ class _Search:
             found = self._is_wrong(call, self.device)
         except Exception:
             return None
-        return found if found and found.expected is not None else None
+        if not found or found.expected is None:
+            return None
+        is_resized = call.outs and all(out.shape != found.expected.shape for out in call.outs)
+        return None if is_resized and all(out.numel() for out in call.outs) else found
 
     def _of_length(self, cut: Cut, size: int, length: int) -> Evidence | None:
         for start in (0, size - length):

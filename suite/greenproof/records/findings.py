@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from greenproof.records.runs import UNBOUNDED, Check
 
+_EXACT = 1e20  # times a limit, which only one that allows no rounding at all can give
+
 
 def size(check: Check) -> str:
     """How bad a miss is, in words."""
@@ -18,7 +20,7 @@ def size(check: Check) -> str:
         words.append(
             f"off by {100 * relative:.2g}%" if relative >= 1e-3 else f"off by {relative:g}"
         )
-    if share is not None and 1 < share < UNBOUNDED:
+    if share is not None and 1 < share < _EXACT:
         words.append(f"{share:.3g} times its limit")
     return ", ".join(words)
 
@@ -38,10 +40,11 @@ def _cause(check: Check) -> str:
     return f"op {check.cause}" if check.cause else f"requirement {check.requirement}{title}"
 
 
-def _rank(finding: Finding) -> tuple[bool, float, int]:
+def _rank(finding: Finding) -> tuple[bool, float, bool, int]:
+    """Of two equal faults, the one about which the backend says nothing is the worse."""
     worst = finding.checks[0]
     as_bad = sum(check.severity == worst.severity for check in finding.checks)
-    return worst.cause is None, -worst.severity, -as_bad
+    return worst.cause is None, -worst.severity, bool(worst.output), -as_bad
 
 
 def by_cause(checks: list[Check]) -> list[Finding]:

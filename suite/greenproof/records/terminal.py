@@ -12,7 +12,9 @@ from greenproof.records.view import RunView
 from greenproof.support.settings import Settings
 from greenproof.support.text import aligned, as_lines, highlighted, listed, printable, shortened
 
-_IN_DETAIL = 5  # findings; the next few get a line each
+_IN_DETAIL = (
+    3  # findings. The next few get a line each, so that missing ops share the first screen.
+)
 _WAIVED_SHOWN = 12
 _MARGINS_SHOWN = 3
 _NAMED_WITH_THE_VERDICT = 8

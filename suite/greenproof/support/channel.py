@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import queue
+import re
 import signal
 import sys
 import tempfile
@@ -110,10 +111,14 @@ class Worker:
         return [line.strip() for line in logged.splitlines()]
 
     def output(self, start: int, end: int | None = None) -> str | None:
-        """The last distinct lines between two positions, without Python's report of a crash."""
+        """The last lines between two positions that differ in more than their numbers.
+
+        Python's report of a crash is left out.
+        """
         lines = takewhile(lambda line: "Fatal Python error" not in line, self._logged(start, end))
-        distinct = dict.fromkeys(printable(anonymous(line[:1000]))[:300] for line in lines)
-        return "\n".join(filter(None, distinct))[-_LONGEST_OUTPUT:] or None
+        distinct = {re.sub(r"\d+", "", line): line for line in lines}.values()
+        text = "\n".join(printable(anonymous(line[:1000]))[:300] for line in distinct if line)
+        return text[-_LONGEST_OUTPUT:] or None
 
     def _how_it_died(self) -> str:
         code = self._process.returncode

@@ -165,6 +165,13 @@ def test_logic_on_a_nan_has_a_limit(status, op):
     assert status(Call(op.default, (a, b)), ~op(a, b)) == "wrong"
 
 
+def test_an_exact_op_may_take_a_subnormal_for_zero_and_nothing_larger(status):
+    x = torch.tensor([1e-45, 2e-38])
+    for op in aten.sign.default, aten.logical_not.default:
+        flushed, zeroed = op(x * torch.tensor([0, 1])), op(x * 0)
+        assert [status(Call(op, (x,)), y) for y in (flushed, zeroed)] == ["imprecise", "wrong"]
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]

@@ -68,3 +68,11 @@ def test_the_shadow_judges_a_call_or_says_why_not():
     ):
         seen = shadow.shadow(product, HOST)
         assert (seen.not_judged, 0 < seen.closest.measurement.share <= 1) == (set(), True)
+
+
+def test_a_comparison_may_take_a_subnormal_for_zero_and_nothing_larger():
+    call = Call(torch.ops.aten.eq.Tensor, (torch.zeros(2), torch.tensor([1e-45, 2e-38])))
+    flushed, wrong = torch.tensor([True, False]), torch.tensor([True, True])
+    assert judge(call, [flushed]).measurement.within
+    assert not judge(call, [flushed], may_flush=False).measurement.within
+    assert not judge(call, [wrong]).measurement.within

@@ -34,6 +34,11 @@ def test_the_smallest_failing_sizes_are_found():
     assert smallest(product, lambda a, b: a.shape == (40, 40) == b.shape) is None
 
 
+def test_an_out_tensor_shrinks_with_its_input():
+    call = Call(aten.silu.out, (torch.randn(9, 257),), {"out": torch.empty(9, 257)})
+    assert smallest(call, lambda x, out: x.shape[-1] > 64) == [[1, 65], [1, 65]]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_a_copy_keeps_values_order_gaps_and_alignment(seed):
     draw = random.Random(seed)
