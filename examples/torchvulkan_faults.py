@@ -61,7 +61,7 @@ def strided_info(device: str) -> Tensor:
 def long_iteration(device: str) -> Tensor:
     a = torch.randn(129, 129, generator=torch.Generator().manual_seed(0))
     spectrum: Tensor = torch.linalg.eigvalsh((a + a.T).to(device))
-    return spectrum.cpu().norm() / (a + a.T).norm()
+    return spectrum.cpu().square().sum() / (a + a.T).square().sum()
 
 
 def long_reduction(device: str) -> Tensor:

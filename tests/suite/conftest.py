@@ -37,7 +37,7 @@ def make_run():
         run = Run(
             specification=specification.VERSION,
             verdict="incomplete",
-            device=Device("cpu", name, False, "cpu", "cpu"),
+            device=Device("cpu", name, False, "cpu", "cpu", described=True),
             suite=Suite(greenproof.__version__),
             date="2026-01-01T00:00:00Z",
             seconds=1.0,

@@ -125,7 +125,7 @@ class Sweep:
                 (base_name(self.running.op), "it declines an operand from the host")
             )
             return False
-        found = missing.raised(error, self.running, self._moved.culprit())
+        found = missing.raised(error, self.running, self._moved.culprit(error))
         try:
             on_host = case.call_on(case.placement.upload(HOST), HOST)
             outputs = on_host.run()

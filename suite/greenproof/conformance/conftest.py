@@ -31,7 +31,7 @@ from greenproof.identity import digests
 from greenproof.numerics import torch_defaults
 from greenproof.ops import assessment, locations, reproducer, shadow, shrinking
 from greenproof.ops.judge import Evidence
-from greenproof.ops.missing import Missing, Raised
+from greenproof.ops.missing import Missing, Raised, is_refusal
 from greenproof.records import reproducers, runs
 from greenproof.records.runs import Check, Status
 from greenproof.records.specification import REQUIREMENTS, Requirement
@@ -196,6 +196,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
                 raise found from None
             raise
         expect.further_failure = str(error) if isinstance(error, Raised) else describe(error)
+        is_missing = isinstance(error, Missing | NotOffered) or is_refusal(error)
+        expect.further_error = not is_missing
     if miss:
         if rule.has_oracle:
             blame.for_a_miss(pyfuncitem, expect, device)
@@ -277,6 +279,7 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         check.cause = error.op if isinstance(error, Raised) else expect.cause or op_of(item)
         check.relative_error = expect.relative and float(f"{expect.relative:.2g}")
         check.further_failure = expect.further_failure and _shortened(expect.further_failure)
+        check.further_error = expect.further_error or None
         # torch's own faults show on most devices, and each script costs a fresh process.
         is_wanted = settings().profile == "full" or not check.id.startswith("aten.upstream")
         drafted = _drafted[check.cause, check.requirement]

@@ -32,6 +32,7 @@ class Expect:
         self.closest: Measurement | None = None
         self.relative: float | None = None  # the largest of any miss
         self.further_failure: str | None = None  # after a miss, and not measured
+        self.further_error = False
         self.cause: str | None = None
         self.evidence: Evidence | None = None
         self.imprecise: tuple[str, Measurement] | None = None  # the worst such call, with its op

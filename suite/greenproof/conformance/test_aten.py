@@ -14,7 +14,7 @@ from greenproof.aten.sweep import Sweep
 from greenproof.aten.table import ENTRIES, FAMILIES
 from greenproof.aten.upstream import CORNERS, Corner
 from greenproof.conformance import needs as needed
-from greenproof.conformance.expect import Expect
+from greenproof.conformance.expect import Expect, Miss
 from greenproof.conformance.marks import cell, full, needs, op, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics import tf32
@@ -31,10 +31,11 @@ def conclude(expect: Expect, sweep: Sweep) -> None:
     gaps = (each for each in sweep.not_judged if each[1] != VACUOUS or each[0] not in sweep.judged)
     expect.observe(not_judged=[f"{name} ({why})" for name, why in gaps])
     if sweep.worst and sweep.worst.evidence:
-        expect.no_worse_than_imprecise(sweep.worst.status, sweep.worst.evidence)
+        with suppress(Miss):  # `expect` keeps it
+            expect.no_worse_than_imprecise(sweep.worst.status, sweep.worst.evidence)
     if sweep.error:
         raise sweep.error
-    if not sweep.is_judged:
+    if not (sweep.is_judged or expect.miss):
         reasons = "; ".join(sorted(f"{name}: {why}" for name, why in sweep.not_judged))
         raise RuntimeError(f"none of its {sweep.count} cases could be judged ({reasons})")
 

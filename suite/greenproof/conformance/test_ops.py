@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from greenfit.devices.switches import vendor_full_precision
 from greenproof import problems
-from greenproof.conformance.expect import Expect
+from greenproof.conformance.expect import Expect, Miss
 from greenproof.conformance.marks import full, limit, needs, op, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.ops import shadow
@@ -48,7 +49,8 @@ def sweep(expect: Expect, dut: DeviceUnderTest, seed: int) -> Sweep:
     def run(row: Row, cases: Iterable[OpCase]) -> None:
         with vendor_full_precision(dut.vendor):
             for evidence in execution.sweep(row, cases, dut.device, seed):
-                expect.op_is_right(evidence)
+                with suppress(Miss):  # `expect` keeps it, and the sweep may yet raise an error
+                    expect.op_is_right(evidence)
 
     return run
 

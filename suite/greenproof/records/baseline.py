@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os.path import realpath
 from pathlib import Path
 
 from greenproof.records import changes, findings, runs, view
@@ -30,7 +31,7 @@ class Baseline:
     run: Run
     path: Path
 
-    def _refuse(self, difference: str) -> CommandError:
+    def refusal(self, difference: str) -> CommandError:
         return CommandError(
             f"the baseline {self.path} is {difference}. Name a baseline that was run alike, or "
             "run once without --baseline to make one."
@@ -43,16 +44,16 @@ class Baseline:
             *((name, getattr(self.run, name)) for name in ("subject", "profile", "seed")),
         ):
             if found != (wanted := getattr(settings, name)):
-                raise self._refuse(f"of the {name} {found}, and this run is of {wanted}")
+                raise self.refusal(f"of the {name} {found}, and this run is of {wanted}")
 
     def require_device(self, device: Device) -> None:
         if _model(self.run.device) != _model(device):
             theirs, ours = map(view.describe_device, (self.run.device, device))
-            raise self._refuse(f"from another device, {theirs}, and this is {ours}")
+            raise self.refusal(f"from another device, {theirs}, and this is {ours}")
 
 
 def require_apart(path: Path, out: Path) -> None:
-    if path.resolve() in (out.resolve(), out.resolve() / "run.json"):
+    if realpath(path) in (realpath(out), realpath(out / "run.json")):
         raise CommandError(
             "this run would replace its own baseline, and a repeat would then pass. Give it "
             "another --out."
@@ -61,18 +62,25 @@ def require_apart(path: Path, out: Path) -> None:
 
 def read(path: Path) -> Baseline:
     """It is not audited: checks may have been added since, and one that it lacks counts as new."""
-    file = path if path.is_file() else path / "run.json"
+    file = path if path.name == "run.json" else path / "run.json"
     if not file.is_file():
         raise CommandError(
             f"there is no {file}. Give --baseline the --out folder of an earlier run."
         )
-    return Baseline(runs.parse_run(file), path)
+    found = Baseline(runs.parse_run(file), path)
+    if found.run.device.described is None:
+        raise found.refusal(
+            "from greenproof 0.2, which kept a check's first miss and not its worst"
+        )
+    return found
 
 
 def _line(group: list[Change], cause: str) -> str:
     worst = max(group, key=lambda change: change.after.severity if change.after else 0)
     more = f" and {len(group) - 1} more" if len(group) > 1 else ""
-    return f"{cause}: {view.state(worst.before)} -> {view.state(worst.after)}: {worst.id}{more}"
+    further = worst.after and worst.after.further_failure
+    states = f"{view.state(worst.before)} -> {view.state(worst.after)}"
+    return f"{cause}: {states}: {worst.id}{more}" + (f"; and then: {further}" if further else "")
 
 
 def _by_cause(found: list[Change]) -> list[str]:

@@ -31,18 +31,24 @@ def _is_faulty(check: Check) -> bool:
     return check.status == "error" or _is_wrong(check)
 
 
+def _may_have_ended_early(check: Check) -> bool:
+    """Such a miss can hide whatever else is wrong."""
+    return not check.exceeds or check.measured == runs.UNBOUNDED
+
+
 def _has_grown(old: Check, new: Check) -> bool:
+    if old.share is None or old.measured == runs.UNBOUNDED:
+        return False
     if new.further_failure and not old.further_failure:
         return True
-    if old.share is None:
-        return False
-    if new.share is None:  # it now fails before anything is measured
-        return _is_wrong(new) and old.share < GROSS
+    if new.share is None or new.measured == runs.UNBOUNDED:
+        is_worse = new.share is not None or _is_wrong(new)
+        return is_worse and old.relative_error != 1
     if new.limit == 0:  # a count, of which none is allowed
         return (new.measured or 0) > GROWTH * (old.measured or 0)
     # A type's own rounding may put an error at 10⁸ times its limit, and still leave it small.
-    relative = old.relative_error and (new.relative_error or 0) > GROWTH * old.relative_error
-    return bool(relative) or (new.exceeds and min(new.share, GROSS) > GROWTH * old.share)
+    relative = old.relative_error and (new.relative_error or 0) >= GROWTH * old.relative_error
+    return bool(relative) or (new.exceeds and GROWTH * old.share < new.share and old.share < GROSS)
 
 
 class _Baseline:
@@ -53,6 +59,13 @@ class _Baseline:
 
     def _of_a_fault(self, old: Check | None, new: Check) -> Kind | None:
         is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
+        if old and (old.status, new.status) == ("waived", "fail"):
+            return "new failure"
+        if old and new.crashed and not old.crashed and not old.missing:
+            return "new failure"
+        if old and _is_wrong(old) and (new.status, new.cause) == ("error", old.cause):
+            was_there = old.further_error or _may_have_ended_early(old)
+            return "changed" if was_there else "new failure"
         if old and (old.missing or (old.status == "error" and old.cause != new.cause)):
             # What blocked it is gone. It may now get as far as a fault that others had met.
             if is_known and new.cause != old.cause:

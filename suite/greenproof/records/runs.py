@@ -69,6 +69,8 @@ class Check:
     op_types: list[str] | None = None  # in which it was refused
     relative_error: float | None = None  # of a wrong result; 1 stands for 100% or more
     further_failure: str | None = None  # after the measured miss, and of unknown size
+    further_error: bool | None = None  # that failure was an error, which no waiver excuses
+    crashed: bool | None = None  # the error ended its worker, or hung it
     output: str | None = None  # the end of what the backend printed
 
     @property
@@ -94,7 +96,7 @@ class Check:
     @property
     def waivable(self) -> bool:
         is_a_miss = self.status == "waived" or (self.failed and self.status != "error")
-        return is_a_miss and not self.rule.is_bit_identity
+        return is_a_miss and not (self.further_error or self.rule.is_bit_identity)
 
     @property
     def share(self) -> float | None:

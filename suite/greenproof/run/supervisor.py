@@ -163,7 +163,7 @@ class Supervisor:
         if self._probing:
             self._settle(SettledNeed(self._probing, "error", how))
         if self._running:
-            self._running.detail = how
+            self._running.detail, self._running.crashed = how, True
             self._finish(self._running)
         self._crashes += 1
         self._crashes_in_a_row += 1

@@ -11,7 +11,7 @@ from greenproof.submission import archive, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.text import as_lines, highlighted, listed
+from greenproof.support.text import as_lines, counted, highlighted, listed
 
 
 @dataclass
@@ -141,6 +141,8 @@ def accepted(path: Path) -> Verification:
 def publishable(path: Path) -> Verification:
     """As `accepted`, but the verdict need not be a pass."""
     found = verify(path)
-    if found.objections or found.run.verdict == "incomplete" or found.run.selection:
+    if found.objections or found.run.verdict == "incomplete":
         raise _refusal(path, found.reasons)
+    if found.run.stopped or not found.run.is_whole:
+        raise _refusal(path, [f"{counted(len(found.run.not_run), 'check')} did not run"])
     return found

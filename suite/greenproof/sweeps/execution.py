@@ -82,7 +82,7 @@ def run_case(row: Row, case: OpCase, device: torch.device, generator: torch.Gene
     try:
         evidence = _run(row, case, moved)
     except Exception as error:
-        raise missing.raised(error, placement.on_host, moved.culprit()) from error
+        raise missing.raised(error, placement.on_host, moved.culprit(error)) from error
     inputs = "standard normal" if case.regime == "normal" else case.regime
     number = f", call {evidence.repeats}" if evidence.repeats > 1 else ""
     detail = f"{evidence.measurement.detail} (inputs: {inputs}{number})"

@@ -4,11 +4,13 @@ When a case fails, these are tried alone on that case's own tensors. A bad copy 
 cases that need it, and for no others.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from greenfit.devices.vendor import describe
 from greenproof.numerics.measure import same_bits
 from greenproof.ops import copies
 from greenproof.ops.judge import HOST, Evidence
@@ -64,38 +66,43 @@ class Transport:
 
     def _copies_arrive(self) -> bool:
         downloaded = [each for each in self.results if not any(each is w for w in self.written)]
-        try:
-            return all(
-                same_bits(round_trip(each, self.device), each) for each in self.placement.buffers
-            ) and all(_downloads(each, self.device) for each in downloaded)
-        except NotImplementedError:
-            return True  # for want of `as_strided`, nothing can be said
-        except Exception:
-            return False
+        return all(
+            same_bits(round_trip(each, self.device), each) for each in self.placement.buffers
+        ) and all(_downloads(each, self.device) for each in downloaded)
 
     def _writes_are_lost(self) -> bool:
-        try:
-            bases = self.placement.call_on([each.cpu() for each in self.buffers], HOST).written
-            return any(
-                not same_bits(view, base)
-                and _downloads(view, self.device)
-                and not _views_are_written_through(view.dtype, self.device)
-                for view, base in zip(self.written, bases, strict=True)
-            )
-        except Exception:
-            return False
+        bases = self.placement.call_on([each.cpu() for each in self.buffers], HOST).written
+        return any(
+            not same_bits(view, base)
+            and _downloads(view, self.device)
+            and not _views_are_written_through(view.dtype, self.device)
+            for view, base in zip(self.written, bases, strict=True)
+        )
 
-    def culprit(self) -> str | None:
+    def _of_a_wrong_result(self) -> str | None:
         """The op to blame in place of the case's own. ATen builds its views on `as_strided`."""
+        if self.device == HOST:
+            return None
+        with suppress(Exception):  # a control that cannot run shows nothing
+            if not self._copies_arrive():
+                return "copy"
+        with suppress(Exception):
+            return "as_strided" if self._writes_are_lost() else None
+        return None
+
+    def culprit(self, error: BaseException) -> str | None:
+        """A copy, if copies alone give the same error."""
         if self.device == HOST or not is_alive(self.device):
             return None
-        if not self._copies_arrive():
-            return "copy"
-        return "as_strided" if self._writes_are_lost() else None
+        try:
+            self._copies_arrive()
+        except Exception as again:
+            return "copy" if describe(again) == describe(error) else None
+        return None
 
     def blamed(self, evidence: Evidence) -> Evidence:
         """Of a wrong result."""
-        if not (culprit := self.culprit()):
+        if not (culprit := self._of_a_wrong_result()):
             return evidence
         detail = f"{_EXPLANATIONS[culprit]}: {evidence.measurement.detail}"
         return replace(

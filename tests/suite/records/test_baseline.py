@@ -60,7 +60,14 @@ def run_of(make_run):
             "error grew",
         ),
         (check("waived", 3), check("waived", 30), "error grew"),
+        (check("waived", 21), check("fail", 38), "new failure"),
         (PASS, check("waived", 3), "changed"),
+        (check("fail", 6e3), check("fail", 1e7), "error grew"),
+        (check("fail", 1e6, relative_error=0.6), check("fail", UNBOUNDED), "error grew"),
+        (check("fail", 1e30, relative_error=1), check("fail", UNBOUNDED), None),
+        (ERROR, check("error", crashed=True), "new failure"),
+        (check("fail", UNBOUNDED), ERROR, "changed"),
+        (check("fail", UNBOUNDED), check("fail", 3, further_failure="it raised"), None),
         *((each, PASS, "fixed") for each in (WRONG, ERROR, MISSING)),
     ],
 )
@@ -133,6 +140,8 @@ def test_show_gates_a_stored_run_and_keeps_its_verdict(failed_run, whole_run, sa
     ("words", "reason"),
     [
         (["--baseline", "nowhere"], "there is no"),
+        (["--baseline", "old/notes.json"], "the --out folder of an earlier run"),
+        (["--baseline", "older"], "from greenproof 0.2"),
         (["--baseline", "old", "--out", "old"], "replace its own baseline"),
         (["--baseline", "old", "--fail-fast"], "Omit it"),
         (["--baseline", "old", "--seed", "3"], "of the seed 0"),
@@ -141,5 +150,7 @@ def test_show_gates_a_stored_run_and_keeps_its_verdict(failed_run, whole_run, sa
 )
 def test_run_refuses_before_any_check(whole_run, save, shell, words, reason):
     save(shell.folder / "old", run=whole_run())
+    save(shell.folder / "older", run=whole_run(device=Device("cpu", "", False, "cpu", "cpu")))
+    shell.write("old/notes.json", "{}")
     done = shell("run", *words)
     assert (done.code, reason in done.err, done.folder.exists()) == (2, True, False), done.err

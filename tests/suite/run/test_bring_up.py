@@ -1,9 +1,13 @@
 """A backend that is half built: what is missing, what is blamed, and what it printed."""
 
+import datetime
 import json
 import re
 
 import pytest
+
+from greenproof.records import waivers
+from greenproof.records.runs import Waiver
 
 MISSING = ["log1p", "sgn", "index_select", "nll_loss_backward", "native_layer_norm_backward"]
 SILU_TAIL = """
@@ -13,6 +17,12 @@ def silu(op, x, **kwargs):
         y[..., -tail:] = x[..., -tail:] * (x[..., -tail:] / 4 + 0.5).clamp(0, 1)
     return y
 interceptors["silu"] = silu
+"""
+BAD_COPY = """
+def copy(op, x, *args, **kwargs):
+    y = op(x, *args, **kwargs)
+    return y.zero_() if y.dtype == torch.bool else y
+interceptors["_to_copy"] = copy
 """
 SCALED = 'interceptors["{op}"] = lambda op, *args, **kwargs: op(*args, **kwargs).mul_({factor})\n'
 
@@ -86,14 +96,8 @@ def test_the_judge_runs_nothing_on_the_device(acme):
 
 
 def test_a_bad_copy_explains_only_the_checks_that_need_it(acme):
-    code = """
-def copy(op, x, *args, **kwargs):
-    y = op(x, *args, **kwargs)
-    return y.zero_() if y.dtype == torch.bool else y
-interceptors["_to_copy"] = copy
-"""
     selection = "round_trip[bool] or [cos-values] or ops.accuracy[where"
-    done = acme(code + SCALED.format(op="cos", factor=2), "-k", selection)
+    done = acme(BAD_COPY + SCALED.format(op="cos", factor=2), "-k", selection)
     blamed = {check["id"]: check["cause"] for check in done.checks("fail")}
     assert (blamed.pop("ops.accuracy[cos-values]"), set(blamed.values())) == ("cos", {"copy"})
     assert len(blamed) > 1
@@ -102,7 +106,7 @@ interceptors["_to_copy"] = copy
 def test_the_worst_comes_first_though_it_is_met_last(acme):
     code = SCALED.format(op="exp", factor=1 + 2e-6) + SCALED.format(op="mm", factor=1.11)
     done = acme(code, "-k", "[exp-values] or ops.accuracy[mm")
-    assert re.findall(r"\d\. op (\w+): off by (\S+),", done.out)[0] == ("mm", "11%")
+    assert re.findall(r"\d\. op (\w+): off by ([^,\s]+)", done.out)[0] == ("mm", "11%")
     assert causes(done) == {"exp", "mm"}
 
 
@@ -142,3 +146,25 @@ def test_a_command_lists_the_ops_that_a_suite_needs(shell, suite):
 def test_an_op_that_reshapes_its_output_is_no_fault_of_views(acme):
     done = acme("", "--suite", "ops", "-k", "upstream[linear-strided-out]")
     assert [check.get("cause") for check in done.run["checks"]] in (["linear"], [None])
+
+
+@pytest.mark.parametrize("factor", ["1.00001", "torch.nan"])
+def test_a_miss_does_not_make_an_error_waivable(acme, shell, factor):
+    code = f"""
+    def cos(op, x, **kwargs):
+        if x.numel() == 1:
+            raise RuntimeError("launch failure")
+        return op(x, **kwargs).mul_({factor})
+    interceptors["cos"] = cos
+    """
+    expires = datetime.date.today() + datetime.timedelta(9)
+    scope = {"device": "acme", "torch_version": ">=2", "expires": expires}
+    waiver = Waiver(check="ops.accuracy[cos-*]", reason="Rough", link="https://a.example", **scope)
+    shell.write("waivers.toml", waivers.to_toml([waiver]))
+    done = acme(code, "-k", "[cos-sizes]", "--waivers", "waivers.toml")
+    assert (done.code, "launch failure" in done.out, "cannot be waived" in done.out) == (1, 1, 1)
+
+
+def test_a_missing_op_is_not_taken_for_a_bad_copy(acme):
+    code = BAD_COPY + 'interceptors["where"] = raising(NotImplementedError("no kernel yet"))'
+    assert causes(acme(code, "-k", "ops.accuracy[where.self-values]")) == {"where"}

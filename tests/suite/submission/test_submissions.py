@@ -102,6 +102,13 @@ def test_an_honest_failure_is_no_pass_and_is_published_as_what_it_is(run, forge,
     assert "submitted | not-conformant" in (tmp_path / "REPORT.md").read_text()
 
 
+def test_a_failure_that_ended_early_is_not_published(run, forge):
+    unwaive(run, status="fail")
+    run |= {"verdict": "not-conformant", "not_run": [run["checks"].pop()["id"]], "stopped": "x"}
+    with pytest.raises(CommandError, match="1 check did not run"):
+        submission.publishable(forge(run))
+
+
 def test_a_failure_that_claims_to_pass_is_not_published(run, forge, tmp_path):
     unwaive(run, status="fail")
     with pytest.raises(CommandError, match="not accepted"):
