@@ -61,7 +61,8 @@ class Progress:
         if not checks and planned and supervisor.device:
             if supervisor.notice:
                 text.note(f"Note: {supervisor.notice}.")
-            text.note(f"{len(planned)} checks on {view.describe_device(supervisor.device)}")
+            count = text.counted(len(planned), "check")
+            text.note(f"{count} on {view.describe_device(supervisor.device)}")
         if not checks:
             return
         line = f"[{len(checks)}/{len(planned)}] {sum(c.failed for c in checks)} failed"
