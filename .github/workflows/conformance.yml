@@ -129,6 +129,7 @@ jobs:
           overwrite: true
           path: |
             REPORT.md
+            report-details/
             report-plots/
             results/
       # Two images of one target answer to one name in --require.

@@ -61,7 +61,7 @@ def require_finite(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def as_tensor(name: str, value: Array) -> Tensor:
+def as_tensor(name: str, value: Array, *, copy: bool = True) -> Tensor:
     """A dense tensor of real numbers, floating or integer as the caller's was."""
     if isinstance(value, Tensor):
         if value.is_complex() or value.layout != torch.strided:
@@ -79,12 +79,14 @@ def as_tensor(name: str, value: Array) -> Tensor:
         raise ArgumentError(
             f"{name} must hold real numbers, not {array.dtype}; convert, fill or drop the rest"
         )
-    # The copy also mends what torch refuses: negative strides, foreign byte order, read-only data.
+    # A copy also mends what torch refuses: negative strides, foreign byte order, read-only data.
     with np.errstate(over="ignore"):
         dtype: type = np.float32 if array.dtype.kind == "f" else np.int64
         if array.dtype.kind == "u" and array.max(initial=0) >= np.uint64(2**63):
             dtype = np.uint64
-        return torch.from_numpy(np.array(array, dtype=dtype, order="C"))
+        if copy:
+            return torch.from_numpy(np.array(array, dtype, order="C"))
+        return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
 
 
 def as_matrix(name: str, value: Array, *, columns: int | None = None) -> Tensor:

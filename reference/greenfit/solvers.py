@@ -1,25 +1,26 @@
-"""Three solvers for w = argmin ‖Φw − y‖² + λ‖w‖², with λ = l2 · (mean column norm of Φ)²."""
+"""Solvers for w = argmin ‖Φw − y‖² + λ‖w‖², with λ = l2 · (mean column norm of Φ)².
+
+Those of `SOLVERS` do fixed work, for a training step. Those of `IN_BLOCKS` iterate to convergence.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from functools import reduce
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
+from greenfit import convergence
+from greenfit.devices import capabilities
+from greenfit.errors import ArgumentError
+from greenfit.normal_equations import NORM_FLOOR, Factor, factorise, gram_and_right, slope
+from greenfit.normal_equations import Readout as Readout
+from greenfit.normal_equations import Rows as Rows
 from greenfit.precision import full_precision
 
-NORM_FLOOR = 1e-6
-REFINEMENTS = 1
-_RUN = 32
-
-
-class Readout(NamedTuple):
-    weights: Tensor
-    ok: Tensor  # 0-d, beside the weights, so that using it needs no host read
+_LEFT_BY_A_REFINEMENT = 2.0**-7  # the largest error of the weights that a step should accept
 
 
 def lstsq(phi: Tensor, y: Tensor, l2: float) -> Readout:
@@ -38,100 +39,71 @@ def lstsq(phi: Tensor, y: Tensor, l2: float) -> Readout:
     return Readout(weights.to(device), weights.isfinite().all().to(device))
 
 
-# Gives the rows of Φ and y in blocks. It is called once per pass, so Φ need never exist whole.
-Rows = Callable[[], Iterable[tuple[Tensor, Tensor]]]
+def _largest_correction(anchors: int, l2: float) -> float:
+    """As a share of the weights. It leaves about u·κ of itself, and κ is at most about R / l2."""
+    return min(max(_LEFT_BY_A_REFINEMENT * 2**24 * l2 / anchors, 2.0**-5), 0.5)
 
 
-class _Factor(NamedTuple):
-    lower: Tensor
-    info: Tensor
-    mean_square: Tensor  # λ / l2
-
-    def solve(self, right: Tensor) -> Tensor:
-        # Two triangular solves exist on more devices than cholesky_solve does.
-        half = torch.linalg.solve_triangular(self.lower, right, upper=False)
-        solution: Tensor = torch.linalg.solve_triangular(self.lower.T, half, upper=True)
-        return solution
-
-    def refine(self, weights: Tensor, slope: Tensor, l2: float) -> Tensor:
-        return weights - self.solve(torch.addcmul(slope, self.mean_square, weights, value=l2))
-
-    def succeeded(self, weights: Tensor) -> Tensor:
-        # CUDA and MPS report success for NaN input, and an infinite pivot gives finite weights.
-        return (self.info == 0) & ((self.lower.sum() + weights.sum()).abs() < math.inf)
-
-
-def _factor(gram: Tensor, l2: float) -> _Factor:
-    mean_norm = gram.diagonal().sqrt().mean().clamp(min=NORM_FLOOR)
-    mean_square = mean_norm * mean_norm
-    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    lower, info = torch.linalg.cholesky_ex(torch.addcmul(gram, mean_square, identity, value=l2))
-    return _Factor(lower, info, mean_square)
-
-
-# Products with y are taken transposed: BLAS is several times faster with the few targets as rows.
-def _normal_equations(rows: Rows) -> tuple[Tensor, Tensor]:
-    """ΦᵀΦ and Φᵀy."""
-    products = ((phi.T @ phi, y.T @ phi) for phi, y in rows())
-    gram, right = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), products)
-    return gram, right.T
-
-
-def _product_in_runs(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right, summed in short runs: the rounding of one long sum would bound the accuracy."""
-    length = max(_RUN, len(left))  # so that the partial sums are never larger than `right`
-    whole = len(right) // length * length
-    if whole <= length:
-        return left @ right
-    if whole < len(right):
-        return _product_in_runs(left[:, :whole], right[:whole]) + left[:, whole:] @ right[whole:]
-    runs = left.reshape(len(left), -1, length).permute(1, 0, 2)
-    return torch.bmm(runs, right.reshape(-1, length, right.shape[1])).sum(0)
-
-
-def _slope(rows: Rows, weights: Tensor) -> Tensor:
-    """Φᵀ(Φw − y). Subtracting first keeps the digits that ΦᵀΦw − Φᵀy would cancel."""
-    flat = weights.T.contiguous()
-    parts = (_product_in_runs(flat @ phi.T - y.T, phi) for phi, y in rows())
-    return reduce(torch.add, parts).T
-
-
-def device_in_blocks(rows: Rows, l2: float, place: torch.device) -> Readout:
-    """Float32 Cholesky with iterative refinement, without leaving the device."""
-    with full_precision(place):
-        gram, right = _normal_equations(rows)
-        factor = _factor(gram, l2)
-        weights = factor.solve(right)
-        for _ in range(REFINEMENTS):
-            weights = factor.refine(weights, _slope(rows, weights), l2)
-    return Readout(weights, factor.succeeded(weights))
-
-
-def hybrid_in_blocks(rows: Rows, l2: float, place: torch.device) -> Readout:
-    """Float32 products on the device; ridge, factor and solves in float64 on the host."""
-    with full_precision(place):
-        normal = torch.cat(_normal_equations(rows), dim=1).cpu().double()
-        factor = _factor(normal[:, : len(normal)], l2)
-        weights = factor.solve(normal[:, len(normal) :]).float()
-        for _ in range(REFINEMENTS):
-            slope = _slope(rows, weights.to(place)).cpu().double()
-            weights = factor.refine(weights.double(), slope, l2).float()
-    # The flag travels as NaN in the weights, which saves a copy.
-    weights = torch.where(factor.succeeded(weights), weights, math.nan).to(place)
-    return Readout(weights, weights.sum().abs() < math.inf)
+def _has_converged(factor: Factor, weights: Tensor, correction: Tensor, l2: float) -> Tensor:
+    size, change = map(torch.linalg.vector_norm, (weights, correction))
+    excess = torch.sub(change, size, alpha=_largest_correction(len(weights), l2))
+    return factor.succeeded(weights) & (excess < torch.finfo(torch.float32).tiny)
 
 
 def device(phi: Tensor, y: Tensor, l2: float) -> Readout:
-    return device_in_blocks(lambda: [(phi, y)], l2, phi.device)
+    """Cholesky and one refinement, in the type of Φ and without leaving the device."""
+    with full_precision(phi.device):
+        gram, right = gram_and_right([(phi, y)])
+        factor = factorise(gram, l2)
+        weights = factor.solve(right)
+        correction = factor.correction(weights, slope([(phi, y)], weights), l2)
+    weights = weights - correction
+    return Readout(weights, _has_converged(factor, weights, correction, l2))
+
+
+def device64(phi: Tensor, y: Tensor, l2: float) -> Readout:
+    weights, ok = device(phi.double(), y.double(), l2)
+    weights = weights.float()
+    return Readout(weights, ok & (weights.sum().abs() < math.inf))
 
 
 def hybrid(phi: Tensor, y: Tensor, l2: float) -> Readout:
-    return hybrid_in_blocks(lambda: [(phi, y)], l2, phi.device)
+    """Float32 products on the device; ridge, factor and solves in float64 on the host."""
+    with full_precision(phi.device):
+        normal = torch.cat(gram_and_right([(phi, y)]), dim=1).cpu().double()
+        factor = factorise(normal[:, : len(normal)], l2)
+        weights = factor.solve(normal[:, len(normal) :]).float()
+        downloaded = slope([(phi, y)], weights.to(phi.device)).cpu().double()
+        correction = factor.correction(weights.double(), downloaded, l2)
+    weights = weights - correction
+    # The flag travels as NaN in the weights, which saves a copy.
+    has_converged = _has_converged(factor, weights, correction, l2)
+    weights = torch.where(has_converged, weights.float(), math.nan).to(phi.device)
+    return Readout(weights, weights.sum().abs() < math.inf)
 
 
-IN_BLOCKS = {"device": device_in_blocks, "hybrid": hybrid_in_blocks}
 SOLVERS: dict[str, Callable[[Tensor, Tensor, float], Readout]] = {
     "lstsq": lstsq,
     "device": device,
     "hybrid": hybrid,
+    "device64": device64,
 }
+IN_BLOCKS: dict[str, Callable[[Rows, float, torch.device], Readout]] = {
+    method: partial(convergence.solve, method=method) for method in SOLVERS if method != "lstsq"
+}
+device_in_blocks, hybrid_in_blocks = IN_BLOCKS["device"], IN_BLOCKS["hybrid"]
+
+
+def once(method: str, phi: Tensor, y: Tensor, l2: float) -> Readout:
+    """Outside a step, where the host may wait for the device."""
+    if method not in IN_BLOCKS:
+        return SOLVERS[method](phi, y, l2)
+    return IN_BLOCKS[method](lambda: [(phi, y)], l2, phi.device)
+
+
+def require_available(method: str, place: torch.device) -> None:
+    if method == "device64" and not capabilities(place).cholesky64:
+        raise ArgumentError(
+            f'method "device64" needs a real float64 Cholesky, which {place} lacks; '
+            'use "hybrid", or move the data to the CPU'
+        )

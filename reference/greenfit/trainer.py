@@ -13,10 +13,10 @@ from greenfit.data import Batch, Dataset
 from greenfit.kernel import Features
 from greenfit.model import Model
 from greenfit.precision import exact_matmul
-from greenfit.solvers import IN_BLOCKS, Readout
+from greenfit.solvers import IN_BLOCKS, Readout, require_available
 
 MAX_GRADIENT_NORM = 1.0
-_LARGEST_WHOLE_PHI = 2**24  # elements; past this, the final solve computes Φ twice, in blocks
+_LARGEST_WHOLE_PHI = 2**24  # elements; past this, the final solve computes Φ anew in each pass
 
 
 class Step(NamedTuple):
@@ -44,6 +44,7 @@ class Trainer:
     def __init__(self, model: Model, data: Dataset, backend: Backend, *, lr: float, l2: float):
         self.model, self.data, self.backend, self.l2 = model, data, backend, l2
         self.choices = backend.choices(model.device)
+        require_available(self.choices.loop_solver, model.device)
         self.optimizer = backend.optimizer(list(model.parameters()), lr)
 
     def encode(self, x: Tensor) -> Tensor:

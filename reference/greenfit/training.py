@@ -124,10 +124,14 @@ def fit(
 
     if config.patience:
         model.load_state_dict(best)
+    final_solver = trainer.choices.final_solver
     with backend.precision(device), without_autocast(device):
-        model.readout.copy_(checked_weights(trainer.final_solve(), config.l2))
+        model.readout.copy_(checked_weights(trainer.final_solve(), config.l2, final_solver))
     if failures := sum(history.failed_solves):
-        message = f"{failures} readout solves failed and kept the last good readout; raise l2"
+        message = (
+            f"{failures} readout solves failed or did not converge, and kept the last good "
+            'readout; raise l2, or give the backend solver="device64"'
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return history
 

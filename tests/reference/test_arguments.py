@@ -149,7 +149,7 @@ def test_a_vector_of_targets_gives_a_vector():
     assert torch.equal(solve(X, Y[:, 0]), solve(X, Y[:, :1])[:, 0])
 
 
-@pytest.mark.parametrize("method", ["lstsq", "device", "hybrid"])
+@pytest.mark.parametrize("method", ["lstsq", "device", "hybrid", "device64"])
 def test_a_singular_problem_raises(method):
     with pytest.raises(greenfit.SolveError, match="Raise l2"):
         solve(X * [1, 0, 1], Y, l2=0, method=method)

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import greenfit
-from greenfit import devices, solvers
+from greenfit import devices, normal_equations
 from greenfit.devices import registry
 from greenfit.devices.cpu import Cpu
 from greenfit.devices.vendor import overridden
@@ -106,7 +106,7 @@ def test_mlu_follows_torchs_global_precision(monkeypatch):
 def test_solves_that_overlap_in_two_threads_keep_and_restore_the_switches(vendor, monkeypatch):
     """The first to start is the first to end, which a plain save and restore gets wrong."""
     first_is_in, second_is_in, first_is_out = (threading.Event() for _ in range(3))
-    factor, reduced = solvers._factor, []
+    factor, reduced = normal_equations.factorise, []
 
     def paused(*arguments):
         is_in, go_on = (
@@ -117,7 +117,7 @@ def test_solves_that_overlap_in_two_threads_keep_and_restore_the_switches(vendor
         reduced.append(tf32.is_reduced(vendor))
         return factor(*arguments)
 
-    monkeypatch.setattr(solvers, "_factor", paused)
+    monkeypatch.setattr(normal_equations, "factorise", paused)
     with tf32.switched_on_through("allow_tf32"), ThreadPoolExecutor() as pool:
         before = tf32.flags()
         first = pool.submit(greenfit.solve, X, Y, method="device")

@@ -21,6 +21,7 @@ OPTIONS = {
     "selftest": "--only --jobs --out",
     "digests": "--record --launcher",
     "bench": "--device --import --quick --asv --against --peer --commits --out",
+    "advise": "--device --import --phi --y --rows --anchors --targets --l2 --json",
     "compare": "--all --json",
     "report": "--results --out --require --add --check",
     "pack": "--out",

@@ -14,7 +14,7 @@ from greenfit.blocks import FEW_LAUNCHES, IN_CACHE, Blocking
 from greenfit.devices import capabilities, vendor_of
 from greenfit.devices.switches import matmul_precision, vendor_full_precision
 from greenfit.errors import ArgumentError
-from greenfit.solvers import SOLVERS, Readout
+from greenfit.solvers import SOLVERS, Readout, once
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,13 @@ class BaseBackend(ABC):
 
     def solve(self, phi: Tensor, y: Tensor, l2: float, *, final: bool = False) -> Readout:
         choices = self.choices(phi.device)
-        return SOLVERS[choices.final_solver if final else choices.loop_solver](phi, y, l2)
+        if final:
+            return once(choices.final_solver, phi, y, l2)
+        return SOLVERS[choices.loop_solver](phi, y, l2)
+
+    def _final_solver(self, usual: str) -> str:
+        """Whoever needs float64 in the loop needs it at the end."""
+        return "device64" if self.solver == "device64" else usual
 
     def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
         fused = self.choices(parameters[0].device).fused_optimizer

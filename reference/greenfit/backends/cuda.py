@@ -22,7 +22,7 @@ class CudaBackend(BaseBackend):
     tf32: bool = True
 
     def choices(self, device: torch.device) -> Choices:
-        return Choices(self.solver or "device", "device", True, torch.float64)
+        return Choices(self.solver or "device", self._final_solver("device"), True, torch.float64)
 
     @contextmanager
     def precision(self, device: torch.device) -> Iterator[None]:

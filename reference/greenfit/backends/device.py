@@ -21,7 +21,7 @@ class DeviceBackend(BaseBackend):
         on_device = can.cholesky and can.linear_algebra["cholesky_ex"] == "device"
         return Choices(
             loop_solver=self.solver or solver,
-            final_solver="device" if on_device else "hybrid",
+            final_solver=self._final_solver("device" if on_device else "hybrid"),
             fused_optimizer=can.fused_adamw,
             accumulator=torch.float64 if can.float64 == "real" else torch.float32,
             blocking=blocking_for(device),

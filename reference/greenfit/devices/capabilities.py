@@ -21,6 +21,8 @@ class Capabilities:
 
     def probe(self, feature: str) -> Probe:
         """Try one of `FEATURES` now, whatever was found before."""
+        if feature == "cholesky64" and not (self.float64 == "real" and self.cholesky):
+            return Probe("absent", "the device lacks real float64, or a Cholesky solve")
         trial = probes.TRIALS.get(feature) or partial(probes.autocast, self.vendor, self.half)
         return probes.probe(feature, trial, self.vendor, self.device)
 
@@ -104,10 +106,16 @@ class Capabilities:
         """Whether the `device` solver can run."""
         return "missing" not in map(self.linear_algebra.get, ("cholesky_ex", "solve_triangular"))
 
+    @property
+    def cholesky64(self) -> bool:
+        """Whether the `device64` solver can run."""
+        return self.settle("cholesky64").outcome not in ("absent", "narrowed")
+
     def as_dict(self) -> dict[str, object]:
         measured = (
             *("float64", "float16", "bfloat16", "float8", "autocast"),
-            *("matmul_mantissa_bits", "subnormals", "fused_adamw", "linear_algebra"),
+            *("matmul_mantissa_bits", "subnormals", "fused_adamw", "cholesky64"),
+            "linear_algebra",
         )
         return {name: getattr(self, name) for name in measured} | {
             "preferred_half": self.half and str(self.half).removeprefix("torch."),

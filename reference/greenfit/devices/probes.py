@@ -4,6 +4,7 @@ Only a refusal that says "not implemented", and says so every time, counts as ab
 that fails in any other way counts as present, so that the conformance checks meet its fault.
 """
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -32,6 +33,7 @@ _REFUSALS = (
 )
 _OTHER_NAMES = {
     "float64": "float64|fp64|double",
+    "cholesky64": "float64|fp64|double",
     "float16": "float16|fp16|half",
     "bfloat16": "bfloat16|bf16",
     "float8": r"float8\w*",
@@ -109,6 +111,20 @@ def _cholesky(device: torch.device) -> Probe:
     return _expect("the factor of 4·I", factor, 2)
 
 
+def _cholesky64(device: torch.device) -> Probe:
+    root = math.sqrt(3)
+    matrix = _identity(device, 3, torch.float64)
+    factor = torch.linalg.cholesky_ex(matrix).L
+    (matrix @ matrix).cpu()  # only to see whether it is refused
+    found = _expect("the factor of 3·I, in float64,", factor, root)
+    inverse = torch.linalg.solve_triangular(
+        factor, _identity(device, 1, torch.float64), upper=False
+    )
+    if found.outcome == "works" and abs(float(inverse.cpu()[0, 0]) * root - 1) > 2.0**-46:
+        return Probe("narrowed", "a float64 Cholesky solve has float32's accuracy")
+    return found
+
+
 LINEAR_ALGEBRA: dict[str, Callable[[torch.device], Probe]] = {
     "cholesky_ex": _cholesky,
     "solve_triangular": partial(_solution, partial(torch.linalg.solve_triangular, upper=False), 6),
@@ -122,6 +138,7 @@ TRIALS: dict[str, Callable[[torch.device], Probe]] = {
     "float8": _float8,
     "fused_adamw": _fused_adamw,
     **LINEAR_ALGEBRA,
+    "cholesky64": _cholesky64,
 }
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from greenproof.benchmarks import load
+from greenproof.benchmarks import advice, load
 from greenproof.benchmarks.plan import DEFAULT, PROCESSES, Benchmark, Plan
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
 from greenproof.records import provenance, runs
@@ -129,7 +129,11 @@ def _describe(case: TimedCase) -> str:
 
 def summary(timings: Timings) -> str:
     lines = list(map(_describe, timings.cases))
-    if noise := timings.noise():
+    if timings.of("epoch") or timings.of("solve"):
+        said = advice.of(timings)
+        ending = [f"Recommendation. {said.headline}. {said.which}", said.reach, said.certainty]
+        lines += ["", *map(printable, ending)]
+    elif noise := timings.noise():
         lines.append(f"The run is marked as noisy: {noise}.")
     return "\n".join(lines)
 

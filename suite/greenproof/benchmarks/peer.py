@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 
+import greenfit
 from greenproof import problems
 from greenproof.benchmarks import workloads
 from greenproof.benchmarks.workloads import Answer, Work
 from greenproof.device.under_test import DeviceUnderTest
+from greenproof.numerics import limits
 from greenproof.problems import SolveCase
 from greenproof.subjects import Branch, Learner
 from greenproof.subjects.loading import load_subject
@@ -38,6 +40,20 @@ def beside_solve(solver: str, dut: DeviceUnderTest, size: str, subject: str) -> 
         phi = case.phi.to(dut.device)
         return _floor(lambda: phi.T @ phi)
     return workloads.solving(dut, case, solver, load_subject(subject))
+
+
+def beside_one_off(solver: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
+    """The public `greenfit.solve`, with its checks of the arguments and of convergence."""
+    if subject != "greenfit":
+        return beside_solve(solver, dut, size, subject)
+    phi, y, l2 = case = _inner_batch(size)
+    run = partial(greenfit.solve, phi.to(dut.device), y.to(dut.device), l2=l2, method=solver)
+
+    def judge() -> Answer:
+        error = workloads.expected_readout(*case, refined=True).weight_error(run())
+        return Answer(bool(error.max() <= limits.CONVERGED_WEIGHTS))
+
+    return Work(run, judge)
 
 
 def _kernel(

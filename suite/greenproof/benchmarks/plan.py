@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 PROCESSES = 6  # the least that gives a 95% interval
 LONGEST_BENCH = 7200  # seconds, for one commit under asv
-SOLVERS = ("lstsq", "device", "hybrid")
 CHOLESKY = ("device", "hybrid")
+CONTENDERS = (*CHOLESKY, "device64")
+SOLVERS = ("lstsq", *CONTENDERS)
 SOLVE_ROWS = 4096
 ANCHORS = ("32", "64", "128", "256", "512", "1024")
 USUAL_ANCHORS = 256  # where something other than R is varied
 TARGETS = ("16", "256", "2000")
 EPOCH_SIZES = ("small", "medium", "large")
-RIDGES = ("1e-1", "1e-2", "1e-3", "1e-4", "1e-5")
+RIDGES = tuple(f"1e-{power}" for power in range(1, 12))
 PATHS = ("reference", "fast")
 
 
@@ -35,7 +36,7 @@ DEFAULT = Plan(
     timed=(
         Benchmark("solve", ANCHORS, SOLVERS),
         Benchmark("targets", TARGETS, SOLVERS),
-        Benchmark("factorise", ANCHORS, CHOLESKY),
+        Benchmark("factorise", ANCHORS, CONTENDERS),
         Benchmark("epoch", EPOCH_SIZES, SOLVERS),
         Benchmark("read", ("idle", "full"), ("read", "none"), "host"),
         Benchmark("kernel", EPOCH_SIZES[:2], PATHS, "path"),
@@ -45,7 +46,9 @@ DEFAULT = Plan(
     ),
     tracked=(
         Benchmark("condition", RIDGES, ("oracle",)),
-        Benchmark("error", RIDGES, SOLVERS),
+        Benchmark("step_error", RIDGES, SOLVERS),
+        Benchmark("solve_error", RIDGES, SOLVERS),
+        Benchmark("error", RIDGES[:5], SOLVERS),
         Benchmark("transfers", ("small",), SOLVERS),
         Benchmark("ops", ("small",), SOLVERS),
         Benchmark("memory", ("large",), ("device",)),
@@ -56,16 +59,16 @@ DEFAULT = Plan(
 QUICK = Plan(
     timed=(
         Benchmark("solve", ANCHORS[:4], SOLVERS),
-        Benchmark("epoch", EPOCH_SIZES[:2], CHOLESKY),
+        Benchmark("epoch", EPOCH_SIZES[:2], CONTENDERS),
     ),
-    tracked=DEFAULT.tracked[:2],
+    tracked=DEFAULT.tracked[:4],
     seconds=0.1,
 )
 
 # One case for each part that a commit might slow down, and small enough to be repeated often.
 GATE = Plan(
     timed=(
-        Benchmark("solve", ("64",), SOLVERS),
+        Benchmark("solve", ("64",), SOLVERS[:3]),
         Benchmark("kernel", ("medium",), ("fast",)),
         Benchmark("kernel_backward", ("small",), PATHS),
         Benchmark("epoch", ("small",), ("device",)),
@@ -82,6 +85,7 @@ _BOTH = ("greenfit", "igl")
 PEER = Plan(
     timed=(
         *(Benchmark(f"beside_solve:{s}", PEER_SIZES, (*_BOTH, "floor")) for s in CHOLESKY),
+        *(Benchmark(f"beside_one_off:{s}", PEER_SIZES, _BOTH) for s in CHOLESKY),
         *(
             Benchmark(f"beside_{passes}:{operator}", PEER_SIZES, _BOTH)
             for operator in OPERATORS

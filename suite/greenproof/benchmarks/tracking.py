@@ -3,9 +3,12 @@
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import torch
 
+import greenfit
 from greenproof import problems
 from greenproof.benchmarks import peer, workloads
 from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
@@ -34,8 +37,30 @@ def error(dut: DeviceUnderTest, l2: str, solver: str) -> Figures:
     return {} if found is None else {"error": found}
 
 
+def _weights(dut: DeviceUnderTest, l2: str, solver: str, kind: str) -> Figures:
+    """Their relative error for the worst target, or a refusal."""
+    if not workloads.has_solver(dut, solver):
+        return {}
+    case = _conditioned(l2)
+    phi, y, weights = case.phi.to(dut.device), case.y.to(dut.device), None
+    if kind == "step":
+        found, ok = Greenfit().solve(phi, y, case.l2, solver)
+        weights = found if ok.cpu() else None
+    else:
+        with suppress(greenfit.SolveError):
+            weights = greenfit.solve(phi, y, l2=case.l2, method=solver)
+    if weights is None:
+        return {f"{kind}_refusal": 1}
+    errors = workloads.expected_readout(*case, refined=True).weight_error(weights)
+    return {f"{kind}_error": float(errors.max())}
+
+
+step_error = partial(_weights, kind="step")
+solve_error = partial(_weights, kind="solve")
+
+
 def _second_epoch(dut: DeviceUnderTest, size: str, subject: str, solver: str | None) -> list[Event]:
-    if solver == "device" and not dut.can.cholesky:
+    if not workloads.has_solver(dut, solver):
         return []
     problem = problems.fit_problem(size, 0, epochs=2)
     branch = workloads.device_branch(dut, solver)

@@ -58,8 +58,14 @@ solve_case = lru_cache(1)(partial(problems.solve_case, seed=0))
 expected_readout = lru_cache(1)(readout.solve)
 
 
+def has_solver(dut: DeviceUnderTest, solver: str | None) -> bool:
+    if solver == "device64":  # which an earlier commit's greenfit lacks
+        return getattr(dut.can, "cholesky64", False)
+    return solver != "device" or dut.can.cholesky
+
+
 def solving(dut: DeviceUnderTest, case: SolveCase, solver: str, subject: Subject) -> Work | None:
-    if solver == "device" and not dut.can.cholesky:
+    if not has_solver(dut, solver):
         return None
     phi, y = case.phi.to(dut.device), case.y.to(dut.device)
     run = partial(subject.solve, phi, y, case.l2, solver)
@@ -68,7 +74,8 @@ def solving(dut: DeviceUnderTest, case: SolveCase, solver: str, subject: Subject
         expected = expected_readout(*case, refined=isinstance(subject, Greenfit))
         weights, ok = run()
         if not ok.cpu():
-            return Answer(False)
+            rows, anchors = case.phi.shape  # the work is fixed, so its time holds all the same
+            return Answer(limits.may_refuse_in_a_step(rows, anchors, expected.condition, case.l2))
         right = bool((expected.error(weights) <= expected.allowed).all())
         return Answer(right, expected.prediction_error(weights))
 
@@ -87,7 +94,7 @@ def targets(dut: DeviceUnderTest, count: str, solver: str) -> Work | None:
 
 def factorise(dut: DeviceUnderTest, anchors: str, solver: str) -> Work | None:
     """From a matrix on the device to its factor there."""
-    if solver == "device" and not dut.can.cholesky:
+    if not has_solver(dut, solver):
         return None
     phi, _, l2 = solve_case(SolveShape(2 * int(anchors), int(anchors), 1))
     gram = phi.T @ phi
@@ -95,8 +102,9 @@ def factorise(dut: DeviceUnderTest, anchors: str, solver: str) -> Work | None:
 
     def run() -> Tensor:
         with full_precision(dut.device):
+            placed = matrix.cpu() if solver == "hybrid" else matrix
             lower: Tensor = torch.linalg.cholesky_ex(
-                matrix if solver == "device" else matrix.cpu().double()
+                placed if solver == "device" else placed.double()
             ).L
         return lower.float().to(dut.device)
 
@@ -108,6 +116,15 @@ def factorise(dut: DeviceUnderTest, anchors: str, solver: str) -> Work | None:
     return Work(run, judge)
 
 
+def ballast(dut: DeviceUnderTest, seconds: float) -> Tensor:
+    """A matrix whose square keeps the device busy for that long."""
+    for side in _BALLAST_SIDES:
+        matrix = torch.ones(side, side, device=dut.device)
+        if min(timed(partial(torch.mm, matrix, matrix), dut) for _ in range(3)) > seconds:
+            break
+    return matrix
+
+
 @lru_cache(1)
 def _ballast(dut: DeviceUnderTest) -> Tensor:
     """A matrix whose square keeps the device busy for longer than the host takes over the solves.
@@ -116,12 +133,7 @@ def _ballast(dut: DeviceUnderTest) -> Tensor:
     """
     solved = solve(dut, "64", "device")
     assert solved
-    needed = 2 * _QUEUED_SOLVES * min(timed(solved.run, dut) for _ in range(3))
-    for side in _BALLAST_SIDES:
-        matrix = torch.ones(side, side, device=dut.device)
-        if min(timed(partial(torch.mm, matrix, matrix), dut) for _ in range(3)) > needed:
-            break
-    return matrix
+    return ballast(dut, 2 * _QUEUED_SOLVES * min(timed(solved.run, dut) for _ in range(3)))
 
 
 def read(dut: DeviceUnderTest, queue: str, host: str) -> Work | None:
@@ -130,10 +142,10 @@ def read(dut: DeviceUnderTest, queue: str, host: str) -> Work | None:
     if dut.is_host or not solved:
         return None
     ones = torch.ones(8, device=dut.device)
-    ballast, solves = ([_ballast(dut)], _QUEUED_SOLVES) if queue == "full" else ([], 0)
+    matrices, solves = ([_ballast(dut)], _QUEUED_SOLVES) if queue == "full" else ([], 0)
 
     def run() -> tuple[Tensor, object]:
-        before, total = [matrix @ matrix for matrix in ballast], ones.sum()
+        before, total = [matrix @ matrix for matrix in matrices], ones.sum()
         dut.vendor.end_step(dut.device)
         total = total.cpu() if host == "read" else total
         return total, (before, [solved.run() for _ in range(solves)])
@@ -197,7 +209,7 @@ def device_branch(dut: DeviceUnderTest, solver: str | None = None, *, tf32: bool
 
 def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
     """Epochs of one fit, without validation."""
-    if branch.solver == "device" and not dut.can.cholesky:
+    if not has_solver(dut, branch.solver):
         return None
     problem = problems.fit_problem(size, 0)
     learner = GreenfitLearner(problem, dut.device, branch)

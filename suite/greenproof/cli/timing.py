@@ -48,9 +48,9 @@ def _bench(arguments: Arguments) -> int:
         raise CommandError("--peer compares on the CPU. Omit --device.")
     try:
         files.write_atomically(stored, files.to_json(timings))
+        say(printable(f"Timings are in {stored}."))
     finally:  # a full disk must not cost the figures
         say(harness.summary(timings))
-    say(printable(f"Timings are in {stored}."))
     ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
     return Exit.NOT_CONFORMANT if any(ours) else 0
 

@@ -100,6 +100,9 @@ def _cases() -> Iterator[tuple[str, list[float]]]:
     errors = [float(each.error(0 * each.weights).sum()) for each in solved]
     yield "readout", [*errors, *(float(each.allowed.sum()) for each in solved)]
     yield "refusal", [limits.gram_perturbation(65, 9, solved[0].condition)]
+    refusals = (limits.may_refuse_in_a_step(4096, 64, 64 * 2.0**n, 2.0**-n) for n in range(20))
+    yield "steps' refusals", [sum(refusals)]
+    yield "float64 weights", [limits.float64_weights(65, 9, 1e10)]
     yield "steps", list(_of_steps())
     yield "fits", [limits.loss(19, 1e-3)]
     yield "constants", [float(value) for name, value in vars(limits).items() if name.isupper()]

@@ -22,6 +22,7 @@ BRANCHES = {
     "tf32": Branch(tf32=True),
     "generic": Branch("generic"),
     "hybrid": Branch("generic", solver="hybrid"),
+    "device64": Branch("generic", solver="device64"),
     **{name: Branch(mixed=name) for name in MIXED},
 }
 
@@ -37,6 +38,8 @@ def case(required: str, branch: str, size: str, operator: str, classify: bool) -
     marks = (
         [requirement("4.4"), needs(branch, "half")] if branch in MIXED else [requirement(required)]
     )
+    if branch == "device64":
+        marks.append(needs("cholesky64"))
     if size != "tiny":
         marks.append(full)
     options = {"size": size, "operator": operator, "classify": classify}
@@ -57,6 +60,7 @@ def draw_batch(problem: Problem) -> step.Batch:
         case("4.1", "native", "tiny", "gaussian", False),
         case("4.1", "generic", "tiny", "cauchy", True),
         case("4.1", "hybrid", "tiny", "gabor", False),
+        case("2.5", "device64", "tiny", "gabor", False),
         case("4.1", "tf32", "tiny", "gaussian", True),
         *(case("4.1", name, "tiny", "gaussian", False) for name in MIXED),
         case("4.1", "native", "small", "multiquadric", True),

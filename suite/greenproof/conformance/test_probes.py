@@ -17,6 +17,7 @@ OPS = {
     "solve_triangular": "linalg_solve_triangular",
     "cholesky_solve": "cholesky_solve",
     "lstsq": "linalg_lstsq",
+    "cholesky64": "linalg_cholesky_ex",
     "autocast": "mm",
 }
 

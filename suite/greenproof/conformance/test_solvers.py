@@ -1,4 +1,4 @@
-"""The three readout solvers, against a float64 SVD."""
+"""The readout solvers, against a float64 SVD."""
 
 import math
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from typing import Any
 
 import pytest
 import torch
+from torch import Tensor
 
+import greenfit
 from greenproof import problems
 from greenproof.conformance.expect import Expect
-from greenproof.conformance.marks import full, limit, needs_device_solver, requirement
+from greenproof.conformance.marks import full, limit, needs, needs_device_solver, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics import limits
 from greenproof.oracles import readout as oracle
@@ -50,17 +52,30 @@ def solve(subject: Subject, dut: DeviceUnderTest, case: SolveCase, method: str) 
     return weights, bool(ok.cpu())
 
 
-@pytest.mark.parametrize(
+each_shape = pytest.mark.parametrize(
     "shape",
     [
         pytest.param(shape, id=name, marks=[full] if name in FULL else [])
         for name, shape in (QUICK | FULL).items()
     ],
 )
+DEVICE = pytest.param("device", marks=[requirement("2.4"), needs_device_solver])
+
+
+def expect_weights(
+    expect: Expect, expected: oracle.ExpectedReadout, weights: Tensor, allowed: float
+) -> None:
+    expect.that(weights.shape == expected.weights.shape, f"the readout is {list(weights.shape)}")
+    error = expected.weight_error(weights)
+    what = f"at a condition of {expected.condition:.0e}, the weights' relative error for target"
+    expect.close(what, error, torch.zeros_like(error), allowed)
+
+
+@each_shape
 @pytest.mark.parametrize(
     "method",
     [
-        pytest.param("device", marks=[requirement("2.4"), needs_device_solver]),
+        DEVICE,
         *(pytest.param(method, marks=requirement("2.3")) for method in ("hybrid", "lstsq")),
     ],
 )
@@ -77,7 +92,7 @@ def test_accuracy(
     case = problems.solve_case(shape, seed)
     expected = oracle.solve(*case, refined=is_reference)
     weights, ok = solve(subject, dut, case, method)
-    may_refuse = limits.gram_perturbation(shape.rows, shape.anchors, expected.condition) >= 1
+    may_refuse = limits.may_refuse_in_a_step(shape.rows, shape.anchors, expected.condition, case.l2)
     expect.that(ok or may_refuse, f"a problem of condition {expected.condition:.1e} was refused")
     if ok:
         expect.that(
@@ -87,6 +102,70 @@ def test_accuracy(
         expect.close(
             "the prediction error of target", error, 0 * expected.allowed, expected.allowed
         )
+
+
+@pytest.mark.parametrize("method", [DEVICE, pytest.param("hybrid", marks=requirement("2.3"))])
+@limit(1, may_refuse=True)
+def test_good_means_usable(
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, method: str
+) -> None:
+    """Up to where Cholesky breaks down, it succeeds with weights that are ever more wrong."""
+    for l2 in (1e-2, 1e-4, 3e-5, 1e-5, 7e-6, 5e-6, 3e-6, 2e-6, 1e-6):
+        case = problems.solve_case(SolveShape(1024, 128, 3, l2, noise=0), seed)
+        weights, ok = solve(subject, dut, case, method)
+        expect.that(ok or l2 < 1e-2, "an easy problem was refused")
+        if ok:
+            expect_weights(expect, oracle.solve(*case), weights, limits.USABLE_WEIGHTS)
+
+
+@requirement("2.5")
+@needs("cholesky64")
+@each_shape
+def test_device64(
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, shape: SolveShape
+) -> None:
+    case = problems.solve_case(shape, seed)
+    expected, (weights, ok) = oracle.solve(*case), solve(subject, dut, case, "device64")
+    expect.that(ok, f"a problem of condition {expected.condition:.1e} was refused")
+    allowed = limits.float64_weights(shape.rows, shape.anchors, expected.condition)
+    expect_weights(expect, expected, weights, allowed)
+
+
+ONE_OFF = {
+    "typical": QUICK["typical"],
+    "no-ridge": QUICK["no-ridge"],
+    "1e6": SolveShape(1024, 96, 3, l2=1e-4),
+    "1e8": SolveShape(1024, 96, 3, l2=1.2e-6),
+    "1e8-consistent": SolveShape(1024, 96, 3, l2=1.2e-6, noise=0),
+    "1e10": SolveShape(1024, 96, 3, l2=1e-8),
+    "1e13": SolveShape(1024, 96, 3, l2=2e-11),
+}
+
+
+@requirement("2.6")
+@limit(1, may_refuse=True)
+@pytest.mark.parametrize("shape", ONE_OFF.values(), ids=list(ONE_OFF))
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param("device", marks=needs_device_solver),
+        "hybrid",
+        pytest.param("device64", marks=needs("cholesky64")),
+    ],
+)
+def test_one_off(
+    expect: Expect, dut: DeviceUnderTest, seed: int, method: str, shape: SolveShape
+) -> None:
+    phi, y, l2 = problems.solve_case(shape, seed)
+    expected = oracle.solve(phi, y, l2)
+    try:
+        weights = greenfit.solve(phi.to(dut.device), y.to(dut.device), l2=l2, method=method)
+    except greenfit.SolveError:
+        reach = limits.FLOAT64_REACH if method == "device64" else limits.FLOAT32_REACH
+        refusal = f"a problem of condition {expected.condition:.1e} was refused"
+        expect.that(expected.condition > reach, refusal)
+    else:
+        expect_weights(expect, expected, weights, limits.CONVERGED_WEIGHTS)
 
 
 def spoil(
@@ -117,3 +196,13 @@ def test_failure_is_flagged(
 ) -> None:
     case = damage(problems.solve_case(SolveShape(65, 9, 2), seed))
     expect.that(not solve(subject, dut, case, method)[1], "the solve was reported as good")
+
+
+@requirement("2.5")
+@needs("cholesky64")
+@limit(None)
+@pytest.mark.parametrize("name", [name for name in UNSOLVABLE if name != "overflow"])
+def test_device64_flags_failure(
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, name: str
+) -> None:
+    test_failure_is_flagged(expect, subject, dut, seed, "device64", UNSOLVABLE[name])

@@ -23,6 +23,9 @@ HALF = 4  # roundings to a 16-bit type in one op: a split sum, a bias, the resul
 RANDOM_SUM = 4  # times √n: seven standard deviations of n independent roundings
 
 SOLVE = 4
+USABLE_WEIGHTS = 2.0**-5  # relative error of the weights that any solver may report as good
+CONVERGED_WEIGHTS = 1e-4  # that of greenfit's one-off solves, which it documents
+FLOAT32_REACH, FLOAT64_REACH = 1e8, 1e13  # conditions up to which those may not refuse
 STEP = 6  # times the spread of the perturbed oracle
 STEP_SAMPLES = 16
 STEP_NOISE = 2 * PRODUCT * U  # a product, and √256 roundings of the widest layer's sum
@@ -69,6 +72,17 @@ def kernel_gradient(sensitivity: Tensor, magnitude: Tensor, terms: int, budget: 
 def gram_perturbation(rows: int, anchors: int, condition: float) -> float:
     """The share of its error that one refinement leaves. Cholesky may fail as this nears 1."""
     return U * condition * (1 + math.sqrt(rows / anchors))
+
+
+def may_refuse_in_a_step(rows: int, anchors: int, condition: float, l2: float) -> bool:
+    """Whether one refinement may correct the weights by more than a step accepts."""
+    accepted = min(max(USABLE_WEIGHTS / 4 * l2 / (U * anchors), USABLE_WEIGHTS), 0.5)
+    return gram_perturbation(rows, anchors, condition) >= accepted
+
+
+def float64_weights(rows: int, anchors: int, condition: float) -> float:
+    """Relative: the rounding to float32, and a Gram's error in float64, the oracle's included."""
+    return SOLVE * (U + 2 * 2.0**-29 * gram_perturbation(rows, anchors, condition))
 
 
 def readout(

@@ -24,6 +24,11 @@ class ExpectedReadout:
         squares = (self.phi @ difference).square().sum(0) + self.ridge * difference.square().sum(0)
         return squares.sqrt()
 
+    def weight_error(self, weights: Tensor) -> Tensor:
+        """‖ŵ − w‖ / ‖w‖ per target."""
+        error: Tensor = (on_host(weights) - self.weights).norm(dim=0) / self.weights.norm(dim=0)
+        return error
+
     def prediction_error(self, weights: Tensor) -> float:
         """‖Φ(ŵ − w)‖ / ‖Φw‖."""
         missed = self.phi @ (on_host(weights) - self.weights)

@@ -60,6 +60,10 @@ REQUIREMENTS = {
     "2.2": _component(Level.REQUIRED, "Kernel gradients"),
     "2.3": _component(Level.REQUIRED, "The lstsq and hybrid solvers"),
     "2.4": _component(Level.CONDITIONAL, "The device solver"),
+    "2.5": _component(Level.CONDITIONAL, "The device64 solver", reference_only=True),
+    "2.6": _component(
+        Level.CONDITIONAL, "A one-off solve converges or raises", reference_only=True
+    ),
     "3.1": _contract(Level.RESIDENT, "Tensors and work stay on the device"),
     "3.2": _contract(Level.RESIDENT, "An epoch makes one read and one upload", is_count=True),
     "3.3": _contract(Level.ADVISORY, "No op falls back to the host"),

@@ -13,7 +13,7 @@ from greenproof.support import files
 TIMINGS_SCHEMA = 2
 NEGLIGIBLE = 0.03  # a difference this small is no reason to choose a variant
 _BUSY = 0.5  # load per core
-_CROWDED = 0.1
+CROWDED = 0.1
 _UNSTEADY = 0.1  # a typical round's distance from its case's median
 
 
@@ -113,7 +113,7 @@ class Timings:
 
     def noise(self) -> str | None:
         """Why these timings deserve less trust than usual."""
-        if (self.others or 0) > _CROWDED:
+        if (self.others or 0) > CROWDED:
             return f"other processes used {self.others:.0%} of the machine"
         if self.others is None and (self.load or 0) > _BUSY:
             return f"the load had been {self.load} per core"

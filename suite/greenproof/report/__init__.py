@@ -1,17 +1,14 @@
-"""REPORT.md and its plots, as a function of the results folder alone."""
+"""REPORT.md with its plots and pages, as a function of the results folder alone."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
 from greenproof.report import page, plot, store
+from greenproof.report.annex import NOTICE, Annex
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.text import printable, say, slug
-
-
-def _plot_folder(out: Path) -> Path:
-    return out.with_name(f"{slug(out.stem)}-plots")
+from greenproof.support.text import printable, say
 
 
 def _require_folder(results: Path) -> None:
@@ -22,10 +19,17 @@ def _require_folder(results: Path) -> None:
 
 
 def _rendered(stored: store.Results, out: Path) -> dict[Path, str]:
-    """The page comes last, so that it never names a plot that is not there yet."""
-    gallery = plot.Gallery(_plot_folder(out).name)
-    text = page.render(stored, gallery)
-    return {_plot_folder(out) / name: svg for name, svg in gallery.plots.items()} | {out: text}
+    """The page comes last, so that it never names a file that is not there yet."""
+    text = page.render(stored, annex := Annex(out.stem))
+    return {out.parent / name: content for name, content in annex.files.items()} | {out: text}
+
+
+def _remove_stale(out: Path, rendered: dict[Path, str]) -> None:
+    """Only files that a report has written."""
+    openings = plot.OPENING.encode(), NOTICE.encode()
+    for path in (each for name in Annex(out.stem).folders for each in out.parent.glob(f"{name}/*")):
+        if path not in rendered and path.is_file() and path.read_bytes().startswith(openings):
+            path.unlink()
 
 
 def _holds(path: Path, text: str) -> bool:
@@ -47,9 +51,7 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
         for path, text in rendered.items():
             if not _holds(path, text):
                 files.write_atomically(path, text)
-        for path in _plot_folder(out).glob("*.svg"):
-            if path not in rendered and path.read_bytes().startswith(plot.OPENING.encode()):
-                path.unlink()
+        _remove_stale(out, rendered)
     return [record for record in incoming.values() if isinstance(record, Run)]
 
 

@@ -1,15 +1,16 @@
-"""REPORT.md: the order of its sections, and its method."""
+"""REPORT.md: the order of its sections, its method, and its pages of detail."""
+
+from itertools import chain
 
 from greenproof.benchmarks.plan import PROCESSES, SOLVE_ROWS
 from greenproof.records.timings import NEGLIGIBLE
-from greenproof.report import claims, peer, solvers, verdicts
-from greenproof.report.plot import Gallery
+from greenproof.report import answers, claims, peer, timings, verdicts
+from greenproof.report.annex import NOTICE, Annex
 from greenproof.report.store import Results
 
 _METHOD = f"""\
 ## Method
 
-- **Terms** such as on-device solver, hybrid solver and R are in [the README](README.md#terms).
 - **Verdicts** come from `greenproof run`. [The specification](docs/specification.md) says what is
   required, and [tolerances](docs/tolerances.md) derives each limit.
 - **Timings** come from `greenproof bench`: wall time with transfers included, after a warm-up, with
@@ -17,22 +18,38 @@ _METHOD = f"""\
   the device branch's, also on a CPU. A wrong answer of greenfit's gets no timing, and emulated
   devices are never timed.
 - **Ratios.** Variants take turns in each of {PROCESSES} processes. A ratio is the median of the
-  processes' medians, and its interval is the sign test's, at 95% or more. A solver is called faster
-  when the interval excludes 1 and the ratio is more than {NEGLIGIBLE:.0%} from it.
+  processes' medians, and its interval is the sign test's, at 95% or more. A solver leads when the
+  interval excludes 1 and the ratio is more than {NEGLIGIBLE:.0%} from it. Advice is bold if one
+  leads in most fits, is slower in none, and the run was not noisy.
   [Benchmarks](docs/benchmarks.md) has the details."""
 
 
-def render(results: Results, gallery: Gallery) -> str:
+def _details(results: Results, annex: Annex) -> str:
+    runs = chain(
+        verdicts.runs_section(results),
+        verdicts.findings_section(results.runs),
+        verdicts.margins_section(results.runs),
+    )
+    selftest = verdicts.selftest_section(results.selftest) if results.selftest else ()
+    links = [
+        annex.page("runs", "Each run, with its failures and margins", runs),
+        annex.page("timings", "Every timing", timings.section(results)),
+        annex.page(
+            "igl", "greenfit and igl", chain(claims.section(results), peer.section(results))
+        ),
+        annex.page("selftest", "What the suite catches", selftest),
+    ]
+    return "\n".join(f"- {link}" for link in links if link)
+
+
+def render(results: Results, annex: Annex) -> str:
     blocks = [
-        "# greenproof report",
-        "Written by `greenproof report` from the results folder. Do not edit.",
+        f"{NOTICE}\n# greenproof report",
+        *answers.section(results),
         *verdicts.matrix_section(results),
-        *solvers.section(results, gallery),
-        *verdicts.findings_section(results.runs),
-        *verdicts.margins_section(results.runs),
-        *claims.section(results),
-        *peer.section(results),
-        *(verdicts.selftest_section(results.selftest) if results.selftest else ()),
+        *answers.plots_section(results, annex),
+        "## Details",
+        _details(results, annex),
         _METHOD,
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"

@@ -11,6 +11,7 @@ from greenproof.support.text import markdown
 # By benchmark: its title, and how many times as fast greenfit should be.
 _MAIN = {
     **{f"beside_solve:{solver}": (f"{solver} solve", 2.0) for solver in CHOLESKY},
+    **{f"beside_one_off:{s}": (f"{s} solve through greenfit.solve", 2.0) for s in CHOLESKY},
     "beside_forward:gaussian": ("gaussian kernel", 4.0),
     "beside_backward:gaussian": ("gaussian kernel and its gradients", 2.0),
     "beside_epoch:generic": ("epoch, device branch", 2.0),
@@ -31,6 +32,17 @@ def _outcome(case: TimedCase, goal: float) -> str:
     return _MET if ratio.low >= goal else "MISSED" if ratio.high < goal else "too close to tell"
 
 
+def _beside(value: float, goal: float | None) -> str:
+    """With as many decimals as tell it from a goal that it does not equal."""
+    texts = (f"{value:.{decimals}f}" for decimals in range(2, 17))
+    return next((text for text in texts if float(text) != goal or value == goal), repr(value))
+
+
+def _ratio(case: TimedCase, goal: float) -> str:
+    ratio = case.ratio("igl", "greenfit")
+    return "{} ({} to {})".format(*(_beside(each, goal) for each in ratio)) if ratio else ""
+
+
 def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterator[list[str]]:
     for name, (title, goal) in goals.items():
         for case in timings.of(name):
@@ -39,7 +51,7 @@ def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterato
                 markup.time_of(case, "greenfit"),
                 markup.time_of(case, "igl") + (" (wrong answer)" if "igl" in case.wrong else ""),
                 markup.time_of(case, "floor") if "floor" in case.seconds else "",
-                str(case.ratio("igl", "greenfit") or ""),
+                _ratio(case, goal),
                 f"{goal:g} or more: {_outcome(case, goal)}",
             ]
 
@@ -68,7 +80,7 @@ def _figure_rows(timings: Timings) -> Iterator[list[str]]:
             outcome = (
                 f"{goal} or less: {_MET if ours <= goal * theirs else 'MISSED'}" if goal else ""
             )
-            yield [title, f"{ours:.3g}", f"{theirs:.3g}", f"{ours / theirs:.2f}", outcome]
+            yield [title, f"{ours:.3g}", f"{theirs:.3g}", _beside(ours / theirs, goal), outcome]
 
 
 def _long_solves(timings: Timings) -> Iterator[list[str]]:

@@ -13,37 +13,59 @@ from greenproof.report.store import Results
 from greenproof.support.text import counted, listed, markdown
 
 _FINDINGS_SHOWN = 10
+_IDENTITY = ["Target", "Device", "Suite", "Evidence", "Verdict"]
+_TERMS = """\
+A *suite* is what was judged: `core` is this workload, `ops` each ATen op, and `models` LoRA and
+diffusion. *Evidence* says what a run shows about hardware; an emulated one shows nothing."""
 
 
-def _row(run: Run, submitted: bool) -> list[object]:
-    verdict: str = run.verdict
+def _verdict(run: Run) -> str:
+    notes = [] if run.profile == "full" else [f"{run.profile} profile"]
+    notes += ["MODIFIED SUITE"] if run.suite.modified else []
     if run.specification != specification.VERSION:
-        verdict += f" (SUPERSEDED specification {run.specification})"
+        notes.append(f"SUPERSEDED specification {run.specification}")
+    return run.verdict + (f" ({', '.join(notes)})" if notes else "")
+
+
+def _identity(run: Run, submitted: bool) -> list[object]:
     evidence = run.device.evidence + (", submitted" if submitted else "")
-    return [
-        *(markup.target(run), markup.device(run.device), run.covers, evidence),
-        *(verdict, f"{run.profile}, {run.seconds:.0f} s: {view.of(run).tally}"),
-        *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
-    ]
+    return [markup.target(run), markup.device(run.device), run.covers, evidence, _verdict(run)]
+
+
+def _worst(run: Run) -> str:
+    failing = [each.title.removeprefix("op ") for each in view.of(run).findings.get("Failures", [])]
+    missing = [counted(len(run.missing_ops), "missing op")] if run.missing_ops else []
+    return "; ".join([listed("", failing).removeprefix(": ")] * bool(failing) + missing)
+
+
+def _judged(stored: Results) -> list[tuple[Run, bool]]:
+    """With whether each was submitted. The strongest evidence comes first."""
+    judged = [(entry.run, entry.submitted) for entry in stored.entries if entry.run]
+    return sorted(judged, key=lambda pair: get_args(Evidence).index(pair[0].device.evidence))
 
 
 def matrix_section(stored: Results) -> Iterator[str]:
-    judged = [(entry.run, entry.submitted) for entry in stored.entries if entry.run]
-    judged.sort(key=lambda pair: get_args(Evidence).index(pair[0].device.evidence))
-    ours = [pair for pair in judged if pair[0].subject == REFERENCE_SUBJECT]
+    ours = [pair for pair in _judged(stored) if pair[0].subject == REFERENCE_SUBJECT]
     present = {run.device.target for run, _ in ours}
-    not_run = [
-        [name, target.label, "", "not run", *[""] * 5]
-        for name, target in matrix.packaged().targets.items()
-        if name not in present and not target.emulates
+    targets = matrix.packaged().targets.items()
+    not_run = [name for name, target in targets if name not in present and not target.emulates]
+    rows = [[*_identity(*pair), _worst(pair[0]), pair[0].date[:10]] for pair in ours]
+    rows += [[", ".join(not_run), "", "", "not run", "", "", ""]] if not_run else []
+    yield from ("## Verdicts", _TERMS)
+    yield markup.table([*_IDENTITY, "Worst faults", "Date"], rows)
+
+
+def runs_section(stored: Results) -> Iterator[str]:
+    """Other implementations of the workload included, on what they offer."""
+    rows = [
+        [
+            *(*_identity(run, submitted), f"{run.seconds:.0f} s: {view.of(run).tally}"),
+            *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
+        ]
+        for run, submitted in _judged(stored)
     ]
-    heading = ["Target", "Device", "Suite", "Evidence", "Verdict"]
-    heading += ["Checks", "torch", "Commit", "Date"]
-    yield "## Verdicts"
-    yield markup.table(heading, [*(_row(*pair) for pair in ours), *not_run])
-    if others := [pair for pair in judged if pair[0].subject != REFERENCE_SUBJECT]:
-        yield "These judge another implementation of the workload, on what it offers:"
-        yield markup.table(heading, (_row(*pair) for pair in others))
+    if rows:
+        yield markup.table([*_IDENTITY, "Checks", "torch", "Commit", "Date"], rows)
 
 
 def _findings(run: Run) -> Iterator[str]:
@@ -98,7 +120,6 @@ def margins_section(runs: list[Run]) -> Iterator[str]:
 
 
 def selftest_section(selftest: Selftest) -> Iterator[str]:
-    yield "## What the suite catches"
     yield markdown(
         f"{selftest.summary()} Run {selftest.date[:10]} at {markup.commit(selftest.suite)}."
     )
@@ -117,4 +138,4 @@ def selftest_section(selftest: Selftest) -> Iterator[str]:
         for trial in sorted(selftest.trials, key=lambda trial: (trial.kind == HEALTHY, trial.kind))
     ]
     heading = ["Kind", "Variant", "Source", "Outcome", "First check to catch it"]
-    yield markup.folded("Each fault and variant", preface, markup.table(heading, rows))
+    yield from (preface, markup.table(heading, rows))

@@ -228,6 +228,11 @@ _IMPLEMENTATION = (
     _in_subject(subject_faults.tf32_in_the_gram, "TF32 reaches the Gram"),
     _in_subject(subject_faults.tf32_in_the_backward_pass, "TF32 reaches the kernel's gradients"),
     _in_subject(subject_faults.no_refinement, "The solvers do not refine"),
+    _in_subject(
+        subject_faults.unconverged_solve_reported_as_good,
+        "A step accepts a refinement that has not converged",
+    ),
+    _in_subject(subject_faults.one_off_solve_does_not_iterate, "A one-off solve refines only once"),
     _in_subject(subject_faults.tf32_left_on_after_an_exception, "An exception leaves TF32 on"),
     _in_subject(subject_faults.thread_cap_left_after_an_exception, "An exception leaves the cap"),
     _in_subject(subject_faults.failed_solve_reported_as_good, "The failure flag is always clear"),

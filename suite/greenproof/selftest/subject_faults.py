@@ -9,9 +9,10 @@ from unittest import mock
 import torch
 
 import greenfit
-from greenfit import precision, solvers, training
+from greenfit import convergence, precision, solvers, training
 from greenfit.backends import BaseBackend, cuda
 from greenfit.fast_path import FastPath
+from greenfit.normal_equations import Factor
 from greenfit.trainer import Trainer
 from greenproof.numerics import tf32
 
@@ -71,7 +72,15 @@ def tf32_in_the_backward_pass() -> None:
 
 
 def no_refinement() -> None:
-    _replace(solvers, "REFINEMENTS", 0)
+    _replace(Factor, "correction", lambda self, weights, slope, l2: 0 * weights)
+
+
+def unconverged_solve_reported_as_good() -> None:
+    _replace(solvers, "_largest_correction", lambda anchors, l2: 1e30)
+
+
+def one_off_solve_does_not_iterate() -> None:
+    _replace(convergence, "TOLERANCE", 1e30)
 
 
 def _cuda_precision(*, on_exit: bool, on_error: bool, old_flag: bool = False) -> None:

@@ -145,7 +145,7 @@ def test_each_suite_is_packed_verified_and_reported_on_its_own(ops_run, whole_ru
     assert shell("report", "--add", "ops", "--require", "cpu").code == 4
     assert shell("report", "--add", "ops", "core", "--require", "cpu").code == 0
     report = (shell.folder / "REPORT.md").read_text()
-    assert all(f"| {suite} | hardware | conformant |" in report for suite in ("core", "ops"))
+    assert all(f"| {suite} | hardware | conformant " in report for suite in ("core", "ops"))
     assert "one suite" in shell("compare", "core", "ops").err
 
 

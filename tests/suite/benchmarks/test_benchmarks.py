@@ -48,7 +48,7 @@ def test_the_judges_refuse_a_solver_that_does_not_refine(monkeypatch):
         partial(workloads.epoch, dut, "small", "hybrid"),
     ]
     assert [work().judge().right for work in works] == [True, True]
-    monkeypatch.setattr("greenfit.solvers._slope", lambda rows, weights: weights)
+    monkeypatch.setattr("greenfit.solvers.Factor.correction", lambda _, weights, *rest: 0 * weights)
     assert [work().judge().right for work in works] == [False, False]
 
 
@@ -63,7 +63,7 @@ def test_a_wrong_answer_or_an_error_gets_no_timing(shell, monkeypatch):
     )
     monkeypatch.chdir(shell.folder)
     monkeypatch.setattr(harness, "PROCESSES", 2)
-    few = Plan((Benchmark("solve", ("32",), plan.SOLVERS),), seconds=0.01)
+    few = Plan((Benchmark("solve", ("32",), plan.SOLVERS[:3]),), seconds=0.01)
     [case] = harness.run(Settings("cpu", imports=("spoiled",)), few).cases
     assert (case.wrong, [*case.failed], [*case.seconds]) == (["device"], ["lstsq"], ["hybrid"])
     assert case.median("hybrid")

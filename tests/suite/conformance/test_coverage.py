@@ -62,6 +62,7 @@ dut.can.as_dict()
 greenfit.reference_path._BLOCK = 2000  # several blocks
 greenfit.backends.base.IN_CACHE = greenfit.blocks.Blocking(100, 2000, base_two=True)
 branches = [Branch(tf32=True), Branch("mps"), Branch("generic", solver="hybrid")]
+branches += [Branch("generic", solver="device64")] * dut.can.cholesky64
 branches += [Branch(mixed=mode) for mode in ("float16", "bfloat16", "float8")]
 for number, operator in enumerate(GREENS):
     for branch in branches if number < 2 else branches[:2]:
@@ -72,6 +73,11 @@ for number, operator in enumerate(GREENS):
             learner.fit()
         # On the CPU the census cannot tell a device's work from the host's checks of the labels.
         print(*{event.op for event in taken.events if event.kind != "host"})
+phi, y, _ = problems.solve_case(problems.SolveShape(200, 24, 2), 0)
+for method in ("device", "hybrid") * (not dut.is_host):
+    with Census(dut.device) as taken:
+        greenfit.solve(phi.to(dut.device), y.to(dut.device), l2=1e-7, method=method)
+    print(*{event.op for event in taken.events if event.kind != "host"})
 """
 LABEL_CHECKS = {
     "aten.min.default",

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,14 +12,16 @@ import pytest
 
 from greenproof import report
 from greenproof.records.runs import Suite
-from greenproof.records.timings import read_timings
+from greenproof.records.timings import Tracked, read_timings
 from greenproof.report import page, store
-from greenproof.report.plot import Gallery
+from greenproof.report.annex import Annex
 from greenproof.support.errors import CommandError
 
 
 def rendered(**results):
-    return page.render(store.Results([store.ResultFolder("here", **results)]), Gallery("plots"))
+    """With its pages and plots."""
+    text = page.render(store.Results([store.ResultFolder("here", **results)]), annex := Annex("r"))
+    return "\n".join([text, *annex.files.values()])
 
 
 def test_it_files_results_and_repeats_itself(whole_run, make_timings, save, tmp_path):
@@ -27,14 +30,16 @@ def test_it_files_results_and_repeats_itself(whole_run, make_timings, save, tmp_
     report.write(folder, out, [save(tmp_path / "out", run=run, timings=make_timings(run))])
     written = out.read_text()
     assert [path.name for path in folder.iterdir()] == ["cpu--evil"]
-    assert "| solve, R = 32 | n/a | 1 | 2 | 2.00 (2.00 to 2.00) | device |" in written
+    assert "(report-details/timings.md)" in written
+    row = "| solve, R = 32 | n/a | 1 | 2 | n/a | 2.00 (2.00 to 2.00) |  | device leads |"
+    assert row in (tmp_path / "report-details/timings.md").read_text()
     assert "factorisation on the host" in written
-    assert "| cuda | NVIDIA CUDA |  | not run |" in written
+    assert re.search(r"\| cuda, rocm, .* \| not run \|", written)
     assert report.is_current(folder, out)
 
     [plot] = (tmp_path / "report-plots").iterdir()
     assert f"(report-plots/{plot.name})" in written
-    assert len(ElementTree.parse(plot).findall(".//{*}polyline")) == 2
+    assert len(ElementTree.parse(plot).findall(".//{*}polyline")) == 1
     plot.write_text("")
     assert not report.is_current(folder, out)
 
@@ -51,6 +56,7 @@ def test_only_its_own_stale_plots_are_removed(make_timings, save, tmp_path):
     next(folder.glob("*/timings.json")).unlink()
     report.write(folder, out)
     assert [path.name for path in (tmp_path / "report-plots").iterdir()] == ["mine.svg"]
+    assert not (tmp_path / "report-details/timings.md").exists()
 
 
 def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_path):
@@ -62,18 +68,43 @@ def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_pat
 @pytest.mark.parametrize(
     ("ratios", "advice"),
     [
-        ((1, 1.02, 1), "**Use either.** In a fit: they tie at every size."),
-        ((1, 1.2, 1.2), "**Use the on-device solver.** In a fit: they tie at size small; the on-"),
-        ((0.8, 1, 1), "the hybrid solver is faster at size small; they tie from size medium."),
-        ((0.8, 0.8, 1.2), "**Use the hybrid solver, and the on-device solver from size large.**"),
-        ((0.8, 1.2, 0.8), "**It depends on the size.**"),
+        ((1, 1.02, 1), "- No clear winner: the on-device solver is never slower. In a fit, device"),
+        ((1, 1.2, 1.2), "**Use the on-device solver.** In a fit, device and hybrid tie at size sm"),
+        ((0.8, 1, 1), "- No clear winner: the hybrid solver is never slower. In a fit, hybrid le"),
+        ((0.8, 0.8, 0.8), "**Use the hybrid solver.** In a fit, hybrid leads at every size."),
+        ((0.8, 0.8, 1.2), "- It depends on the size. In a fit, hybrid leads at size small to medi"),
     ],
 )
 def test_advice_follows_the_fits(make_timings, ratios, advice):
     epochs = dict(zip(("small", "medium", "large"), ratios, strict=True))
     text = rendered(timings=make_timings(epoch=epochs, solve={"32": 2, "64": 0.5, "128": 0.5}))
     assert advice in text
-    assert "on-device solver is faster at R = 32; the hybrid solver is faster from R = 64." in text
+    assert "Alone, device leads at R = 32; hybrid leads from R = 64." in text
+
+
+def test_a_noisy_run_gives_no_bold_advice(make_timings):
+    text = rendered(timings=replace(make_timings(epoch={"small": 2}), others=0.4))
+    assert ("**Use" in text, "- Perhaps the on-device solver." in text) == (False, True)
+
+
+def test_where_a_solver_gives_up_is_said_and_marked(make_timings):
+    tracked = []
+    for power, l2 in enumerate(("1e-1", "1e-2", "1e-3"), start=3):
+        tracked += [Tracked("condition", l2, "oracle", 10.0**power)]
+        tracked += [Tracked("solve_error", l2, "device", 1e-6)]
+        tracked += [Tracked("step_error" if power < 4 else "step_refusal", l2, "device", 1)]
+    text = rendered(timings=replace(make_timings(epoch={"small": 2}), tracked=tracked))
+    assert (
+        "in a step up to a condition of 1e+03 (l2 = 1e-1), and in a one-off solve up to 1e+05"
+        in text
+    )
+    assert (text.count(">△<"), text.count(">×<")) == (1, 0)
+
+
+def test_rounding_hides_no_miss(stored):
+    peer = read_timings(stored / "format-2/peer.json")
+    peer.case("beside_solve:device", "medium").errors = {"greenfit": 2.004e-7, "igl": 1e-6}
+    assert "| 0.2004 | 0.2 or less: MISSED |" in rendered(peer=peer)
 
 
 def test_a_wrong_solver_is_never_advised(make_timings):
@@ -108,7 +139,7 @@ def test_hostile_text_stays_text(make_run, make_timings, stored, hostile):
     run = make_run("fail", name=hostile, subject=hostile, environment={"torch": hostile})
     peer = replace(read_timings(stored / "format-2/peer.json"), device=run.device, peer=hostile)
     text = rendered(run=run, timings=make_timings(run, epoch={hostile: 2}), peer=peer)
-    outside_html = "\n".join(line for line in text.split("\n") if not line.startswith("<details>"))
+    outside_html = "\n".join(line for line in text.split("\n") if not line.startswith("<"))
     assert not [bad for bad in ("[x](", "GPU |", "*b*") if bad in outside_html]
     assert not [bad for bad in ("<script", "\n# h", "\0") if bad in text]
 
@@ -120,7 +151,7 @@ def test_no_edit_of_a_stored_file_gives_a_traceback(stored, damage, tmp_path):
         damage(data := json.loads(sample.read_bytes()), draw)
         (path := tmp_path / sample.name).write_text(json.dumps(data))
         try:
-            outcomes.add(type(page.render(store.load(tmp_path), Gallery("plots"))))
+            outcomes.add(type(page.render(store.load(tmp_path), Annex("r"))))
         except CommandError:
             outcomes.add(CommandError)
         path.unlink()
@@ -148,7 +179,7 @@ def test_required_targets_count_among_the_added_runs_alone(
     save(shell.folder / "bad", run=failed_run)
     save(shell.folder / "interrupted", run=whole_run(stopped="it was interrupted"))
     not_offered = {"status": "unsupported", "not_offered": True}
-    ours = [c.id for c in failed_run.checks if c.requirement in ("5.1", "5.3")]
+    ours = [c.id for c in failed_run.checks if c.rule.reference_only]
     save(shell.folder / "foreign", run=whole_run(dict.fromkeys(ours, not_offered), subject="igl"))
     assert shell("report", "--add", *added.split(), "--require", *required.split()).code == code
     assert shell("report", "--check").code == 0

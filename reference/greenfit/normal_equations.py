@@ -1,0 +1,75 @@
+"""What the Cholesky solvers share: the products with Φ, and the factor of ΦᵀΦ + λI."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+NORM_FLOOR = 1e-6
+_RUN = 32
+
+# Gives the rows of Φ and y in blocks. It is called once per pass, so Φ need never exist whole.
+Rows = Callable[[], Iterable[tuple[Tensor, Tensor]]]
+
+
+class Readout(NamedTuple):
+    weights: Tensor
+    ok: Tensor  # 0-d, beside the weights, so that using it needs no host read
+
+
+class Factor(NamedTuple):
+    lower: Tensor
+    info: Tensor
+    mean_square: Tensor  # λ / l2
+
+    def solve(self, right: Tensor) -> Tensor:
+        # Two triangular solves exist on more devices than cholesky_solve does.
+        half = torch.linalg.solve_triangular(self.lower, right, upper=False)
+        solution: Tensor = torch.linalg.solve_triangular(self.lower.T, half, upper=True)
+        return solution
+
+    def correction(self, weights: Tensor, slope: Tensor, l2: float) -> Tensor:
+        """What one refinement subtracts from the weights."""
+        return self.solve(torch.addcmul(slope, self.mean_square, weights, value=l2))
+
+    def succeeded(self, weights: Tensor) -> Tensor:
+        # CUDA and MPS report success for NaN input, and an infinite pivot gives finite weights.
+        return (self.info == 0) & ((self.lower.sum() + weights.sum()).abs() < math.inf)
+
+
+def factorise(gram: Tensor, l2: float) -> Factor:
+    mean_norm = gram.diagonal().sqrt().mean().clamp(min=NORM_FLOOR)
+    mean_square = mean_norm * mean_norm
+    identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    lower, info = torch.linalg.cholesky_ex(torch.addcmul(gram, mean_square, identity, value=l2))
+    return Factor(lower, info, mean_square)
+
+
+# Products with y are taken transposed: BLAS is several times faster with the few targets as rows.
+def gram_and_right(blocks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    """ΦᵀΦ and Φᵀy."""
+    products = ((phi.T @ phi, y.T @ phi) for phi, y in blocks)
+    gram, right = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), products)
+    return gram, right.T
+
+
+def _product_in_runs(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, summed in short runs: the rounding of one long sum would bound the accuracy."""
+    length = max(_RUN, len(left))  # so that the partial sums are never larger than `right`
+    whole = len(right) // length * length
+    if whole <= length or right.dtype == torch.float64:
+        return left @ right
+    if whole < len(right):
+        return _product_in_runs(left[:, :whole], right[:whole]) + left[:, whole:] @ right[whole:]
+    runs = left.reshape(len(left), -1, length).permute(1, 0, 2)
+    return torch.bmm(runs, right.reshape(-1, length, right.shape[1])).sum(0)
+
+
+def slope(blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor) -> Tensor:
+    """Φᵀ(Φw − y). Subtracting first keeps the digits that ΦᵀΦw − Φᵀy would cancel."""
+    flat = weights.T.contiguous()
+    parts = (_product_in_runs(flat @ phi.T - y.T, phi) for phi, y in blocks)
+    return reduce(torch.add, parts).T

@@ -1,0 +1,1 @@
+"""`greenproof advise`: which solver to use for one problem, on one device."""

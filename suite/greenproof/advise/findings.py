@@ -1,0 +1,145 @@
+"""What `advise` found, the recommendation that follows, and both as text."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from greenproof.records import view
+from greenproof.records.runs import Device
+from greenproof.records.timings import CROWDED, milliseconds
+from greenproof.support import files
+from greenproof.support.text import aligned, as_lines, counted
+
+_ACCURATE = 1e-4  # relative error of the weights
+_CLEAR_LEAD = 1.1  # rounds in one process are correlated, so their intervals alone are too narrow
+
+
+@dataclass
+class Interval:
+    """Seconds: the median, and the sign test's interval of at least 95%."""
+
+    median: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return "{} ({} to {})".format(*map(milliseconds, (self.median, self.low, self.high)))
+
+
+@dataclass
+class Solver:
+    name: str
+    obstacle: str | None = None  # why it gave no weights
+    weight_error: float | None = None
+    prediction_error: float | None = None
+    converges_in_a_step: bool | None = None
+    alone: Interval | None = None
+    behind_a_queue: Interval | None = None
+
+
+@dataclass
+class Findings:
+    device: Device
+    rows: int
+    anchors: int
+    targets: int
+    l2: float
+    is_drawn: bool
+    condition: float
+    step_rows: int
+    others: float | None  # the share of the machine that other processes used
+    solvers: list[Solver]
+
+
+@dataclass
+class Recommendation:
+    solver: str | None
+    reason: str
+    in_a_step: str | None = None
+
+
+def _best(solvers: list[Solver], time: Callable[[Solver], Interval | None]) -> list[Solver]:
+    """Those that are not clearly slower than the fastest, the most accurate first."""
+    times = {each.name: found for each in solvers if (found := time(each))}
+    if fastest := min(times.values(), key=lambda each: each.median, default=None):
+        solvers = [
+            solver
+            for solver in solvers
+            if (own := times.get(solver.name))
+            and not (own.low > fastest.high and own.median > _CLEAR_LEAD * fastest.median)
+        ]
+    return sorted(solvers, key=lambda each: each.weight_error or 0)
+
+
+def _why(best: list[Solver], accurate: list[Solver]) -> str:
+    first, *tied = best
+    rivals = [each for each in accurate if each.alone and each not in best]
+    if len(accurate) == 1:
+        return "it alone is accurate here"
+    if not first.alone:
+        return "it is the most accurate, and an emulated device is not timed"
+    if tied:
+        return f"it ties in time with {' and '.join(s.name for s in tied)}, and is no less accurate"
+    seconds, name = min((each.alone.median, each.name) for each in rivals if each.alone)
+    return f"it is {seconds / first.alone.median:.1f} times as fast as {name}, the next"
+
+
+def recommendation(found: Findings) -> Recommendation:
+    accurate = [s for s in found.solvers if s.weight_error is not None]
+    accurate = [s for s in accurate if (s.weight_error or 0) <= _ACCURATE]
+    if not accurate:
+        remedy = "Raise l2" + ("." if found.device.type == "cpu" else ", or try --device cpu.")
+        return Recommendation(None, f"no solver gets the weights within {_ACCURATE:.0e}. {remedy}")
+    best = _best(accurate, lambda each: each.alone)
+    steps = _best([s for s in accurate if s.converges_in_a_step], lambda s: s.behind_a_queue)
+    in_a_step = best[0] if best[0] in steps else next(iter(steps), None)
+    reason = f"{_why(best, accurate)}. Its weights are within {best[0].weight_error:.0e}."
+    return Recommendation(best[0].name, reason, in_a_step.name if in_a_step else None)
+
+
+def _caveats(found: Findings) -> Iterator[str]:
+    if found.is_drawn:
+        yield "The problem was drawn. Your own conditioning may differ: give --phi and --y."
+    if found.device.evidence == "emulated":
+        yield "EMULATED: nothing is timed, and this says nothing about any hardware."
+    elif found.device.type == "cpu":
+        yield "The CPU has no queue, and the hybrid solver's copies cross no bus."
+    if (found.others or 0) > CROWDED and found.device.evidence != "emulated":
+        yield f"NOISY: other processes used {found.others:.0%} of the machine meanwhile."
+
+
+def as_json(found: Findings) -> dict[str, Any]:
+    advice = {"recommendation": vars(recommendation(found)), "caveats": list(_caveats(found))}
+    solvers = [dict.fromkeys(vars(each)) | files.plain(each) for each in found.solvers]
+    return {"schema": 1, **files.plain(found), "solvers": solvers, **advice}
+
+
+def _row(solver: Solver) -> list[str]:
+    step = str(solver.behind_a_queue or "-") if solver.converges_in_a_step else "does not converge"
+    errors = (f"{error:.0e}" for error in (solver.weight_error, solver.prediction_error))
+    return [solver.name, str(solver.alone or "-"), step, *errors]
+
+
+def render(found: Findings) -> str:
+    advice = recommendation(found)
+    heading = ["Solver", "Alone (ms)", "Behind a full queue (ms)", "Weights", "Predictions"]
+    table = aligned([heading, *(_row(each) for each in found.solvers if not each.obstacle)])
+    ending = f"Use {advice.solver}: {advice.reason}" if advice.solver else f"None: {advice.reason}"
+    if advice.solver and advice.in_a_step != advice.solver:
+        step = f"use {advice.in_a_step}" if advice.in_a_step else "none converges: raise l2"
+        ending += f" In a training step, {step}."
+    lines = [
+        f"{found.rows:,} rows, {counted(found.anchors, 'anchor')} and "
+        f"{counted(found.targets, 'target')} on {view.describe_device(found.device)}",
+        f"Condition of ΦᵀΦ + λI at l2={found.l2:g}: {found.condition:.1e}",
+        "",
+        *table,
+        *(f"{each.name}: {each.obstacle}" for each in found.solvers if each.obstacle),
+        "",
+        "Alone is greenfit.solve, with its relative errors against float64. Behind a full queue is",
+        f"a training step's solve, on {found.step_rows:,} rows. Intervals are 95%, in one process.",
+        *_caveats(found),
+        "",
+        f"Recommendation. {ending}",
+    ]
+    return as_lines(lines)

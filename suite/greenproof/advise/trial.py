@@ -1,0 +1,136 @@
+"""Runs each solver on the problem: once for its errors, and then in turns for its times."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor
+
+import greenfit
+from greenfit import solvers
+from greenfit.devices.vendor import describe
+from greenproof.advise import inputs
+from greenproof.advise.findings import Findings, Interval, Solver
+from greenproof.advise.oracle import Oracle
+from greenproof.benchmarks import load, plan, workloads
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.ops.judge import HOST
+from greenproof.records.timings import with_interval
+from greenproof.support.errors import CommandError
+from greenproof.support.text import note, printable
+
+Work = Callable[[], object]
+
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 30, 2.0
+_STEP_ELEMENTS = 2**23  # of Φ, in a step's inner batch
+_LSTSQ_ELEMENTS = 2**25  # past this it is not tried, as it copies Φ twice
+_SQUARES = 12  # R × R float64 matrices that exist at once
+_WORKING_BYTES = 300 * 10**6
+
+
+def require_memory(dut: DeviceUnderTest, rows: int, anchors: int, targets: int) -> None:
+    needed = 4 * rows * (anchors + 3 * targets) + 8 * _SQUARES * anchors * (anchors + targets)
+    for name, place in {"the host": HOST, dut.vendor.name: dut.device}.items():
+        memory = greenfit.devices.vendor_of(place).memory(place)
+        if memory and needed + _WORKING_BYTES > memory[0]:
+            raise CommandError(
+                f"{rows:,} rows of {anchors:,} anchors need {(needed + _WORKING_BYTES) / 1e9:,.1f} "
+                f"GB, and {name} has {memory[0] / 1e9:.1f} GB free. Take fewer rows or anchors."
+            )
+
+
+def _in_turns(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, list[float]]:
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    deadline = time.monotonic() + _SECONDS
+    for number in range(_MOST_ROUNDS):
+        if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+            break
+        for name, work in works.items():
+            seconds[name].append(workloads.timed(work, dut))
+    return seconds
+
+
+def _behind_a_queue(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, list[float]]:
+    """What each adds to a long product that is queued before it. The CPU has no queue."""
+    if dut.is_host or not works:
+        return _in_turns(works, dut)
+    longest = max(min(workloads.timed(work, dut) for _ in range(2)) for work in works.values())
+    matrix = workloads.ballast(dut, 2 * longest)
+
+    def behind(work: Work) -> object:
+        product = matrix @ matrix
+        dut.vendor.end_step(dut.device)
+        return product, work()
+
+    queued = {name: partial(behind, work) for name, work in {**works, "": lambda: None}.items()}
+    seconds = _in_turns(dict(queued), dut)
+    alone = seconds.pop("")
+    return {
+        name: [max(both - product, 1e-9) for both, product in zip(each, alone, strict=True)]
+        for name, each in seconds.items()
+    }
+
+
+def _interval(seconds: list[float] | None) -> Interval | None:
+    found = with_interval(seconds) if seconds else None
+    return found and Interval(*(float(f"{each:.4g}") for each in found))
+
+
+def _obstacle(name: str, dut: DeviceUnderTest, phi: Tensor) -> str | None:
+    if name == "lstsq" and phi.numel() > _LSTSQ_ELEMENTS:
+        return "not tried, as it copies Φ twice"
+    return None if workloads.has_solver(dut, name) else "the device lacks what it needs"
+
+
+def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bool) -> Findings:
+    note("Solving in float64 on the host, for reference")
+    oracle, meter = Oracle(phi, y, l2), load.Meter()
+    phi, y = phi.to(dut.device), y.to(dut.device)
+    step_rows = min(len(phi), max(_STEP_ELEMENTS // phi.shape[1], phi.shape[1]))
+    found = {name: Solver(name, _obstacle(name, dut, phi)) for name in plan.SOLVERS}
+    alone: dict[str, Work] = {}
+    in_a_step: dict[str, Work] = {}
+    note("Trying each solver")
+    for name, solver in found.items():
+        if solver.obstacle:
+            continue
+        once = partial(greenfit.solve, phi, y, l2=l2, method=name)
+        step = partial(solvers.SOLVERS[name], phi[:step_rows], y[:step_rows], l2)
+        try:
+            errors = oracle.errors(once())
+            solver.converges_in_a_step = bool(step().ok.cpu())
+        except greenfit.SolveError:
+            solver.obstacle = "it refuses this problem"
+        except Exception as error:
+            solver.obstacle = printable(f"it failed with {describe(error):.200}")
+        else:
+            solver.weight_error, solver.prediction_error = (float(f"{e:.2g}") for e in errors)
+            alone[name] = once
+            in_a_step |= {name: step} if solver.converges_in_a_step else {}
+    if not dut.vendor.emulated:
+        times = _in_turns(alone, dut), _behind_a_queue(in_a_step, dut)
+        for name, solver in found.items():
+            solver.alone, solver.behind_a_queue = (_interval(each.get(name)) for each in times)
+    return Findings(
+        device=dut.description(),
+        rows=len(phi),
+        anchors=phi.shape[1],
+        targets=y.shape[1],
+        l2=l2,
+        is_drawn=is_drawn,
+        condition=float(f"{oracle.condition:.3g}"),
+        step_rows=step_rows,
+        others=meter.share_of_others(),
+        solvers=list(found.values()),
+    )
+
+
+def of_files(dut: DeviceUnderTest, phi: inputs.Array, y: inputs.Array, l2: float) -> Findings:
+    require_memory(dut, len(phi), phi.shape[1], y.shape[1])
+    targets = inputs.in_float32("--y", y)
+    return run(dut, inputs.in_float32("--phi", phi), targets, l2, is_drawn=False)
+
+
+def of_sizes(dut: DeviceUnderTest, rows: int, anchors: int, targets: int, l2: float) -> Findings:
+    require_memory(dut, rows, anchors, targets)
+    return run(dut, *inputs.drawn(rows, anchors, targets), l2, is_drawn=True)
