@@ -84,7 +84,7 @@ def as_tensor(name: str, value: Array, *, copy: bool = True) -> Tensor:
         dtype: type = np.float32 if array.dtype.kind == "f" else np.int64
         if array.dtype.kind == "u" and array.max(initial=0) >= np.uint64(2**63):
             dtype = np.uint64
-        if copy:
+        if copy or any(step <= 0 or step % array.itemsize for step in array.strides):
             return torch.from_numpy(np.array(array, dtype, order="C"))
         return torch.from_numpy(np.require(array, dtype, ["C", "A", "W"]))
 

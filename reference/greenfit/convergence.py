@@ -20,11 +20,15 @@ from greenfit.split_products import Doubles, on_host
 TOLERANCE = 1e-4  # of each target's weights, relative and in the 2-norm
 
 _PLAIN_REFINEMENTS = 3
-_CAREFUL_REFINEMENTS = 8
-_SLOPE_ROUNDINGS = 4  # of a sum in runs; 1.5 to 3 are usual
-_SPLIT_GAIN = 2.0**-18  # the size of the last digit, whose products alone round
+_CAREFUL_REFINEMENTS = 12
+_SLOPE_ROUNDINGS = 4  # of a sum in runs, where they are independent; 1.5 to 3 are usual
+_MEASURED_MARGIN = 1.5  # on the slope's measured noise, which holds that of two sums
+_FEW_ANCHORS = 32  # noise in fewer dimensions is often small by chance, and needs more margin
+_CONTRACTION_MARGIN = 16  # on the ratio of two corrections, as a measure of what the next leaves
+_SPLIT_GAIN = 2.0**-20  # of split products over plain ones, whose roundings may all agree
 _LARGEST_CONDITION = 6000  # in 1/u; past it, even two factors miss the smallest eigenvalue
 _WIDENED_AT_ONCE = 2**21  # elements of Φ
+_SAFE_SQUARES = 1e20  # targets past this, or its reciprocal, are rescaled
 
 
 def _norms(columns: Doubles) -> Doubles:
@@ -55,20 +59,19 @@ class _Problem:
 
         self.gram, self.right = map(self.beside_factor, normal_equations.gram_and_right(counted()))
         self.factor = normal_equations.factorise(self.gram, l2)
+        self.y_squares, self.right_on_host = (
+            on_host(reduce(torch.add, squares)),
+            on_host(self.right),
+        )
 
-        diagonal, kind = on_host(self.gram.diagonal()), torch.finfo(self.dtype)
-        self.mean_square = max(float(np.sqrt(diagonal).mean()), NORM_FLOOR) ** 2
-        self.ridge = l2 * self.mean_square
-        self.trace = float(diagonal.sum()) + self.ridge
-        self.unit, self.underflow = kind.eps / 2, kind.tiny * self.rows * len(diagonal)
-        self.gram_roundoff = self.unit * (1 + math.sqrt(self.rows / len(diagonal)))
+        self.diagonal, kind = on_host(self.gram.diagonal()), torch.finfo(self.dtype)
+        anchors = len(self.diagonal)
+        self.ridge = l2 * max(float(np.sqrt(self.diagonal).mean()), NORM_FLOOR) ** 2
+        self.trace = self.diagonal.sum() + self.ridge
+        self.unit, self.underflow = kind.eps / 2, kind.tiny * self.rows * anchors
+        self.gram_roundoff = self.unit * (1 + math.sqrt(self.rows / anchors))
         self.gram_error = self.gram_roundoff * self.trace + self.underflow
-        y_squares, self.right_on_host = on_host(reduce(torch.add, squares)), on_host(self.right)
-        self.y_size = np.sqrt(y_squares / self.rows + kind.tiny)
-        # For weights that cancel to nothing: a share of what one row of noise would give.
-        self.least_allowed = TOLERANCE * self.y_size / np.sqrt(self.trace)
-        self.is_zero = (y_squares == 0) & ~self.right_on_host.any(axis=0)
-        self.least_eigenvalue, self.is_sharp = self.ridge, False  # a lower bound
+        self.least_eigenvalue = np.float64(self.ridge)  # a lower bound
 
     def blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
         for phi, y in self.given():
@@ -82,91 +85,101 @@ class _Problem:
     def beside_phi(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype).to(self.place)
 
-    def allowed(self, weights: Doubles) -> Doubles:
-        return np.where(self.is_zero, math.inf, TOLERANCE * _norms(weights))
-
-    def accurate_slope(self, weights: Doubles) -> Doubles:
-        if self.dtype == torch.float32:
-            return split_products.slope(self.blocks(), weights)
-        return on_host(normal_equations.slope(self.blocks(), torch.tensor(weights).to(self.place)))
-
-    def slope_error(self, weights: Doubles) -> Doubles:
-        """Of Φᵀr in plain products. The size of r follows from the normal equations."""
-        explained = (weights * (self.right_on_host + self.ridge * weights)).sum(axis=0) / self.rows
-        square = np.maximum(self.y_size**2 - explained, 0) + (self.y_size / 8) ** 2
-        error: Doubles = _SLOPE_ROUNDINGS * self.unit * np.sqrt(self.trace * square)
-        return error
-
     def sharpen(self) -> None:
         """The ridge bounds the smallest eigenvalue for free. The factor may bound it better."""
-        if not self.is_sharp:
-            inverse_trace = np.square(on_host(_inverse(self.factor.lower))).sum()
-            self.least_eigenvalue = max(self.ridge, 1 / inverse_trace - self.gram_error)
-            self.is_sharp = True
+        inverse_trace = np.square(on_host(_inverse(self.factor.lower))).sum()
+        by_factor = 1 / inverse_trace - _CONTRACTION_MARGIN * self.gram_error
+        self.least_eigenvalue = np.fmax(self.least_eigenvalue, by_factor)
 
-    def is_within(self, error: Doubles, weights: Doubles) -> bool:
-        """`error` is yet to be multiplied by A⁻¹."""
-        allowed = self.allowed(weights)
-        if not (error <= self.least_eigenvalue * allowed).all():
-            self.sharpen()
-        return bool((error <= self.least_eigenvalue * allowed).all())
+    def allowed(self, weights: Doubles) -> Doubles:
+        return np.where(self.y_squares == 0, math.inf, TOLERANCE * _norms(weights))
+
+    def slope_noise(self, weights: Doubles) -> Doubles:
+        """What the rounding of Φᵀr does to the weights. ‖r‖ follows from the normal equations."""
+        explained = (weights * (self.right_on_host + self.ridge * weights)).sum(axis=0)
+        squares = np.maximum(self.y_squares - explained, 0) + self.y_squares / 64
+        rounding = _SLOPE_ROUNDINGS * self.unit * np.sqrt(self.trace * squares / self.rows)
+        noise: Doubles = rounding / self.least_eigenvalue
+        return noise
+
+
+def _noise_floor(problem: _Problem, weights: Doubles, noise: Doubles) -> Doubles:
+    """The error that no plain refinement removes. `noise` is the measured effect of the slope's."""
+    size, least = _norms(weights), problem.least_eigenvalue
+    of_slope = np.maximum(problem.slope_noise(weights), _MEASURED_MARGIN * noise)
+    of_slope *= 1 + _FEW_ANCHORS / len(weights)
+    of_residual = problem.unit / 2 * np.sqrt(problem.trace / least) * size
+    floor: Doubles = np.hypot(of_slope, of_residual) + problem.underflow / least
+    return floor
 
 
 def _by_plain_refinement(problem: _Problem) -> tuple[Tensor, bool]:
-    """After a correction d, the error is A⁻¹Ed for the Gram's error E, plus the slope's noise."""
-    factor = problem.factor
+    """With the first factor. Returns the weights, and whether they are within the tolerance."""
+    factor, random = problem.factor, np.random.default_rng(0)
     weights = factor.solve(problem.right)
-    if problem.dtype == torch.float64:  # mostly as good already as float32 can hold
-        found = on_host(weights)
-        if problem.is_within(problem.gram_error * _norms(found) * TOLERANCE * 2**24, found):
-            return weights, True
+    # In float64, even the worst case is mostly finer than float32 can hold.
+    is_float64 = problem.dtype == torch.float64
+    if is_float64 and problem.unit * problem.rows * problem.trace < 2.0**-22 * problem.ridge:
+        return weights, True
+    changes: list[Doubles] = []
     for _ in range(_PLAIN_REFINEMENTS):
         rounded = problem.beside_phi(weights)
-        slope = problem.beside_factor(normal_equations.slope(problem.blocks(), rounded))
+        both = normal_equations.slope_and_noise(problem.blocks(), rounded, random)
+        slope, noise = map(problem.beside_factor, both)
         weights = problem.beside_factor(rounded)
         correction = factor.correction(weights, slope, problem.l2)
-        found, change = on_host(weights := weights - correction), _norms(on_host(correction))
-        noise = problem.slope_error(found) + problem.underflow
-        if not problem.is_within(noise, found):
+        found = on_host(weights := weights - correction)
+        changes.append(_norms(on_host(correction)))
+        effect, allowed = _norms(on_host(factor.solve(noise))), problem.allowed(found)
+        floor = _noise_floor(problem, found, effect)
+        if len(changes) == 1 and not (floor <= allowed).all():
+            problem.sharpen()
+            floor = _noise_floor(problem, found, effect)
+        if not (floor <= allowed).all():
             break
-        # The noise is only estimated. Where it matters, a small correction must bear that out.
-        is_quiet = (change <= problem.allowed(found)).all() or problem.is_within(4 * noise, found)
-        if is_quiet and problem.is_within(problem.gram_error * change + noise, found):
+        # Later corrections are mostly noise, and say nothing of the contraction.
+        earlier, later = [_norms(found), *changes][:3][-2:]
+        measured = _CONTRACTION_MARGIN * later / earlier
+        contraction = np.fmax(problem.gram_error / problem.least_eigenvalue, measured)
+        if (contraction * changes[-1] + floor <= allowed).all():
             return weights, True
     return weights, False
 
 
 def _inverse_root(problem: _Problem) -> tuple[Tensor, float] | None:
-    """W with WWᵀ ≈ A⁻¹, as good as QR's, by shifted CholeskyQR2; and the error per correction.
+    """W with WWᵀ ≈ A⁻¹, as good as QR's, by shifted CholeskyQR2; and the second Gram's error.
 
     A shift makes the first factor exist. Φ times its inverse is then conditioned well enough for a
     second Gram, which restores what the shift and the first one's rounding lost.
     """
-    shift = 4 * problem.gram_error / problem.mean_square
-    shifted = normal_equations.factorise(problem.gram, problem.l2 + shift)
+    gram, anchors = problem.gram, len(problem.gram)
+    diagonal = gram * torch.eye(anchors, dtype=gram.dtype, device=gram.device)
+    for shift in 4 * problem.gram_roundoff, problem.unit * problem.rows:  # usual, and worst
+        shifted = normal_equations.factorise(gram + anchors * shift * diagonal, problem.l2)
+        if not shifted.info.cpu():
+            break
+    else:
+        return None
     first = problem.beside_phi(_inverse(shifted.lower).T)
     products = (phi @ first for phi, _ in problem.blocks())
     gram = problem.beside_factor(reduce(torch.add, (each.T @ each for each in products)))
     first = problem.beside_factor(first)
     lower, info = torch.linalg.cholesky_ex(gram + (problem.ridge * first).T @ first)
-    if shifted.info.cpu() or info.cpu():
-        return None
     root = first @ (second := _inverse(lower).T)
-    problem.least_eigenvalue = max(problem.ridge, 1 / np.square(on_host(root)).sum())
-    if not problem.unit * problem.trace < _LARGEST_CONDITION * problem.least_eigenvalue:
+    squares = np.square(on_host(root)).sum(axis=1)
+    problem.least_eigenvalue = np.fmax(problem.ridge, 1 / squares.sum())
+    # With the columns scaled alike, since Cholesky does not mind their scales.
+    scaled = anchors * float(squares @ problem.diagonal)
+    condition = min(scaled, problem.trace / problem.least_eigenvalue)
+    if info.cpu() or not problem.unit * condition < _LARGEST_CONDITION:
         return None
-    return root, 2 + problem.gram_roundoff * float(np.square(on_host(second)).sum())
+    return root, problem.gram_roundoff * float(np.square(on_host(second)).sum())
 
 
-def _by_careful_refinement(problem: _Problem, start: Tensor | None) -> Tensor | None:
-    """`start` is where plain refinement stopped, if the first factor exists."""
-    gain_of_digits = 2 * _SPLIT_GAIN if problem.dtype == torch.float32 else 1
-    if start is not None and 4 * problem.gram_error < problem.least_eigenvalue:
-        root, gain = _inverse(problem.factor.lower).T, problem.gram_error / problem.least_eigenvalue
-    elif found := _inverse_root(problem):
-        (root, gain), start = found, None
-    else:
-        return None
+def _by_careful_refinement(
+    problem: _Problem, root: Tensor, perturbation: float, start: Tensor | None = None
+) -> Tensor | None:
+    """With a slope so exact that each correction measures the error. root·rootᵀ is about A⁻¹."""
 
     def times_inverse(columns: Doubles) -> Doubles:
         scale = np.where(norms := _norms(columns), norms, 1)  # lest float32 underflow
@@ -174,30 +187,60 @@ def _by_careful_refinement(problem: _Problem, start: Tensor | None) -> Tensor | 
         product: Doubles = on_host(root @ (root.T @ scaled)) * scale
         return product
 
+    # Weights that cancel to nothing are held to what one row of noise would give.
+    least_allowed = TOLERANCE * np.sqrt(problem.y_squares / problem.rows / problem.trace)
     weights = times_inverse(problem.right_on_host) if start is None else on_host(start)
     for _ in range(_CAREFUL_REFINEMENTS):
-        slope = problem.accurate_slope(weights) + problem.ridge * weights
-        weights = weights - (correction := times_inverse(slope))
-        noise = gain_of_digits * problem.slope_error(weights) / problem.least_eigenvalue
-        error = gain * _norms(correction) + noise
+        if problem.dtype == torch.float32:
+            slope, gain = split_products.slope(problem.blocks(), weights), _SPLIT_GAIN
+        else:
+            placed = torch.from_numpy(weights).to(problem.place)
+            slope, gain = on_host(normal_equations.slope(problem.blocks(), placed)), 1
+        weights = weights - (correction := times_inverse(slope + problem.ridge * weights))
+        error = (2 + perturbation) * _norms(correction) + gain * problem.slope_noise(weights)
         if not np.isfinite(error).all():
             break
-        if (error <= np.maximum(problem.allowed(weights), problem.least_allowed)).all():
+        if (error <= np.maximum(problem.allowed(weights), least_allowed)).all():
             return torch.from_numpy(weights)
     return None
 
 
 def _converged(problem: _Problem) -> Tensor | None:
-    if not (math.isfinite(problem.trace) and np.isfinite(problem.y_size).all()):
+    if not problem.factor.info.cpu():
+        weights, is_done = _by_plain_refinement(problem)
+        if is_done:
+            return weights
+        if (perturbation := problem.gram_error / problem.least_eigenvalue) < 1 / 4:
+            root = _inverse(problem.factor.lower).T
+            if (
+                refined := _by_careful_refinement(problem, root, perturbation, weights)
+            ) is not None:
+                return refined
+    found = _inverse_root(problem)
+    return _by_careful_refinement(problem, *found) if found else None
+
+
+def _of_scaled_targets(problem: _Problem, method: str) -> Tensor | None:
+    """For targets whose squares leave float32's range."""
+    largest = np.max([np.abs(on_host(y)).max(axis=0) for _, y in problem.given()], axis=0)
+    if not np.isfinite(largest).all():
         return None
-    weights, is_done = (None, False) if problem.factor.info.cpu() else _by_plain_refinement(problem)
-    return weights if is_done else _by_careful_refinement(problem, weights)
+    exponents = np.frexp(largest)[1].clip(-120, 120)
+    factors = torch.from_numpy(np.ldexp(1.0, -exponents)).float().to(problem.place)
+    rows, l2, place = problem.given, problem.l2, problem.place
+    scaled = _Problem(lambda: ((phi, y * factors) for phi, y in rows()), l2, place, method)
+    if (weights := _converged(scaled)) is None:
+        return None
+    return torch.from_numpy(np.ldexp(on_host(weights), exponents))
 
 
 def solve(rows: Rows, l2: float, place: torch.device, method: str) -> Readout:
     """The flag is set only if the weights are within `TOLERANCE`."""
     with full_precision(place), np.errstate(all="ignore"):
-        weights = _converged(problem := _Problem(rows, l2, place, method))
+        problem, weights = _Problem(rows, l2, place, method), None
+        is_safe = (np.abs(np.log(problem.y_squares)) < math.log(_SAFE_SQUARES)).all()
+        if math.isfinite(problem.trace):
+            weights = _converged(problem) if is_safe else _of_scaled_targets(problem, method)
     if weights is None:
         weights = torch.full(problem.right.shape, math.nan, device="cpu")
     weights = weights.float().to(place)

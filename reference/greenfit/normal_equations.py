@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -73,3 +74,24 @@ def slope(blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor) -> Tensor:
     flat = weights.T.contiguous()
     parts = (_product_in_runs(flat @ phi.T - y.T, phi) for phi, y in blocks)
     return reduce(torch.add, parts).T
+
+
+def slope_and_noise(
+    blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor, random: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """The slope from each residual cut in two at random, and how far the plain one is from it.
+
+    Equal terms round alike, as with categorical features, and their errors then add up. The cut is
+    exact, and makes them differ.
+    """
+    flat = weights.T.contiguous()
+
+    def of_block(phi: Tensor, y: Tensor) -> Tensor:
+        shares = torch.from_numpy(1 - random.random(len(phi), np.float32) / 2).to(phi.device)
+        residual = flat @ phi.T - y.T
+        larger = residual * shares
+        return _product_in_runs(torch.cat([residual, larger, residual - larger]), phi)
+
+    total = reduce(torch.add, (of_block(*block) for block in blocks))
+    plain, first, second = (total[n * len(flat) : (n + 1) * len(flat)].T for n in range(3))
+    return (both := first + second), plain - both

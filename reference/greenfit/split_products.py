@@ -1,4 +1,4 @@
-"""Φᵀ(Φw − y) to about 40 bits, from float32 products alone (Ozaki's scheme).
+"""Φᵀ(Φw − y) to about 48 bits, from float32 products alone (Ozaki's scheme).
 
 Each factor is split into digits so short that their products and sums round nothing. The few small
 results are put together on the host, and Φ stays where it is.
@@ -16,7 +16,7 @@ from greenfit.blocks import row_blocks
 
 Doubles = npt.NDArray[np.float64]
 
-_EXACT_DIGITS = 3  # a last one holds the rest, and its products do round
+_EXACT_DIGITS = 6  # a last one holds the rest, and its products do round
 _ROWS = 4096
 
 

@@ -10,6 +10,7 @@ import greenfit
 from greenfit import convergence, solvers, split_products
 
 KINDS = ("gaussian", "cauchy", "sorted", "low-rank", "nearly-constant", "spectrum")
+KINDS += ("repeated-rows", "categorical")
 
 
 def oracle(phi, y, l2):
@@ -28,11 +29,14 @@ def draw_problem(seed):
     rows, anchors = draw.choice([7, 60, 300, 4500]), draw.choice([2, 5, 33, 96])
     points, centres = (draw.normal(size=(n, 1 + seed % 5 % 3)) for n in (rows, anchors))
     points = np.sort(points, 0) if kind == "sorted" else points
+    points = points[np.arange(rows) % 5] if kind == "repeated-rows" else points
     squares = np.square(points[:, None] - centres).sum(-1)
     phi = np.exp(-squares / draw.choice([0.3, 4.5, 20]))
     phi = {
         "cauchy": 1 / (1 + squares / 4),
         "low-rank": phi[:, np.arange(anchors) % 3 % anchors],
+        "categorical": 0.1
+        * np.c_[np.ones(rows), np.eye(anchors - 1)[np.arange(rows) % (anchors - 1)]],
         "nearly-constant": 0.7 + 1e-3 * phi,
     }.get(kind, phi)
     l2 = (np.linalg.norm(phi, 2) / np.linalg.norm(phi, axis=0).mean()) ** 2 / condition
@@ -42,7 +46,8 @@ def draw_problem(seed):
     noise = draw.normal(size=(rows, 3))
     y = np.stack([np.sin(points.sum(1)), phi @ draw.normal(size=anchors), 0 * noise[:, 0]], 1)
     y += [draw.choice([0, 0.3]), draw.choice([0, 0.01]) * y[:, 1].std(), 1] * noise
-    scales = 10.0 ** draw.choice([0, 0, -4, 8]), 10.0 ** draw.choice([0, 0, -12, 10])
+    y[0, 0] += draw.choice([0, 1e4])  # an outlier
+    scales = 10.0 ** draw.choice([0, 0, -4, 8]), 10.0 ** draw.choice([0, 0, -25, 20])
     return (phi * scales[0]).astype("f4"), (y * scales[1]).astype("f4"), l2
 
 
@@ -68,10 +73,10 @@ def sweep(device, seeds):
 
 
 def test_one_off_solves_are_accurate_or_raise():
-    sweep(torch.device("cpu"), range(240))
+    sweep(torch.device("cpu"), range(320))
 
 
-@pytest.mark.parametrize(("name", "first"), [("sim-cuda", 240), ("sim-mps", 300)])
+@pytest.mark.parametrize(("name", "first"), [("sim-cuda", 400), ("sim-mps", 500)])
 def test_so_are_they_on_the_emulated_devices(shell, name, first):
     done = shell.python(__file__, name, first, first + 60)
     assert done.code == 0, done.err
@@ -102,6 +107,27 @@ def test_blocks_of_rows_give_the_same_accuracy(smooth, method):
     blocks = list(zip(*(torch.tensor(each).split(300) for each in smooth), strict=True))
     weights, ok = solvers.IN_BLOCKS[method](lambda: blocks, 2e-6, torch.device("cpu"))
     assert (bool(ok), errors(weights, oracle(*smooth, 2e-6)[0]).max() < 1e-4) == (True, True)
+
+
+GROUP = np.arange(4000) % 3 == 0
+DUMMIES = (0.1 * np.c_[np.ones(4000), GROUP, ~GROUP]).astype("f4")
+NORMAL = np.random.default_rng(0).normal(size=(4000, 16)).astype("f4")
+AWKWARD = {
+    "one-event": (DUMMIES, np.eye(4000, 1), 1e-6),
+    "a-group": (DUMMIES, GROUP[:, None], 1e-3),
+    "a-large-column": (NORMAL * np.r_[1e7, np.ones(15)], NORMAL[::-1, :1], 0),
+    "a-small-column": (NORMAL * np.r_[1e-7, np.ones(15)], NORMAL[::-1, :1], 0),
+    "underflow": (NORMAL * 1e-25, NORMAL[:, :1] * 1e-25, 1e-3),
+    "reversed-row": (NORMAL[:1][::-1], NORMAL[:1, :1], 1e-3),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.parametrize("method", ["device", "hybrid", "device64"])
+def test_awkward_problems_are_solved(method, name):
+    phi, y, l2 = AWKWARD[name]
+    phi, y = phi.astype("f4", copy=False), y.astype("f4")
+    assert errors(greenfit.solve(phi, y, l2=l2, method=method), oracle(phi, y, l2)[0]) <= 1e-4
 
 
 def test_a_refusal_names_a_method_that_works(smooth):

@@ -11,6 +11,8 @@ from greenproof.support import files
 from greenproof.support.text import aligned, as_lines, counted
 
 _ACCURATE = 1e-4  # relative error of the weights
+_DIGIT = 3  # times the least error, up to which another is as good
+_PLAIN_LEAD = 2
 _CLEAR_LEAD = 1.1  # rounds in one process are correlated, so their intervals alone are too narrow
 
 
@@ -58,17 +60,19 @@ class Recommendation:
     in_a_step: str | None = None
 
 
+def _is_slower(own: Interval, fastest: Interval) -> bool:
+    lead = own.median / fastest.median
+    return lead > _PLAIN_LEAD or (lead > _CLEAR_LEAD and own.low > fastest.high)
+
+
 def _best(solvers: list[Solver], time: Callable[[Solver], Interval | None]) -> list[Solver]:
-    """Those that are not clearly slower than the fastest, the most accurate first."""
+    """Those that are not clearly slower than the fastest. The most accurate come first."""
     times = {each.name: found for each in solvers if (found := time(each))}
     if fastest := min(times.values(), key=lambda each: each.median, default=None):
-        solvers = [
-            solver
-            for solver in solvers
-            if (own := times.get(solver.name))
-            and not (own.low > fastest.high and own.median > _CLEAR_LEAD * fastest.median)
-        ]
-    return sorted(solvers, key=lambda each: each.weight_error or 0)
+        solvers = [s for s in solvers if s.name in times and not _is_slower(times[s.name], fastest)]
+        solvers.sort(key=lambda each: times[each.name].median)
+    least = min((each.weight_error or 0 for each in solvers), default=0)
+    return sorted(solvers, key=lambda each: (each.weight_error or 0) > _DIGIT * least)
 
 
 def _why(best: list[Solver], accurate: list[Solver]) -> str:
@@ -79,7 +83,7 @@ def _why(best: list[Solver], accurate: list[Solver]) -> str:
     if not first.alone:
         return "it is the most accurate, and an emulated device is not timed"
     if tied:
-        return f"it ties in time with {' and '.join(s.name for s in tied)}, and is no less accurate"
+        return f"it ties in time with {' and '.join(s.name for s in tied)}, and is as accurate"
     seconds, name = min((each.alone.median, each.name) for each in rivals if each.alone)
     return f"it is {seconds / first.alone.median:.1f} times as fast as {name}, the next"
 
@@ -129,7 +133,7 @@ def render(found: Findings) -> str:
         step = f"use {advice.in_a_step}" if advice.in_a_step else "none converges: raise l2"
         ending += f" In a training step, {step}."
     lines = [
-        f"{found.rows:,} rows, {counted(found.anchors, 'anchor')} and "
+        f"{counted(found.rows, 'row')}, {counted(found.anchors, 'anchor')} and "
         f"{counted(found.targets, 'target')} on {view.describe_device(found.device)}",
         f"Condition of ΦᵀΦ + λI at l2={found.l2:g}: {found.condition:.1e}",
         "",
@@ -137,7 +141,7 @@ def render(found: Findings) -> str:
         *(f"{each.name}: {each.obstacle}" for each in found.solvers if each.obstacle),
         "",
         "Alone is greenfit.solve, with its relative errors against float64. Behind a full queue is",
-        f"a training step's solve, on {found.step_rows:,} rows. Intervals are 95%, in one process.",
+        f"a training step's solve, on {counted(found.step_rows, 'row')}. Intervals are 95%.",
         *_caveats(found),
         "",
         f"Recommendation. {ending}",

@@ -1,6 +1,5 @@
 """The user's Φ and y, or a problem of their sizes. Files are mapped, and read in blocks."""
 
-import pickle
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,11 +11,14 @@ import torch
 from torch import Tensor
 
 from greenproof.support.errors import CommandError
-from greenproof.support.text import printable
 
 Array = npt.NDArray[Any] | Tensor
 
 _BLOCK = 2**21  # elements
+_REAL = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+)
 
 
 def blocks(rows: int, columns: int) -> Iterator[slice]:
@@ -43,20 +45,17 @@ def mapped(option: str, path: Path) -> Array:
         found = _loaded(path)
     except OSError:
         raise
-    except Exception as error:  # torch's reader raises many kinds on a damaged file
-        is_pickle = isinstance(error, pickle.UnpicklingError) or "pickle" in str(error)
-        why = "holds pickled objects, which are never loaded"
-        if not (is_pickle or "Python objects" in str(error)):
-            why = f"cannot be read ({printable(str(error))[:120]})"
+    except Exception:  # torch's reader raises many kinds on a damaged file
+        why = "is damaged, of another format, or holds pickled objects, which are never loaded"
         raise CommandError(f"{option} {path} {why}. {remedy}") from None
     if isinstance(found, np.ndarray) and found.dtype.kind in "biuf":
         return found
-    if isinstance(found, Tensor) and found.layout == torch.strided:
-        is_plain = not (found.is_complex() or found.is_quantized or found.is_meta)
-        if is_plain:
-            return found.detach()
-    kind = getattr(found, "dtype", type(found).__name__)
-    raise CommandError(f"{option} {path} holds {kind}, and no dense real numbers. {remedy}")
+    is_dense = isinstance(found, Tensor) and found.layout == torch.strided and not found.is_nested
+    if isinstance(found, Tensor) and is_dense and found.dtype in _REAL and not found.is_meta:
+        return found.detach()
+    raise CommandError(
+        f"{option} {path} holds {type(found).__name__}, but no dense real numbers. {remedy}"
+    )
 
 
 def as_matrices(phi: Array, y: Array) -> tuple[Array, Array]:

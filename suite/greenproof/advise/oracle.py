@@ -25,15 +25,21 @@ class Oracle:
         self.condition = (float(singular[0]) ** 2 + ridge) / least if least else math.inf
         if self.condition > _SINGULAR:
             raise CommandError(f"at l2={l2:g} the problem is singular for any solver. Raise --l2.")
-        self.triangle = triangle
+        self.triangle, self.norm = triangle, math.sqrt(float(singular.square().sum()) + ridge)
+        # As greenfit.solve has it: what cancels to nothing is held to one row of noise.
+        self.one_row = torch.linalg.vector_norm(y, dim=0, dtype=torch.float64) / math.sqrt(len(y))
         self.weights = right.T @ ((singular / (singular**2 + ridge))[:, None] * (left.T @ rotated))
 
     def errors(self, weights: Tensor) -> tuple[float, float]:
         """Relative, of the weights and of the predictions, each for its worst target."""
         missed = weights.cpu().double() - self.weights
 
-        def worst(error: Tensor, size: Tensor) -> float:
-            return float((error.norm(dim=0) / size.norm(dim=0)).nan_to_num(0, 1e30).max())
+        def worst(error: Tensor, size: Tensor, least: Tensor) -> float:
+            shares = error.norm(dim=0) / size.norm(dim=0).maximum(least)
+            return float(shares.nan_to_num(0, 1e30).max())
 
         fitted = self.triangle @ self.weights
-        return worst(missed, self.weights), worst(self.triangle @ missed, fitted)
+        return (
+            worst(missed, self.weights, self.one_row / self.norm),
+            worst(self.triangle @ missed, fitted, self.one_row),
+        )

@@ -60,8 +60,10 @@ def _choice(epochs: list[TimedCase]) -> tuple[str, str | None, bool]:
             "device64",
             False,
         )
+    if len(always) == 1:
+        return f"No clear winner, though no fit is slower with {NAMES[always[0]]}", always[0], False
     if always:
-        return f"No clear winner: {NAMES[always[0]]} is never slower", always[0], False
+        return "No clear winner", always[0], False
     return "It depends on the size" if any(best) else "Undecided", None, False
 
 

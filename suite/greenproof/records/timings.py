@@ -71,7 +71,9 @@ class TimedCase:
 
     def ratio(self, above: str = "hybrid", below: str = "device") -> Ratio | None:
         pairs = zip(self.seconds.get(above, []), self.seconds.get(below, []), strict=False)
-        return with_interval(self.independent([top / bottom for top, bottom in pairs]))
+        # In logarithms, or the median of two rounds would depend on which variant is above.
+        found = with_interval(self.independent([math.log(top / bottom) for top, bottom in pairs]))
+        return found and Ratio(*map(math.exp, found))
 
 
 @dataclass

@@ -58,7 +58,7 @@ def test_on_a_hard_problem_only_an_accurate_solver_is_advised(advise):
     assert (code, all(each["alone"]["low"] > 0 for each in easy["solvers"])) == (0, True)
     assert easy["condition"] == pytest.approx(readout.solve(PHI, Y, 1e-3).condition, rel=0.5)
     np.save("phi.npy", PHI[:, np.arange(24) % 5])
-    code, out, _ = advise("--phi", "phi.npy", "--y", "y.npy", "--l2", "1e-9")
+    code, out, _ = advise("--phi", "phi.npy", "--y", "y.npy", "--l2", "1e-11")
     assert (code, "Use device64: it alone is accurate" in out) == (0, True), out
     assert "hybrid: it refuses this problem" in out
 
@@ -104,12 +104,12 @@ BAD = {
     "objects.pt": (lambda p: torch.save(Trap(), p), "pickled"),
     "dict.pt": (lambda p: torch.save({"phi": PHI}, p), "holds dict"),
     "text.npy": (lambda p: np.save(p, np.array([["a"]])), "no dense real numbers"),
-    "empty.npy": (lambda p: Path(p).touch(), "cannot be read"),
+    "empty.npy": (lambda p: Path(p).touch(), "is damaged"),
     "cut.npy": (
         lambda p: Path(p).write_bytes(Path("phi.npy").read_bytes()[:999]),
-        "cannot be read",
+        "is damaged",
     ),
-    "empty.pt": (lambda p: Path(p).touch(), "cannot be read"),
+    "empty.pt": (lambda p: Path(p).touch(), "is damaged"),
     "table.csv": (lambda p: Path(p).touch(), "no .npy or .pt"),
     "absent.npy": (lambda p: None, "there is no file"),
     "vector.npy": (lambda p: np.save(p, PHI[:, 0]), "[rows, anchors]"),

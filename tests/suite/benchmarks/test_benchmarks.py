@@ -174,3 +174,8 @@ def test_a_newer_format_is_refused(make_timings, tmp_path):
     (path := tmp_path / "t.json").write_text(files.to_json(replace(make_timings(), schema=3)))
     with pytest.raises(CommandError, match="Upgrade greenproof"):
         read_timings(path)
+
+
+def test_a_ratio_does_not_depend_on_its_direction():
+    case = TimedCase("solve", "32", {"device": [1] * 12, "hybrid": [0.5, 1.7] * 6}, processes=6)
+    assert case.ratio().median * case.ratio("device", "hybrid").median == pytest.approx(1)

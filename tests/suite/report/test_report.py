@@ -68,9 +68,9 @@ def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_pat
 @pytest.mark.parametrize(
     ("ratios", "advice"),
     [
-        ((1, 1.02, 1), "- No clear winner: the on-device solver is never slower. In a fit, device"),
+        ((1, 1.02, 1), "- No clear winner. In a fit, device and hybrid tie at every size."),
         ((1, 1.2, 1.2), "**Use the on-device solver.** In a fit, device and hybrid tie at size sm"),
-        ((0.8, 1, 1), "- No clear winner: the hybrid solver is never slower. In a fit, hybrid le"),
+        ((0.8, 1, 1), "- No clear winner, though no fit is slower with the hybrid solver."),
         ((0.8, 0.8, 0.8), "**Use the hybrid solver.** In a fit, hybrid leads at every size."),
         ((0.8, 0.8, 1.2), "- It depends on the size. In a fit, hybrid leads at size small to medi"),
     ],
