@@ -101,10 +101,12 @@ def as_matrix(name: str, value: Array, *, columns: int | None = None) -> Tensor:
     return tensor.float()
 
 
-def as_targets(name: str, value: Array, *, rows: int, columns: int | None = None) -> Tensor:
-    """A finite float32 matrix of `rows` rows; a vector counts as one column."""
+def as_targets(
+    name: str, value: Array, *, rows: int, columns: int | None = None, check: bool = True
+) -> Tensor:
+    """A float32 matrix of `rows` rows, finite if `check`. A vector counts as one column."""
     tensor = as_tensor(name, value)
     matrix = as_matrix(name, tensor[:, None] if tensor.ndim == 1 else tensor, columns=columns)
     if len(matrix) != rows:
         raise ArgumentError(f"{name} has {len(matrix)} rows, but its inputs have {rows}")
-    return require_finite(name, matrix.detach())
+    return require_finite(name, matrix.detach()) if check else matrix.detach()

@@ -57,7 +57,8 @@ class _Problem:
                 squares.append((y * y).sum(0))
                 yield phi, y
 
-        self.gram, self.right = map(self.beside_factor, normal_equations.gram_and_right(counted()))
+        products = normal_equations.gram_and_right(counted(), normal_equations.gram_in_strips)
+        self.gram, self.right = map(self.beside_factor, products)
         self.factor = normal_equations.factorise(self.gram, l2)
         self.y_squares, self.right_on_host = (
             on_host(reduce(torch.add, squares)),
@@ -115,7 +116,7 @@ def _noise_floor(problem: _Problem, weights: Doubles, noise: Doubles) -> Doubles
 
 def _by_plain_refinement(problem: _Problem) -> tuple[Tensor, bool]:
     """With the first factor. Returns the weights, and whether they are within the tolerance."""
-    factor, random = problem.factor, np.random.default_rng(0)
+    factor, targets = problem.factor, len(problem.y_squares)
     weights = factor.solve(problem.right)
     # In float64, even the worst case is mostly finer than float32 can hold.
     is_float64 = problem.dtype == torch.float64
@@ -124,13 +125,12 @@ def _by_plain_refinement(problem: _Problem) -> tuple[Tensor, bool]:
     changes: list[Doubles] = []
     for _ in range(_PLAIN_REFINEMENTS):
         rounded = problem.beside_phi(weights)
-        both = normal_equations.slope_and_noise(problem.blocks(), rounded, random)
-        slope, noise = map(problem.beside_factor, both)
+        both = problem.beside_factor(normal_equations.slope_and_noise(problem.blocks(), rounded))
         weights = problem.beside_factor(rounded)
-        correction = factor.correction(weights, slope, problem.l2)
-        found = on_host(weights := weights - correction)
-        changes.append(_norms(on_host(correction)))
-        effect, allowed = _norms(on_host(factor.solve(noise))), problem.allowed(found)
+        both = factor.correction(torch.cat([weights, 0 * weights], dim=1), both, problem.l2)
+        found, sizes = on_host(weights := weights - both[:, :targets]), _norms(on_host(both))
+        changes.append(sizes[:targets])
+        effect, allowed = sizes[targets:], problem.allowed(found)
         floor = _noise_floor(problem, found, effect)
         if len(changes) == 1 and not (floor <= allowed).all():
             problem.sharpen()
@@ -162,7 +162,7 @@ def _inverse_root(problem: _Problem) -> tuple[Tensor, float] | None:
         return None
     first = problem.beside_phi(_inverse(shifted.lower).T)
     products = (phi @ first for phi, _ in problem.blocks())
-    gram = problem.beside_factor(reduce(torch.add, (each.T @ each for each in products)))
+    gram = problem.beside_factor(reduce(torch.add, map(normal_equations.gram_in_strips, products)))
     first = problem.beside_factor(first)
     lower, info = torch.linalg.cholesky_ex(gram + (problem.ridge * first).T @ first)
     root = first @ (second := _inverse(lower).T)

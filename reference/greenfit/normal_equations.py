@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 NORM_FLOOR = 1e-6
 _RUN = 32
+_NARROWEST = 32  # columns of a strip
 
 # Gives the rows of Φ and y in blocks. It is called once per pass, so Φ need never exist whole.
 Rows = Callable[[], Iterable[tuple[Tensor, Tensor]]]
@@ -49,10 +50,25 @@ def factorise(gram: Tensor, l2: float) -> Factor:
     return Factor(lower, info, mean_square)
 
 
+def _gram(phi: Tensor) -> Tensor:
+    return phi.T @ phi
+
+
+def gram_in_strips(phi: Tensor) -> Tensor:
+    """Symmetry saves up to half of the work. It costs launches, which a step cannot afford."""
+    if phi.shape[1] < 2 * _NARROWEST:
+        return _gram(phi)
+    width = max(phi.shape[1] // 4, _NARROWEST)
+    top, corner = phi[:, :width].T @ phi, gram_in_strips(phi[:, width:])
+    return torch.cat([top, torch.cat([top[:, width:].T, corner], dim=1)])
+
+
 # Products with y are taken transposed: BLAS is several times faster with the few targets as rows.
-def gram_and_right(blocks: Iterable[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+def gram_and_right(
+    blocks: Iterable[tuple[Tensor, Tensor]], gram_of: Callable[[Tensor], Tensor] = _gram
+) -> tuple[Tensor, Tensor]:
     """ΦᵀΦ and Φᵀy."""
-    products = ((phi.T @ phi, y.T @ phi) for phi, y in blocks)
+    products = ((gram_of(phi), y.T @ phi) for phi, y in blocks)
     gram, right = reduce(lambda a, b: (a[0] + b[0], a[1] + b[1]), products)
     return gram, right.T
 
@@ -76,22 +92,25 @@ def slope(blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor) -> Tensor:
     return reduce(torch.add, parts).T
 
 
-def slope_and_noise(
-    blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor, random: np.random.Generator
-) -> tuple[Tensor, Tensor]:
-    """The slope from each residual cut in two at random, and how far the plain one is from it.
+@lru_cache(4)
+def _shares(count: int) -> Tensor:
+    """From ½ to 1, so that a number's share and the rest add up exactly."""
+    return torch.from_numpy(1 - np.random.default_rng(0).random(count, np.float32) / 2)
 
-    Equal terms round alike, as with categorical features, and their errors then add up. The cut is
-    exact, and makes them differ.
+
+def slope_and_noise(blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor) -> Tensor:
+    """The slope from each residual cut in two at random, and beside it the plain one's error.
+
+    Equal terms round alike, as with categorical features, and their errors then add up. The cut
+    makes them differ.
     """
     flat = weights.T.contiguous()
 
     def of_block(phi: Tensor, y: Tensor) -> Tensor:
-        shares = torch.from_numpy(1 - random.random(len(phi), np.float32) / 2).to(phi.device)
         residual = flat @ phi.T - y.T
-        larger = residual * shares
+        larger = residual * _shares(len(phi)).to(phi.device)
         return _product_in_runs(torch.cat([residual, larger, residual - larger]), phi)
 
-    total = reduce(torch.add, (of_block(*block) for block in blocks))
-    plain, first, second = (total[n * len(flat) : (n + 1) * len(flat)].T for n in range(3))
-    return (both := first + second), plain - both
+    total, targets = reduce(torch.add, (of_block(*block) for block in blocks)), len(flat)
+    both = total[targets : 2 * targets] + total[2 * targets :]
+    return torch.cat([both, total[:targets] - both]).T

@@ -20,13 +20,14 @@ def solve(phi: Array, y: Array, *, l2: float = 1e-3, method: str = "auto") -> Te
     arguments.require_non_negative("l2", l2)
     phi = arguments.as_matrix("phi", arguments.as_tensor("phi", phi, copy=False)).detach()
     y = arguments.as_tensor("y", y, copy=False)
-    targets = arguments.as_targets("y", y, rows=len(phi)).to(phi.device)
+    targets = arguments.as_targets("y", y, rows=len(phi), check=False).to(phi.device)
     if method == "auto":
         method = select_backend(phi.device).choices(phi.device).final_solver
     solvers.require_available(method, phi.device)
     readout = solvers.once(method, phi, targets, float(l2))
     if not readout.ok:  # only now: this takes as long as the solve, which any such value fails
         arguments.require_finite("phi", phi)
+        arguments.require_finite("y", targets)
     weights = checked_weights(readout, l2, method)
     return weights[:, 0] if y.ndim == 1 else weights
 
