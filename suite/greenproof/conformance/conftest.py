@@ -144,7 +144,7 @@ def subject(request: pytest.FixtureRequest, device: torch.device) -> Subject:
     """Only a check that takes this fixture can be left out for a subject's sake."""
     loaded, item = load_subject(settings().subject), request.node
     if _is_for_greenfit_only(item):
-        raise NotOffered("only greenfit is held to greenfit's bits")
+        raise NotOffered("only greenfit is held to this requirement")
     if (declines := getattr(loaded, "declines", None)) and (
         why := declines(check_id(item), device)
     ):

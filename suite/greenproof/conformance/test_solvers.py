@@ -143,6 +143,7 @@ ONE_OFF = {
 
 
 @requirement("2.6")
+@pytest.mark.usefixtures("subject")  # which leaves it out for any other than greenfit
 @limit(1, may_refuse=True)
 @pytest.mark.parametrize("shape", ONE_OFF.values(), ids=list(ONE_OFF))
 @pytest.mark.parametrize(
