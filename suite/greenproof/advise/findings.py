@@ -12,7 +12,7 @@ from greenproof.support.text import aligned, as_lines, counted
 
 _ACCURATE = 1e-4  # relative error of the weights
 _DIGIT = 3  # times the least error, up to which another is as good
-_PLAIN_LEAD = 2
+_PLAIN_LEAD = 1.3  # which counts however wide the intervals are
 _CLEAR_LEAD = 1.1  # rounds in one process are correlated, so their intervals alone are too narrow
 
 

@@ -30,6 +30,8 @@ def leaders(case: TimedCase) -> list[str]:
 
 def outcome(case: TimedCase) -> str:
     best = leaders(case)
+    if len(best) > 2:
+        return "all three tie"
     if len(best) > 1:
         return f"{' and '.join(s for s in CONTENDERS if s in best)} tie"
     is_alone = sum(bool(case.median(solver)) for solver in CONTENDERS) == 1
