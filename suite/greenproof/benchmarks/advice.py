@@ -22,10 +22,14 @@ class Advice(NamedTuple):
 
 
 def leaders(case: TimedCase) -> list[str]:
-    """The solvers that work and are not clearly slower than the fastest, which comes first."""
-    timed = sorted(filter(case.median, CONTENDERS), key=lambda solver: case.median(solver) or 0)
-    ratios = {solver: case.ratio(solver, timed[0]) for solver in timed}
-    return [s for s, ratio in ratios.items() if not (ratio and ratio.is_clear and ratio.median > 1)]
+    """The solvers that work, and than which no other is clearly faster."""
+    timed = list(filter(case.median, CONTENDERS))
+
+    def is_beaten(solver: str) -> bool:
+        ratios = filter(None, (case.ratio(solver, other) for other in timed))
+        return any(ratio.is_clear and ratio.median > 1 for ratio in ratios)
+
+    return [solver for solver in timed if not is_beaten(solver)] or timed
 
 
 def outcome(case: TimedCase) -> str:
@@ -33,7 +37,7 @@ def outcome(case: TimedCase) -> str:
     if len(best) > 2:
         return "all three tie"
     if len(best) > 1:
-        return f"{' and '.join(s for s in CONTENDERS if s in best)} tie"
+        return f"{' and '.join(best)} tie"
     is_alone = sum(bool(case.median(solver)) for solver in CONTENDERS) == 1
     return "none works" if not best else f"only {best[0]} works" if is_alone else f"{best[0]} leads"
 
@@ -83,7 +87,9 @@ def _reach(timings: Timings, solver: str | None) -> str:
     step, once = (_holds_to(timings, f, solver or "device") for f in ("step_error", "solve_error"))
     if not (step and once):
         return f"{reach}Its reach in conditioning was not measured."
-    reach += f"{solver or 'device'} converges in a step up to a condition of {step}, and in a "
+    reach += (
+        f"{solver or 'device'} converges in a training step up to a condition of {step}, and in a "
+    )
     reach += f"one-off solve up to {once}."
     if solver == "device64":
         return reach

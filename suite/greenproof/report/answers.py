@@ -10,16 +10,18 @@ from greenproof.report.plot import Chart, Mark, Point
 from greenproof.report.store import ResultFolder, Results
 from greenproof.support.text import markdown
 
+_SOLVERS = """\
+Three solve the workload's R × R system: `device` in float32 on the accelerator, `hybrid` with the
+factor in float64 on the host, and `device64` wholly in float64 on the accelerator."""
 _TERMS = """\
-The workload solves an R × R ridge system, ΦᵀΦ + λI, by Cholesky. The *on-device solver* (`device`)
-does so in float32 on the accelerator. The *hybrid solver* (`hybrid`) factorises the same float32
-matrix in float64 on the host, and so breaks down at about the same point. The *float64 on-device
-solver* (`device64`) also forms the matrix in float64. Its *condition* is about R / l2, where `l2`
-sets λ. A training *step* refines its solve once. A *one-off* solve iterates until its weights are
-within 1e-4, or gives up. An *epoch* is one pass of a *fit* over its data."""
+The system is ΦᵀΦ + λI, where `l2` sets λ, and its *condition* is about R / l2. The hybrid solver's
+ΦᵀΦ is float32, so it breaks down at about the same point as `device`, the *on-device solver*. A
+training *step* refines its solve once. A *one-off* solve iterates until its weights are within
+1e-4, or gives up. An *epoch* is one pass of a *fit* over its data."""
 _PLOTS = """\
 In the first plot, a solver is faster than `device` where its bar, a 95% interval, lies below 1. In
-the second, `lstsq` is a float32 QR on the host, which the CPU's own code path uses."""
+the second, `lstsq` is a float32 QR on the host, which the CPU's own code path uses. A one-off
+solve's error drops where it takes up slower, exact products."""
 
 
 def heading(timings: Timings) -> str:
@@ -42,7 +44,7 @@ def _caveats(entry: ResultFolder, timings: Timings) -> Iterator[str]:
 
 
 def section(results: Results) -> Iterator[str]:
-    yield "## Which Cholesky solver?"
+    yield from ("## Which Cholesky solver?", _SOLVERS)
     if not results.timed:
         yield "Not measured. `nox -s bench` measures it."
     for entry, timings in results.timed:

@@ -84,7 +84,7 @@ def _line(place: int, name: str, points: list[Point], x: Scale, y: Scale) -> Ite
 def _notes(chart: Chart, x: Scale) -> Iterator[str]:
     if chart.upper_axis:
         name, labels = chart.upper_axis
-        yield _text(_LEFT - 26, _TOP - 8, name, "end")
+        yield _text(_LEFT - 38, _TOP - 8, name, "end")
         yield from (_text(x(at), _TOP - 8, each) for at, each in labels.items() if _is_drawable(at))
     for mark in chart.marks:
         height = _TOP + 2 + 11 * list(_COLOURS).index(mark.solver)

@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 import torch
 
-from greenproof.benchmarks import gate, gate_rates, harness, plan, worker, workloads
+from greenproof.benchmarks import advice, gate, gate_rates, harness, plan, worker, workloads
 from greenproof.benchmarks.plan import Benchmark, Plan
 from greenproof.device.under_test import open_dut
 from greenproof.records.timings import TimedCase, read_timings
@@ -179,3 +179,9 @@ def test_a_newer_format_is_refused(make_timings, tmp_path):
 def test_a_ratio_does_not_depend_on_its_direction():
     case = TimedCase("solve", "32", {"device": [1] * 12, "hybrid": [0.5, 1.7] * 6}, processes=6)
     assert case.ratio().median * case.ratio("device", "hybrid").median == pytest.approx(1)
+
+
+def test_a_solver_that_loses_every_round_does_not_lead_by_its_median():
+    device = [1, 1, 1, 9, 9, 9]
+    seconds = {"device": device, "hybrid": [1.2 * each for each in device], "device64": [4.9] * 6}
+    assert advice.leaders(TimedCase("solve", "32", seconds)) == ["device", "device64"]

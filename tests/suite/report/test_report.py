@@ -95,7 +95,7 @@ def test_where_a_solver_gives_up_is_said_and_marked(make_timings):
         tracked += [Tracked("step_error" if power < 4 else "step_refusal", l2, "device", 1)]
     text = rendered(timings=replace(make_timings(epoch={"small": 2}), tracked=tracked))
     assert (
-        "in a step up to a condition of 1e+03 (l2 = 1e-1), and in a one-off solve up to 1e+05"
+        "training step up to a condition of 1e+03 (l2 = 1e-1), and in a one-off solve up to 1e+05"
         in text
     )
     assert (text.count(">△<"), text.count(">×<")) == (1, 0)
