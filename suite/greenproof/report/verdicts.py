@@ -34,8 +34,10 @@ def _identity(run: Run, submitted: bool) -> list[object]:
 
 def _worst(run: Run) -> str:
     failing = [each.title.removeprefix("op ") for each in view.of(run).findings.get("Failures", [])]
-    missing = [counted(len(run.missing_ops), "missing op")] if run.missing_ops else []
-    return "; ".join([listed("", failing).removeprefix(": ")] * bool(failing) + missing)
+    faults = [listed("", failing).removeprefix(": ")] if failing else []
+    faults += [counted(len(run.missing_ops), "missing op")] if run.missing_ops else []
+    faults += [f"NOT AS SPECIFIED: {run.objections[0]:.80}"] if run.objections else []
+    return "; ".join(faults)
 
 
 def _judged(stored: Results) -> list[tuple[Run, bool]]:

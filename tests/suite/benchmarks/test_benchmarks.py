@@ -48,7 +48,7 @@ def test_the_judges_refuse_a_solver_that_does_not_refine(monkeypatch):
         partial(workloads.epoch, dut, "small", "hybrid"),
     ]
     assert [work().judge().right for work in works] == [True, True]
-    monkeypatch.setattr("greenfit.solvers.Factor.correction", lambda _, weights, *rest: 0 * weights)
+    monkeypatch.setattr("greenfit.solvers.slope", lambda blocks, weights: weights)
     assert [work().judge().right for work in works] == [False, False]
 
 

@@ -178,7 +178,7 @@ def test_required_targets_count_among_the_added_runs_alone(
     save(shell.folder / "good", run=whole_run())
     save(shell.folder / "bad", run=failed_run)
     save(shell.folder / "interrupted", run=whole_run(stopped="it was interrupted"))
-    not_offered = {"status": "unsupported", "not_offered": True}
+    not_offered = {"status": "unsupported", "not_offered": True, "measured": None, "limit": None}
     ours = [c.id for c in failed_run.checks if c.rule.reference_only]
     save(shell.folder / "foreign", run=whole_run(dict.fromkeys(ours, not_offered), subject="igl"))
     assert shell("report", "--add", *added.split(), "--require", *required.split()).code == code

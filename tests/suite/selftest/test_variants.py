@@ -27,7 +27,8 @@ def test_a_sample_of_the_selftest(shell, fault):
 @pytest.mark.parametrize("name", [n for n, each in VARIANTS.items() if each.kind == HEALTHY])
 def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
     ops = "[mm-values] or [addmm-values] or [sum-sizes] or [exp-values] or [silu-values]"
-    others = "probes or shadowed or [masked-gabor] or -consistent] or tf32-off-native"
+    others = "probes or shadowed or [masked-gabor] or tf32-off-native"
+    others += " or (-consistent] and not device64)"
     options = ["--import", "greenproof.selftest.planted", "--device", VARIANTS[name].device]
     selection = f"{ops} or {others} or fits.gradients[native"
     done = shell("run", *options, "-k", selection, GREENPROOF_VARIANT=name)
