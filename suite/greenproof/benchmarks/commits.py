@@ -1,6 +1,7 @@
 """Other commits' greenfit, unpacked so that today's benchmarks can time it."""
 
 import io
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator
@@ -46,6 +47,10 @@ def in_range(span: str) -> list[str]:
     return found
 
 
+def _has_todays_probes(file: Path) -> bool:
+    return file.is_file() and b"def says_not_implemented" in file.read_bytes()
+
+
 @contextmanager
 def unpacked(commit: str) -> Iterator[Path]:
     """A folder that holds the commit's `greenfit` package."""
@@ -54,4 +59,9 @@ def unpacked(commit: str) -> Iterator[Path]:
         raise CommandError(f"commit {commit[:8]} has no reference/ folder. Name a later one.")
     with tempfile.TemporaryDirectory() as scratch:
         zipfile.ZipFile(io.BytesIO(done.output)).extractall(scratch)
+        devices = Path(scratch, "reference/greenfit/devices")
+        # The suite opens a device through today's descriptions, and older ones lack parts.
+        if not _has_todays_probes(devices / "probes.py"):
+            own = provenance.CHECKOUT / "reference/greenfit/devices"
+            shutil.copytree(own, devices, dirs_exist_ok=True)
         yield Path(scratch, "reference")

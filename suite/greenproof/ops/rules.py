@@ -297,8 +297,22 @@ UNDERFLOW_GAINS: dict[str, Callable[..., Tensor]] = {
 
 FACTORISATIONS = ("cholesky_solve", "linalg_cholesky_ex", "linalg_solve_triangular")
 
+
+def _is_clear_of_singular(named: Named) -> bool:
+    """Within rounding of a singular matrix, Cholesky may rightly succeed or fail."""
+    matrix = next(iter(named.values()))
+    roundoff = (matrix.shape[-1] + ELIMINATION) * torch.finfo(matrix.dtype).eps / 2
+    margin = roundoff * matrix.double().diagonal(0, -2, -1).diag_embed()
+    above, below = (
+        torch.linalg.cholesky_ex(matrix + sign * margin, upper=named.get("upper", False)).info
+        for sign in (1, -1)
+    )
+    return not ((above == 0) & (below != 0)).any()
+
+
 # The calls that a rule was written for, where those are not all of its op's.
 _DOMAINS: dict[str, Callable[[Named], Any]] = {
+    "linalg_cholesky_ex": _is_clear_of_singular,
     "div": lambda a: not a.get("rounding_mode"),
     "norm": lambda a: a.get("p", a.get("ord")) == 2,
     "linalg_vector_norm": lambda a: a["ord"] == 2,

@@ -76,7 +76,7 @@ def no_refinement() -> None:
 
 
 def unconverged_solve_reported_as_good() -> None:
-    _replace(solvers, "_largest_correction", lambda anchors, l2: 1e30)
+    _replace(solvers, "_largest_correction", lambda anchors, l2: 1e6)
 
 
 def one_off_solve_does_not_iterate() -> None:

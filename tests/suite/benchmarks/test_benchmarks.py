@@ -10,7 +10,16 @@ from functools import partial
 import pytest
 import torch
 
-from greenproof.benchmarks import advice, gate, gate_rates, harness, plan, worker, workloads
+from greenproof.benchmarks import (
+    advice,
+    commits,
+    gate,
+    gate_rates,
+    harness,
+    plan,
+    worker,
+    workloads,
+)
 from greenproof.benchmarks.plan import Benchmark, Plan
 from greenproof.device.under_test import open_dut
 from greenproof.records.timings import TimedCase, read_timings
@@ -185,3 +194,11 @@ def test_a_solver_that_loses_every_round_does_not_lead_by_its_median():
     device = [1, 1, 1, 9, 9, 9]
     seconds = {"device": device, "hybrid": [1.2 * each for each in device], "device64": [4.9] * 6}
     assert advice.leaders(TimedCase("solve", "32", seconds)) == ["device", "device64"]
+
+
+@pytest.mark.slow
+def test_the_released_commit_can_still_be_timed(root, monkeypatch):
+    monkeypatch.setattr(gate, "GATE", Plan((Benchmark("solve", ("32",), ("device",)),)))
+    with commits.unpacked("e123c66") as released:
+        [case] = gate.compare(Settings("cpu"), released, root / "reference")
+    assert not case.wrong

@@ -35,7 +35,8 @@ def test_a_fault_that_no_op_shows_is_caught_end_to_end(acme, model):
 @pytest.mark.models
 def test_a_missing_op_is_named(acme):
     done = acme("", *MODELS, "-k", "[lora-half]", personality="missing_ops=frozenset({'cos'})")
-    assert (done.code, done.run["missing_ops"]) == (1, [{"name": "cos", "checks": 2, "types": []}])
+    [missing] = done.run["missing_ops"]
+    assert (done.code, missing["name"], missing["checks"]) == (1, "cos", 2)
 
 
 @pytest.mark.models

@@ -172,6 +172,12 @@ def test_an_exact_op_may_take_a_subnormal_for_zero_and_nothing_larger(status):
         assert [status(Call(op, (x,)), y) for y in (flushed, zeroed)] == ["imprecise", "wrong"]
 
 
+def test_cholesky_may_fail_only_within_rounding_of_singular(status):
+    for gap, expected in (1e-7, "unjudged"), (1e-2, "wrong"):
+        call = Call(aten.linalg_cholesky_ex.default, (torch.ones(2, 2) + gap * torch.eye(2),))
+        assert status(call, call.run()[0], torch.tensor(2, dtype=torch.int32)) == expected
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]
