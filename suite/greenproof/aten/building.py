@@ -47,7 +47,8 @@ def _build(
     draw = Operands(picked["shape"], picked["values"], generator, dtype)
     draw.other_dtype, draw.chosen = other, arguments
     call = _call(entry, draw, picked["form"])
-    is_on_host = [id(tensor) in draw.host_ids for tensor in call.read]
+    operands = call.read if call.outs else call.tensors  # a copy's target is not read
+    is_on_host = [id(tensor) in draw.host_ids for tensor in operands]
     if (is_on_host and all(is_on_host)) or draw.host_ids.intersection(map(id, call.written)):
         return None  # it would run on the host
     layouts = {"first": (layout, "contiguous"), "others": ("contiguous", layout)}.get(

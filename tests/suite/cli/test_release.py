@@ -108,4 +108,4 @@ def test_an_installation_works_from_any_folder(shell, root, source):
     """
     code, said = bash(script, shell.folder, PYTHONPATH="")
     assert code == 0, said
-    assert "| epoch, medium |" in (shell.folder / "project/REPORT.md").read_text()
+    assert "| epoch, medium |" in (shell.folder / "project/report-details/timings.md").read_text()
