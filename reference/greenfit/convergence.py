@@ -212,9 +212,8 @@ def _converged(problem: _Problem) -> Tensor | None:
             return weights
         if (perturbation := problem.gram_error / problem.least_eigenvalue) < 1 / 4:
             root = _inverse(problem.factor.lower).T
-            if (
-                refined := _by_careful_refinement(problem, root, perturbation, weights)
-            ) is not None:
+            refined = _by_careful_refinement(problem, root, perturbation, weights)
+            if refined is not None:
                 return refined
     found = _inverse_root(problem)
     return _by_careful_refinement(problem, *found) if found else None

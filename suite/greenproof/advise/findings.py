@@ -89,8 +89,9 @@ def _why(best: list[Solver], accurate: list[Solver]) -> str:
 
 
 def recommendation(found: Findings) -> Recommendation:
-    accurate = [s for s in found.solvers if s.weight_error is not None]
-    accurate = [s for s in accurate if (s.weight_error or 0) <= _ACCURATE]
+    accurate = [
+        s for s in found.solvers if s.weight_error is not None and s.weight_error <= _ACCURATE
+    ]
     if not accurate:
         remedy = "Raise l2" + ("." if found.device.type == "cpu" else ", or try --device cpu.")
         return Recommendation(None, f"no solver gets the weights within {_ACCURATE:.0e}. {remedy}")

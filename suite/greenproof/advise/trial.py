@@ -62,9 +62,9 @@ def _behind_a_queue(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, l
         dut.vendor.end_step(dut.device)
         return product, work()
 
-    queued = {name: partial(behind, work) for name, work in {**works, "": lambda: None}.items()}
-    seconds = _in_turns(dict(queued), dut)
-    alone = seconds.pop("")
+    works = {**works, "nothing": lambda: None}
+    seconds = _in_turns({name: partial(behind, work) for name, work in works.items()}, dut)
+    alone = seconds.pop("nothing")
     return {
         name: [max(both - product, 1e-9) for both, product in zip(each, alone, strict=True)]
         for name, each in seconds.items()
