@@ -94,6 +94,7 @@ def _run(arguments: Arguments) -> int:
         arguments.soak,
         arguments.fail_fast,
         waivers.read(arguments.waivers) if arguments.waivers else (),
+        jobs=arguments.jobs,
     )
     if arguments.waivers and not options.waivers:
         note(f"Note: {arguments.waivers} holds no waiver.")
@@ -182,6 +183,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         default=timeout,
         help=f"per check; default: {timeout}",
     )
+    purpose = "worker processes; default: one per core, up to 8, as memory allows"
+    add("--jobs", metavar="N", type=whole_number, default=0, help=purpose)
     add("--soak", metavar="SECONDS", type=seconds, default=0, help="then rerun, on new seeds")
     add("--fail-fast", action="store_true", help="stop at the first faulty op or requirement")
     add("--require-digests", action="store_true", help="exit 4 if this torch has no digests")

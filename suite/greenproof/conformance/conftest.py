@@ -18,6 +18,7 @@ from greenfit.devices.vendor import describe
 from greenproof.conformance import blame, needs
 from greenproof.conformance.expect import EXPECT, RESULT, Expect, Imprecise, Miss
 from greenproof.conformance.marks import (
+    DIGESTS_ON_DEMAND,
     FOLDER,
     MARKS,
     check_id,
@@ -44,6 +45,7 @@ from greenproof.support.text import anonymous, printable
 _CHILD = pytest.StashKey[Future[digests.BuildDigests]]()
 _LONGEST_DETAIL = 600
 
+_children = ThreadPoolExecutor(max_workers=1)
 settings = cache(Settings.from_environment)
 # How bad the checks were that got a reproducer, by op and requirement.
 _drafted: dict[tuple[str | None, str], list[float]] = defaultdict(list)
@@ -99,19 +101,18 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
             item.extra_keyword_matches.add(cell.kwargs["family"])
 
 
+def _start_child(item: pytest.Item) -> Future[digests.BuildDigests]:
+    [marker] = item.iter_markers("child")
+    return _children.submit(digests.in_fresh_process, settings().subject, **marker.kwargs)
+
+
 def pytest_collection_finish(session: pytest.Session) -> None:
     """Start the digest processes now: they spend their time importing, beside the other checks."""
-    pool = ThreadPoolExecutor(max_workers=1)
+    if session.config.option.collectonly or session.config.stash.get(DIGESTS_ON_DEMAND, False):
+        return
     for item in session.items:
-        marker = item.get_closest_marker("child")
-        if (
-            marker
-            and not session.config.option.collectonly
-            and not (_is_for_greenfit_only(item) or _lack(item))
-        ):
-            start = partial(digests.in_fresh_process, settings().subject, **marker.kwargs)
-            item.stash[_CHILD] = pool.submit(start)
-    pool.shutdown(wait=False)
+        if item.get_closest_marker("child") and not (_is_for_greenfit_only(item) or _lack(item)):
+            item.stash[_CHILD] = _start_child(item)
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -126,7 +127,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def fresh(request: pytest.FixtureRequest) -> Future[digests.BuildDigests]:
     """The digests of the child process that the check's `child` mark describes."""
     stash: pytest.Stash = request.node.stash
-    return stash[_CHILD]
+    return stash.get(_CHILD, None) or _start_child(request.node)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent
+DIGESTS_ON_DEMAND = pytest.StashKey[bool]()  # set in all workers but one
 _SUITES = {"test_aten.py": "ops", "test_models.py": "models"}
 
 MARKS = (

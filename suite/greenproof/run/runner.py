@@ -48,6 +48,7 @@ class Options:
     fail_fast: bool = False
     waivers: tuple[Waiver, ...] = ()
     baseline: Baseline | None = None
+    jobs: int = 0  # as many as suit the machine
 
 
 class Progress:
@@ -92,6 +93,7 @@ def _soak(first: Supervisor, seconds: float) -> None:
             deadline=deadline,
             device=first.device,
             capabilities=first.capabilities,
+            jobs=first.jobs,
         )
         try:
             again.run()
@@ -148,7 +150,13 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         progress(supervisor)
 
     supervisor = Supervisor(
-        settings, options.timeout, on_progress, options.selection, fail_fast=options.fail_fast
+        settings,
+        options.timeout,
+        on_progress,
+        options.selection,
+        fail_fast=options.fail_fast,
+        jobs=options.jobs,
+        wants_fingerprint=True,
     )
     if options.baseline:
         supervisor.admit = options.baseline.require_device

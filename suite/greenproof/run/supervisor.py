@@ -1,17 +1,20 @@
 """Keeps a run going through crashes and hangs, by running the checks in worker processes."""
 
+import math
 import os
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof.records.runs import Check, Device, SettledNeed
-from greenproof.support import files
+from greenproof.run.schedule import DIGESTS, Planned, Result, Schedule
+from greenproof.support import files, resources
 from greenproof.support.channel import Worker, WorkerDied
-from greenproof.support.errors import CommandError, Exit
+from greenproof.support.errors import CommandError, Exit, is_out_of_memory
 from greenproof.support.settings import Settings
-from greenproof.support.text import anonymous, printable
+from greenproof.support.text import anonymous, counted, note, printable
 
 CRASHES_IN_A_ROW = 10
 CRASHES_IN_ALL = 60
@@ -20,7 +23,7 @@ _START_UP_SECONDS = 120.0
 _FOREIGN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTHONWARNINGS", "PYTHONOPTIMIZE")
 _NO_FOREIGN_PLUG_INS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 _DEFAULTS = {
-    # Threads that spin between small ops starve the digest processes, and the runner's other jobs.
+    # Threads that spin between small ops starve the other workers, and the runner's other jobs.
     "OMP_WAIT_POLICY": "passive",
     # Only in this mode does MKL promise equal bits from run to run with several threads.
     "MKL_CBWR": "AUTO",
@@ -30,21 +33,45 @@ _DEFAULTS = {
 }
 
 
+@dataclass(eq=False)
+class _Job:
+    """One worker process, and what it is doing."""
+
+    worker: Worker
+    is_lead: bool
+    is_briefed: bool = False  # until then it only imports, and leaves the device alone
+    is_open: bool = False
+    is_ready: bool = False
+    had_company: bool = False  # other workers lived while it opened the device, or ran its check
+    probing: str | None = None
+    check: Planned | None = None
+    printed: int | None = None  # where the check starts in the worker's log, once it has begun
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_ready and not self.check
+
+
 @dataclass
 class Supervisor:
-    """Runs the selected checks once each. Its fields are valid at any moment."""
+    """Runs the selected checks once each. Its fields are valid at any moment.
+
+    Results are taken in the planned order, so nothing that follows from them depends on `jobs`.
+    """
 
     settings: Settings
     timeout: float
     on_progress: Callable[["Supervisor"], None]
     selection: str | None = None
     planned: list[str] | None = None  # all checks of the selection, unless given
-    deadline: float = float("inf")
+    deadline: float = math.inf
     fail_fast: bool = False
     admit: Callable[[Device], None] | None = None  # may refuse the device, before any check
     # These two are settled by the first worker, unless given, and hold for every later one.
     device: Device | None = None
     capabilities: dict[str, SettledNeed] = field(default_factory=dict)
+    jobs: int = 1  # 0: as many as suit the machine and the checks
+    wants_fingerprint: bool = False
 
     fingerprint: str | None = None  # of the limits
     environment: dict[str, Any] = field(default_factory=dict)
@@ -53,9 +80,10 @@ class Supervisor:
     deselected: list[str] = field(default_factory=list)
     checks: dict[str, Check] = field(default_factory=dict)
     stopped: str | None = None
-    _running: Check | None = None
-    _printed: int = 0  # where the running check starts in its worker's log
-    _probing: str | None = None
+    _pool: list[_Job] = field(default_factory=list)
+    _arrivals: threading.Event = field(default_factory=threading.Event)
+    _schedule: Schedule | None = None
+    _is_probed: bool = False
     _crashes: int = 0
     _crashes_in_a_row: int = 0
 
@@ -64,59 +92,121 @@ class Supervisor:
         return self.planned and [each for each in self.planned if each not in self.checks]
 
     def _has_work(self) -> bool:
-        return self.pending != [] and not self.stopped and time.monotonic() < self.deadline
+        is_in_time = time.monotonic() < self.deadline or any(job.check for job in self._pool)
+        return is_in_time and not self.stopped and not (self._schedule and not self._schedule.first)
 
     def run(self) -> None:
-        while self._has_work():
-            inherited = {k: v for k, v in os.environ.items() if k not in _FOREIGN_VARIABLES}
-            variables = _DEFAULTS | inherited | self.settings.environment() | _NO_FOREIGN_PLUG_INS
-            worker = Worker("greenproof.run.worker", variables)
-            worker.send(
-                selection=self.selection,
-                only=self.pending,
-                settled=[files.plain(each) for each in self.capabilities.values()],
-                fingerprint=self.planned is None,
-            )
-            try:
-                self._follow(worker)
-            except WorkerDied as death:
-                if self._running:
-                    self._running.output = worker.output(self._printed)
-                self._after_crash(str(death))
-            except CommandError as refusal:
-                if self.planned is None:
-                    raise
-                self.stopped = printable(anonymous(f"the device did not come back: {refusal}"))
-            finally:
-                worker.end()
+        try:
+            while self._has_work():
+                self._hand_out_work()
+                self._arrivals.wait(0.2)
+                self._arrivals.clear()
+                for job in list(self._pool):
+                    self._follow(job)
+        finally:
+            for job in list(self._pool):
+                self._dismiss(job)
+            if self._schedule and not self.stopped:  # what was finished before an interruption
+                while result := self._schedule.release(past_gaps=True):
+                    self._record(result)
 
-    def _follow(self, worker: Worker) -> None:
-        while self._has_work():
-            is_busy = self._running or self._probing
-            match worker.receive(self.timeout if is_busy else max(self.timeout, _START_UP_SECONDS)):
-                case {"event": "refused", "message": message, "code": code}:
-                    raise CommandError(message, code)
-                case {"event": "opened"} as opened:
-                    self._open(opened)
-                case {"event": "probing", "name": name}:
-                    self._probing = name
-                case {"event": "probed", "capability": found}:
-                    self._settle(files.convert(SettledNeed, found))
-                case {"event": "planned"} as plan if self.planned is None:
-                    self.planned, self.deselected = plan["selected"], plan["deselected"]
-                    self.on_progress(self)
-                case {"event": "started", "id": name, "requirement": number} as started:
-                    self._start(Check(name, number, "error", cause=started["cause"]))
-                    self._printed = started["printed"]
-                case {"event": "finished", "check": check, "observed": observed, "printed": end}:
-                    self._observe(observed)
-                    if check["status"] not in ("pass", "unsupported"):
-                        check["output"] = worker.output(self._printed, end)
-                    self._finish(files.convert(Check, check))
-                    if check["status"] != "error":
-                        self._crashes_in_a_row = 0
-                case {"event": "unusable"}:
-                    raise WorkerDied("an error left the device unusable")
+    def _hand_out_work(self) -> None:
+        for job in [job for job in self._pool if not job.check]:
+            if len(self._pool) > max(self.jobs, 1):
+                self._dismiss(job)
+        while self._wants_another_worker():
+            self._recruit()
+        for job in self._pool:
+            if not job.is_briefed and (job.is_lead or self._is_probed):
+                self._brief(job)
+            elif job.is_idle and self._schedule and time.monotonic() < self.deadline:
+                self._assign(job, self._schedule)
+
+    def _wants_another_worker(self) -> bool:
+        if not any(job.is_lead or job.is_briefed for job in self._pool):
+            return True
+        if not self._schedule or len(self._pool) >= self.jobs:
+            return False
+        return self._schedule.waiting_groups() > sum(not job.check for job in self._pool)
+
+    def _recruit(self) -> None:
+        inherited = {k: v for k, v in os.environ.items() if k not in _FOREIGN_VARIABLES}
+        variables = _DEFAULTS | inherited | self.settings.environment() | _NO_FOREIGN_PLUG_INS
+        worker = Worker("greenproof.run.worker", variables, None, self._arrivals)
+        self._pool.append(_Job(worker, is_lead=not any(job.is_lead for job in self._pool)))
+        for job in self._pool:
+            job.had_company = len(self._pool) > 1
+
+    def _brief(self, job: _Job) -> None:
+        job.is_briefed = True
+        job.worker.send(
+            selection=self.selection,
+            only=self.pending,
+            settled=[files.plain(each) for each in self.capabilities.values()],
+            fingerprint=self.wants_fingerprint and not self.fingerprint and job.is_lead,
+            is_lead=job.is_lead,
+        )
+
+    def _assign(self, job: _Job, schedule: Schedule) -> None:
+        others = [each for each in self._pool if each is not job]
+        busy = {each.check.group for each in others if each.check}
+        busy |= {DIGESTS for each in others if each.is_lead}
+        if check := schedule.take(busy):
+            job.check, job.printed, job.had_company = check, None, bool(others)
+            job.worker.send(check=check.id)
+
+    def _dismiss(self, job: _Job) -> None:
+        self._pool.remove(job)
+        job.worker.end()
+
+    def _patience(self, job: _Job) -> float:
+        if job.is_idle or not job.is_briefed:
+            return math.inf
+        return self.timeout if job.check or job.probing else max(self.timeout, _START_UP_SECONDS)
+
+    def _follow(self, job: _Job) -> None:
+        try:
+            while not self.stopped and (message := job.worker.poll(self._patience(job))):
+                self._handle(job, message)
+        except WorkerDied as death:
+            output = None if job.printed is None else job.worker.output(job.printed)
+            self._dismiss(job)
+            self._after_crash(job, str(death), output)
+        except CommandError as refusal:
+            self._dismiss(job)
+            if self.planned is None:
+                raise
+            if job.had_company and not job.is_open:
+                self._go_on_with_fewer(len(self._pool), f"the device refused one more ({refusal})")
+            else:
+                self.stopped = printable(anonymous(f"the device did not come back: {refusal}"))
+
+    def _handle(self, job: _Job, message: dict[str, Any]) -> None:
+        match message:
+            case {"event": "refused", "message": text, "code": code}:
+                raise CommandError(text, code)
+            case {"event": "opened"}:
+                self._open(message)
+                job.is_open = True
+            case {"event": "planned"} if not self._schedule:
+                self._plan(message)
+            case {"event": "probing", "name": name}:
+                job.probing = name
+            case {"event": "probed", "capability": found}:
+                self.capabilities[found["name"]] = files.convert(SettledNeed, found)
+                job.probing = None
+            case {"event": "ready", "limits": limits}:
+                self.fingerprint = self.fingerprint or limits
+                job.is_ready = self._is_probed = True
+            case {"event": "started", "printed": printed}:
+                job.printed = printed
+            case {"event": "finished", "check": check, "printed": end}:
+                if check["status"] not in ("pass", "unsupported"):
+                    check["output"] = job.worker.output(job.printed or 0, end)
+                death = None if message["is_usable"] else "an error left the device unusable"
+                self._finish(job, Result(files.convert(Check, check), message["observed"], death))
+            case {"event": "unusable"}:
+                raise WorkerDied("an error left the device unusable")
 
     def _open(self, opened: dict[str, Any]) -> None:
         found = files.convert(Device, opened["device"])
@@ -127,44 +217,82 @@ class Supervisor:
             raise CommandError(f"a new worker found {found.name} [{found.target}] in its place")
         if not self.environment:
             self.environment, self.notice = opened["environment"], opened["notice"]
-            self.fingerprint = opened["limits"]
 
-    def _settle(self, capability: SettledNeed) -> None:
-        self.capabilities[capability.name], self._probing = capability, None
+    def _plan(self, message: dict[str, Any]) -> None:
+        plan = [Planned(**each) for each in message["selected"]]
+        self._schedule = Schedule(plan)
+        self.jobs = self.jobs or resources.suitable_jobs(len(plan), message["free_memory"])
+        if self.planned is None:
+            self.planned, self.deselected = [each.id for each in plan], message["deselected"]
+            self.on_progress(self)
 
-    def _observe(self, observed: dict[str, Any]) -> None:
-        for name, value in observed.items():
+    def _go_on_with_fewer(self, workers: int, reason: str) -> None:
+        if max(workers, 1) < self.jobs:
+            self.jobs = max(workers, 1)
+            note(printable(f"Note: going on with {counted(self.jobs, 'worker')}, as {reason}."))
+
+    def _finish(self, job: _Job, result: Result) -> None:
+        assert self._schedule
+        assert job.check
+        planned, job.check, check = job.check, None, result.check
+        if result.death and job in self._pool:
+            self._dismiss(job)
+        if job.had_company and check.status == "error" and is_out_of_memory(check.detail or ""):
+            self._schedule.put_back(planned)
+            self._go_on_with_fewer(1, f"{check.id} ran out of memory; it is repeated alone")
+            return
+        self._schedule.finish(result)
+        while not self.stopped and (released := self._schedule.release()):
+            self._record(released)
+            self._stop_if_failing_fast(self._schedule.first)
+
+    def _record(self, result: Result) -> None:
+        for name, value in result.observed.items():
             earlier = self.observed.get(name)
             self.observed[name] = sorted({*earlier, *value}) if isinstance(earlier, list) else value
+        self.checks[result.check.id] = result.check
+        self.on_progress(self)
+        if result.check.status != "error":
+            self._crashes_in_a_row = 0
+        if result.death:
+            self._count_crash(result.death)
 
-    def _start(self, check: Check) -> None:
-        self._running = check
-        if self.fail_fast and (first := next((c for c in self.checks.values() if c.failed), None)):
+    def _stop_if_failing_fast(self, following: Planned | None) -> None:
+        if not (self.fail_fast and following):
+            return
+        if first := next((check for check in self.checks.values() if check.failed), None):
             # The checks of one op or requirement are finished, as together they locate the fault.
             same = (
-                check.cause == first.cause
+                following.cause == first.cause
                 if first.cause
-                else check.requirement == first.requirement
+                else following.requirement == first.requirement
             )
             if not same:
-                self.stopped = "--fail-fast was given"
+                self.stopped = self.stopped or "--fail-fast was given"
 
-    def _finish(self, check: Check) -> None:
-        self.checks[check.id], self._running = check, None
-        self.on_progress(self)
+    def _after_crash(self, job: _Job, how: str, output: str | None) -> None:
+        if not self._schedule:
+            if self.planned is None:
+                raise CommandError(
+                    f"{self.settings.device} is unavailable: while opening it, {how}. "
+                    "`greenproof doctor` may say more.",
+                    Exit.UNAVAILABLE,
+                )
+        elif job.had_company and not job.is_open:
+            self._go_on_with_fewer(len(self._pool), f"one more could not open the device ({how})")
+            return
+        elif job.check and job.printed is not None:
+            check = Check(job.check.id, job.check.requirement, "error", cause=job.check.cause)
+            check.detail, check.crashed, check.output = how, True, output
+            self._finish(job, Result(check, death=how))
+            return
+        elif job.check:
+            self._schedule.put_back(job.check)
+        if job.probing:
+            self.capabilities[job.probing] = SettledNeed(job.probing, "error", how)
+        self._count_crash(how)
 
-    def _after_crash(self, how: str) -> None:
-        if self.planned is None:
-            raise CommandError(
-                f"{self.settings.device} is unavailable: while opening it, {how}. "
-                "`greenproof doctor` may say more.",
-                Exit.UNAVAILABLE,
-            )
-        if self._probing:
-            self._settle(SettledNeed(self._probing, "error", how))
-        if self._running:
-            self._running.detail, self._running.crashed = how, True
-            self._finish(self._running)
+    def _count_crash(self, how: str) -> None:
         self._crashes += 1
         self._crashes_in_a_row += 1
         if self._crashes_in_a_row >= CRASHES_IN_A_ROW or self._crashes >= CRASHES_IN_ALL:

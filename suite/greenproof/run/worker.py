@@ -20,11 +20,11 @@ def _run(
     only: list[str] | None,
     settled: list[Any],
     fingerprint: bool,
+    is_lead: bool,
 ) -> None:
-    require_torch()
     import pytest
 
-    from greenproof.conformance import allowances, needs
+    from greenproof.conformance import needs
     from greenproof.conformance.marks import FOLDER
     from greenproof.device import environment, under_test
     from greenproof.run.worker_plugin import WorkerPlugin
@@ -40,9 +40,7 @@ def _run(
         device=files.plain(opened.description()),
         environment=environment.describe(),
         notice=opened.notice,
-        limits=allowances.fingerprint(allowances.current(settings.suite)) if fingerprint else None,
     )
-    gc.freeze()  # or each full collection walks all of torch
     arguments = [str(FOLDER), "-c", str(FOLDER / "pytest.ini"), f"--confcutdir={FOLDER}"]
     arguments += ["-p", "no:cacheprovider", "-p", "no:faulthandler", "-p", "no:logging"]
     arguments += ["--capture=no", "--assert=plain"]
@@ -50,7 +48,8 @@ def _run(
     arguments += ["-p", "no:terminal", "-p", "no:warnings"]
     if selection is not None:
         arguments.append(f"-k={selection}")
-    code = pytest.main(arguments, plugins=[WorkerPlugin(channel.send, opened, only)])
+    plug_in = WorkerPlugin(channel, opened, only, fingerprint=fingerprint, is_lead=is_lead)
+    code = pytest.main(arguments, plugins=[plug_in])
     if code == pytest.ExitCode.USAGE_ERROR and selection is not None:
         raise CommandError(
             f"-k {selection!r} is not an expression. Join parts of ids with and, or and not, and "
@@ -61,7 +60,9 @@ def _run(
 def main() -> None:
     faulthandler.enable()
     channel = Channel()
+    gc.disable()  # importing makes many objects, and no garbage
     try:
+        require_torch()
         _run(channel, **next(channel.requests()))
     except CommandError as error:
         channel.send("refused", message=str(error), code=error.code)

@@ -1,30 +1,57 @@
 """The pytest plug-in through which a worker tells its supervisor what happens."""
 
+import gc
 import warnings
-from collections.abc import Callable, Generator
-from typing import Any
+from dataclasses import asdict
 
 import pytest
 
 from greenfit import DeviceUnavailableError
-from greenproof.conformance import needs
+from greenfit.devices import vendor_of
+from greenproof.conformance import allowances, needs
 from greenproof.conformance.expect import EXPECT, RESULT
-from greenproof.conformance.marks import check_id, op_of, requirement_of
+from greenproof.conformance.marks import (
+    DIGESTS_ON_DEMAND,
+    check_id,
+    needs_of,
+    op_of,
+    requirement_of,
+)
 from greenproof.device.under_test import DeviceUnderTest, open_device
+from greenproof.ops.judge import HOST
+from greenproof.run.schedule import DIGESTS, Planned
 from greenproof.support import files
-from greenproof.support.channel import printed_so_far
-from greenproof.support.errors import Exit
+from greenproof.support.channel import Channel, printed_so_far
+from greenproof.support.errors import Exit, is_out_of_memory
+from greenproof.support.settings import Settings
 from greenproof.support.text import publishable
 
 
+def _group(item: pytest.Item) -> str:
+    """An op's checks follow one another in one process, as its call history may matter."""
+    if item.get_closest_marker("child"):
+        return DIGESTS
+    return "vast" if "memory" in needs_of(item) else op_of(item) or check_id(item)
+
+
 class WorkerPlugin:
-    def __init__(self, send: Callable[..., None], dut: DeviceUnderTest, only: list[str] | None):
-        self.send, self.dut = send, dut
+    def __init__(
+        self,
+        channel: Channel,
+        dut: DeviceUnderTest,
+        only: list[str] | None,
+        *,
+        fingerprint: bool,
+        is_lead: bool,
+    ) -> None:
+        self.send, self.requests, self.dut = channel.send, channel.requests(), dut
         self.only = None if only is None else set(only)
+        self.fingerprint, self.is_lead = fingerprint, is_lead
         self.deselected: list[str] = []
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.option.tbstyle = "native"  # the others parse the source of every frame
+        config.stash[DIGESTS_ON_DEMAND] = not self.is_lead
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:  # or the checks that are left would make a verdict
@@ -38,7 +65,14 @@ class WorkerPlugin:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if self.only is not None:
             items[:] = [item for item in items if check_id(item) in self.only]
-        self.send("planned", selected=list(map(check_id, items)), deselected=self.deselected)
+        plan = (Planned(check_id(i), requirement_of(i), op_of(i), _group(i)) for i in items)
+        memory = vendor_of(HOST).memory(HOST), self.dut.vendor.memory(self.dut.device)
+        self.send(
+            "planned",
+            selected=list(map(asdict, plan)),
+            deselected=self.deselected,
+            free_memory=[each[0] for each in memory if each],
+        )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -48,30 +82,36 @@ class WorkerPlugin:
             found = needs.settle(name, self.dut)
             self.send("probed", capability=files.plain(found))
             if found.outcome == "error" and not self._device_survived(found.evidence):
-                self._ask_for_a_new_process()
+                self.send("unusable")
+                pytest.exit("the device needs a new process")
 
-    def _ask_for_a_new_process(self) -> None:
-        self.send("unusable")
-        pytest.exit("the device needs a new process")
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        suite, items = Settings.from_environment().suite, session.items
+        limits = allowances.fingerprint(allowances.current(suite)) if self.fingerprint else None
+        gc.freeze()  # or each full collection walks all of torch
+        gc.enable()
+        self.send("ready", limits=limits)
+        by_id = {check_id(item): item for item in items}
+        for request in self.requests:
+            self._run(by_id[request["check"]])
+        return True
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        about = {"id": check_id(item), "requirement": requirement_of(item), "cause": op_of(item)}
-        self.send("started", **about, printed=printed_so_far())
+    def _run(self, item: pytest.Item) -> None:
+        self.send("started", printed=printed_so_far())
         with warnings.catch_warnings():  # so that each check hears a warning anew
-            outcome = yield
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=None)
         check, expect = item.stash[RESULT], item.stash.get(EXPECT, None)
-        printed, error = printed_so_far(), check.further_failure
-        error = check.detail if check.status == "error" else error
-        is_unusable = error and not self._device_survived(error)
-        observed = publishable(expect.observed if expect else {})
-        self.send("finished", check=files.plain(check), observed=observed, printed=printed)
-        if is_unusable:
-            self._ask_for_a_new_process()
-        return outcome
+        error = check.detail if check.status == "error" else check.further_failure
+        self.send(
+            "finished",
+            check=files.plain(check),
+            observed=publishable(expect.observed if expect else {}),
+            printed=printed_so_far(),
+            is_usable=not error or self._device_survived(error),
+        )
 
     def _device_survived(self, error: str) -> bool:
-        if "memoryerror" in error.lower() or "out of memory" in error.lower():
+        if is_out_of_memory(error):
             return False
         try:
             open_device(self.dut.vendor, self.dut.device.index)

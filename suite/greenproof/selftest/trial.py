@@ -9,7 +9,7 @@ from pathlib import Path
 from greenproof.records import audit, findings, provenance, runs
 from greenproof.records.selftests import HEALTHY, Selftest, Trial
 from greenproof.selftest.catalogue import VARIANTS, Variant
-from greenproof.support import processes
+from greenproof.support import processes, resources
 from greenproof.support.errors import CommandError, Exit
 
 _LONGEST_RUN = 7200  # seconds
@@ -20,7 +20,7 @@ def _judge(variant: Variant, profile: str) -> runs.Run | str:
     with tempfile.TemporaryDirectory() as out:
         command = processes.python("greenproof", "run", "--device", variant.device)
         command += ["--import", "greenproof.selftest.planted", "--profile", profile]
-        command += ["--suite", variant.suite, "--fail-fast", "--out", out]
+        command += ["--suite", variant.suite, "--fail-fast", "--jobs", "1", "--out", out]
         command += ["-k", variant.selection] if variant.selection else []
         variables = {"GREENPROOF_VARIANT": variant.name, "OMP_NUM_THREADS": "1", "TMPDIR": out}
         done = processes.run(command, timeout=_LONGEST_RUN, variables=os.environ | variables)
@@ -64,7 +64,7 @@ def run(only: list[str], jobs: int) -> Selftest:
         raise CommandError(f"unknown variant {unknown[0]!r}. Choose from {', '.join(VARIANTS)}.")
     chosen = [VARIANTS[name] for name in dict.fromkeys(only or VARIANTS)]
     started = time.monotonic()
-    with ThreadPoolExecutor(jobs or min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(jobs or min(resources.cores(), resources.MOST_JOBS)) as pool:
         try:
             trials = list(pool.map(_trial, chosen))
         finally:  # after an interruption, the pool would wait for the runs that have begun

@@ -56,10 +56,17 @@ class WorkerDied(Exception):
 
 
 class Worker:
-    """The parent's end. `greenfit` names a folder with another version of that package."""
+    """The parent's end. `greenfit` names a folder with another version of that package.
+
+    `arrivals` is set at each message. Workers that share one can be waited for together.
+    """
 
     def __init__(
-        self, module: str, variables: dict[str, str], greenfit: Path | None = None
+        self,
+        module: str,
+        variables: dict[str, str],
+        greenfit: Path | None = None,
+        arrivals: threading.Event | None = None,
     ) -> None:
         # In append mode, so that reading it does not move the place at which the worker writes.
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 (closed by `end`)
@@ -72,7 +79,9 @@ class Worker:
         )
         self._process = self._child.process
         self._lines: queue.Queue[bytes] = queue.Queue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._arrivals, self._last_word = arrivals or threading.Event(), time.monotonic()
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -80,6 +89,7 @@ class Worker:
             for line in messages:
                 if line.startswith(b'{"event"') and line.endswith(b"\n"):
                     self._lines.put(line)
+                    self._arrivals.set()
 
     def send(self, **request: object) -> None:
         """Never blocks."""
@@ -90,19 +100,29 @@ class Worker:
                 self._process.stdin.write(json.dumps(request).encode() + b"\n")
                 self._process.stdin.flush()
 
+        self._last_word = time.monotonic()
         threading.Thread(target=write, daemon=True).start()
 
+    def poll(self, timeout: float) -> dict[str, Any] | None:
+        """A message, if one has come. `timeout` counts from the last one in either direction."""
+        if has_exited := self._lines.empty() and self._process.poll() is not None:
+            self._listener.join(0.2)  # for its last messages; a child of its may hold the pipe open
+        if not self._lines.empty():
+            self._last_word = time.monotonic()
+            message: dict[str, Any] = json.loads(self._lines.get())
+            return message
+        if has_exited:
+            raise WorkerDied(self._how_it_died())
+        if time.monotonic() - self._last_word > timeout:
+            raise WorkerDied(f"no answer within {timeout:g} s; the worker was killed")
+        return None
+
     def receive(self, timeout: float) -> dict[str, Any]:
-        deadline, exited = time.monotonic() + timeout, False
-        while True:
-            with suppress(queue.Empty):
-                message: dict[str, Any] = json.loads(self._lines.get(timeout=0.2))
-                return message
-            if exited:  # and its last messages have had time to arrive
-                raise WorkerDied(self._how_it_died())
-            exited = self._process.poll() is not None
-            if not exited and time.monotonic() > deadline:
-                raise WorkerDied(f"no answer within {timeout:g} s; the worker was killed")
+        self._last_word = time.monotonic()
+        while not (message := self.poll(timeout)):
+            self._arrivals.wait(0.2)
+            self._arrivals.clear()
+        return message
 
     def _logged(self, start: int = 0, end: int | None = None) -> list[str]:
         end = os.fstat(self._log.fileno()).st_size if end is None else end

@@ -1,6 +1,7 @@
 """Failures that end a command with a message and an exit code, and no traceback."""
 
 import enum
+import re
 from importlib.util import find_spec
 
 MODEL_LIBRARIES = ("transformers", "peft", "diffusers")
@@ -20,6 +21,12 @@ class CommandError(Exception):
     def __init__(self, message: str, code: int = Exit.USAGE) -> None:
         super().__init__(message)
         self.code = code
+
+
+def is_out_of_memory(error: str) -> bool:
+    """As runtimes word it. The kernel ends a process that takes too much with SIGKILL."""
+    signs = "memoryerror|out.of.(device.|host.)?memory|alloc_failed|t allocate memory|by killed"
+    return bool(re.search(signs, error, re.IGNORECASE))
 
 
 def require_model_libraries() -> None:
