@@ -38,6 +38,7 @@ from greenproof.records.runs import Check, Status
 from greenproof.records.specification import REQUIREMENTS, Requirement
 from greenproof.subjects import NotOffered, Subject
 from greenproof.subjects.loading import load_subject
+from greenproof.support import resources
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable
@@ -171,10 +172,14 @@ def expect(request: pytest.FixtureRequest) -> Expect:
 
 
 @pytest.fixture(autouse=True)
-def _default_settings(dut: DeviceUnderTest) -> Iterator[None]:
+def _default_settings(request: pytest.FixtureRequest, dut: DeviceUnderTest) -> Iterator[None]:
     """No check depends on what a plug-in or an earlier check has changed."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(threads)  # MKL chooses its threads differently until this is called
+    # Where the host only computes oracles, it leaves cores to the other workers. It does so however
+    # many there are, since the number of threads changes an oracle's last bits.
+    is_host_judged = dut.is_host or _rule(request.node).is_bit_identity
+    # Even an unchanged number is set: MKL chooses its threads differently until then.
+    torch.set_num_threads(threads if is_host_judged else max(threads // resources.MOST_JOBS, 1))
     torch_defaults.restore()
     yield
     torch_defaults.restore()

@@ -47,7 +47,7 @@ def case(operator: str, shape: KernelShape, seed: int) -> KernelCase:
 
 @requirement("2.1")
 def test_values(expect: Expect, subject: Subject, device: torch.device, case: KernelCase) -> None:
-    expected = oracle.expectations(case)["phi"]
+    expected = oracle.expectations(case, gradients=False)["phi"]
     inputs = {name: value.to(device) for name, value in case.inputs.items()}
     for path in PATHS:
         phi = subject.kernel(case.operator, inputs, case.mask.to(device), path)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,11 +35,15 @@ def on_host(tensor: Tensor) -> Tensor:
 
 def shares(actual: Tensor, expected: Tensor, allowed: Tensor | float) -> Tensor:
     """Each element's error as a share of what is allowed; infinite where that is undefined."""
-    error = (actual - expected).abs_()
-    allowed = torch.as_tensor(allowed, dtype=torch.float64).nan_to_num(0, 0, 0)
-    allowed = allowed.clamp_(min=0).abs_()  # or an error divided by −0 would be within any limit
-    share = error.div_(allowed).nan_to_num_(math.inf, math.inf)
-    return share.masked_fill_(actual == expected, 0)
+    # In NumPy, which compares several times as fast as torch, and wakes no threads.
+    found, right = actual.numpy(force=True), expected.numpy(force=True)
+    bound = torch.as_tensor(allowed, dtype=torch.float64).numpy(force=True)
+    with np.errstate(all="ignore"):
+        share = np.asarray(np.abs(found - right))
+        share /= np.where((bound > 0) & (bound < math.inf), bound, 0)
+    np.putmask(share, np.isnan(share), math.inf)
+    np.putmask(share, found == right, 0)
+    return torch.from_numpy(share)
 
 
 def _relative(share: Tensor, actual: Tensor, expected: Tensor) -> float:
@@ -60,7 +65,7 @@ def worst(
     """For a part of a tensor, `kept` has the indices that it holds along each shortened axis."""
     if share.numel() == 0:
         return Measurement(0, 1, f"{what}: empty")
-    flat = int(share.reshape(-1).argmax())
+    flat = int(share.numpy(force=True).argmax())
     index: list[int] = []
     for size in reversed(share.shape):
         flat, position = divmod(flat, size)
@@ -99,7 +104,7 @@ def compare_exactly(what: str, actual: Tensor, expected: Tensor) -> Measurement:
 def same_bits(left: Tensor, right: Tensor) -> bool:
     if (left.shape, left.dtype) != (right.shape, right.dtype):
         return False
-    return torch.equal(as_bytes(left), as_bytes(right))
+    return np.array_equal(as_bytes(left).numpy(), as_bytes(right).numpy())
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

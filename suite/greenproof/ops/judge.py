@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import chain, repeat
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -103,7 +104,7 @@ def _with_flushed_inputs(call: Call, outputs: list[Tensor], index: int) -> Tenso
 
 def _shares(actual: Tensor, expected: Tensor, allowed: Tensor, *, exact: bool) -> Tensor:
     share = measure.shares(actual, expected, allowed)
-    if expected.isfinite().all():
+    if np.isfinite(expected.numpy(force=True)).all():
         return share
     # Split products and reordered sums may swap an infinity and NaN, and never give a number.
     agrees = actual.isnan() & expected.isnan()
@@ -128,13 +129,14 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
 
     With `may_flush`, a subnormal input or result may count as zero.
     """
-    exact = base_name(call.op) in rules.EXACT
+    name, label = base_name(call.op), str(call)
+    exact = name in rules.EXACT
     limited = expectations(call, outputs, may_flush=may_flush) if outputs else []
     if not outputs or len(outputs) != len(limited):
         return Evidence(call, Measurement(math.inf, 1, f"{call} gives {len(outputs)} outputs"))
-    evidence = [Evidence(call, Measurement(0, 1, f"{call} has the right form"))]
+    evidence = [Evidence(call, Measurement(0, 1, f"{label} has the right form"))]
     for index, (output, (expected, allowed)) in enumerate(zip(outputs, limited, strict=True)):
-        what = f"{call}: output{f' {index}' if len(outputs) > 1 else ''}"
+        what = f"{label}: output{f' {index}' if len(outputs) > 1 else ''}"
         if allowed is None and index:
             continue
         if fault := _wrong_form(call, index, output, expected):
@@ -149,15 +151,22 @@ def judge(call: Call, outputs: list[Tensor], *, may_flush: bool = True) -> Evide
             wrong = None if worst.within else output != expected
             evidence.append(Evidence(call, worst, index, expected, allowed, wrong=wrong))
             continue
+        if name not in rules.RULES and measure.same_bits(output, expected):
+            evidence.append(
+                Evidence(call, Measurement(0, 1, f"{what} is exact"), index, expected, allowed)
+            )
+            continue
         actual, expected = output.double(), expected.double()
         share = _shares(actual, expected, allowed, exact=exact)
         if may_flush:
             tiny = torch.finfo(_roundoff(call, output)).tiny
-            share.masked_fill_((actual == 0) & (expected.abs() < tiny), 0)
-        if may_flush and (share > 1).any():
+            is_flushed = (actual.numpy(force=True) == 0) & (abs(expected.numpy(force=True)) < tiny)
+            np.putmask(share.numpy(), is_flushed, 0)
+        worst = measure.worst(what, share, actual, expected, allowed)
+        if may_flush and not worst.within:
             other = _with_flushed_inputs(call, outputs, index)
             share = share.minimum(_shares(actual, other.double(), allowed, exact=exact))
-        worst = measure.worst(what, share, actual, expected, allowed)
+            worst = measure.worst(what, share, actual, expected, allowed)
         wrong = None if worst.within else share > 1
         evidence.append(Evidence(call, worst, index, expected, allowed, wrong=wrong))
     return max(reversed(evidence), key=lambda each: each.measurement.share)

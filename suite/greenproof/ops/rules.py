@@ -39,11 +39,15 @@ EXACT = frozenset(_EXACT.split())
 UNINITIALISED = frozenset({"empty_like", "new_empty_strided"})
 
 
+def _are_small_integers(values: Tensor) -> bool:
+    first = float(values[(0,) * values.ndim]) if values.numel() else 0.0  # which mostly settles it
+    return first.is_integer() and bool(((values == values.round()) & (values.abs() <= 2**11)).all())
+
+
 def _unless_exact(bound: Tensor, magnitude: Tensor, *operands: Tensor | float) -> Tensor:
     """Sums and products of small integers leave no room for error, in any order."""
-    for operand in map(torch.as_tensor, operands):
-        if not ((operand == operand.round()) & (operand.abs() <= 2**11)).all():
-            return bound
+    if not all(map(_are_small_integers, map(torch.as_tensor, operands))):
+        return bound
     return torch.where(magnitude < EXACT_INTEGERS, 0, bound)
 
 
@@ -98,7 +102,9 @@ def _addmm(
         a, c = alpha * a, beta * c
         return _addmm(y, c, a, b) + ARITHMETIC * (a.abs() @ b.abs() + c.abs())
     magnitude = a.abs() @ b.abs() + (0 if c is None else c.abs())
-    terms = ((a != 0).float() @ (b != 0).float()).double()
+    in_a, in_b = a.bool(), b.bool()
+    is_dense = in_a.numpy().all() and in_b.numpy().all()
+    terms = a.shape[-1] if is_dense else (in_a.float() @ in_b.float()).double()
     bound = (PRODUCT + terms + 1) * magnitude
     return _unless_exact(bound + terms * TINY / U, magnitude, a, b, *([] if c is None else [c]))
 

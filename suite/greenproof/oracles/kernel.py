@@ -87,17 +87,20 @@ class Expectation(NamedTuple):
     allowed: Tensor
 
 
-def expectations(case: KernelCase) -> dict[str, Expectation]:
+def expectations(case: KernelCase, *, gradients: bool = True) -> dict[str, Expectation]:
     """Φ under the key "phi", and the gradient of each input under its name."""
-    inputs = {name: value.double().requires_grad_() for name, value in case.inputs.items()}
+    inputs = {name: value.double().requires_grad_(gradients) for name, value in case.inputs.items()}
     phi = features(case.operator, inputs, case.mask)
-    gradients = torch.autograd.grad((phi * case.upstream.double()).sum(), list(inputs.values()))
-    values = {"phi": phi.detach(), **dict(zip(inputs, gradients, strict=True))}
-    allowed = _allowed_errors(case)
-    return {name: Expectation(value, allowed[name]) for name, value in values.items()}
+    values = {"phi": phi.detach()}
+    if gradients:
+        loss = (phi * case.upstream.double()).sum()
+        values |= zip(inputs, torch.autograd.grad(loss, list(inputs.values())), strict=True)
+    allowed = _allowed_errors(case, gradients)
+    flushed = limits.TINY * phi.numel() * len(inputs["scale_logits"])
+    return {n: Expectation(value, allowed[n].detach() + flushed) for n, value in values.items()}
 
 
-def _allowed_errors(case: KernelCase) -> dict[str, Tensor]:
+def _allowed_errors(case: KernelCase, gradients: bool) -> dict[str, Tensor]:
     """First-order propagation of relative errors in t, σ and every intermediate."""
     green, mask = GREENS[case.operator], case.mask.double()
     inputs = {name: value.double() for name, value in case.inputs.items()}
@@ -106,19 +109,19 @@ def _allowed_errors(case: KernelCase) -> dict[str, Tensor]:
         each.clone().requires_grad_()
         for each in torch.broadcast_tensors(differences, inputs["log_sigma"].exp())
     )
-    rows, anchors, scales, latent_dim = t.shape
+    scales, latent_dim = t.shape[2:]
     budget = limits.kernel_budget(latent_dim, scales)
 
-    def slopes(h: Tensor) -> tuple[Tensor, Tensor]:
+    def slopes(h: Tensor, create_graph: bool = True) -> tuple[Tensor, Tensor]:
         """By t and by log σ."""
         by_t, by_sigma = torch.autograd.grad(
-            (h + 0 * t * sigma).sum(), (t, sigma), create_graph=True
+            (h + 0 * t * sigma).sum(), (t, sigma), retain_graph=True, create_graph=create_graph
         )
         return by_t, by_sigma * sigma
 
     def drift(h: Tensor) -> Tensor:
         """How far h moves per unit of relative error in t and σ."""
-        by_t, by_log_sigma = slopes(h)
+        by_t, by_log_sigma = slopes(h, create_graph=False)
         return (by_log_sigma.abs() + torch.mul(by_t, t).abs()).detach()
 
     exponent, factor = green.exponent(t, sigma), green.factor(t, sigma)
@@ -129,6 +132,9 @@ def _allowed_errors(case: KernelCase) -> dict[str, Tensor]:
     # The constant covers the softmax, the sigmoid and the last exponential.
     relative = 3 + (through_factor + through_logs).sum(-1)
     terms = _terms(green, inputs, mask).abs() + limits.TINY / limits.U
+    allowed = {"phi": limits.kernel_value((terms * relative).sum(-1), budget)}
+    if not gradients:
+        return allowed
     weighted = terms * case.upstream.double().abs()[:, :, None]
     # At the floor the gradient jumps to zero, and rounding decides on which side a term falls.
     on_the_floor = (factor.abs() - green.floor).abs() <= limits.U * budget * factor_error
@@ -140,7 +146,6 @@ def _allowed_errors(case: KernelCase) -> dict[str, Tensor]:
         allowed = limits.kernel_gradient(sensitivity.sum(over), magnitude.sum(over), count, budget)
         return allowed if jump is None else allowed + jump.sum(over)
 
-    allowed = {"phi": limits.kernel_value((terms * relative).sum(-1), budget)}
     uses = ({"z": (1, 2), "anchors": (0, 2)}, {"log_sigma": (0, 1)})
     for by_exponent, by_factor, chain, sums in zip(
         slopes(exponent), slopes(factor), (1, sigma), uses, strict=True
@@ -163,5 +168,4 @@ def _allowed_errors(case: KernelCase) -> dict[str, Tensor]:
     allowed["anchor_logits"] = summed(weighted * relative, weighted, (0, 2))
     per_scale = summed(weighted * relative, weighted, (0, 1))
     allowed["scale_logits"] = per_scale + inputs["scale_logits"].softmax(0) * per_scale.sum()
-    flushed = limits.TINY * rows * anchors * scales
-    return {name: bound.detach() + flushed for name, bound in allowed.items()}
+    return allowed

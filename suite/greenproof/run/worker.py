@@ -1,7 +1,6 @@
 """The process that touches the device. It runs checks and reports each step as a line of JSON."""
 
 import faulthandler
-import gc
 import os
 import sys
 from contextlib import suppress
@@ -60,7 +59,6 @@ def _run(
 def main() -> None:
     faulthandler.enable()
     channel = Channel()
-    gc.disable()  # importing makes many objects, and no garbage
     try:
         require_torch()
         _run(channel, **next(channel.requests()))

@@ -89,7 +89,6 @@ class WorkerPlugin:
         suite, items = Settings.from_environment().suite, session.items
         limits = allowances.fingerprint(allowances.current(suite)) if self.fingerprint else None
         gc.freeze()  # or each full collection walks all of torch
-        gc.enable()
         self.send("ready", limits=limits)
         by_id = {check_id(item): item for item in items}
         for request in self.requests:

@@ -10,6 +10,7 @@ import sys
 if __name__ == "__main__" and not getattr(sys.flags, "safe_path", False):
     del sys.path[0]  # this script's own folder, whose modules would hide the standard library's
 
+import gc
 import json
 import runpy
 from importlib.machinery import ModuleSpec, PathFinder
@@ -27,4 +28,5 @@ if __name__ == "__main__":
     folders, module = sys.argv[1:3]
     del sys.argv[1:3]
     sys.meta_path.insert(0, _PinnedPackages(json.loads(folders)))
+    gc.set_threshold(50_000)  # at the default, a quarter of importing torch goes on collections
     runpy.run_module(module, run_name="__main__", alter_sys=True)
