@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from greenfit import arguments, draws, reference_path
+from greenfit import arguments, compiler, draws, fused_path, reference_path
 from greenfit.arguments import Array
 from greenfit.backends import blocking_for, select_backend
 from greenfit.blocks import Blocking
@@ -57,16 +57,23 @@ class GreenKernel(nn.Module):
 
     def bind(self, mask: Array | None, path: str, blocking: Blocking | None = None) -> Features:
         """The kernel as a function of z, good until a parameter changes."""
-        arguments.require_choice("path", path, ("auto", "reference", "fast"))
+        arguments.require_choice("path", path, ("auto", "reference", "fast", "compiled"))
         device, operator, mask = self.anchors.device, OPERATORS[self.operator], self._as_mask(mask)
         if path == "auto":
             path = select_backend(device).kernel_path
         with without_autocast(device):
-            weights, gates = self.scale_logits.softmax(0), self.anchor_logits.sigmoid()
-            parameters = reference_path.Parameters(self.anchors, self.log_sigma, weights, gates)
+            parameters = self.effective_parameters()
             if path == "fast":
                 return FastPath(operator, parameters, mask, blocking or blocking_for(device))
+        if path == "compiled":
+            compiler.require(device, 'path="compiled"')
+            features = fused_path.features
+            return partial(compiler.call, features, device, self.operator, parameters, mask)
         return partial(reference_path.features, operator, parameters, mask)
+
+    def effective_parameters(self) -> reference_path.Parameters:
+        weights, gates = self.scale_logits.softmax(0), self.anchor_logits.sigmoid()
+        return reference_path.Parameters(self.anchors, self.log_sigma, weights, gates)
 
     def _operator_name(self, device: torch.device) -> Tensor:
         """As a float tensor, it survives what people do to state dicts: casts and averaging."""

@@ -50,19 +50,24 @@ def _has_converged(factor: Factor, weights: Tensor, correction: Tensor, l2: floa
     return factor.succeeded(weights) & (excess < torch.finfo(torch.float32).tiny)
 
 
-def device(phi: Tensor, y: Tensor, l2: float) -> Readout:
-    """Cholesky and one refinement, in the type of Φ and without leaving the device."""
-    with full_precision(phi.device):
-        gram, right = gram_and_right([(phi, y)])
-        factor = factorise(gram, l2)
-        weights = factor.solve(right)
-        correction = factor.correction(weights, slope([(phi, y)], weights), l2)
+def _refined(phi: Tensor, y: Tensor, l2: float) -> Readout:
+    gram, right = gram_and_right([(phi, y)])
+    factor = factorise(gram, l2)
+    weights = factor.solve(right)
+    correction = factor.correction(weights, slope([(phi, y)], weights), l2)
     weights = weights - correction
     return Readout(weights, _has_converged(factor, weights, correction, l2))
 
 
+def device(phi: Tensor, y: Tensor, l2: float) -> Readout:
+    """Cholesky and one refinement, in the type of Φ and without leaving the device."""
+    with full_precision(phi.device):
+        return _refined(phi, y, l2)
+
+
 def device64(phi: Tensor, y: Tensor, l2: float) -> Readout:
-    weights, ok = device(phi.double(), y.double(), l2)
+    """No switch reduces the precision of a float64 product."""
+    weights, ok = _refined(phi.double(), y.double(), l2)
     weights = weights.float()
     return Readout(weights, ok & (weights.sum().abs() < math.inf))
 
@@ -88,6 +93,8 @@ SOLVERS: dict[str, Callable[[Tensor, Tensor, float], Readout]] = {
     "hybrid": hybrid,
     "device64": device64,
 }
+# For a compiled graph: they read nothing on the host, and leave the precision to their caller.
+TRACEABLE = {"device": _refined, "device64": device64}
 IN_BLOCKS: dict[str, Callable[[Rows, float, torch.device], Readout]] = {
     method: partial(convergence.solve, method=method) for method in SOLVERS if method != "lstsq"
 }

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from greenfit import compiled_step, compiler
 from greenfit.backends import Backend
 from greenfit.blocks import join_rows, row_blocks
 from greenfit.data import Batch, Dataset
+from greenfit.errors import ArgumentError
 from greenfit.kernel import Features
 from greenfit.model import Model
-from greenfit.precision import exact_matmul
-from greenfit.solvers import IN_BLOCKS, Readout, require_available
+from greenfit.precision import exact_matmul, full_precision
+from greenfit.solvers import IN_BLOCKS, TRACEABLE, Readout, require_available
 
 MAX_GRADIENT_NORM = 1.0
 _LARGEST_WHOLE_PHI = 2**24  # elements; past this, the final solve computes Φ anew in each pass
@@ -38,6 +40,15 @@ class Epoch(NamedTuple):
 _STEP_STAGES = ("encoder", "kernel", "loss", "backward pass")
 
 
+def _require_compilable(solver: str, device: torch.device) -> None:
+    if solver not in TRACEABLE:
+        raise ArgumentError(
+            f"compile needs a solver that stays on the device, and {solver} does not; "
+            'omit compile, or give solver="device"'
+        )
+    compiler.require(device, "compile")
+
+
 class Trainer:
     """Call the methods inside `backend.precision(model.device)`."""
 
@@ -45,6 +56,8 @@ class Trainer:
         self.model, self.data, self.backend, self.l2 = model, data, backend, l2
         self.choices = backend.choices(model.device)
         require_available(self.choices.loop_solver, model.device)
+        if self.choices.compiled:
+            _require_compilable(self.choices.loop_solver, model.device)
         self.optimizer = backend.optimizer(list(model.parameters()), lr)
 
     def encode(self, x: Tensor) -> Tensor:
@@ -84,6 +97,8 @@ class Trainer:
 
     def backward(self, batch: Batch) -> Step:
         """Leave the loss's gradients in the parameters, with the readout held fixed."""
+        if self.choices.compiled:
+            return self._compiled_backward(batch)
         kernel = self._kernel(batch.mask)
         readout = self.solve(batch.inner, kernel)
         outer = self.data.take(batch.outer)
@@ -94,6 +109,15 @@ class Trainer:
         self.backend.backward(loss, latents, self.model.encoder)
         with torch.no_grad():
             return Step(latents.sum(), phi.sum(), loss.detach(), readout.ok)
+
+    def _compiled_backward(self, batch: Batch) -> Step:
+        model, choices = self.model, self.choices
+        arguments = model, self.data, batch, choices.loop_solver, self.l2, choices.blocking.rows
+        self.optimizer.zero_grad()
+        with full_precision(model.device):
+            step = Step(*compiler.call(compiled_step.forward, model.device, *arguments))
+            torch.autograd.backward(step.loss)
+        return step._replace(loss=step.loss.detach())
 
     def update(self) -> Tensor:
         """Clip the gradients and step. Returns their norm before clipping."""

@@ -1,5 +1,7 @@
 """One execution branch per kind of device."""
 
+from typing import Any
+
 import torch
 
 from greenfit import arguments
@@ -37,6 +39,7 @@ def select_backend(
     cpu_threads: int | None = None,
     solver: str | None = None,
     mixed: str | None = None,
+    compile: bool = False,
 ) -> Backend:
     """The backend for `device`. Each of `tf32` and `cpu_threads` reaches its own branch only."""
     if cpu_threads is not None:
@@ -47,8 +50,12 @@ def select_backend(
         raise ArgumentError(f"device is not one that torch knows: {error}") from None
     kind: type[BaseBackend]
     kind = vendor_of(device).backend_class or _BY_DEVICE_TYPE.get(device.type, DeviceBackend)
+    # A vendor's backend class may predate `compile`.
+    options: dict[str, Any] = {"solver": solver, "mixed": mixed} | (
+        {"compile": True} if compile else {}
+    )
     if issubclass(kind, CpuBackend):
-        return kind(cpu_threads, solver=solver, mixed=mixed)
+        return kind(cpu_threads, **options)
     if issubclass(kind, CudaBackend):
-        return kind(tf32, solver=solver, mixed=mixed)
-    return kind(solver=solver, mixed=mixed)
+        return kind(tf32, **options)
+    return kind(**options)

@@ -26,6 +26,7 @@ class Choices:
     fused_optimizer: bool
     accumulator: torch.dtype
     blocking: Blocking = FEW_LAUNCHES
+    compiled: bool = False
 
     def as_dict(self) -> dict[str, object]:
         return asdict(self) | {"accumulator": str(self.accumulator).removeprefix("torch.")}
@@ -57,19 +58,25 @@ class Backend(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class BaseBackend(ABC):
-    """`solver` overrides the loop's solver. `mixed` runs the encoder in a reduced type."""
+    """`solver` overrides the loop's solver. `mixed` runs the encoder in a reduced type.
+
+    `compile` runs each step through `torch.compile`, wholly in float32.
+    """
 
     name: ClassVar[str]
     kernel_path: ClassVar[str] = "fast"
 
     solver: str | None = None
     mixed: str | None = None
+    compile: bool = False
 
     def __post_init__(self) -> None:
         if self.solver is not None:
             arguments.require_choice("solver", self.solver, SOLVERS)
         if self.mixed is not None:
             arguments.require_choice("mixed", self.mixed, mixed.MODES)
+        if self.compile and self.mixed is not None:
+            raise ArgumentError("compile runs the whole step in float32; omit it or mixed")
 
     @abstractmethod
     def choices(self, device: torch.device) -> Choices: ...

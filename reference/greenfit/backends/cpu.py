@@ -27,6 +27,10 @@ class CpuBackend(BaseBackend):
             arguments.require_integer("threads", self.threads)
         if self.mixed is not None:
             raise ArgumentError("mixed is not for the CPU branch; use DeviceBackend(mixed=...)")
+        if self.compile:
+            raise ArgumentError(
+                "compile would change the CPU branch's bits; use DeviceBackend(compile=True)"
+            )
 
     def choices(self, device: torch.device) -> Choices:
         # Unfused AdamW calls torch.sqrt, whose float32 rounding differs between CPUs.

@@ -22,7 +22,8 @@ class CudaBackend(BaseBackend):
     tf32: bool = True
 
     def choices(self, device: torch.device) -> Choices:
-        return Choices(self.solver or "device", self._final_solver("device"), True, torch.float64)
+        solvers = self.solver or "device", self._final_solver("device")
+        return Choices(*solvers, True, torch.float64, compiled=self.compile)
 
     @contextmanager
     def precision(self, device: torch.device) -> Iterator[None]:

@@ -25,4 +25,5 @@ class DeviceBackend(BaseBackend):
             fused_optimizer=can.fused_adamw,
             accumulator=torch.float64 if can.float64 == "real" else torch.float32,
             blocking=blocking_for(device),
+            compiled=self.compile,
         )

@@ -13,4 +13,6 @@ class MpsBackend(BaseBackend):
 
     def choices(self, device: torch.device) -> Choices:
         # The hybrid's copy drains the queue, which matters in the loop and not for one solve.
-        return Choices(self.solver or "device", "hybrid", False, torch.float32)
+        return Choices(
+            self.solver or "device", "hybrid", False, torch.float32, compiled=self.compile
+        )

@@ -14,6 +14,7 @@ from greenfit.devices.vendor import Vendor, tool_output
 class Cpu(Vendor):
     name = device_type = "cpu"
     label = "CPU"
+    compiler = "inductor"
     guaranteed = (
         *("float64", "float16", "bfloat16", "float8", "fused_adamw"),
         *("cholesky_ex", "solve_triangular", "cholesky_solve", "lstsq"),

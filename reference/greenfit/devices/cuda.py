@@ -21,6 +21,7 @@ class CudaRuntime(Vendor):
     """What NVIDIA and AMD share: torch calls both `cuda`."""
 
     device_type = "cuda"
+    compiler = "inductor"
     guaranteed = (
         *("float64", "float16", "fused_adamw"),
         *("cholesky_ex", "solve_triangular", "cholesky_solve"),

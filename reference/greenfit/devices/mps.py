@@ -15,6 +15,7 @@ _FALLBACK = "PYTORCH_ENABLE_MPS_FALLBACK"
 class Mps(Vendor):
     name = device_type = "mps"
     label = "Apple MPS"
+    compiler = "inductor"
     oldest_torch = "2.7"  # MpsBackend needs a native cholesky_ex
     install_hint = "Run natively on an Apple-silicon Mac; containers cannot reach Metal"
     guaranteed = ("float16", "cholesky_ex", "solve_triangular")

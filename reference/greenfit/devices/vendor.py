@@ -40,6 +40,7 @@ class Vendor:
     numerics_variables: tuple[str, ...] = ()
     backend_class: type[Any] | None = None  # a `BaseBackend`; None: chosen by the device's type
     guaranteed: tuple[str, ...] = ()  # features that its stack always has: a refusal is a fault
+    compiler: str | None = None  # its backend for torch.compile
     emulated = False  # True for a stand-in, whose results say nothing about hardware
     on_host = False  # True for a real runtime that computes on the CPU
 

@@ -11,6 +11,7 @@ from greenfit.errors import DeviceUnavailableError
 class Xpu(Vendor):
     name = device_type = "xpu"
     label = "Intel XPU"
+    compiler = "inductor"
     oldest_torch = "2.6"
     install_hint = "Install Intel's GPU driver (Level Zero), and give this user access to /dev/dri"
     visibility_variables = ("ZE_AFFINITY_MASK", "ONEAPI_DEVICE_SELECTOR")

@@ -4,7 +4,7 @@ A check is skipped only for a need that its `needs` mark declares and that was s
 The manifest lists the same marks, and the audit holds each skip against them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -56,6 +56,12 @@ def _digests(_: DeviceUnderTest) -> Probe:
     return Probe("absent", f"none are committed for {digests.describe_key(key)}; {remedy}")
 
 
+def _compiler(dut: DeviceUnderTest) -> Probe:
+    from greenfit import compiler  # which an earlier commit's greenfit lacks
+
+    return _has(not (why := compiler.obstacle(dut.device)), why or "")
+
+
 def _memory(dut: DeviceUnderTest) -> Probe:
     """A device that does not say how much it has may share the host's."""
     memory = dut.vendor.memory(dut.device) or vendor_of(HOST).memory(HOST)
@@ -79,6 +85,7 @@ _OTHER_NEEDS: dict[str, Callable[[DeviceUnderTest], Probe]] = {
 }
 _CORE_NEEDS = (*FEATURES, *_OTHER_NEEDS)
 _OTHER_NEEDS |= {
+    "compiler": _compiler,
     "memory": _memory,
     "second-device": lambda dut: _has(dut.vendor.count() > 1, "there is one device"),
     **{name: partial(attention.probe, *each) for name, each in attention.NEEDS.items()},
@@ -100,8 +107,10 @@ def adopt(capability: SettledNeed, dut: DeviceUnderTest) -> None:
         dut.can.settled[capability.name] = Probe(capability.outcome, capability.evidence)
 
 
-def unsettled() -> list[str]:
-    return [name for name in NEEDS[Settings.from_environment().suite] if name not in _settled]
+def unsettled(of_checks: Iterable[str] = ()) -> list[str]:
+    """The suite's usual needs, and the slow ones that the selected checks have besides."""
+    names = dict.fromkeys([*NEEDS[Settings.from_environment().suite], *of_checks])
+    return [name for name in names if name not in _settled]
 
 
 def settle(name: str, dut: DeviceUnderTest) -> SettledNeed:

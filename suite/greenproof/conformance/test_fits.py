@@ -8,7 +8,7 @@ import torch
 
 from greenproof import problems
 from greenproof.conformance.expect import Expect
-from greenproof.conformance.marks import full, needs, requirement
+from greenproof.conformance.marks import full, needs, needs_device_solver, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics import limits
 from greenproof.numerics.measure import on_host
@@ -23,6 +23,7 @@ BRANCHES = {
     "generic": Branch("generic"),
     "hybrid": Branch("generic", solver="hybrid"),
     "device64": Branch("generic", solver="device64"),
+    "compiled": Branch(tf32=True, compile=True),
     **{name: Branch(mixed=name) for name in MIXED},
 }
 
@@ -40,7 +41,9 @@ def case(required: str, branch: str, size: str, operator: str, classify: bool) -
     )
     if branch == "device64":
         marks.append(needs("cholesky64"))
-    if size != "tiny":
+    if branch == "compiled":
+        marks += [needs("compiler"), needs_device_solver]
+    if size != "tiny" or branch == "compiled":
         marks.append(full)
     options = {"size": size, "operator": operator, "classify": classify}
     return pytest.param(branch, options, id=f"{branch}-{size}-{operator}", marks=marks)
@@ -66,6 +69,8 @@ def draw_batch(problem: Problem) -> step.Batch:
         case("4.1", "native", "small", "multiquadric", True),
         case("4.1", "tf32", "small", "gaussian", False),
         case("4.1", "native", "medium", "gaussian", False),
+        case("4.5", "compiled", "tiny", "gaussian", False),
+        case("4.5", "compiled", "tiny", "gabor", True),
     ],
 )
 def test_gradients(
@@ -133,6 +138,7 @@ def learnable_problem(seed: int, options: Any) -> tuple[Problem, float, float]:
         case("4.3", "tf32", "small", "laplacian", True),
         case("4.3", "native", "small", "gaussian", False),
         case("4.3", "tf32", "medium", "gaussian", False),
+        case("4.5", "compiled", "tiny", "gaussian", False),
     ],
 )
 def test_free_run(

@@ -1,5 +1,6 @@
 """The Green kernel on both paths, against the float64 formula."""
 
+import zlib
 from typing import Any
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from greenproof import problems
 from greenproof.conformance.expect import Expect
-from greenproof.conformance.marks import full, requirement
+from greenproof.conformance.marks import full, needs, requirement
 from greenproof.oracles import kernel as oracle
 from greenproof.problems import KernelCase, KernelShape
 from greenproof.subjects import Subject
@@ -33,10 +34,8 @@ def shapes() -> list[Any]:
     ]
 
 
-pytestmark = [
-    pytest.mark.parametrize("shape", shapes()),
-    pytest.mark.parametrize("operator", oracle.GREENS),
-]
+pytestmark = pytest.mark.parametrize("operator", oracle.GREENS)
+each_shape = pytest.mark.parametrize("shape", shapes())
 PATHS = ("reference", "fast")
 
 
@@ -46,6 +45,7 @@ def case(operator: str, shape: KernelShape, seed: int) -> KernelCase:
 
 
 @requirement("2.1")
+@each_shape
 def test_values(expect: Expect, subject: Subject, device: torch.device, case: KernelCase) -> None:
     expected = oracle.expectations(case, gradients=False)["phi"]
     inputs = {name: value.to(device) for name, value in case.inputs.items()}
@@ -55,6 +55,7 @@ def test_values(expect: Expect, subject: Subject, device: torch.device, case: Ke
 
 
 @requirement("2.2")
+@each_shape
 def test_gradients(
     expect: Expect, subject: Subject, device: torch.device, case: KernelCase
 ) -> None:
@@ -67,3 +68,26 @@ def test_gradients(
         gradients = torch.autograd.grad(phi, list(inputs.values()), case.upstream.to(device))
         for name, gradient in zip(inputs, gradients, strict=True):
             expect.close(f"on the {path} path, the gradient of {name}", gradient, *expected[name])
+
+
+@requirement("4.5")
+@full
+@needs("compiler")
+def test_compiled(
+    expect: Expect, subject: Subject, device: torch.device, operator: str, seed: int
+) -> None:
+    """Every range of values at one size, since each size is a graph of its own."""
+    for name, shape in (QUICK | FULL).items():
+        sized = shape._replace(rows=37, anchors=19, scales=2, latent_dim=5)
+        case = problems.kernel_case(operator, sized, seed ^ zlib.crc32(name.encode()))
+        expected = oracle.expectations(case)
+        inputs = {
+            n: value.to(device, copy=True).requires_grad_() for n, value in case.inputs.items()
+        }
+        phi = subject.kernel(operator, inputs, case.mask.to(device), "compiled")
+        expect.close(f"compiled, in the {name} case, Φ", phi, *expected["phi"])
+        gradients = torch.autograd.grad(phi, list(inputs.values()), case.upstream.to(device))
+        for of, gradient in zip(inputs, gradients, strict=True):
+            expect.close(
+                f"compiled, in the {name} case, the gradient of {of}", gradient, *expected[of]
+            )

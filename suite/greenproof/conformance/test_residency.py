@@ -8,6 +8,7 @@ import torch
 from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import (
+    full,
     limit,
     needs,
     needs_device_solver,
@@ -94,7 +95,20 @@ def test_transfers_in_mixed_precision(expect: Expect, learner: Fit, dut: DeviceU
 @needs_to_pass("visible-waits")
 @limit(WAITS_PER_EPOCH)
 def test_waits_that_the_runtime_reports(expect: Expect, learner: Fit, dut: DeviceUnderTest) -> None:
-    fitted, ends = learner(Branch(tf32=True), epochs=3), []
+    expect_few_waits(expect, learner(Branch(tf32=True), epochs=3), dut)
+
+
+@requirement("4.5")
+@full
+@needs("sync-debug-mode", "compiler")
+@needs_to_pass("visible-waits")
+@limit(WAITS_PER_EPOCH)
+def test_waits_when_compiled(expect: Expect, learner: Fit, dut: DeviceUnderTest) -> None:
+    expect_few_waits(expect, learner(Branch(compile=True), epochs=3), dut)
+
+
+def expect_few_waits(expect: Expect, fitted: Learner, dut: DeviceUnderTest) -> None:
+    ends: list[int] = []
     with census.runtime_waits(dut.vendor, dut.device) as sites:
         fitted.fit(lambda: ends.append(len(sites)))
     last_epoch = sites[ends[-2] : ends[-1]]

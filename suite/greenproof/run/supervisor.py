@@ -27,6 +27,8 @@ _DEFAULTS = {
     "OMP_WAIT_POLICY": "passive",
     # Only in this mode does MKL promise equal bits from run to run with several threads.
     "MKL_CBWR": "AUTO",
+    # Otherwise each worker that compiles starts a further process per core.
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
     # Otherwise glibc returns each of the oracles' temporaries to the kernel and faults it in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),

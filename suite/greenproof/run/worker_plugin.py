@@ -77,7 +77,8 @@ class WorkerPlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         """Each probe is announced, so that one that crashes or hangs is recorded as broken."""
-        for name in needs.unsettled() if session.items else ():
+        wanted = (name for item in session.items for name in needs_of(item))
+        for name in needs.unsettled(wanted) if session.items else ():
             self.send("probing", name=name)
             found = needs.settle(name, self.dut)
             self.send("probed", capability=files.plain(found))

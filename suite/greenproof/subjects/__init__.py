@@ -26,6 +26,7 @@ class Branch:
     tf32: bool = False
     mixed: str | None = None
     threads: int | None = None
+    compile: bool = False
 
 
 class Learner(Protocol):

@@ -17,13 +17,15 @@ from greenproof.subjects import Branch, Tensors
 
 def _backend(device: torch.device, branch: Branch) -> greenfit.Backend:
     options: dict[str, Any] = {"solver": branch.solver, "mixed": branch.mixed}
+    if branch.compile:  # which an earlier commit's greenfit lacks
+        options["compile"] = True
     if branch.backend == "cpu":
         return greenfit.CpuBackend(branch.threads, **options)
     if branch.backend == "mps":
         return greenfit.MpsBackend(**options)
-    # The CPU branch has no reduced modes, so on the CPU they belong to the generic one.
+    # The CPU branch has no reduced or compiled modes, so on the CPU they belong to the generic one.
     on_cpu_branch = greenfit.select_backend(device).name == "cpu"
-    if branch.backend == "generic" or (branch.mixed and on_cpu_branch):
+    if branch.backend == "generic" or ((branch.mixed or branch.compile) and on_cpu_branch):
         return greenfit.DeviceBackend(**options)
     return greenfit.select_backend(device, tf32=branch.tf32, cpu_threads=branch.threads, **options)
 
