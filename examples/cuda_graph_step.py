@@ -38,7 +38,7 @@ class Stepper:
         )
         self.trainer = Trainer(model, data, backend, lr=1e-4, l2=problem.l2)
         self.trainer.optimizer.param_groups[0]["capturable"] = True
-        self.static, side = batches(size, 1)[0], torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self.static, side = batches(size, 1)[0], torch.cuda.Stream()
         torch.cuda.synchronize()
         with torch.cuda.stream(side):
             for _ in range(WARM_UP):

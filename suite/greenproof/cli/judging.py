@@ -35,6 +35,8 @@ from greenproof.support.errors import CommandError, Exit, require_model_librarie
 from greenproof.support.settings import PROFILES, SUITES, Settings
 from greenproof.support.text import note, say
 
+_JOBS_LIMIT = 64
+
 
 def _suites(arguments: Arguments) -> tuple[str, ...]:
     suites = SUITES if arguments.suite == "all" else (arguments.suite,)
@@ -156,6 +158,12 @@ def _selftest(arguments: Arguments) -> int:
     return 0 if all(each.as_expected for each in outcome.trials) else 1
 
 
+def _jobs(text: str) -> int:
+    if (jobs := whole_number(text)) > _JOBS_LIMIT:
+        raise argparse.ArgumentTypeError(f"the limit is {_JOBS_LIMIT}, as each worker loads torch")
+    return jobs
+
+
 def _add_baseline(parser: argparse.ArgumentParser) -> None:
     purpose = "exit 0 if nothing is worse than in this earlier run, whatever the verdict"
     parser.add_argument("--baseline", metavar="RUN_DIR", type=path, help=purpose)
@@ -184,7 +192,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         help=f"per check; default: {timeout}",
     )
     purpose = "worker processes; default: one per core, up to 8, as memory allows"
-    add("--jobs", metavar="N", type=whole_number, default=0, help=purpose)
+    add("--jobs", metavar="N", type=_jobs, default=0, help=purpose)
     add("--soak", metavar="SECONDS", type=seconds, default=0, help="then rerun, on new seeds")
     add("--fail-fast", action="store_true", help="stop at the first faulty op or requirement")
     add("--require-digests", action="store_true", help="exit 4 if this torch has no digests")
@@ -198,7 +206,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 def _add_selftest(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--only", metavar="NAME", nargs="+", default=[], help="these faults or healthy variants")
-    add("--jobs", metavar="N", type=whole_number, default=0, help="default: one per core, up to 8")
+    add("--jobs", metavar="N", type=_jobs, default=0, help="default: one per core, up to 8")
     add_out(parser)
 
 

@@ -62,7 +62,17 @@ class _Guard(backend_registration._DummyDeviceGuard):
         return _C._autograd.DeviceType.PrivateUse1
 
 
+def _kernel(emulator: Emulator, op: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return emulator.run(op, name, *args, **kwargs)
+    except Exception as error:
+        if _C._current_graph_task_id() >= 0:  # Python may drop it before the guard can take it
+            _Guard.set_aside = error
+        raise
+
+
 def _backward_raising_what_was_set_aside(run: Any, *args: Any, **kwargs: Any) -> Any:
+    _Guard.set_aside = None
     try:
         return run(*args, **kwargs)
     except SystemError:
@@ -105,7 +115,7 @@ def _register_kernels(emulator: Emulator, library: Any) -> None:
             elif name in _METADATA_OPS:
                 library.impl(op, partial(op.redispatch, memory.CPU_KEYS), "PrivateUse1")
             else:
-                library.impl(op, partial(emulator.run, op, name), "PrivateUse1")
+                library.impl(op, partial(_kernel, emulator, op, name), "PrivateUse1")
 
 
 def register(emulator: Emulator) -> None:
@@ -137,7 +147,7 @@ def register(emulator: Emulator) -> None:
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
             aten.impl("scaled_dot_product_attention", fused.choose_attention, key)
     for name, kernel in kernels.items():
-        aten.impl(name, partial(emulator.run, kernel, name), "PrivateUse1")
+        aten.impl(name, partial(_kernel, emulator, kernel, name), "PrivateUse1")
     everything.fallback(library.fallthrough_kernel, "AutocastPrivateUse1")
     for name in _AUTOCAST_OPS if emulator.personality.autocast else ():
         op = getattr(torch.ops.aten, name).default

@@ -168,7 +168,9 @@ class Supervisor:
 
     def _follow(self, job: _Job) -> None:
         try:
-            while not self.stopped and (message := job.worker.poll(self._patience(job))):
+            while job in self._pool and not self.stopped:
+                if not (message := job.worker.poll(self._patience(job))):
+                    return
                 self._handle(job, message)
         except WorkerDied as death:
             output = None if job.printed is None else job.worker.output(job.printed)

@@ -2,12 +2,14 @@
 
 import gc
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
 
 import pytest
+import torch
 
 from greenfit import DeviceUnavailableError
-from greenfit.devices import vendor_of
+from greenfit.devices import Vendor, vendor_of
 from greenproof.conformance import allowances, needs
 from greenproof.conformance.expect import EXPECT, RESULT
 from greenproof.conformance.marks import (
@@ -32,6 +34,13 @@ def _group(item: pytest.Item) -> str:
     if item.get_closest_marker("child"):
         return DIGESTS
     return "vast" if "memory" in needs_of(item) else op_of(item) or check_id(item)
+
+
+def _free_memory(vendor: Vendor, device: torch.device) -> list[int]:
+    """It only guides the number of workers, so a runtime that cannot tell is still judged."""
+    with suppress(Exception):
+        return list(vendor.memory(device) or ())[:1]
+    return []
 
 
 class WorkerPlugin:
@@ -66,12 +75,14 @@ class WorkerPlugin:
         if self.only is not None:
             items[:] = [item for item in items if check_id(item) in self.only]
         plan = (Planned(check_id(i), requirement_of(i), op_of(i), _group(i)) for i in items)
-        memory = vendor_of(HOST).memory(HOST), self.dut.vendor.memory(self.dut.device)
         self.send(
             "planned",
             selected=list(map(asdict, plan)),
             deselected=self.deselected,
-            free_memory=[each[0] for each in memory if each],
+            free_memory=[
+                *_free_memory(vendor_of(HOST), HOST),
+                *_free_memory(self.dut.vendor, self.dut.device),
+            ],
         )
 
     @pytest.hookimpl(tryfirst=True)

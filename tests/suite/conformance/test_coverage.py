@@ -37,7 +37,8 @@ def test_every_requirement_has_checks_and_every_check_a_requirement(shell, profi
     command = ["-m", "pytest", "-p", "listing", "--pyargs", "greenproof.conformance", "--co"]
     assert shell.python(*command, GREENPROOF_PROFILE=profile, GREENPROOF_DEVICE="cpu").code == 0
     ids, numbers = zip(*json.loads((shell.folder / "ids").read_text()), strict=True)
-    assert set(numbers) == set(specification.of_suite("core"))
+    compiled = {"4.5"} if profile == "quick" else set()  # compiling takes longer than all the rest
+    assert set(numbers) == set(specification.of_suite("core")) - compiled
     # Unique, free of white space, and so fit for -k.
     assert len({each for each in ids if re.fullmatch(r"[\w.\[\]-]+", each)}) == len(ids)
 

@@ -168,3 +168,15 @@ def test_a_miss_does_not_make_an_error_waivable(acme, shell, factor):
 def test_a_missing_op_is_not_taken_for_a_bad_copy(acme):
     code = BAD_COPY + 'interceptors["where"] = raising(NotImplementedError("no kernel yet"))'
     assert causes(acme(code, "-k", "ops.accuracy[where.self-values]")) == {"where"}
+
+
+DROPPED_ERROR = """
+import ctypes
+registration._Guard._raise_pending = ctypes.pythonapi.PyErr_Clear
+"""
+
+
+def test_a_missing_backward_op_is_named_though_python_drops_its_error(acme):
+    words = "--suite", "ops", "-k", "[elu-float32"
+    done = acme(DROPPED_ERROR, *words, personality="missing_ops=frozenset({'elu_backward'})")
+    assert [check["cause"] for check in done.checks("missing")] == ["elu_backward"]
