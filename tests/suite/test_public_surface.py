@@ -13,14 +13,14 @@ from greenproof.records import manifest, specification
 
 OPTIONS = {
     "run": "--device --import --vendor --subject --profile --seed --timeout --soak --fail-fast "
-    "--require-digests --waivers --out -k --suite --baseline",
+    "--require-digests --waivers --out -k --suite --baseline --jobs",
     "show": "--all --baseline",
     "ops": "--suite --json",
     "shadow": "--device --import --all --out -m",
     "doctor": "--import --json",
     "selftest": "--only --jobs --out",
     "digests": "--record --launcher",
-    "bench": "--device --import --quick --asv --against --peer --commits --out",
+    "bench": "--device --import --quick --asv --against --peer --commits --out --budget --compile",
     "advise": "--device --import --phi --y --rows --anchors --targets --l2 --json",
     "compare": "--all --json",
     "report": "--results --out --require --add --check",

@@ -98,9 +98,15 @@ def _reach(timings: Timings, solver: str | None) -> str:
     return f"{reach} Past those, solve with device64 on the CPU."
 
 
+def _lacks_epochs(timings: Timings) -> bool:
+    return any(name.startswith("epoch ") for name in timings.omitted)
+
+
 def _certainty(timings: Timings, solver: str | None, *, leads: bool) -> str:
     if noise := timings.noise():
         return f"Not sure: the run was NOISY, as {noise}."
+    if _lacks_epochs(timings):
+        return "Not sure: the time budget left out some sizes of the fit."
     if not (solver and leads):
         return "Not sure of any lead: none is clear at most sizes."
     case = next(each for each in reversed(timings.of("epoch")) if leaders(each) == [solver])
@@ -114,7 +120,7 @@ def _certainty(timings: Timings, solver: str | None, *, leads: bool) -> str:
 def of(timings: Timings) -> Advice:
     headline, solver, leads = _choice(timings.of("epoch"))
     in_a_fit, alone = _by_size(timings.of("epoch"), "size "), _by_size(timings.of("solve"), "R = ")
-    is_firm = leads and not timings.noise()
+    is_firm = leads and not timings.noise() and not _lacks_epochs(timings)
     if leads and solver and not is_firm:
         headline = f"Perhaps {NAMES[solver]}"
     which = f"In a fit, {in_a_fit}. Alone, {alone}."

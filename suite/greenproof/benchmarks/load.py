@@ -4,6 +4,11 @@ import os
 import time
 from pathlib import Path
 
+from greenproof.records.timings import CROWDED
+
+_LOOK_SECONDS = 0.5
+_BUSY_CORES = 0.75  # less, in so short a look, may be the system's own housekeeping
+
 
 def average() -> float | None:
     """The one-minute load average, per core."""
@@ -34,3 +39,11 @@ class Meter:
             return None
         available = (time.monotonic() - self._started) * (os.cpu_count() or 1)
         return round(max(after - self._before, 0) / available, 2)
+
+
+def contention() -> float | None:
+    """The share of the machine that others use right now, if it is enough to disturb timings."""
+    meter = Meter()
+    time.sleep(_LOOK_SECONDS)
+    share = min(meter.share_of_others() or 0, 1)
+    return share if share > CROWDED and share * (os.cpu_count() or 1) > _BUSY_CORES else None

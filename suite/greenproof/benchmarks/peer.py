@@ -10,6 +10,7 @@ import torch
 import greenfit
 from greenproof import problems
 from greenproof.benchmarks import workloads
+from greenproof.benchmarks.plan import COMPILED
 from greenproof.benchmarks.workloads import Answer, Work
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics import limits
@@ -58,21 +59,22 @@ def beside_one_off(solver: str, dut: DeviceUnderTest, size: str, subject: str) -
 
 def _kernel(
     operator: str, dut: DeviceUnderTest, size: str, subject: str, *, backward: bool
-) -> Work:
+) -> Work | None:
+    work = partial(workloads.kernel_work, dut, size, backward=backward, operator=operator)
+    if subject == COMPILED:
+        return work(COMPILED) if workloads.can_compile(dut) else None
     if subject == "greenfit":
-        return workloads.kernel_work(dut, size, "fast", backward=backward, operator=operator)
+        return work("fast")
     from greenproof.subjects.igl import kernel_module
 
-    return workloads.kernel_work(
-        dut, size, "fast", backward=backward, operator=operator, build=kernel_module
-    )
+    return work("fast", build=kernel_module)
 
 
-def beside_forward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work:
+def beside_forward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
     return _kernel(operator, dut, size, subject, backward=False)
 
 
-def beside_backward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work:
+def beside_backward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
     return _kernel(operator, dut, size, subject, backward=True)
 
 
@@ -108,11 +110,16 @@ def _encoder_alone(dut: DeviceUnderTest, problem: problems.Problem) -> Work:
     return _floor(run)
 
 
-def beside_epoch(backend: str, dut: DeviceUnderTest, size: str, subject: str) -> Work:
+def beside_epoch(backend: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
     problem = problems.fit_problem(size, 0)
     if subject == "floor":
         return _encoder_alone(dut, problem)
-    learner = load_subject(subject).learner(problem, dut.device, Branch(backend))
+    if subject != COMPILED:
+        learner = load_subject(subject).learner(problem, dut.device, Branch(backend))
+    elif workloads.can_compile(dut):
+        learner = GreenfitLearner(problem, dut.device, Branch(backend, compile=True))
+    else:
+        return None
 
     def judge() -> Answer:
         one_epoch(learner)

@@ -1,5 +1,6 @@
 """What is measured, by name. The workloads give the names their meaning. Needs no torch."""
 
+import math
 from typing import NamedTuple
 
 PROCESSES = 6  # the least that gives a 95% interval
@@ -14,6 +15,9 @@ TARGETS = ("16", "256", "2000")
 EPOCH_SIZES = ("small", "medium", "large")
 RIDGES = tuple(f"1e-{power}" for power in range(1, 12))
 PATHS = ("reference", "fast")
+COMPILED = "compiled"  # a variant whose first call is timed apart
+SEPARABLE = ("gaussian", "laplacian", "yukawa")
+OPERATORS = (*SEPARABLE, "cauchy", "multiquadric", "helmholtz", "gabor", "mexican_hat", "soft_box")
 
 
 class Benchmark(NamedTuple):
@@ -30,6 +34,7 @@ class Plan(NamedTuple):
     timed: tuple[Benchmark, ...]
     tracked: tuple[Benchmark, ...] = ()
     seconds: float = 0.25  # per case and process, unless one round takes longer
+    budget: float = math.inf  # seconds for everything
 
 
 DEFAULT = Plan(
@@ -54,6 +59,7 @@ DEFAULT = Plan(
         Benchmark("memory", ("large",), ("device",)),
         Benchmark("margin", ("quick",), ("kernel", "solvers"), "checks"),
     ),
+    budget=300,
 )
 
 QUICK = Plan(
@@ -63,7 +69,18 @@ QUICK = Plan(
     ),
     tracked=DEFAULT.tracked[:4],
     seconds=0.1,
+    budget=300,
 )
+
+
+def with_compiled(plan: Plan) -> Plan:
+    """Compiling takes longer than all the rest, so it must be asked for."""
+    added = (
+        Benchmark("compiled_epoch", EPOCH_SIZES[:2], ("eager", COMPILED), "branch"),
+        Benchmark("compiled_kernel", ("gaussian", "cauchy", "gabor"), ("fast", COMPILED), "path"),
+    )
+    return plan._replace(timed=plan.timed + added, budget=plan.budget + 600)
+
 
 # One case for each part that a commit might slow down, and small enough to be repeated often.
 GATE = Plan(
@@ -77,21 +94,22 @@ GATE = Plan(
 )
 
 PEER_SIZES = EPOCH_SIZES[1:]
-OPERATORS = (
-    *("gaussian", "laplacian", "yukawa", "cauchy", "multiquadric"),
-    *("helmholtz", "gabor", "mexican_hat", "soft_box"),
-)
 _BOTH = ("greenfit", "igl")
+_PEER_VARIANTS = {"medium": (*_BOTH, COMPILED), "large": _BOTH}
 PEER = Plan(
     timed=(
         *(Benchmark(f"beside_solve:{s}", PEER_SIZES, (*_BOTH, "floor")) for s in CHOLESKY),
         *(Benchmark(f"beside_one_off:{s}", PEER_SIZES, _BOTH) for s in CHOLESKY),
         *(
-            Benchmark(f"beside_{passes}:{operator}", PEER_SIZES, _BOTH)
+            Benchmark(f"beside_{passes}:{operator}", (size,), variants)
             for operator in OPERATORS
             for passes in ("forward", "backward")
+            for size, variants in _PEER_VARIANTS.items()
         ),
-        Benchmark("beside_epoch:generic", PEER_SIZES, (*_BOTH, "floor")),
+        *(
+            Benchmark("beside_epoch:generic", (size,), (*variants, "floor"))
+            for size, variants in _PEER_VARIANTS.items()
+        ),
         Benchmark("beside_epoch:cpu", PEER_SIZES, _BOTH),
     ),
     tracked=(

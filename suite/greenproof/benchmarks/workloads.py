@@ -14,7 +14,7 @@ from greenfit import draws
 from greenfit.data import draw_batches
 from greenfit.precision import full_precision
 from greenproof import problems
-from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
+from greenproof.benchmarks.plan import COMPILED, SOLVE_ROWS, USUAL_ANCHORS
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.identity import cpu_fits
 from greenproof.numerics import limits, measure
@@ -203,6 +203,19 @@ def kernel_backward(dut: DeviceUnderTest, size: str, path: str) -> Work:
     return kernel_work(dut, size, path, backward=True)
 
 
+def can_compile(dut: DeviceUnderTest) -> bool:
+    from greenfit import compiler  # which an earlier commit's greenfit lacks
+
+    return not compiler.obstacle(dut.device)
+
+
+def compiled_kernel(dut: DeviceUnderTest, operator: str, path: str) -> Work | None:
+    """With its gradients, at the medium size."""
+    if path == COMPILED and not can_compile(dut):
+        return None
+    return kernel_work(dut, "medium", path, backward=True, operator=operator)
+
+
 def device_branch(dut: DeviceUnderTest, solver: str | None = None, *, tf32: bool = True) -> Branch:
     return Branch("generic" if dut.is_host else "native", solver=solver, tf32=tf32)
 
@@ -238,6 +251,14 @@ def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
 
 def epoch(dut: DeviceUnderTest, size: str, solver: str) -> Work | None:
     return _epochs(dut, size, device_branch(dut, solver))
+
+
+def compiled_epoch(dut: DeviceUnderTest, size: str, variant: str) -> Work | None:
+    """Both in true float32, as the compiled branch always is."""
+    if variant == COMPILED and not can_compile(dut):
+        return None
+    branch = device_branch(dut, "device", tf32=False)
+    return _epochs(dut, size, replace(branch, compile=variant == COMPILED))
 
 
 def tf32(dut: DeviceUnderTest, size: str, setting: str) -> Work | None:

@@ -10,7 +10,15 @@ from greenproof.benchmarks import commits, gate, harness, history, plan
 from greenproof.records import provenance, run_folder
 from greenproof.report import comparison, store
 from greenproof.support import files
-from greenproof.support.commands import AddCommand, Arguments, add_device, add_out, path, word
+from greenproof.support.commands import (
+    AddCommand,
+    Arguments,
+    add_device,
+    add_out,
+    path,
+    seconds,
+    word,
+)
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 from greenproof.support.text import as_lines, counted, printable, say
@@ -28,10 +36,21 @@ def _gate(settings: Settings, against: str) -> int:
     return Exit.NOT_CONFORMANT if objections else 0
 
 
+def _plan(arguments: Arguments) -> plan.Plan:
+    chosen = plan.PEER if arguments.peer else plan.QUICK if arguments.quick else plan.DEFAULT
+    if arguments.compile and not arguments.peer:  # which has compiled cases of its own
+        chosen = plan.with_compiled(chosen)
+    return chosen._replace(budget=arguments.budget or chosen.budget)
+
+
 def _bench(arguments: Arguments) -> int:
     settings = Settings(device=arguments.device, imports=tuple(arguments.imports))
     if arguments.commits and not arguments.asv:
         raise CommandError("--commits fills the asv history. Add --asv.")
+    if (arguments.budget or arguments.compile) and (arguments.asv or arguments.against):
+        raise CommandError(
+            "--asv and --against always time the same cases. Omit --budget and --compile."
+        )
     if arguments.asv:
         history.extend(settings, arguments.out, arguments.commits)
         return 0
@@ -40,10 +59,10 @@ def _bench(arguments: Arguments) -> int:
     stored = arguments.out / ("peer.json" if arguments.peer else "timings.json")
     run_folder.require_writable(arguments.out)
     if not arguments.peer:
-        timings = harness.run(settings, plan.QUICK if arguments.quick else plan.DEFAULT)
+        timings = harness.run(settings, _plan(arguments))
     elif arguments.device.lower() in ("auto", "cpu"):
         beside = replace(settings, device="cpu", subject=arguments.peer)
-        timings = harness.run(beside, plan.PEER, threads=1)
+        timings = harness.run(beside, _plan(arguments), threads=1)
     else:
         raise CommandError("--peer compares on the CPU. Omit --device.")
     try:
@@ -84,9 +103,11 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add("--asv", action="store_true", help="run through asv, and extend the checkout's history")
     add("--against", metavar="REF", type=word, help="exit 1 if slower than this commit")
     add("--peer", choices=["igl"], help="time greenfit beside this package, on one CPU thread")
-    parser.add_argument(
-        "--commits", metavar="A..B", type=word, help="with --asv: time these commits"
-    )
+    add = parser.add_argument
+    add("--commits", metavar="A..B", type=word, help="with --asv: time these commits")
+    add("--compile", action="store_true", help="also time the compiled branch")
+    purpose = "leave out the slowest cases to end by then; default: 300, or 900 with --compile"
+    add("--budget", metavar="SECONDS", type=seconds, help=purpose)
     add_out(parser)
 
 

@@ -50,6 +50,8 @@ class TimedCase:
     failed: dict[str, str] = field(default_factory=dict)  # variants that raised, and what
     errors: dict[str, float] = field(default_factory=dict)  # of predictions, relative
     same_bits: bool | None = None  # whether all variants gave one result
+    # Seconds up to the compiled variant's first result, per process. The first has an empty cache.
+    compiling: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         for samples in self.seconds.values():
@@ -61,6 +63,12 @@ class TimedCase:
     def median(self, variant: str) -> float | None:
         samples = self.seconds.get(variant)
         return statistics.median(samples) if samples else None
+
+    def compile_time(self) -> str | None:
+        if len(self.compiling) < 2 or not self.seconds:
+            return None
+        cold, *cached = self.compiling
+        return f"{cold:.3g} s, or {statistics.median(cached):.2g} s from the cache"
 
     def independent(self, samples: list[float]) -> list[float]:
         """One value per process, since timings within one process are correlated."""
@@ -100,6 +108,7 @@ class Timings:
     peer: str | None = None  # the other implementation, with its version
     cases: list[TimedCase]
     tracked: list[Tracked] = field(default_factory=list)
+    omitted: list[str] = field(default_factory=list)  # what did not fit the time budget
 
     def of(self, benchmark: str) -> list[TimedCase]:
         return [case for case in self.cases if case.benchmark == benchmark]
@@ -112,6 +121,9 @@ class Timings:
             t.value for t in self.tracked if (t.name, t.size, t.variant) == (name, size, variant)
         )
         return next(wanted, None)
+
+    def omission(self) -> str | None:
+        return f"The time budget left out: {', '.join(self.omitted)}." if self.omitted else None
 
     def noise(self) -> str | None:
         """Why these timings deserve less trust than usual."""

@@ -48,7 +48,8 @@ def circumstances(timings: Timings) -> str:
         f"Measured {timings.date[:10]} at {commit(timings.suite)}, with torch "
         f"{environment.get('torch')}; host threads: {environment.get('threads')}."
     )
-    return text + (f" NOISY: {noise}." if (noise := timings.noise()) else "")
+    noise = f"NOISY: {why}." if (why := timings.noise()) else None
+    return " ".join(filter(None, [text, noise, timings.omission()]))
 
 
 def time_of(case: TimedCase, variant: str) -> str:

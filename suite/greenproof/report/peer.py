@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from greenproof.benchmarks.plan import CHOLESKY, OPERATORS, PEER_SIZES
-from greenproof.records.timings import TimedCase, Timings
+from greenproof.benchmarks.plan import CHOLESKY, COMPILED, OPERATORS, PEER_SIZES, SEPARABLE
+from greenproof.records.timings import Ratio, Timings
 from greenproof.report import markup
 from greenproof.report.store import Results
 from greenproof.support.text import markdown
@@ -22,12 +22,22 @@ _OTHER_OPERATORS = {
     for operator in OPERATORS[1:]
     for passes, words in (("forward", ""), ("backward", " and its gradients"))
 }
+# By benchmark: its title, what the compiled branch is held against, and the goal.
+_COMPILED = {
+    "beside_epoch:generic": ("epoch", "igl", 2.0),
+    "beside_forward:gaussian": ("gaussian kernel", "igl", 7.0),
+    **{
+        name: (title, "greenfit", 3.0)
+        for name, (title, _) in _OTHER_OPERATORS.items()
+        if not name.endswith(SEPARABLE)
+    },
+}
 _TIME_HEADING = ["Work", "greenfit (ms)", "igl (ms)", "Floor (ms)", "igl / greenfit", "Goal"]
 _MET = "met"
 
 
-def _outcome(case: TimedCase, goal: float) -> str:
-    if not (ratio := case.ratio("igl", "greenfit")):
+def _outcome(ratio: Ratio | None, goal: float) -> str:
+    if not ratio:
         return "not measured"
     return _MET if ratio.low >= goal else "MISSED" if ratio.high < goal else "too close to tell"
 
@@ -38,9 +48,9 @@ def _beside(value: float, goal: float | None) -> str:
     return next((text for text in texts if float(text) != goal or value == goal), repr(value))
 
 
-def _ratio(case: TimedCase, goal: float) -> str:
-    ratio = case.ratio("igl", "greenfit")
-    return "{} ({} to {})".format(*(_beside(each, goal) for each in ratio)) if ratio else ""
+def _against(goal: float, ratio: Ratio | None) -> list[str]:
+    figures = "{} ({} to {})".format(*(_beside(each, goal) for each in ratio)) if ratio else ""
+    return [figures, f"{goal:g} or more: {_outcome(ratio, goal)}"]
 
 
 def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterator[list[str]]:
@@ -51,8 +61,19 @@ def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterato
                 markup.time_of(case, "greenfit"),
                 markup.time_of(case, "igl") + (" (wrong answer)" if "igl" in case.wrong else ""),
                 markup.time_of(case, "floor") if "floor" in case.seconds else "",
-                _ratio(case, goal),
-                f"{goal:g} or more: {_outcome(case, goal)}",
+                *_against(goal, case.ratio("igl", "greenfit")),
+            ]
+
+
+def _compiled_rows(timings: Timings) -> Iterator[list[str]]:
+    for name, (title, rival, goal) in _COMPILED.items():
+        for case in (each for each in timings.of(name) if each.compiling):
+            yield [
+                f"{title}, {case.size}",
+                markup.time_of(case, COMPILED),
+                f"{'igl' if rival == 'igl' else 'uncompiled'}: {markup.time_of(case, rival)}",
+                *_against(goal, case.ratio(rival, COMPILED)),
+                case.compile_time() or "",
             ]
 
 
@@ -102,6 +123,9 @@ def _blocks(timings: Timings) -> Iterator[str]:
     yield markup.table(_TIME_HEADING, _time_rows(timings, _MAIN))
     heading = ["Figure", "greenfit", "igl", "greenfit / igl", "Goal"]
     yield markup.table(heading, _figure_rows(timings))
+    if rows := list(_compiled_rows(timings)):
+        heading = ["Work", "Compiled (ms)", "Rival (ms)", "Rival / compiled", "Goal", "Compiling"]
+        yield markup.table(heading, rows)
     others = list(_time_rows(timings, _OTHER_OPERATORS))
     met = sum(row[-1].endswith(f": {_MET}") for row in others)
     title = f"The other operators: {met} of {len(others)} goals met"

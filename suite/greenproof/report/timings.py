@@ -22,6 +22,8 @@ _OTHER_ROWS = {
     "kernel_backward": ("kernel and its gradients, {}", "reference", "fast"),
     "tf32": ("epoch with TF32, {}", "off", "on"),
     "cpu_branch": ("CPU branch's epoch, {}", "uncapped", "capped"),
+    "compiled_epoch": ("epoch, {}", "eager", "compiled"),
+    "compiled_kernel": ("{} kernel and its gradients, medium", "fast", "compiled"),
 }
 _FIGURES = {
     "transfers": "host transfers per epoch",
@@ -46,7 +48,12 @@ def _other_rows(timings: Timings) -> Iterator[list[object]]:
                 case.same_bits
             ]
             times = [f"{variant}: {markup.time_of(case, variant)}" for variant in variants]
-            yield [title.format(case.size), *times, f"{case.ratio(*variants) or ''}{bits}"]
+            compiling = f" (compiling: {words})" if (words := case.compile_time()) else ""
+            yield [
+                title.format(case.size) + compiling,
+                *times,
+                f"{case.ratio(*variants) or ''}{bits}",
+            ]
 
 
 def _figure_row(figure: Tracked) -> list[object]:

@@ -45,7 +45,7 @@ def test_the_ratios_interval_covers_the_truth_when_processes_differ():
 
 
 def test_every_planned_name_is_defined():
-    plans = plan.DEFAULT, plan.QUICK, plan.GATE, plan.PEER
+    plans = plan.with_compiled(plan.DEFAULT), plan.QUICK, plan.GATE, plan.PEER
     names = {benchmark.name for each in plans for benchmark in each.timed + each.tracked}
     assert all(callable(worker.definition(name)) for name in names - {"margin"})
 
@@ -86,6 +86,8 @@ def test_a_wrong_answer_or_an_error_gets_no_timing(shell, monkeypatch):
         ("--against no-such-commit", 2, "git"),
         ("--against=--output=x", 2, "git"),
         ("--commits A..B", 2, "Add --asv"),
+        ("--budget 0", 2, "positive number"),
+        ("--asv --budget 60", 2, "Omit --budget"),
         ("--peer igl --device cuda", 2, "on the CPU"),
     ],
 )

@@ -38,6 +38,7 @@ class Solvers:
             )
             command = processes.python("greenproof", "bench", greenfit=Path(code) if code else None)
             command += ["--out", str(Path(out).resolve())]
+            command += ["--budget", str(plan.LONGEST_BENCH / 2)]  # a history should have no gaps
             command += ["--device", os.environ.get("GREENPROOF_DEVICE", "auto")]
             command += ["--quick"] if os.environ.get("GREENPROOF_BENCH") == "quick" else []
             for module in os.environ.get("GREENPROOF_IMPORT", "").replace(",", " ").split():

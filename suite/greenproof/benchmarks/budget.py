@@ -1,0 +1,57 @@
+"""Keeps `bench` to its time by leaving cases out. Those that stay get all their samples."""
+
+import time
+from dataclasses import dataclass, field
+
+from greenproof.benchmarks.plan import Benchmark, Plan
+from greenproof.benchmarks.sampling import Sampler
+
+_SHARE_FOR_TRACKING = 0.2
+
+
+def by_priority(plan: Plan) -> list[tuple[Benchmark, str]]:
+    """Every benchmark's small sizes come before anyone's largest."""
+    cases = [(benchmark, size) for benchmark in plan.timed for size in benchmark.sizes]
+    return sorted(cases, key=lambda case: case[0].sizes.index(case[1]) / len(case[0].sizes))
+
+
+@dataclass
+class Budget:
+    deadline: float
+    timing_deadline: float
+    start_up: float = 0  # seconds, of one process
+    samplers: list[Sampler] = field(default_factory=list)
+    omitted: list[str] = field(default_factory=list)
+    _too_slow: set[str] = field(default_factory=set)  # benchmarks, at any larger size
+
+    @classmethod
+    def starting_now(cls, plan: Plan) -> "Budget":
+        now, share = time.monotonic(), 1 - _SHARE_FOR_TRACKING if plan.tracked else 1
+        return cls(now + plan.budget, now + share * plan.budget)
+
+    def estimate(self, processes: int) -> float:
+        """The seconds that so many more processes will take."""
+        return processes * (self.start_up + sum(sampler.cost for sampler in self.samplers))
+
+    def _is_overdrawn(self, processes: int) -> bool:
+        return time.monotonic() + self.estimate(processes) > self.timing_deadline
+
+    def admits(self, benchmark: str, size: str, processes: int) -> bool:
+        """The first case always runs, or a short budget would give nothing."""
+        if benchmark in self._too_slow or (self.samplers and self._is_overdrawn(processes)):
+            self.omitted.append(f"{benchmark} {size}")
+            return False
+        return True
+
+    def trim(self, processes: int) -> None:
+        """Gives up the slowest cases. A wrong answer or an error stays on record."""
+        while len(self.samplers) > 1 and self._is_overdrawn(processes):
+            self.samplers.remove(slowest := max(self.samplers, key=lambda sampler: sampler.cost))
+            slowest.case.seconds.clear()
+            self._too_slow.add(slowest.case.benchmark)
+            self.omitted.append(f"{slowest.case.benchmark} {slowest.case.size}")
+
+    def admits_tracking(self, benchmark: str) -> bool:
+        if not (has_time := time.monotonic() < self.deadline):
+            self.omitted.append(benchmark)
+        return has_time

@@ -1,0 +1,93 @@
+"""Times one case. Variants take turns, so that drift in the machine hits all of them alike."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from greenproof.benchmarks.plan import COMPILED
+from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample
+from greenproof.records.timings import TimedCase
+
+_MOST_ROUNDS = 12
+_WARM_AT_ONCE = 1.0  # seconds; a CPU's first call of longer work is no slower than its second
+
+
+@dataclass(eq=False)
+class Sampler:
+    """How a case is sampled. The first process settles it for all."""
+
+    case: TimedCase
+    calls: dict[str, int]
+    rounds: int
+    cold: list[str]  # variants that each process must warm up
+    cost: float  # the seconds that one more process is expected to take
+
+    def repeat(self, timer: Timer, process: int) -> None:
+        started = time.monotonic()
+        timer.ask("forget")
+        for variant in self.case.seconds:
+            _prepare(timer, self.case, variant)
+        for variant in self.cold:
+            timer.ask("time", variant, _warm_up_calls(timer))
+        self.sample(timer, process)
+        self.cost = time.monotonic() - started
+
+    def sample(self, timer: Timer, process: int) -> None:
+        """The order changes only between processes: two runs in a row would favour a variant."""
+        for _ in range(self.rounds):
+            for variant in sorted(self.calls, reverse=process % 2 == 1):
+                seconds = timer.ask("time", variant, self.calls[variant])
+                self.case.seconds[variant].append(float(f"{seconds:.4g}"))
+
+
+def _is_on_cpu(timer: Timer) -> bool:
+    return bool(timer.about()["device"]["type"] == "cpu")
+
+
+def _warm_up_calls(timer: Timer) -> int:
+    """A tracing runtime compiles anew once a fit has an optimizer state."""
+    return 1 if _is_on_cpu(timer) else 2
+
+
+def _prepare(timer: Timer, case: TimedCase, variant: str) -> bool:
+    started = time.monotonic()
+    exists: bool = timer.ask("prepare", case.benchmark, case.size, variant)
+    if exists and variant == COMPILED:
+        timer.ask("time", variant, 1)
+        case.compiling.append(float(f"{time.monotonic() - started:.3g}"))
+    return exists
+
+
+def _judge(timer: Timer, case: TimedCase, variants: tuple[str, ...]) -> None:
+    """Enters in the case those variants that deserve samples, and what ails the others."""
+    bits = []
+    timer.ask("forget")
+    for variant in variants:
+        try:
+            if not _prepare(timer, case, variant):
+                continue
+            answer = timer.ask("judge", variant)
+        except WorkFailed as failure:
+            case.failed[variant] = str(failure)
+            continue
+        if answer["error"] is not None and math.isfinite(answer["error"]):
+            case.errors[variant] = float(f"{answer['error']:.3g}")
+        if not answer["right"]:
+            case.wrong.append(variant)
+        if answer["right"] or variant == "igl":  # whose time is the yardstick, right or not
+            case.seconds[variant] = []
+            bits.append(answer["bits"])
+    if len(bits) > 1 and all(bits):
+        case.same_bits = len(set(bits)) == 1
+
+
+def settle(timer: Timer, case: TimedCase, variants: tuple[str, ...], seconds: float) -> Sampler:
+    """Judges each variant, and fits the rounds to about that many seconds per process."""
+    _judge(timer, case, variants)
+    once = {variant: timer.ask("time", variant, 1) for variant in case.seconds}
+    calls = {variant: calls_per_sample(each) for variant, each in once.items()}
+    one_round = sum(once[variant] * calls[variant] for variant in once)
+    rounds = min(math.ceil(seconds / (one_round or seconds)), _MOST_ROUNDS)
+    cold = [variant for variant in once if once[variant] < _WARM_AT_ONCE or not _is_on_cpu(timer)]
+    warm_up = _warm_up_calls(timer) * sum(once[variant] for variant in cold)
+    return Sampler(case, calls, rounds, cold, cost=warm_up + rounds * one_round)

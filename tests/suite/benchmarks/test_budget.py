@@ -1,0 +1,143 @@
+"""The time budget and contention, on a stand-in clock and stand-in processes."""
+
+import pytest
+
+from greenproof.benchmarks import advice, harness, load, plan
+from greenproof.benchmarks.plan import Benchmark, Plan
+from greenproof.records.timings import read_timings
+from greenproof.support import files, resources
+from greenproof.support.settings import Settings
+
+# A size is the seconds of one call.
+PLAN = Plan(
+    timed=(
+        Benchmark("epoch", ("1", "2", "8"), plan.CHOLESKY),
+        Benchmark("solve", ("0.1", "0.5"), plan.CHOLESKY),
+    ),
+    tracked=(Benchmark("condition", ("1e-1",), ("oracle",)),),
+)
+WHOLE = 200  # seconds that it takes, rounded up
+
+
+class Machine:
+    """Stands in for the clock and for every `Timer`."""
+
+    def __init__(self, about):
+        self.about, self.now, self.variables = lambda: about, 0, []
+        self.slow_from, self.wrong = None, None
+
+    def start(self, settings, variables):
+        self.now += 2
+        self.variables.append(variables)
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        pass
+
+    def require_real_device(self):
+        pass
+
+    def ask(self, method, *arguments):
+        if method == "prepare":
+            self.size = arguments[1]
+        if method == "judge":
+            return {"right": (self.size, *arguments) != self.wrong, "error": None, "bits": None}
+        if method == "time":
+            is_slow = self.slow_from and len(self.variables) >= self.slow_from
+            seconds = float(self.size) * (3 if is_slow else 1)
+            self.now += seconds * arguments[1]
+            return seconds
+        return {"condition": 10} if method == "track" else True
+
+
+@pytest.fixture
+def machine(monkeypatch, make_timings):
+    device = files.plain(make_timings().device) | {"type": "cpu"}
+    about = {"device": device, "environment": {}, "factorisation": "device", "notice": None}
+    stand_in = Machine(about)
+    monkeypatch.setattr(harness, "Timer", stand_in.start)
+    monkeypatch.setattr("time.monotonic", lambda: stand_in.now)
+    monkeypatch.setattr(load, "contention", lambda: None)
+    monkeypatch.setattr(load.Meter, "share_of_others", lambda _: 0.0)
+    return stand_in
+
+
+def bench(budget):
+    return harness.run(Settings("cpu"), PLAN._replace(budget=budget))
+
+
+def names(timings):
+    return [f"{case.benchmark} {case.size}" for case in timings.cases]
+
+
+def test_an_ample_budget_leaves_nothing_out_and_keeps_the_plans_order(machine):
+    timings = bench(2 * WHOLE)
+    assert names(timings) == ["epoch 1", "epoch 2", "epoch 8", "solve 0.1", "solve 0.5"]
+    assert (timings.omitted, len(timings.tracked), machine.now < WHOLE) == ([], 1, True)
+
+
+@pytest.mark.parametrize("slow_from", [None, 2, 4])
+@pytest.mark.parametrize("budget", [60, 100, 150])
+def test_a_short_budget_is_kept_with_whole_cases(machine, budget, slow_from):
+    machine.slow_from = slow_from
+    timings = bench(budget)
+    assert machine.now <= budget
+    assert "epoch 8" in timings.omitted
+    assert len({*names(timings), *timings.omitted} - {"condition"}) == 5
+    assert all(case.ratio() for case in timings.cases)
+
+
+def test_what_was_left_out_is_stored_and_said(machine, tmp_path):
+    (path := tmp_path / "timings.json").write_text(files.to_json(bench(100)))
+    timings = read_timings(path)
+    assert "The time budget left out: epoch 8, epoch 2. Raise --budget" in harness.summary(timings)
+    assert "left out some sizes" in advice.of(timings).certainty
+
+
+def test_no_budget_is_too_short_for_one_case(machine):
+    timings = bench(1)
+    assert (names(timings), timings.omitted[-1]) == (["epoch 1"], "condition")
+
+
+def test_a_wrong_answer_outlives_its_case(machine):
+    machine.wrong = "8", "hybrid"
+    timings = bench(100)
+    assert "epoch 8" in timings.omitted
+    assert timings.case("epoch", "8").wrong == ["hybrid"]
+
+
+def test_the_estimate_is_what_the_timing_then_takes(machine, monkeypatch):
+    notes = []
+    monkeypatch.setattr(harness, "note", lambda line: notes.append((machine.now, line)))
+    bench(2 * WHOLE)
+    (then, line), (end, _) = notes[1], notes[-1]
+    assert line == f"Timing in process 2 of 6; about {end - then:.0f} s of timing left"
+
+
+@pytest.mark.parametrize(
+    ("cores", "share", "asked", "threads"),
+    [(2, 1.0, "", "1"), (16, 0.25, "", "6"), (16, 0.25, "2", "2")],
+)
+def test_under_contention_fewer_threads_wait_passively(
+    machine, monkeypatch, capsys, cores, share, asked, threads
+):
+    monkeypatch.setattr(load, "contention", lambda: share)
+    monkeypatch.setattr(resources, "cores", lambda: cores)
+    monkeypatch.setenv("OMP_NUM_THREADS", asked)
+    assert bench(2 * WHOLE).noise()
+    settings = {(each["OMP_NUM_THREADS"], each["OMP_WAIT_POLICY"]) for each in machine.variables}
+    assert settings == {(threads, "passive")}
+    assert f"use {share:.0%} of this machine. Timing on {threads} host" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cores", "share", "found"), [(2, 0.5, 0.5), (2, 0.2, None), (64, 0.05, None), (2, None, None)]
+)
+def test_contention_is_a_busy_core_and_a_tenth_of_the_machine(monkeypatch, cores, share, found):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    monkeypatch.setattr(load.Meter, "share_of_others", lambda _: share)
+    assert load.contention() == found
