@@ -157,6 +157,9 @@ def conformance_igl(session: nox.Session, torch: str) -> None:
     session.install("-e", ".[igl]")
     session.posargs[:] = [f"--installed-torch={Path(session.bin) / 'python'}", *session.posargs]
     greenproof, is_newer = Greenproof(session), torch == IGL_TORCHES[0]
+    # Without it, torch.compile finds no vector maths in conda's build, and writes scalar code.
+    if (sleef := Path(session.bin).parent / "lib/libsleef.so").exists():
+        greenproof.environment["LD_PRELOAD"] = str(sleef)
     devices = ("cpu", "sim-cuda", "sim-mps") if is_newer else ("cpu",)
     outs = {device: OUT / f"igl-{torch}-{device}" for device in devices}
     for device, out in outs.items():

@@ -47,6 +47,7 @@ class _Job:
     had_company: bool = False  # other workers lived while it opened the device, or ran its check
     probing: str | None = None
     check: Planned | None = None
+    group: str | None = None  # of its latest check; the group's next one is also left to it
     printed: int | None = None  # where the check starts in the worker's log, once it has begun
 
     @property
@@ -113,8 +114,8 @@ class Supervisor:
                     self._record(result)
 
     def _hand_out_work(self) -> None:
-        for job in [job for job in self._pool if not job.check]:
-            if len(self._pool) > max(self.jobs, 1):
+        for job in [job for job in reversed(self._pool) if not job.check]:
+            if self._schedule and len(self._pool) > self.jobs:
                 self._dismiss(job)
         while self._wants_another_worker():
             self._recruit()
@@ -127,7 +128,10 @@ class Supervisor:
     def _wants_another_worker(self) -> bool:
         if not any(job.is_lead or job.is_briefed for job in self._pool):
             return True
-        if not self._schedule or len(self._pool) >= self.jobs:
+        if not self._schedule:  # a whole suite will want a second, so it may as well load torch now
+            is_whole = self.selection is None and self.planned is None
+            return is_whole and len(self._pool) < min(self.jobs or resources.cores(), 2)
+        if len(self._pool) >= self.jobs:
             return False
         return self._schedule.waiting_groups() > sum(not job.check for job in self._pool)
 
@@ -151,10 +155,11 @@ class Supervisor:
 
     def _assign(self, job: _Job, schedule: Schedule) -> None:
         others = [each for each in self._pool if each is not job]
-        busy = {each.check.group for each in others if each.check}
+        busy = {each.group for each in others if each.group}
         busy |= {DIGESTS for each in others if each.is_lead}
         if check := schedule.take(busy):
             job.check, job.printed, job.had_company = check, None, bool(others)
+            job.group = check.group
             job.worker.send(check=check.id)
 
     def _dismiss(self, job: _Job) -> None:
