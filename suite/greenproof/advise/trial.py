@@ -59,7 +59,7 @@ def _behind_a_queue(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, l
 
     def behind(work: Work) -> object:
         product = matrix @ matrix
-        dut.vendor.end_step(dut.device)
+        dut.end_step()
         return product, work()
 
     works = {**works, "nothing": lambda: None}

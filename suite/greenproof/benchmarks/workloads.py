@@ -46,7 +46,7 @@ def timed(work: Callable[[], object], dut: DeviceUnderTest, calls: int = 1) -> f
     started = time.perf_counter()
     for _ in range(calls):
         result = work()  # kept alive, or a tracing runtime would drop the work
-        dut.vendor.end_step(dut.device)
+        dut.end_step()
     dut.synchronize()
     elapsed = time.perf_counter() - started
     del result
@@ -146,7 +146,7 @@ def read(dut: DeviceUnderTest, queue: str, host: str) -> Work | None:
 
     def run() -> tuple[Tensor, object]:
         before, total = [matrix @ matrix for matrix in matrices], ones.sum()
-        dut.vendor.end_step(dut.device)
+        dut.end_step()
         total = total.cpu() if host == "read" else total
         return total, (before, [solved.run() for _ in range(solves)])
 

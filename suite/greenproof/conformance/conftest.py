@@ -184,7 +184,7 @@ def _default_settings(request: pytest.FixtureRequest, dut: DeviceUnderTest) -> I
     yield
     torch_defaults.restore()
     torch.set_num_threads(threads)
-    dut.vendor.end_step(dut.device)
+    dut.end_step()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -82,6 +82,7 @@ def test_gradients(
     expect.same_bits("the initial parameters", learner.state(), state)
 
     actual = learner.gradients(step.Batch(*(part.to(dut.device) for part in batch)))
+    dut.end_step()
 
     stored = step.stored_as_float8(state) if branch == "float8" else state
     expected = step.expectations(problem, stored, batch, encoder_roundoff(dut, branch))

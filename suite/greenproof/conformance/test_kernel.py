@@ -9,6 +9,7 @@ import torch
 from greenproof import problems
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, needs, requirement
+from greenproof.device.under_test import DeviceUnderTest
 from greenproof.oracles import kernel as oracle
 from greenproof.problems import KernelCase, KernelShape
 from greenproof.subjects import Subject
@@ -57,15 +58,16 @@ def test_values(expect: Expect, subject: Subject, device: torch.device, case: Ke
 @requirement("2.2")
 @each_shape
 def test_gradients(
-    expect: Expect, subject: Subject, device: torch.device, case: KernelCase
+    expect: Expect, subject: Subject, dut: DeviceUnderTest, case: KernelCase
 ) -> None:
-    expected = oracle.expectations(case)
+    expected, device = oracle.expectations(case), dut.device
     inputs = {
         name: value.to(device, copy=True).requires_grad_() for name, value in case.inputs.items()
     }
     for path in PATHS:
         phi = subject.kernel(case.operator, inputs, case.mask.to(device), path)
         gradients = torch.autograd.grad(phi, list(inputs.values()), case.upstream.to(device))
+        dut.end_step()
         for name, gradient in zip(inputs, gradients, strict=True):
             expect.close(f"on the {path} path, the gradient of {name}", gradient, *expected[name])
 

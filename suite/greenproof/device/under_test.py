@@ -46,6 +46,10 @@ class DeviceUnderTest:
     def is_host(self) -> bool:
         return self.vendor.name == "cpu"
 
+    def end_step(self) -> None:
+        """Before several downloads, or a tracing runtime compiles a program for each."""
+        self.vendor.end_step(self.device)
+
     def synchronize(self) -> None:
         self.vendor.synchronize(self.device)
 

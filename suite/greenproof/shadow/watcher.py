@@ -225,7 +225,7 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         return result
 
     def _wait(self) -> None:
-        self.dut.vendor.end_step(self.dut.device)  # or a download would replay the step so far
+        self.dut.end_step()  # or a download would replay the step so far
         self.dut.synchronize()
 
     def _give_up(self, history: History, error: Exception) -> None:
