@@ -25,13 +25,13 @@ def _compiled(function: Callable[..., Any], backend: str) -> Callable[..., Any]:
 def call(function: Callable[..., Result], device: torch.device, *arguments: object) -> Result:
     """The graph's products follow the precision switches as they are now, so hold them."""
     compiled = _compiled(function, vendor_of(device).compiler or "inductor")
-    with torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS):
+    with torch._dynamo.config.patch(cache_size_limit=_MOST_GRAPHS, suppress_errors=False):
         result: Result = compiled(*arguments)
     return result
 
 
-def _trial(values: Tensor) -> Tensor:
-    return (values * 2).sum()
+def _trial(values: Tensor) -> tuple[Tensor, bool]:
+    return (values * 2).sum(), torch.compiler.is_compiling()
 
 
 @cache
@@ -40,10 +40,10 @@ def obstacle(device: torch.device) -> str | None:
     if not vendor_of(device).compiler:
         return f"no compiler is known for {device.type}"
     try:
-        call(_trial, device, torch.ones(8, dtype=torch.float32, device=device))
+        _, was_compiled = call(_trial, device, torch.ones(8, dtype=torch.float32, device=device))
     except Exception as error:
         return f"torch.compile fails on {device.type} ({describe(error)})"
-    return None
+    return None if was_compiled else "torch.compile is switched off, as by TORCHDYNAMO_DISABLE"
 
 
 def require(device: torch.device, option: str) -> None:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from greenfit import compiled_step, compiler
-from greenfit.backends import Backend
+from greenfit.backends import Backend, BaseBackend
 from greenfit.blocks import join_rows, row_blocks
 from greenfit.data import Batch, Dataset
 from greenfit.errors import ArgumentError
@@ -55,6 +56,8 @@ class Trainer:
     def __init__(self, model: Model, data: Dataset, backend: Backend, *, lr: float, l2: float):
         self.model, self.data, self.backend, self.l2 = model, data, backend, l2
         self.choices = backend.choices(model.device)
+        if isinstance(backend, BaseBackend) and backend.compile:  # a subclass may not pass it on
+            self.choices = replace(self.choices, compiled=True)
         require_available(self.choices.loop_solver, model.device)
         if self.choices.compiled:
             _require_compilable(self.choices.loop_solver, model.device)

@@ -86,7 +86,23 @@ def test_what_cannot_be_compiled_is_refused(attempt, message):
         attempt()
 
 
-def test_without_a_compiler_the_error_names_the_remedy(shell):
+def test_a_vendors_backend_is_compiled_although_its_choices_do_not_say_so(graphs):
+    class Older(DeviceBackend):
+        def choices(self, device):
+            return DeviceBackend(solver="device").choices(device)
+
+    fitted(Older(compile=True))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"CXX": "no-such-compiler"}, "fails on cpu"),
+        ({"TORCHDYNAMO_DISABLE": "1"}, "is switched off"),
+    ],
+)
+def test_without_a_compiler_the_error_names_the_remedy(shell, variables, cause):
     script = """
         import greenfit, torch
         model, backend = greenfit.Model(3, 2, 2), greenfit.DeviceBackend(compile=True)
@@ -97,6 +113,6 @@ def test_without_a_compiler_the_error_names_the_remedy(shell):
     """
     shell.write("script.py", script)
     empty = str(shell.folder / "cache")
-    done = shell.python("script.py", CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=empty)
-    assert done.out.startswith("compile needs a compiler, and torch.compile fails on cpu")
+    done = shell.python("script.py", TORCHINDUCTOR_CACHE_DIR=empty, **variables)
+    assert done.out.startswith(f"compile needs a compiler, and torch.compile {cause}")
     assert "install a C++ compiler" in done.out

@@ -1,5 +1,6 @@
 """What a device's timings say: which solver, how far it reaches, and how sure that is."""
 
+from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
@@ -118,6 +119,9 @@ def _certainty(timings: Timings, solver: str | None, *, leads: bool) -> str:
 
 
 def of(timings: Timings) -> Advice:
+    # A case that was left out stays on record if a variant was wrong, and then has no times.
+    timed = [c for c in timings.cases if f"{c.benchmark} {c.size}" not in timings.omitted]
+    timings = replace(timings, cases=timed)
     headline, solver, leads = _choice(timings.of("epoch"))
     in_a_fit, alone = _by_size(timings.of("epoch"), "size "), _by_size(timings.of("solve"), "R = ")
     is_firm = leads and not timings.noise() and not _lacks_epochs(timings)

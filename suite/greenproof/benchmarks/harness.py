@@ -97,7 +97,7 @@ def _time(
                 case = TimedCase(benchmark.name, size, {}, processes=PROCESSES)
                 cases[benchmark, size] = case
                 sampler = sampling.settle(first, case, benchmark.variants, plan.seconds)
-                budget.samplers.append(sampler)
+                budget.samplers += [sampler] if case.seconds else []
                 budget.trim(PROCESSES)
                 if sampler in budget.samplers:
                     sampler.sample(first, 0)

@@ -93,6 +93,11 @@ def _caveats(run: Run) -> Iterator[str]:
         yield f"PARTIAL: {counted(len(run.not_run), 'check')} did not run{narrowed}."
     if unmet := [check.id for check in runs.unmet(run)]:
         yield listed("REQUIRED AND LEFT OUT", unmet)
+    if isinstance(repeated := run.observed.get("repeated_alone"), list) and repeated:
+        yield (
+            f"REPEATED ALONE: {counted(len(repeated), 'check')} ran out of memory beside other "
+            "workers, and got a second try. A run with --jobs 1 shows whether the device leaks."
+        )
     if excused := sum(c.status == "missing" and not c.failed for c in run.checks):
         yield f"MISSING TYPES: an optional type is refused in {counted(excused, 'check')}."
     if run.device.emulated:

@@ -100,6 +100,8 @@ def _soak(first: Supervisor, seconds: float) -> None:
         finally:
             first.stopped = again.stopped
             first.observed["soak_checks"] = first.observed.get("soak_checks", 0) + len(again.checks)
+            if repeated := again.observed.get("repeated_alone"):
+                first.observed.setdefault("repeated_alone", []).extend(repeated)
             for check in again.checks.values():
                 if check.status == "unsupported":
                     detail = f"it passed once, and was then left out: {check.detail}"

@@ -18,6 +18,7 @@ from greenproof.support.text import anonymous, counted, note, printable
 
 CRASHES_IN_A_ROW = 10
 CRASHES_IN_ALL = 60
+_DEVICE_LOST = "the device did not come back"
 # Loading torch and a driver is not a check, and a short --timeout must not cut it off.
 _START_UP_SECONDS = 120.0
 _FOREIGN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTHONWARNINGS", "PYTHONOPTIMIZE")
@@ -94,6 +95,10 @@ class Supervisor:
     def pending(self) -> list[str] | None:
         return self.planned and [each for each in self.planned if each not in self.checks]
 
+    @property
+    def _on_device(self) -> list[_Job]:
+        return [job for job in self._pool if job.is_briefed]
+
     def _has_work(self) -> bool:
         is_in_time = time.monotonic() < self.deadline or any(job.check for job in self._pool)
         return is_in_time and not self.stopped and not (self._schedule and not self._schedule.first)
@@ -109,12 +114,14 @@ class Supervisor:
         finally:
             for job in list(self._pool):
                 self._dismiss(job)
-            if self._schedule and not self.stopped:  # what was finished before an interruption
+            # Any other stop falls at a place in the planned order, whatever the number of jobs.
+            if self._schedule and (not self.stopped or self.stopped.startswith(_DEVICE_LOST)):
                 while result := self._schedule.release(past_gaps=True):
                     self._record(result)
 
     def _hand_out_work(self) -> None:
-        for job in [job for job in reversed(self._pool) if not job.check]:
+        free = (job for job in reversed(self._pool) if not job.check)
+        for job in sorted(free, key=lambda job: (job.is_briefed, job.is_lead)):
             if self._schedule and len(self._pool) > self.jobs:
                 self._dismiss(job)
         while self._wants_another_worker():
@@ -140,11 +147,11 @@ class Supervisor:
         variables = _DEFAULTS | inherited | self.settings.environment() | _NO_FOREIGN_PLUG_INS
         worker = Worker("greenproof.run.worker", variables, None, self._arrivals)
         self._pool.append(_Job(worker, is_lead=not any(job.is_lead for job in self._pool)))
-        for job in self._pool:
-            job.had_company = len(self._pool) > 1
 
     def _brief(self, job: _Job) -> None:
         job.is_briefed = True
+        for each in self._on_device:
+            each.had_company = len(self._on_device) > 1
         job.worker.send(
             selection=self.selection,
             only=self.pending,
@@ -154,8 +161,9 @@ class Supervisor:
         )
 
     def _assign(self, job: _Job, schedule: Schedule) -> None:
-        others = [each for each in self._pool if each is not job]
-        busy = {each.group for each in others if each.group}
+        others = [each for each in self._on_device if each is not job]
+        # Only the lead has a claim to the digests, or two workers could each wait for the other.
+        busy = {e.group for e in others if e.group and (e.check or e.group != DIGESTS)}
         busy |= {DIGESTS for each in others if each.is_lead}
         if check := schedule.take(busy):
             job.check, job.printed, job.had_company = check, None, bool(others)
@@ -186,9 +194,11 @@ class Supervisor:
             if self.planned is None:
                 raise
             if job.had_company and not job.is_open:
-                self._go_on_with_fewer(len(self._pool), f"the device refused one more ({refusal})")
+                self._go_on_with_fewer(
+                    len(self._on_device), f"the device refused one more ({refusal})"
+                )
             else:
-                self.stopped = printable(anonymous(f"the device did not come back: {refusal}"))
+                self.stopped = printable(anonymous(f"{_DEVICE_LOST}: {refusal}"))
 
     def _handle(self, job: _Job, message: dict[str, Any]) -> None:
         match message:
@@ -248,6 +258,7 @@ class Supervisor:
             self._dismiss(job)
         if job.had_company and check.status == "error" and is_out_of_memory(check.detail or ""):
             self._schedule.put_back(planned)
+            self.observed.setdefault("repeated_alone", []).append(check.id)
             self._go_on_with_fewer(1, f"{check.id} ran out of memory; it is repeated alone")
             return
         self._schedule.finish(result)
@@ -288,7 +299,9 @@ class Supervisor:
                     Exit.UNAVAILABLE,
                 )
         elif job.had_company and not job.is_open:
-            self._go_on_with_fewer(len(self._pool), f"one more could not open the device ({how})")
+            self._go_on_with_fewer(
+                len(self._on_device), f"one more could not open the device ({how})"
+            )
             return
         elif job.check and job.printed is not None:
             check = Check(job.check.id, job.check.requirement, "error", cause=job.check.cause)

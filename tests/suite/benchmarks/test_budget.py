@@ -24,7 +24,7 @@ class Machine:
 
     def __init__(self, about):
         self.about, self.now, self.variables = lambda: about, 0, []
-        self.slow_from, self.wrong = None, None
+        self.slow_from, self.wrong, self.lacks = None, None, None
 
     def start(self, settings, variables):
         self.now += 2
@@ -43,6 +43,7 @@ class Machine:
     def ask(self, method, *arguments):
         if method == "prepare":
             self.size = arguments[1]
+            return arguments[0] != self.lacks
         if method == "judge":
             return {"right": (self.size, *arguments) != self.wrong, "error": None, "bits": None}
         if method == "time":
@@ -107,6 +108,12 @@ def test_a_wrong_answer_outlives_its_case(machine):
     timings = bench(100)
     assert "epoch 8" in timings.omitted
     assert timings.case("epoch", "8").wrong == ["hybrid"]
+    assert "none works" not in advice.of(timings).which
+
+
+def test_a_case_that_does_not_apply_is_not_the_one_that_is_kept(machine):
+    machine.lacks = "epoch"
+    assert names(bench(1)) == ["solve 0.1"]
 
 
 def test_the_estimate_is_what_the_timing_then_takes(machine, monkeypatch):

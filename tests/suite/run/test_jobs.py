@@ -86,7 +86,7 @@ def test_a_device_that_one_process_holds_is_judged_by_that_one(acme, refusal):
 
 def test_a_check_that_lacked_memory_in_company_is_repeated_alone(acme):
     done = acme(SHORT_OF_MEMORY, "-k", FEW, "--jobs", "2")
-    assert (set(done.statuses.values()), "repeated alone" in done.err) == ({"pass"}, True)
+    assert (set(done.statuses.values()), "REPEATED ALONE: 1 check" in done.out) == ({"pass"}, True)
 
 
 @pytest.mark.parametrize("jobs", ["-1", "two", "1.5", "65"])
