@@ -208,10 +208,31 @@ def bench(session: nox.Session) -> None:
 
 @nox.session
 def dashboard(session: nox.Session) -> None:
-    """Build the asv site from results/asv, in .asv/html. Needs no torch."""
-    session.install("asv>=0.6.6")
-    session.run("asv", "publish", *session.posargs)
-    session.log("To look at it: python -m http.server --bind 127.0.0.1 --directory .asv/html")
+    """Build the site in .asv/html, from results/ and `-- --history DIR`. Needs no torch."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--history")
+    parser.add_argument("--results", default="results")
+    parser.add_argument("--out", "--html-dir", "-o", default=".asv/html")
+    parser.add_argument("--asv", "--config", default="asv.conf.json")
+    options, for_asv = parser.parse_known_args(session.posargs)
+    words = [f"--{name}={value}" for name, value in vars(options).items() if value]
+    words += [f"--asv-flag={word}" for word in for_asv]
+    session.install(
+        *nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optional-dependencies"][
+            "dashboard"
+        ]
+    )
+    variables = {"PYTHONPATH": str(ROOT / "suite")}
+    session.run("python", "-m", "greenproof", "dashboard", *words, env=variables)
+    session.log(f"To look at it: python -m http.server --bind 127.0.0.1 --directory {options.out}")
+
+
+@nox.session(name="dashboard-cost")
+def dashboard_cost(session: nox.Session) -> None:
+    """Measure the time and memory of a site for 20 pools of 365 made-up runs. Needs no torch."""
+    session.install("jinja2", "plotly")
+    variables = {"PYTHONPATH": str(ROOT / "suite")}
+    session.run("python", "-m", "greenproof.dashboard.cost", *session.posargs, env=variables)
 
 
 @nox.session(python=False)
@@ -272,6 +293,15 @@ def tests_backends(session: nox.Session) -> None:
     """The known faults of three independent backends. Needs micromamba and Debian 12's Mesa."""
     greenproof = Greenproof(session, "vulkan", extras="test")
     greenproof.module("pytest", "-m", "backends", "tests/backends", *greenproof.arguments)
+
+
+@nox.session(name="tests-browser")
+def tests_browser(session: nox.Session) -> None:
+    """Drive the dashboard with no network. Needs a clone, npm, and chromium on the PATH."""
+    greenproof = Greenproof(session, extras="test")
+    if not greenproof.python:
+        session.install("playwright")
+    greenproof.module("pytest", "-m", "browser", *greenproof.arguments)
 
 
 @nox.session(name="shadow-cost")

@@ -58,7 +58,7 @@ jobs:
           if-no-files-found: error
           overwrite: true
 
-  history:
+  record:
     needs: [plan, time]
     # One broken runner must not cost the others' timings.
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
@@ -88,30 +88,20 @@ jobs:
           git -C .asv/history add --all
           git -C .asv/history -c user.name=greenproof -c user.email=greenproof@invalid \
             commit --message "Add the timings of $GITHUB_SHA"
-          cp -r .asv/history/* results/asv/
       - name: Push it
         env:
           GH_TOKEN: ${{ github.token }}
         run: git -c credential.helper='!gh auth git-credential' push origin asv-history
-      - name: Build the dashboard
-        run: |
-          python3 -m venv .venv && .venv/bin/pip install --quiet nox
-          .venv/bin/nox -s dashboard
-      - uses: actions/upload-pages-artifact@v4
-        with:
-          path: .asv/html
 
-  publish:
-    needs: history
-    if: ${{ !cancelled() && needs.history.result == 'success' }}
-    runs-on: ubuntu-24.04
-    timeout-minutes: 10
+  dashboard:
+    needs: record
+    if: ${{ !cancelled() && needs.record.result == 'success' }}
     permissions:
+      contents: write
       pages: write
       id-token: write
-    environment:
-      name: github-pages
-      url: ${{ steps.pages.outputs.page_url }}
-    steps:
-      - id: pages
-        uses: actions/deploy-pages@v4
+    uses: ./.github/workflows/history.yml
+    with:
+      record: false
+      results: results
+      asv: asv.conf.json

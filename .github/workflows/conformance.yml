@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  merge_group:
+  schedule:
+    - cron: "43 2 * * *"
   workflow_dispatch:
     inputs:
       targets:
@@ -36,103 +39,38 @@ jobs:
           BASE: ${{ github.event.pull_request.base.sha }}
         run: .venv/bin/nox -s regression -- --device cpu --against "$BASE"
 
-  plan:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 5
-    outputs:
-      hosted: ${{ steps.plan.outputs.hosted }}
-      accelerators: ${{ steps.plan.outputs.accelerators }}
-      required: ${{ steps.plan.outputs.required }}
-    steps:
-      - uses: actions/checkout@v6
-        with:
-          persist-credentials: false
-      - id: plan
-        env:
-          PYTHONPATH: suite
-          TARGETS: ${{ inputs.targets || vars.GREENPROOF_TARGETS }}
-          TRUSTED: ${{ github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository }}
-        run: python3 -m greenproof.containers plan --targets="$TARGETS" --trusted="$TRUSTED" >> "$GITHUB_OUTPUT"
+  fleet:
+    uses: ./.github/workflows/fleet.yml
+    with:
+      targets: always ${{ inputs.targets || vars.GREENPROOF_TARGETS }}
+      timings: ${{ github.event_name == 'schedule' }}
 
-  hosted:
-    name: ${{ matrix.name }}
-    needs: plan
-    strategy:
-      fail-fast: false
-      matrix:
-        include: ${{ fromJSON(needs.plan.outputs.hosted) }}
-    runs-on: ubuntu-24.04
-    timeout-minutes: 90
-    steps:
-      - uses: actions/checkout@v6
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/judge
-        with:
-          job: ${{ toJSON(matrix) }}
+  history:
+    needs: fleet
+    # That of the default branch, with its failures.
+    if: ${{ !cancelled() && (github.event_name == 'schedule' || github.event_name == 'push') }}
+    permissions:
+      contents: write
+      pages: write
+      id-token: write
+    uses: ./.github/workflows/history.yml
+    with:
+      results: results
+      asv: asv.conf.json
 
-  accelerators:
-    name: ${{ matrix.name }}
-    needs: plan
-    # The plan is a fork's own code, so the fork is refused here as well.
-    if: >-
-      needs.plan.outputs.accelerators != '[]' &&
-      (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
-    strategy:
-      fail-fast: false
-      matrix:
-        include: ${{ fromJSON(needs.plan.outputs.accelerators) }}
-    runs-on: [self-hosted, "greenproof-${{ matrix.name }}"]
-    timeout-minutes: 240
-    steps:
-      - uses: actions/checkout@v6
-        with:
-          persist-credentials: false
-      - uses: ./.github/actions/judge
-        with:
-          job: ${{ toJSON(matrix) }}
-
-  report:
-    needs: [plan, hosted, accelerators]
+  # The check to require.
+  gate:
+    needs: [checks, fleet, history]
     # A skipped job would count as a pass, so this one runs whatever became of the others.
     if: always()
     runs-on: ubuntu-24.04
-    timeout-minutes: 15
+    timeout-minutes: 5
     steps:
-      - uses: actions/checkout@v6
-        with:
-          persist-credentials: false
-      - uses: actions/download-artifact@v7
-        with:
-          pattern: results-*
-          path: greenproof-run
-      - name: Merge the results, and require every requested target
+      - name: Require every other job
         env:
-          REQUIRED: ${{ needs.plan.outputs.required }}
+          CHECKS: ${{ needs.checks.result }}
+          FLEET: ${{ needs.fleet.result }}
+          HISTORY: ${{ needs.history.result }}
         run: |
-          mapfile -d '' runs < <(find greenproof-run -name run.json -printf '%h\0')
-          read -ra required <<< "$REQUIRED"
-          if [[ ${#runs[@]} == 0 ]]; then
-            echo "No job left a result. Their logs say why."
-            exit 1
-          fi
-          python3 -m venv .venv && .venv/bin/pip install --quiet nox
-          rm REPORT.md
-          .venv/bin/nox -s report -- --add "${runs[@]}" --require "${required[@]}"
-      - name: Summarise
-        if: ${{ !cancelled() && hashFiles('REPORT.md') != '' && hashFiles('greenproof-run/**/run.json') != '' }}
-        run: cat REPORT.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v6
-        if: ${{ !cancelled() && hashFiles('REPORT.md') != '' && hashFiles('greenproof-run/**/run.json') != '' }}
-        with:
-          name: report
-          overwrite: true
-          path: |
-            REPORT.md
-            report-details/
-            report-plots/
-            results/
-      # Two images of one target answer to one name in --require.
-      - name: Fail if any job did
-        if: contains(needs.*.result, 'failure') || contains(needs.*.result, 'cancelled')
-        run: exit 1
+          echo "checks: $CHECKS; fleet: $FLEET; history: $HISTORY"
+          [[ $CHECKS == success && $FLEET == success && $HISTORY =~ ^(success|skipped)$ ]]

@@ -27,6 +27,10 @@ OPTIONS = {
     "pack": "--out",
     "verify": "--html",
     "manifest": "--write",
+    "fleet plan": "--pools --targets --trusted",
+    "fleet run": "--pools --targets --timings --out",
+    "fleet gate": "--pools --targets --trusted --timings --out --record --commit",
+    "dashboard": "--history --results --asv --asv-flag --out",
 }
 CONTAINER_OPTIONS = {
     "build": "--dry-run --engine --base --wheelhouse --tag --build-flag",
@@ -40,7 +44,7 @@ SESSIONS = """
     gate-rates tests tests-slow lint lint-containers conformance-cpu conformance-cuda
     conformance-rocm conformance-mps conformance-xpu conformance-npu conformance-mlu conformance-tpu
     conformance-xla conformance-lazy conformance-sim conformance-igl tests-models shadow-cost
-    conformance-vulkan tests-suites tests-backends
+    conformance-vulkan tests-suites tests-backends tests-browser dashboard-cost
 """
 IMPORTS = {
     "greenfit": "ArgumentError Backend CpuBackend CudaBackend DeviceBackend DeviceUnavailableError "
@@ -60,7 +64,7 @@ IMPORTS = {
 }
 ASV_BENCHMARKS = """
     solve targets factorise epoch read kernel kernel_backward tf32 cpu_branch error transfers ops
-    memory margin
+    memory margin op_margin
 """
 
 
@@ -71,7 +75,7 @@ def options_in(text):
 @pytest.mark.parametrize("command", OPTIONS)
 def test_commands_and_options(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        cli.main([command, "--help"])
+        cli.main([*command.split(), "--help"])
     assert set(OPTIONS[command].split()) <= options_in(capsys.readouterr().out)
 
 

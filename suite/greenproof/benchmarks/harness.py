@@ -21,43 +21,52 @@ from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 from greenproof.support.text import counted, note, printable
 
+MARGINS = ("margin", "op_margin")
 _COUNTED = ("transfers", "ops", "beside_ops")
 _IN_A_FRESH_PROCESS = ("memory", "beside_memory", "final_solve")
 
 
-def _margin(settings: Settings, checks: str) -> dict[str, float]:
-    supervisor = Supervisor(
-        replace(settings, profile="quick"), 300, lambda _: None, f"test_{checks}"
-    )
+def _margins(settings: Settings, benchmark: Benchmark) -> Iterator[Tracked]:
+    """The largest share of a limit, in each module of checks or for each op."""
+    is_by_op = benchmark.name == "op_margin"
+    starts = {v: f"ops.accuracy[{v}-" if is_by_op else f"{v}." for v in benchmark.variants}
+    selection = " or ".join(start if is_by_op else f"test_{v}" for v, start in starts.items())
+    supervisor = Supervisor(replace(settings, profile="quick"), 300, lambda _: None, selection)
     supervisor.run()
     judged = [check for check in supervisor.checks.values() if check.status != "unsupported"]
-    shares = [math.inf if c.failed and (c.share or 0) <= 1 else c.share or 0 for c in judged]
-    return {"margin": max(shares)} if shares and not supervisor.pending else {}
+    for variant, start in starts.items():
+        own = [check for check in judged if check.id.startswith(start)]
+        shares = [math.inf if c.failed and (c.share or 0) <= 1 else c.share or 0 for c in own]
+        if shares and not supervisor.pending:
+            yield Tracked(benchmark.name, "quick", variant, _rounded(max(shares)))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}") if value < 1e300 else runs.UNBOUNDED
 
 
 def _track(
     settings: Settings, benchmark: Benchmark, variables: dict[str, str], host: bool
 ) -> Iterator[Tracked]:
+    if benchmark.name in MARGINS:
+        yield from _margins(settings, benchmark)
+        return
     # The host transfers nothing and has blocks of its own, so CUDA's branch is counted.
     emulated = host and benchmark.name in _COUNTED
     where = replace(settings, device="sim-cuda") if emulated else settings
     with ExitStack() as stack:
         timer = None
         for size, variant in benchmark.combinations():
-            if benchmark.name == "margin":
-                figures = _margin(settings, variant)
-            else:
-                if timer is None or benchmark.name in _IN_A_FRESH_PROCESS:
-                    stack.close()
-                    timer = stack.enter_context(Timer(where, variables))
-                try:
-                    figures = timer.ask("track", benchmark.name, size, variant)
-                except (WorkFailed, CommandError) as failure:
-                    note(f"Note: {benchmark.name} is not tracked: {failure}")
-                    break
+            if timer is None or benchmark.name in _IN_A_FRESH_PROCESS:
+                stack.close()
+                timer = stack.enter_context(Timer(where, variables))
+            try:
+                figures = timer.ask("track", benchmark.name, size, variant)
+            except (WorkFailed, CommandError) as failure:
+                note(f"Note: {benchmark.name} is not tracked: {failure}")
+                break
             for name, value in figures.items():
-                rounded = float(f"{value:.4g}") if value < 1e300 else runs.UNBOUNDED
-                yield Tracked(name, size, variant, rounded, emulated)
+                yield Tracked(name, size, variant, _rounded(value), emulated)
 
 
 def _describe(case: TimedCase) -> str:

@@ -21,6 +21,8 @@ from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 from greenproof.support.text import slug
 
+# A key of our own in a result: what makes its figures incomparable with those of the same machine.
+CIRCUMSTANCES = "greenproof"
 _SCRATCH_MACHINE = "scratch"
 
 
@@ -57,6 +59,11 @@ def _file(scratch: Path, timings: Timings, history: Path) -> None:
         "requirements": requirements,
         "env_vars": {"GREENPROOF_DEVICE": device.target},
         "params": about | {"python": python} | requirements,
+        CIRCUMSTANCES: {
+            "threads": environment.get("threads"),
+            "driver": device.facts.get("driver"),
+            "noisy": bool(timings.noise()),
+        },
     }
     stored = history / machine / f"{result['commit_hash'][:8]}-{name}.json"
     files.write_atomically(stored, json.dumps(result) + "\n")
@@ -85,7 +92,7 @@ def extend(settings: Settings, out: Path, span: str | None = None) -> None:
     """Time HEAD, and leave `timings.json` in `out`; or time the commits of `span`."""
     commits.require_checkout("asv history")
     if importlib.util.find_spec("asv") is None:
-        raise CommandError("asv is not installed. Install greenproof[bench], or omit --asv.")
+        raise CommandError("asv is not installed. Run `pip install asv`, or omit --asv.")
     if span is None and provenance.suite().modified:
         raise CommandError(
             "asv history needs a git checkout whose reference/ and suite/ are committed. "

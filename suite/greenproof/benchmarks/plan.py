@@ -18,6 +18,8 @@ PATHS = ("reference", "fast")
 COMPILED = "compiled"  # a variant whose first call is timed apart
 SEPARABLE = ("gaussian", "laplacian", "yukawa")
 OPERATORS = (*SEPARABLE, "cauchy", "multiquadric", "helmholtz", "gabor", "mexican_hat", "soft_box")
+# Those that do the workload's arithmetic. A pool's history has every op's margin.
+WATCHED_OPS = ("mm", "bmm", "exp", "sum", "linalg_cholesky_ex", "linalg_solve_triangular")
 
 
 class Benchmark(NamedTuple):
@@ -58,6 +60,7 @@ DEFAULT = Plan(
         Benchmark("ops", ("small",), SOLVERS),
         Benchmark("memory", ("large",), ("device",)),
         Benchmark("margin", ("quick",), ("kernel", "solvers"), "checks"),
+        Benchmark("op_margin", ("quick",), WATCHED_OPS, "op"),
     ),
     budget=300,
 )

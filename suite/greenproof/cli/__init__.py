@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 import greenproof
-from greenproof.cli import advising, diagnosing, judging, shadowing, submitting, timing
+from greenproof.cli import advising, diagnosing, fleet, judging, shadowing, submitting, timing
 from greenproof.support import files
 from greenproof.support.commands import Arguments, exit_code
 from greenproof.support.text import printable
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=handler, parser=added)
         return added
 
-    for group in (judging, diagnosing, shadowing, advising, timing, submitting):
+    for group in (judging, diagnosing, shadowing, advising, timing, submitting, fleet):
         group.register(command)
     return parser
 

@@ -125,16 +125,17 @@ class Gate:
                 yield from ("", f"{heading}, against the baseline")
                 yield from shortened(lines, "`greenproof compare --all`", whole=whole)
 
-    def render(self, *, whole: bool = False) -> str:
-        outcome = "NO REGRESSION"
+    @property
+    def outcome(self) -> str:
         if self.worse:
-            outcome = f"WORSE in {counted(self.worse, 'check')}"
-        elif gap := self._gap():
-            outcome = f"UNDECIDED, as {gap}"
+            return f"WORSE in {counted(self.worse, 'check')}"
+        return f"UNDECIDED, as {gap}" if (gap := self._gap()) else "NO REGRESSION"
+
+    def render(self, *, whole: bool = False) -> str:
         fixed = sum(change.kind == "fixed" for change in self.changes)
         about = (
             f"{fixed} fixed since {self.baseline.path} of {self.baseline.run.date[:10]}. "
             f"The verdict stays {self.run.verdict}, and the exit code is {self.code:d}."
         )
-        headline = f"Baseline: {highlighted(outcome, good=not self.code)}"
+        headline = f"Baseline: {highlighted(self.outcome, good=not self.code)}"
         return "\n".join([as_lines([*self._sections(whole), ""]), headline, as_lines([about])])

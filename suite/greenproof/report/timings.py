@@ -30,6 +30,7 @@ _FIGURES = {
     "ops": "ops per step",
     "memory": "peak memory of an epoch",
     "margin": "largest share of a limit",
+    "op_margin": "largest share of an op's limit",
 }
 
 

@@ -31,17 +31,19 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def page_of(run: Run, timed: bool, members: Collection[str], noted: Sequence[str]) -> str:
+def page_of(
+    run: Run, timings: Timings | None, members: Collection[str], noted: Sequence[str]
+) -> str:
     """It cites only the reproducers that are among `members`."""
     packed = {script for script, data in reproducers(run) if script in members and data in members}
     checks = [c if c.reproducer in packed else replace(c, reproducer=None) for c in run.checks]
-    return page.render(replace(run, checks=checks), timed, noted)
+    return page.render(replace(run, checks=checks), timings, noted)
 
 
 def derived(run: Run, timings: Timings | None, members: Collection[str]) -> dict[str, bytes]:
     """The members that only restate the others."""
     noted = list(flags.of_the_timings(run, timings))
-    texts = {PAGE: page_of(run, timings is not None, members, noted)}
+    texts = {PAGE: page_of(run, timings, members, noted)}
     if run.waivers:
         texts[WAIVERS] = waivers.to_toml([use.waiver for use in run.waivers])
     return {name: files.encoded(text) for name, text in texts.items()}

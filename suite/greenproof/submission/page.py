@@ -4,9 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from greenproof.benchmarks import advice
 from greenproof.records import runs, scorecard, view, waivers
 from greenproof.records.findings import Finding
 from greenproof.records.runs import Run
+from greenproof.records.timings import TimedCase, Timings, milliseconds
 from greenproof.records.view import RunView
 from greenproof.submission import plot
 from greenproof.support.text import counted, flattened, hypertext
@@ -101,6 +103,24 @@ def _margins(run: Run, shown: RunView) -> Iterator[str]:
     yield _folded("The closest passes", _table(["Check", "Requirement", "Used"], rows))
 
 
+def _timings(timings: Timings) -> Iterator[str]:
+    def row(case: TimedCase) -> list[object]:
+        times = [f"{v} {milliseconds(s)}" for v in case.seconds if (s := case.median(v))]
+        times += [f"{variant} WRONG" for variant in case.wrong]
+        times += [f"{variant} FAILED" for variant in case.failed]
+        return [f"{case.benchmark}, {case.size}", "; ".join(times), case.ratio() or ""]
+
+    yield _element("h2", "Timings")
+    if timings.device.emulated:
+        yield _element("p", "Those of an emulated device are not shown.")
+        return
+    said = advice.of(timings)
+    yield _element("p", f"{said.headline}. {said.which} {said.certainty}")
+    yield _element("p", f"Measured {timings.date[:10]}. Verification takes them on trust.")
+    yield from (_element("p", gap, "flag") for gap in [timings.omission()] if gap)
+    yield _table(["Work", "Median (ms)", "hybrid / device"], map(row, timings.cases))
+
+
 def _facts(table: dict[str, Any]) -> str:
     listed = {
         k: v if isinstance(v, list) else [v] for k, v in flattened(table).items() if v is not None
@@ -110,16 +130,15 @@ def _facts(table: dict[str, Any]) -> str:
     )
 
 
-def _circumstances(run: Run, timed: bool) -> Iterator[str]:
+def _circumstances(run: Run) -> Iterator[str]:
     given = {"subject": run.subject, "imports": run.imports, "backend": run.device.backend}
-    given["timings"] = "in timings.json" if timed else "none"
     facts = run.environment | given | {"device": run.device.facts, "quirk": run.device.quirks}
     yield _element("h2", "Environment")
     yield _facts(facts | {"greenproof": vars(run.suite)})
     yield _folded("What the device can do", _facts(run.observed))
 
 
-def render(run: Run, timed: bool, flags: Sequence[str] = ()) -> str:
+def render(run: Run, timings: Timings | None, flags: Sequence[str] = ()) -> str:
     shown = view.of(run)
     left_out = [_element("p", reason) for reason in shown.left_out]
     return "\n".join(
@@ -135,7 +154,8 @@ def render(run: Run, timed: bool, flags: Sequence[str] = ()) -> str:
             *_waivers(run),
             *_margins(run, shown),
             *([_element("h2", "Left out"), *left_out] if left_out else []),
-            *_circumstances(run, timed),
+            *(_timings(timings) if timings else []),
+            *_circumstances(run),
             _element(
                 "footer", "This page restates run.json. Check it with: greenproof verify FILE"
             ),

@@ -40,7 +40,7 @@ class Verification:
         return Exit.NOT_CONFORMANT if self.reasons else Exit.CONFORMANT
 
     def page(self) -> str:
-        return contents.page_of(self.run, self.timings is not None, self.members, self.flags)
+        return contents.page_of(self.run, self.timings, self.members, self.flags)
 
     def render(self) -> str:
         run, shown = self.run, view.of(self.run)

@@ -2,6 +2,7 @@
 
 import enum
 import re
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 MODEL_LIBRARIES = ("transformers", "peft", "diffusers")
@@ -29,12 +30,16 @@ def is_out_of_memory(error: str) -> bool:
     return bool(re.search(signs, error, re.IGNORECASE))
 
 
-def require_model_libraries() -> None:
-    if absent := [name for name in MODEL_LIBRARIES if not find_spec(name)]:
+def require_libraries(user: str, extra: str, libraries: Sequence[str]) -> None:
+    if absent := [name for name in libraries if not find_spec(name)]:
         raise CommandError(
-            f"the models suite needs {', '.join(absent)}. Install the extra with "
-            f"`pip install 'greenproof[models]'`, or `pip install {' '.join(absent)}`."
+            f"{user} needs {', '.join(absent)}. Install them with `pip install "
+            f"{' '.join(absent)}`, or in a clone with `pip install '.[{extra}]'`."
         )
+
+
+def require_model_libraries() -> None:
+    require_libraries("the models suite", "models", MODEL_LIBRARIES)
 
 
 def require_torch() -> None:

@@ -84,7 +84,7 @@ def cannot_write(path: Path, error: OSError) -> CommandError:
     )
 
 
-def to_json(record: Any) -> str:
+def to_json(record: Any, *, indented: bool = True) -> str:
     """Strict JSON. Each item of a long list takes one line, which keeps diffs readable."""
 
     compact = partial(
@@ -94,7 +94,7 @@ def to_json(record: Any) -> str:
     def field(value: object) -> str:
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             return "[\n" + ",\n".join(f"  {compact(item)}" for item in value) + "\n ]"
-        return compact(value, indent=1).replace("\n", "\n ")
+        return compact(value, indent=1 if indented else None).replace("\n", "\n ")
 
     fields = (f" {compact(name)}: {field(value)}" for name, value in plain(record).items())
     return "{\n" + ",\n".join(fields) + "\n}\n"

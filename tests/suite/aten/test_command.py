@@ -175,7 +175,7 @@ def test_all_suites_exit_with_the_worst_verdict(make_run, monkeypatch, verdicts,
 def test_without_the_extra_it_says_what_to_install(shell, suite):
     code = "import sys; sys.modules['peft'] = None; from greenproof.cli import main; exit(main())"
     done = shell.python("-c", code, "run", "--suite", suite)
-    assert (done.code, "pip install 'greenproof[models]'" in done.err) == (2, True)
+    assert (done.code, "pip install '.[models]'" in done.err) == (2, True)
     assert not done.folder.exists()
 
 

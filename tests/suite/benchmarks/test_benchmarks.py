@@ -47,7 +47,7 @@ def test_the_ratios_interval_covers_the_truth_when_processes_differ():
 def test_every_planned_name_is_defined():
     plans = plan.with_compiled(plan.DEFAULT), plan.QUICK, plan.GATE, plan.PEER
     names = {benchmark.name for each in plans for benchmark in each.timed + each.tracked}
-    assert all(callable(worker.definition(name)) for name in names - {"margin"})
+    assert all(callable(worker.definition(name)) for name in names - {"margin", "op_margin"})
 
 
 def test_the_judges_refuse_a_solver_that_does_not_refine(monkeypatch):

@@ -192,12 +192,14 @@ def test_no_single_edit_clears_a_failure(run, forge, damage):
     assert codes == {1, 2}
 
 
-def test_the_page_keeps_text_as_text_and_fetches_nothing(run, hostile):
+def test_the_page_keeps_text_as_text_and_fetches_nothing(run, hostile, make_timings):
     judged = files.convert(runs.Run, run)
     judged.device.name = judged.waivers[0].waiver.reason = judged.environment["cpu"] = hostile
     judged.checks.append(replace(judged.checks[-1], id=hostile, status="fail", measured=2, limit=1))
     judged.checks[-1].detail = judged.checks[-1].requirement = hostile
-    tags, attributes, html = set(), set(), page.render(judged, timed=False)
+    timings = make_timings(epoch={"small": 2, hostile: 3})
+    tags, attributes, html = set(), set(), page.render(judged, timings)
+    assert "<td>device 1; hybrid 2</td><td>2.00 (2.00 to 2.00)</td>" in html
 
     class Listing(HTMLParser):
         def handle_starttag(self, tag, pairs):

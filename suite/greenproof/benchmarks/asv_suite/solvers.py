@@ -23,6 +23,7 @@ _UNITS = {
     "ops": "per step",
     "memory": "bytes",
     "margin": "share of limit",
+    "op_margin": "share of limit",
 }
 
 

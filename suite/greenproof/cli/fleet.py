@@ -1,0 +1,114 @@
+"""`fleet` and `dashboard`."""
+
+import argparse
+import json
+from pathlib import Path
+
+from greenproof.fleet import gate, job, pools, summary
+from greenproof.records import baseline, history, waivers
+from greenproof.support.commands import AddCommand, Arguments, add_out, path, word
+from greenproof.support.errors import CommandError, require_libraries
+from greenproof.support.text import as_lines, counted, note, printable, say
+
+
+def _pools(arguments: Arguments) -> list[pools.Pool]:
+    return pools.load(arguments.pools, arguments.targets)
+
+
+def _plan(arguments: Arguments) -> int:
+    fleet = _pools(arguments)
+    for pool in fleet:  # a wrong file should cost no runner's time
+        if pool.waivers:
+            waivers.read(Path(pool.waivers))
+        for suite in pool.suites if pool.baseline else ():
+            baseline.read(pools.folder_of(Path(pool.baseline), suite))
+
+    def may_run(pool: pools.Pool) -> bool:
+        return pool.is_hosted or arguments.trusted == "true"
+
+    jobs = [
+        {"name": p.name, "labels": p.labels, "required": p.required} for p in fleet if may_run(p)
+    ]
+    say(f"jobs={json.dumps(jobs)}")
+    say(f"skipped={' '.join(pool.name for pool in fleet if not may_run(pool))}")
+    return 0
+
+
+def _job(arguments: Arguments) -> int:
+    pool, timed = pools.find(_pools(arguments), arguments.pool), arguments.timings == "true"
+    job.run(pool, arguments.out / pool.name, timed=timed)
+    judged = gate.judge(pool, arguments.out / pool.name, timed=timed)
+    say(as_lines(["", f"Pool {pool.name}: {judged.outcome}", *(f"  {r}" for r in judged.reasons)]))
+    return judged.code
+
+
+def _gate(arguments: Arguments) -> int:
+    options = {"timed": arguments.timings == "true", "trusted": arguments.trusted == "true"}
+    fleet = [gate.judge(pool, arguments.out / pool.name, **options) for pool in _pools(arguments)]
+    say(summary.render(fleet))
+    if arguments.record:
+        added = [history.add(arguments.record, p) for p in gate.points(fleet, arguments.commit)]
+        note(f"Recorded {counted(len(added), 'point')} in {arguments.record}.")
+    return gate.exit_code(fleet)
+
+
+def _dashboard(arguments: Arguments) -> int:
+    if not (arguments.history or arguments.results):
+        raise CommandError("there is nothing to show. Give --history, --results or both.")
+    libraries = ["jinja2", "plotly", *(["asv"] if arguments.asv else [])]
+    require_libraries("the dashboard", "dashboard", libraries)
+    from greenproof.dashboard import site
+
+    sources = site.Sources(arguments.history, arguments.results, arguments.asv, arguments.asv_flag)
+    count = site.build(sources, arguments.out)
+    say(printable(f"Wrote {arguments.out / 'index.html'}, with {counted(count, 'device')}."))
+    return 0
+
+
+def _add_switch(parser: argparse.ArgumentParser, flag: str, default: str, purpose: str) -> None:
+    """It may take a value, as a workflow has one at hand."""
+    choices = ("true", "false")
+    parser.add_argument(
+        flag, nargs="?", const="true", choices=choices, default=default, help=purpose
+    )
+
+
+def _add_fleet(parser: argparse.ArgumentParser) -> None:
+    steps = parser.add_subparsers(metavar="STEP", required=True)
+    for name, handler, purpose in (
+        ("plan", _plan, "check the pools, and print their jobs as the outputs of a CI step"),
+        ("run", _job, "do one pool's job on this machine"),
+        ("gate", _gate, "judge all results; exit 0 if every required pool passed"),
+    ):
+        step = steps.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        step.set_defaults(handler=handler, parser=step)
+        add = step.add_argument
+        add("--pools", metavar="FILE", type=path, default=pools.FILE, help=f"default: {pools.FILE}")
+        add("--targets", default="", help="further pools, from greenproof's matrix: 'cpu cuda'")
+        if name == "run":
+            add("pool", metavar="POOL", type=word, help="its results go to DIR/POOL")
+        else:
+            _add_switch(step, "--trusted", "true", "false skips the self-hosted pools")
+        if name != "plan":
+            _add_switch(step, "--timings", "false", "the pools are also timed")
+            add_out(step)
+        if name == "gate":
+            add("--record", metavar="DIR", type=path, help="add each pool's point to this history")
+            add("--commit", type=word, help="to record; default: that of greenproof")
+
+
+def _add_dashboard(parser: argparse.ArgumentParser) -> None:
+    add, out = parser.add_argument, Path("greenproof-site")
+    add("--history", metavar="DIR", type=path, help="as `fleet gate --record` fills it")
+    add("--results", metavar="DIR", type=path, help="a run's folder, or one with several")
+    add("--asv", metavar="FILE", type=path, help="an asv.conf.json, to add asv's pages")
+    add("--asv-flag", metavar="FLAG", action="append", default=[], help="for `asv publish`")
+    add("--out", metavar="DIR", type=path, default=out, help=f"default: {out}")
+
+
+def register(command: AddCommand) -> None:
+    examples = "plan", "run cuda-h100 --timings", "gate --record history"
+    _add_fleet(command("fleet", _plan, "judge named pools of CI runners", *examples))
+    purpose = "build a static site of verdicts, margins and drift"
+    sources = "--history history", "--results greenproof-run"
+    _add_dashboard(command("dashboard", _dashboard, purpose, *sources))

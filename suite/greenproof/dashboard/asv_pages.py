@@ -1,0 +1,81 @@
+"""asv's own pages, with their scripts beside them, so that they need no network."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from greenproof.dashboard import asv_results
+from greenproof.support import files, processes
+from greenproof.support.errors import CommandError
+from greenproof.support.text import note
+
+_PACKAGES = (
+    *("jquery@3.3.1", "flot@0.8.3", "flot-orderbars@1.0.0"),
+    *("stupid-table-plugin@1.1.3", "blueimp-md5@2.19.0", "bootstrap@3.1.1"),
+)
+# What asv 0.6 would fetch, and where those packages have it.
+_FILES = {
+    "jquery-3.3.1.min.js": "jquery/dist/jquery.min.js",
+    "jquery.flot.min.js": "flot/jquery.flot.js",
+    "jquery.flot.time.min.js": "flot/jquery.flot.time.js",
+    "jquery.flot.selection.min.js": "flot/jquery.flot.selection.js",
+    "jquery.flot.categories.min.js": "flot/jquery.flot.categories.js",
+    "jquery.flot.orderBars.js": "flot-orderbars/js/jquery.flot.orderBars.js",
+    "stupidtable.min.js": "stupid-table-plugin/stupidtable.min.js",
+    "md5.min.js": "blueimp-md5/js/md5.min.js",
+    "bootstrap.min.js": "bootstrap/dist/js/bootstrap.min.js",
+    "bootstrap.min.css": "bootstrap/dist/css/bootstrap.min.css",
+}
+_REMOTE = re.compile(r'(src|href)="https://[^"]*/([^"/]+)" integrity="[^"]*" crossorigin="[^"]*"')
+_OUR_ADDITIONS = """\
+<meta name="viewport" content="width=1000">
+<script src="../asv-defaults.js"></script>
+</head>"""
+
+
+def _fetch_scripts(scratch: Path, out: Path) -> None:
+    options = "--ignore-scripts", "--no-package-lock", "--legacy-peer-deps", "--no-audit"
+    command = [shutil.which("npm") or "npm", "install", "--prefix", str(scratch), *options]
+    if (done := processes.run([*command, *_PACKAGES], timeout=300, folder=scratch)).code:
+        raise CommandError(f"npm failed ({done.last_error}).")
+    for name, place in _FILES.items():
+        files.write_atomically(out / "lib" / name, (scratch / "node_modules" / place).read_bytes())
+    shutil.copytree(scratch / "node_modules/bootstrap/dist/fonts", out / "fonts")
+
+
+def _adapt(scratch: Path, out: Path) -> None:
+    page = (out / "index.html").read_text("utf-8").replace("</head>", _OUR_ADDITIONS)
+    try:
+        _fetch_scripts(scratch, out)
+        page = _REMOTE.sub(lambda m: f'{m[1]}="lib/{m[2]}"' if m[2] in _FILES else m[0], page)
+    except CommandError as error:
+        note(f"Note: asv's pages will need a network, as npm must fetch their scripts: {error}")
+    files.write_atomically(out / "index.html", page)
+
+
+def publish(configuration: Path, out: Path, flags: Sequence[str] = ()) -> bool:
+    """False if asv has no results."""
+    settings, beside = asv_results.read_json(configuration), configuration.resolve().parent
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if not asv_results.copy(
+            beside / settings.get("results_dir", "results"), scratch / "results"
+        ):
+            return False
+        settings |= {
+            "repo": str(beside / settings.get("repo", ".")),
+            "project_url": "../index.html",
+        }
+        settings |= {"results_dir": "results", "html_dir": str(out)}
+        (scratch / "asv.conf.json").write_text(json.dumps(settings))
+        command = processes.python("asv", "publish", "--no-pull", *flags)
+        if (done := processes.run(command, timeout=1800, folder=scratch)).code:
+            said = done.last_error or done.text.rpartition("\n")[2]
+            raise CommandError(
+                f"asv failed ({said}). It needs a git clone with the whole history; or omit --asv."
+            )
+        _adapt(scratch, out)
+    return True

@@ -1,0 +1,23 @@
+// Changes two defaults of asv's pages.
+"use strict";
+
+// A tile draws lines alone, so one with a single commit would be blank.
+const plot = $.plot;
+$.plot = Object.assign((place, data, options) => {
+  options.series = { points: { show: true, radius: 2 }, ...options.series };
+  return plot(place, data, options);
+}, plot);
+
+// A graph opens on its first eight lines, which leave out the solvers that are compared.
+const OPENS_ON = { solver: ["'device'", "'hybrid'"] };
+$(document).on("click", "a.benchmark-container", (event) => {
+  const name = event.currentTarget.hash.slice(1);
+  const { param_names: axes, params: values } = $.asv.main_json.benchmarks[name];
+  const params = {};
+  axes.forEach((axis, place) => {
+    const wanted = values[place].filter((value) => OPENS_ON[axis]?.includes(value));
+    params[`p-${axis}`] = wanted.length ? wanted : values[place];
+  });
+  event.preventDefault();
+  location.hash = $.asv.format_hash_string({ location: [name], params }) + "&y-axis-scale=log";
+});

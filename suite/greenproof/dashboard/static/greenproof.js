@@ -1,0 +1,217 @@
+// Draws a page's charts from its #data. Text from a device reaches the page only through
+// `textContent`, and reaches Plotly, which reads some HTML, only through `inert`.
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const data = JSON.parse(byId("data").textContent);
+const inert = (text) => text.replace(/[&<>]/g, (sign) => `&#${sign.charCodeAt(0)};`);
+
+const [GOOD, BAD, AMBER, GREY] = ["#1a7f4b", "#cf2e2e", "#9a5b00", "#667085"];
+const OUTCOMES = { passed: [GOOD, "square"], failed: [BAD, "x"] };
+const UNDECIDED = ["#6f42c1", "circle-open"];
+const SHARE_AXIS = {
+  type: "log",
+  range: [-3.2, 2.2],
+  tickvals: [1e-3, 1e-2, 0.1, 1, 10, 100],
+  ticktext: ["≤ 0.1%", "1%", "10%", "limit", "10×", "≥ 100×"],
+};
+const RATIO_AXIS = { type: "log", dtick: Math.log10(2) / 2, tickformat: ".2~r", ticksuffix: "×" };
+
+const onScale = (share) => (share === null ? null : Math.min(Math.max(share, 1e-3), 100));
+const inWords = (share) => {
+  if (share >= 1e9) return "off the scale, or failed with no measurement";
+  return share >= 10 ? `${share} times the limit` : `${+(100 * share).toPrecision(3)}% of the limit`;
+};
+const rule = (axis, at, color, dash = "solid") => {
+  const across = axis === "x" ? "y" : "x";
+  const ends = { [`${axis}0`]: at, [`${axis}1`]: at, [`${across}0`]: 0, [`${across}1`]: 1 };
+  return { type: "line", [`${across}ref`]: "paper", ...ends, line: { color, dash, width: 1.2 } };
+};
+
+function draw(id, traces, layout) {
+  const axis = { automargin: true, gridcolor: "#eceef2", zeroline: false };
+  const whole = {
+    font: { family: "system-ui, sans-serif", size: 12, color: "#1c2330" },
+    colorway: ["#175cd3", "#e8710a", "#12908e", "#9334e6", "#c2185b", "#5f6b1a"],
+    margin: { l: 10, r: 25, t: 15, b: 10 },
+    legend: { orientation: "h", y: 0, yref: "container", yanchor: "bottom" },
+    hovermode: "closest",
+    ...layout,
+    xaxis: { ...axis, ...layout.xaxis },
+    yaxis: { ...axis, ...layout.yaxis },
+  };
+  Plotly.purge(id);
+  byId(id).replaceChildren();
+  if (traces.some((trace) => trace.x.length)) {
+    Plotly.newPlot(id, traces, whole, { responsive: true, displayModeBar: false });
+  } else {
+    byId(id).textContent = "There is nothing to show.";
+  }
+}
+
+function drawMargins(rows) {
+  const marks = rows.flatMap(({ label, standing, shares }) =>
+    Object.entries(shares).map(([name, share]) => ({ label, standing, name, share })));
+  const colour = ({ share, standing }) => (share <= 1 ? GOOD : standing === "fail" ? BAD : AMBER);
+  const trace = {
+    mode: "markers",
+    x: marks.map((mark) => onScale(mark.share)),
+    y: marks.map((mark) => inert(mark.label)),
+    hovertext: marks.map((mark) => `${inert(mark.name)}: ${inWords(mark.share)}`),
+    hoverinfo: "text",
+    marker: {
+      color: marks.map(colour),
+      symbol: marks.map((mark) => (mark.share <= 1 ? "circle" : "diamond")),
+      size: marks.map((mark) => (mark.share <= 1 ? 8 : 12)),
+      opacity: marks.map((mark) => (mark.share <= 1 ? 0.45 : 1)),
+    },
+  };
+  draw("margins", [trace], {
+    height: 60 + 24 * rows.length,
+    xaxis: { ...SHARE_AXIS, side: "top" },
+    yaxis: { type: "category", range: [rows.length - 0.5, -0.5] },
+    shapes: [rule("x", 1, BAD)],
+  });
+}
+
+function drawDrift({ dates, commits, outcomes, changes }, unit, lines) {
+  const words = { share: inWords, seconds: (s) => `${+(1e3 * s).toPrecision(3)} ms`, ratio: (r) => `${r}×` };
+  const place = { share: onScale, seconds: (s) => s && 1e3 * s, ratio: (r) => r };
+  const when = (at) => `${dates[at].slice(0, 10)} ${inert(commits[at])}`;
+  const traces = Object.entries(lines).map(([name, values]) => ({
+    name: inert(name),
+    mode: "lines+markers",
+    x: dates,
+    y: values.map(place[unit]),
+    hovertext: values.map((v, at) => (v === null ? "" : `${inert(name)}: ${words[unit](v)}<br>${when(at)}`)),
+    hoverinfo: "text",
+    connectgaps: true,
+    marker: { size: dates.length > 60 ? 3 : 6 },
+    line: { width: 1.5 },
+  }));
+  const looks = outcomes.map((outcome) => OUTCOMES[outcome] ?? UNDECIDED);
+  traces.push({
+    mode: "markers",
+    x: dates,
+    y: dates.map(() => 0),
+    yaxis: "y2",
+    showlegend: false,
+    hovertext: outcomes.map((outcome, at) => `${outcome}<br>${when(at)}`),
+    hoverinfo: "text",
+    marker: {
+      color: looks.map(([color]) => color),
+      symbol: looks.map(([, symbol]) => symbol),
+      size: outcomes.map((outcome) => (outcome === "passed" ? 5 : 10)),
+      opacity: 1,
+    },
+  });
+  const axes = { share: SHARE_AXIS, seconds: { rangemode: "tozero", ticksuffix: " ms" }, ratio: RATIO_AXIS };
+  const references = { share: [rule("y", 1, BAD)], seconds: [], ratio: [rule("y", 1, GREY)] };
+  draw("drift", traces, {
+    height: 440,
+    showlegend: true,
+    xaxis: { type: "date" },
+    yaxis: { ...axes[unit], domain: [0, 0.9] },
+    yaxis2: { domain: [0.92, 1], visible: false, fixedrange: true },
+    shapes: [...references[unit], ...changes.map(({ date }) => rule("x", date, GREY, "dash"))],
+    annotations: changes.map(({ date, text }) => ({
+      x: date, y: 0.9, yref: "paper", xanchor: "right", yanchor: "top", textangle: -90,
+      text: inert(text.slice(0, 45)), showarrow: false, font: { color: GREY },
+    })),
+  });
+}
+
+function offerDrift(drift) {
+  const [group, series] = [byId("group"), byId("series")];
+  const chosen = () => drift.groups[group.selectedIndex];
+  const redraw = () => drawDrift(drift, chosen().unit, Object.values(chosen().charts)[series.selectedIndex]);
+  const relist = () => {
+    series.replaceChildren(...Object.keys(chosen().charts).map((name) => new Option(name)));
+    redraw();
+  };
+  group.replaceChildren(...drift.groups.map(({ title }) => new Option(title)));
+  [group.onchange, series.onchange] = [relist, redraw];
+  relist();
+}
+
+function drawRatios(id, traces, rows) {
+  draw(id, traces, {
+    height: 90 + 20 * rows,
+    xaxis: { ...RATIO_AXIS, side: "top" },
+    yaxis: { type: "category", range: [rows - 0.5, -0.5], dtick: 1 },
+    shapes: [rule("x", 1, GREY)],
+  });
+}
+
+function drawSolvers(ratios) {
+  const values = Object.values(ratios);
+  const trace = {
+    mode: "markers",
+    x: values.map(([median]) => median),
+    y: Object.keys(ratios).map(inert),
+    error_x: {
+      symmetric: false,
+      array: values.map(([median, , high]) => high - median),
+      arrayminus: values.map(([median, low]) => median - low),
+    },
+    hovertext: values.map(([median, low, high]) => `${median}× (${low} to ${high})`),
+    hoverinfo: "text",
+  };
+  drawRatios("ratios", [trace], values.length);
+}
+
+function fillTable(id, heading, rows) {
+  const line = (tag, texts) => {
+    const row = document.createElement("tr");
+    row.append(...texts.map((textContent) => Object.assign(document.createElement(tag), { textContent })));
+    return row;
+  };
+  const body = rows.length ? rows : [["None", "", ""]];
+  byId(id).replaceChildren(line("th", heading), ...body.map((texts) => line("td", texts)));
+}
+
+function compare(a, b) {
+  const paired = (part, absent) =>
+    Object.keys({ ...a[part], ...b[part] }).map((key) => [key, a[part][key] ?? absent, b[part][key] ?? absent]);
+  const shared = (part) => paired(part, null).filter(([, x, y]) => x !== null && y !== null);
+  fillTable("facts", ["", a.name, b.name], paired("facts", "none"));
+  const differences = paired("requirements", "not run").filter(([, x, y]) => x !== y);
+  fillTable("differences", ["Requirement", a.name, b.name], differences);
+
+  const margins = shared("margins");
+  const trace = {
+    mode: "markers",
+    x: margins.map(([, x]) => onScale(x)),
+    y: margins.map(([, , y]) => onScale(y)),
+    hovertext: margins.map(([name, x, y]) => `${inert(name)}<br>A: ${inWords(x)}<br>B: ${inWords(y)}`),
+    hoverinfo: "text",
+    marker: { size: 7, opacity: 0.6, color: margins.map(([, x, y]) => (Math.max(x, y) > 1 ? BAD : GOOD)) },
+  };
+  const diagonal = { type: "line", x0: 1e-3, y0: 1e-3, x1: 100, y1: 100, line: { color: GREY, width: 1 } };
+  draw("both-margins", [trace], {
+    height: 460,
+    xaxis: { ...SHARE_AXIS, title: { text: "A" } },
+    yaxis: { ...SHARE_AXIS, title: { text: "B" } },
+    shapes: [diagonal, rule("x", 1, BAD), rule("y", 1, BAD)],
+  });
+
+  const cases = shared("seconds").filter(([, x, y]) => (x.device && y.device) || (x.hybrid && y.hybrid));
+  const solvers = ["device", "hybrid", "device64"].map((name) => ({
+    name,
+    mode: "markers",
+    x: cases.map(([, x, y]) => y[name] / x[name] || null),
+    y: cases.map(([title]) => inert(title)),
+    hovertemplate: "%{x:.3r}×",
+  }));
+  drawRatios("both-times", solvers, cases.length);
+}
+
+if (byId("facts")) {
+  const [a, b] = [byId("a"), byId("b")];
+  b.selectedIndex = Math.min(1, data.length - 1);
+  a.onchange = b.onchange = () => compare(data[a.selectedIndex], data[b.selectedIndex]);
+  a.onchange();
+}
+if (byId("margins")) drawMargins(data.margins);
+if (byId("drift")) offerDrift(data.drift);
+if (byId("ratios")) drawSolvers(data.ratios);

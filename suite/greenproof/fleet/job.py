@@ -1,0 +1,74 @@
+"""One pool's job, on its runner."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from greenproof.containers import matrix, torch_builds
+from greenproof.containers.relay import relay
+from greenproof.fleet.pools import Pool, folder_of
+from greenproof.support import processes
+from greenproof.support.errors import MODEL_LIBRARIES, CommandError, Exit
+from greenproof.support.settings import SUITES
+
+_LONGEST_INSTALL = 3600  # seconds
+
+
+@contextmanager
+def _new_environment(pool: Pool) -> Iterator[str]:
+    """A kept one might hold a build of torch that was picked for another driver."""
+    assert pool.listed
+    libraries = ["numpy", "pytest", *(MODEL_LIBRARIES if "models" in pool.suites else ())]
+    libraries += ["tomli"] if sys.version_info < (3, 11) else []
+    installs = [*torch_builds.pip_commands(pool.listed.name), ["install", *libraries]]
+    with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as folder:
+        python = str(Path(folder, "bin", "python"))
+        commands = [[sys.executable, "-m", "venv", folder]]
+        commands += [[python, "-m", "pip", "--quiet", *words] for words in installs]
+        if any(relay(command, _LONGEST_INSTALL)[0] for command in commands):
+            raise CommandError(
+                "torch was not installed; the reason is above. Give the pool a `python` that has "
+                "it, or set TORCH_INDEX_URL.",
+                Exit.UNAVAILABLE,
+            )
+        yield python
+
+
+@contextmanager
+def _greenproof(pool: Pool) -> Iterator[list[str]]:
+    """The command line of this very greenproof, on the pool's torch."""
+    if pool.image:
+        yield processes.python("greenproof.containers", "run", pool.image)
+    elif pool.python:
+        yield [pool.python, *processes.python("greenproof")[1:]]
+    else:
+        with _new_environment(pool) as python:
+            yield [python, *processes.python("greenproof")[1:]]
+
+
+def _commands(pool: Pool, out: Path, *, timed: bool) -> Iterator[list[str]]:
+    """Never `auto`, which would pass on the CPU when the device is gone."""
+    device = [f"--device={pool.device or pool.target}", *(f"--import={m}" for m in pool.imports)]
+    for suite in pool.suites:
+        options = [f"--suite={suite}", f"--profile={pool.profile}"]
+        options += [f"--vendor={pool.target}"] if pool.target in matrix.load().targets else []
+        options += [f"--waivers={pool.waivers}"] if pool.waivers else []
+        options += [f"--baseline={folder_of(Path(pool.baseline), suite)}"] if pool.baseline else []
+        yield ["run", *device, *options, f"--out={folder_of(out, suite)}"]
+    if timed and pool.timings != "none":
+        yield ["bench", *device, *(["--quick"] if pool.timings == "quick" else []), f"--out={out}"]
+
+
+def run(pool: Pool, out: Path, *, timed: bool) -> None:
+    """Leaves the results in `out`. What they amount to is for the gate to say."""
+    if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
+        raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
+    for earlier in (out / "timings.json", *(folder_of(out, s) / "run.json" for s in SUITES)):
+        earlier.unlink(missing_ok=True)  # or it would stand in for a job that gives none
+    os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
+    with _greenproof(pool) as greenproof:
+        for words in _commands(pool, out, timed=timed):
+            relay([*greenproof, *words], passes_signals_up=True)

@@ -1,0 +1,145 @@
+"""The pools file. docs/fleet.md explains each key."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from greenproof.containers import matrix
+from greenproof.containers.matrix import Target
+from greenproof.records.history import POOL_NAME
+from greenproof.records.provenance import CHECKOUT
+from greenproof.support import files
+from greenproof.support.errors import CommandError
+
+FILE = Path("greenproof-pools.toml")
+MOST_POOLS = 256  # the jobs that GitHub makes of one matrix
+_HOSTED_LABEL = re.compile(r"(ubuntu|macos)-(latest|[\d.]+)(-arm)?")
+
+
+@dataclass
+class Pool:
+    labels: tuple[str, ...]
+    target: str
+    model: str = ""
+    device: str = ""
+    imports: tuple[str, ...] = ()
+    suites: tuple[Literal["core", "ops", "models"], ...] = ("core",)
+    profile: Literal["quick", "full"] = "full"
+    waivers: str = ""
+    baseline: str = ""
+    required: bool = True
+    timings: Literal["none", "quick", "full"] = "full"
+    python: str = ""
+    image: str = ""
+    name: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.target, self.model = self.target.strip().lower(), " ".join(self.model.split())
+        self.labels = tuple(label.strip() for label in self.labels)
+        self.suites = tuple(dict.fromkeys(self.suites))
+        if not (self.labels and all(self.labels) and self.suites):
+            raise ValueError("labels and suites each need an entry, and none may be empty")
+        if self.python and self.image:
+            raise ValueError("python and image both say where torch is, so give only one")
+        if self.image:
+            try:
+                matrix.load().find(self.image)
+            except CommandError as error:
+                raise ValueError(f"image: {str(error).rstrip('.')}") from None
+        if not (self.listed or (self.target and (self.python or self.image))):
+            known = [name for each in matrix.load().targets.values() for name in each.devices]
+            raise ValueError(
+                f"unknown target {self.target!r:.60}; choose from {', '.join(known)}, or give "
+                "the python that has its plug-in"
+            )
+        if self.listed and self.listed.emulates:
+            self.timings = "none"
+
+    @property
+    def listed(self) -> Target | None:
+        """Its entry in the matrix. A vendor's own plug-in has none."""
+        return next((t for t in matrix.load().targets.values() if self.target in t.devices), None)
+
+    @property
+    def is_hosted(self) -> bool:
+        """On GitHub's own runners, where a fork's code can do no harm."""
+        return len(self.labels) == 1 and bool(_HOSTED_LABEL.fullmatch(self.labels[0]))
+
+    def has_model(self, device_name: str) -> bool:
+        """By whole words, as an A100 is no A10."""
+        pattern = rf"(?<![a-z\d]){re.escape(self.model)}(?![a-z\d])"
+        return not self.model or bool(re.search(pattern, " ".join(device_name.split()), re.I))
+
+
+@dataclass(kw_only=True)
+class Fleet:
+    schema: Literal[1] = 1
+    pools: dict[str, Pool]
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.pools) <= MOST_POOLS:
+            raise ValueError(f"it needs 1 to {MOST_POOLS} tables such as [pools.cuda-h100]")
+        for name in self.pools:
+            if not POOL_NAME.fullmatch(name):
+                raise ValueError(
+                    f"the pool name {name!r:.60} must be up to 60 lower-case letters, digits, "
+                    "hyphens and underscores"
+                )
+
+
+def folder_of(folder: Path, suite: str) -> Path:
+    """As `run --suite all` lays out its results."""
+    return folder if suite == "core" else folder / suite
+
+
+def _named(name: str, pool: Pool) -> Pool:
+    pool.name = name
+    return pool
+
+
+def _from_file(path: Path) -> Iterator[Pool]:
+    for name, pool in files.read_toml(Fleet, path).pools.items():
+        beside = {
+            key: str(path.parent / given.replace("\\", "/"))
+            for key in ("waivers", "baseline")
+            if (given := getattr(pool, key))
+        }
+        yield _named(name, replace(pool, **beside))  # type: ignore[arg-type]
+
+
+def _from_matrix(words: list[str]) -> Iterator[Pool]:
+    always = [name for name, target in matrix.load().targets.items() if target.ci == "always"]
+    for word in dict.fromkeys(
+        w for each in words for w in (always if each == "always" else [each])
+    ):
+        target, images = matrix.load().find(word)
+        is_own = target.ci == "self-hosted"
+        for device in target.devices:
+            pool = Pool(
+                labels=("self-hosted", f"greenproof-{word}") if is_own else ("ubuntu-24.04",),
+                target=device,
+                profile=target.ci_profile,
+                baseline=str(CHECKOUT / target.ci_baseline) if target.ci_baseline else "",
+                timings="full" if is_own or device == "cpu" else "none",
+                image=word if images else "",
+            )
+            yield _named(device if target.emulates else word, pool)
+
+
+def load(path: Path, targets: str = "") -> list[Pool]:
+    """Those of the file, and one for each further target, as the matrix has it."""
+    words = targets.lower().replace(",", " ").split()
+    if not path.exists() and not (words and path == FILE):
+        raise CommandError(f"there is no {path}. Write one as docs/fleet.md shows.")
+    own = {pool.name: pool for pool in _from_file(path)} if path.exists() else {}
+    return list(({pool.name: pool for pool in _from_matrix(words)} | own).values())
+
+
+def find(pools: list[Pool], name: str) -> Pool:
+    if found := next((pool for pool in pools if pool.name == name), None):
+        return found
+    raise CommandError(
+        f"there is no pool {name!r}. Choose from {', '.join(p.name for p in pools)}."
+    )

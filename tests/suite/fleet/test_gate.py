@@ -1,0 +1,181 @@
+"""The pools file, a pool's job and the gate."""
+
+import json
+import random
+import sys
+from dataclasses import replace
+
+import pytest
+
+from greenproof import cli
+from greenproof.fleet import gate, pools
+from greenproof.records import history, margins, runs
+from greenproof.records.runs import Check
+from greenproof.support.errors import CommandError
+
+H100 = '[pools.h100]\nlabels = ["gpu"]\ntarget = "cpu"\nmodel = "H100"\nprofile = "quick"\n'
+
+
+@pytest.fixture
+def pool(shell):
+    def pool(more="", text=H100):
+        return pools.load(shell.write("ci/pools.toml", text + more))[0]
+
+    return pool
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome", "reason"),
+    [
+        ({}, "passed", ""),
+        ({"share": 3}, "failed", "core: not conformant: op mm"),
+        ({"name": "Stand-in GH100"}, "no result", "Check the runner's labels"),
+        ({"selection": "mm"}, "no result", "not a whole run"),
+        ({"stopped": "it was interrupted"}, "incomplete", "core: incomplete"),
+    ],
+)
+def test_outcomes(pool, result, save, tmp_path, change, outcome, reason):
+    judged = gate.judge(pool(), save(tmp_path, run=result(**change)))
+    assert (judged.outcome, bool(gate.exit_code([judged]))) == (outcome, outcome != "passed")
+    assert reason in " ".join(judged.reasons)
+
+
+def test_nothing_short_of_what_the_pool_asks_for_passes(pool, result, save, make_timings, tmp_path):
+    save(tmp_path, run=(run := result()))
+    full = pool(text=H100.replace("quick", "full"))
+    cuda = pool(text=H100.replace('"cpu"', '"cuda"'))
+    assert {gate.judge(each, tmp_path).outcome for each in (full, cuda)} == {"no result"}
+    assert gate.judge(pool('suites = ["core", "ops"]'), tmp_path).outcome == "incomplete"
+    assert gate.judge(pool(), tmp_path, timed=True).reasons == ["timings: none were reported."]
+    timings = make_timings(run)
+    timings.cases[0].wrong = ["hybrid"]
+    assert gate.judge(pool(), save(tmp_path, timings=timings), timed=True).outcome == "failed"
+    save(tmp_path, run=replace(run, checks=run.checks[:5]))
+    assert gate.judge(pool(), tmp_path).outcome == "incomplete"
+    (tmp_path / "run.json").write_text("{")
+    assert gate.judge(pool(), tmp_path).outcome == "no result"
+
+
+@pytest.mark.parametrize(("share", "outcome"), [(3, "passed"), (30, "failed")])
+def test_a_baseline_lies_beside_the_pools_file(pool, result, save, tmp_path, share, outcome):
+    save(tmp_path / "ci/known", run=result(share=3))
+    judged = gate.judge(pool('baseline = "known"'), save(tmp_path, run=result(share=share)))
+    assert judged.outcome == outcome
+
+
+def test_a_pool_that_is_not_required_is_shown_and_decides_nothing(shell, result, save):
+    shell.write("greenproof-pools.toml", H100 + H100.replace("h100", "new") + "required = false")
+    save(shell.folder / "greenproof-run/h100", run=result())
+    save(shell.folder / "greenproof-run/new", run=result(share=3))
+    done = shell("fleet", "gate")
+    assert (done.code, "| new (not required) | failed |" in done.out) == (0, True)
+
+
+def test_an_earlier_result_does_not_stand_in_for_a_job_that_gives_none(shell, result, save):
+    shell.write("greenproof-pools.toml", H100 + 'python = "false"')
+    save(shell.folder / "greenproof-run/h100", run=result())
+    done = shell("fleet", "run", "h100")
+    assert (done.code, "Pool h100: no result" in done.out) == (4, True)
+
+
+def test_a_job_hands_its_pool_to_the_run(shell):
+    shell.stand_in("python", 'shift 3; echo "$@" >> asked')
+    keys = 'python = "bin/python"\nwaivers = "w.toml"\nbaseline = "old"\ntimings = "quick"\n'
+    keys += 'device = "cpu:0"\nimports = ["acme"]\nsuites = ["core", "ops"]'
+    shell.write("greenproof-pools.toml", H100 + keys)
+    shell("fleet", "run", "h100", "--timings", "--out", "out")
+    device, rest = "--device=cpu:0 --import=acme", "--profile=quick --vendor=cpu --waivers=w.toml"
+    assert (shell.folder / "asked").read_text().splitlines() == [
+        f"run {device} --suite=core {rest} --baseline=old --out=out/h100",
+        f"run {device} --suite=ops {rest} --baseline=old/ops --out=out/h100/ops",
+        f"bench {device} --quick --out=out/h100",
+    ]
+
+
+@pytest.mark.slow
+def test_a_real_pool_from_its_job_to_its_page(shell):
+    text = H100.replace('"cpu"', '"sim-mps"').replace('model = "H100"', "")
+    shell.write("greenproof-pools.toml", f"{text}python = {json.dumps(sys.executable)}")
+    assert shell("fleet", "run", "h100", "--timings").code == 0
+    assert shell("fleet", "gate", "--timings", "--record", "history").code == 0
+    assert shell("dashboard", "--history", "history").code == 0
+    assert ">emulated<" in (shell.folder / "greenproof-site/index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "pools is missing"),
+        ("[pools]", "needs 1 to 256 tables"),
+        (H100 + "requierd = true", "the nearest valid one is 'required'"),
+        (H100 + "suites = []", "each need an entry"),
+        (H100 + 'suites = ["all"]', "'core' or 'ops' or 'models'"),
+        (H100 + 'python = "p"\nimage = "cpu"', "give only one"),
+        (H100 + 'image = "cdua"', "did you mean cuda"),
+        (H100 + 'waivers = "absent.toml"', "cannot read absent.toml"),
+        (H100 + 'baseline = "absent"', "there is no absent/run.json"),
+        (H100.replace('"cpu"', '"auto"'), "unknown target 'auto'"),
+        (H100.replace("h100", '"../x"'), "must be up to 60 lower-case"),
+        (H100.replace('["gpu"]', '"gpu"'), "it must be a list"),
+    ],
+)
+def test_a_bad_pools_file_is_refused_before_any_job(shell, monkeypatch, capsys, text, message):
+    monkeypatch.chdir(shell.write("greenproof-pools.toml", text).parent)
+    assert cli.main(["fleet", "plan"]) == 2
+    said = capsys.readouterr()
+    assert (said.out, message in said.err) == ("", True), said.err
+
+
+def test_targets_of_the_matrix_are_pools_too(shell):
+    done = shell("fleet", "plan", "--targets", "always CUDA, cuda126", "--trusted", "false")
+    jobs, skipped = (line.partition("=")[2] for line in done.out.splitlines())
+    assert [job["name"] for job in json.loads(jobs)] == ["cpu", "vulkan", "sim-cuda", "sim-mps"]
+    assert skipped == "cuda cuda126"
+
+
+def test_the_example_is_a_valid_fleet(shell, root):
+    done = shell("fleet", "plan", "--pools", root / "examples/greenproof-pools.toml")
+    assert (done.code, done.out.count('"labels"')) == (0, 3)
+
+
+def test_a_margin_never_makes_a_miss_look_like_a_pass():
+    draw = random.Random(0)
+    for _ in range(500):
+        measured = draw.choice([0, 1, 1 + 1e-9, draw.lognormvariate(0, 3), runs.UNBOUNDED, None])
+        limit = None if measured is None else draw.choice([0, 1])
+        check = Check("ops.accuracy[mm-sizes]", "1.2", "error", measured, limit)
+        if measured is not None:
+            check.status = "fail" if check.exceeds else "pass"
+        others = [Check("ops.accuracy[mm-values]", "1.2", "pass", 0.5, 1)]
+        assert (margins.by_requirement([check, *others])["1.2"]["mm"] > 1) == check.failed
+
+
+def test_a_requirement_with_a_check_left_out_does_not_pass(result):
+    run = result()
+    first, *rest = run.checks
+    assert margins.standings(run)[first.requirement] == "pass"
+    partial = replace(run, checks=rest, not_run=[first.id])
+    assert margins.standings(partial)[first.requirement] == "incomplete"
+
+
+def test_an_emulators_timings_are_not_kept(result, make_timings):
+    timings = make_timings(run := result())
+    assert history.point("p", [run], timings, outcome="passed").seconds
+    timings.device = replace(timings.device, emulated=True)
+    assert not history.point("p", [run], timings, outcome="passed").seconds
+
+
+def test_the_stored_samples_open(stored):
+    [(name, [point])] = history.read(stored / "format-1/history")
+    assert (name, point.outcome, point.suites["core"].margins["1.2"]["mm"] < 1) == (
+        "cpu",
+        "passed",
+        True,
+    )
+    assert [pool.model for pool in pools.load(stored / "format-1/pools.toml")] == [
+        "H100",
+        "A100",
+        "",
+    ]
+    with pytest.raises(CommandError, match="no folder"):
+        list(history.read(stored / "absent"))
