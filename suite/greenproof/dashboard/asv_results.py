@@ -33,7 +33,7 @@ def _measured(result: dict[str, Any]) -> set[str]:
 
 def _setup(result: dict[str, Any]) -> str:
     """All that changes a figure, other than the commit and what asv already tells apart."""
-    plan = {name: columns[1] for name, columns in result["results"].items()}
+    plan = {name: result["results"][name][1] for name in _measured(result)}
     return json.dumps([plan, result.get(CIRCUMSTANCES)], sort_keys=True)
 
 

@@ -105,6 +105,10 @@ def test_an_installation_works_from_any_folder(shell, root, source):
         greenproof run --device cpu && greenproof bench --device cpu --quick
         greenproof pack greenproof-run --out s.zip && greenproof report --add s.zip
         greenproof compare greenproof-run greenproof-run && greenproof manifest
+        echo 'import torch; torch.ones(9, 9).mm(torch.ones(9, 9))' > own.py
+        greenproof shadow --device cpu --out shadowed own.py
+        greenproof advise --device cpu --rows 2000 --anchors 32
+        pip install --quiet jinja2 plotly && greenproof dashboard --results greenproof-run
     """
     code, said = bash(script, shell.folder, PYTHONPATH="")
     assert code == 0, said

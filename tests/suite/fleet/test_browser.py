@@ -85,7 +85,9 @@ def visit(request):
     assert program, "these tests need chromium on the PATH"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=QUIET)
-        page = browser.new_page(viewport={"width": request.param, "height": 800})
+        page = browser.new_page(
+            viewport={"width": request.param, "height": 800}, is_mobile=request.param < 500
+        )
         yield lambda site: Visit(page, site, request.param)
         browser.close()
 

@@ -67,9 +67,9 @@ def test_asv_gets_a_series_for_each_plan_and_no_benchmark_without_data(tmp_path)
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(json.dumps(content))
 
-    usual = {"a": [[1.0], [["32"]]], "b": [[float("nan")], [["32"]]]}
+    usual = {"a": [[1.0], [["32"]]], "c": [[1.0], [["32"]]], "b": [[float("nan")], [["32"]]]}
     for date, (results, threads) in enumerate(
-        [({"a": usual["a"]}, 2), (usual, 2), (usual, 8), (usual, 2)]
+        [(usual | {"c": [[None], [["32"]]]}, 2), (usual, 2), (usual, 8), (usual, 2)]
     ):
         result = {"date": date, "params": {"cpu": "<b>"}, "greenproof": {"threads": threads}}
         write(f"in/m/{date}.json", result | {"results": results})

@@ -1,5 +1,6 @@
 """Verdicts and stored formats."""
 
+import hashlib
 from xml.etree import ElementTree
 
 import pytest
@@ -90,3 +91,19 @@ def test_every_released_format_still_opens(stored):
     assert second.timings.tracked
     assert {"1.0", "1.1"} <= {path.stem for path in manifest.FOLDER.glob("*.json")}
     assert manifest.load("1.0").checks
+
+
+@pytest.mark.parametrize(
+    ("name", "checksum"),
+    [
+        ("1.0", "30bfdb9d32dba1fa"),
+        ("1.1", "c32fbb4cb76570c4"),
+        ("1.2-models", "c3dcb5bc085a4158"),
+        ("1.2-ops", "c9699e4878bb32d8"),
+        ("1.2", "34470a02448524b7"),
+    ],
+)
+def test_a_released_manifest_never_changes(name, checksum):
+    """Stored runs are judged by it. Raise specification.VERSION instead."""
+    text = (manifest.FOLDER / f"{name}.json").read_text("utf-8")
+    assert hashlib.sha256(text.encode()).hexdigest().startswith(checksum)

@@ -5,6 +5,7 @@
 const plot = $.plot;
 $.plot = Object.assign((place, data, options) => {
   options.series = { points: { show: true, radius: 2 }, ...options.series };
+  if (options.yaxis?.ticks?.length === 0) options.yaxis.autoscaleMargin = 0.3;
   return plot(place, data, options);
 }, plot);
 

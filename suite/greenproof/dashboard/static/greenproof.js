@@ -15,7 +15,16 @@ const SHARE_AXIS = {
   tickvals: [1e-3, 1e-2, 0.1, 1, 10, 100],
   ticktext: ["≤ 0.1%", "1%", "10%", "limit", "10×", "≥ 100×"],
 };
-const RATIO_AXIS = { type: "log", dtick: Math.log10(2) / 2, tickformat: ".2~r", ticksuffix: "×" };
+
+// It always holds 1, and has about five ticks, at powers of a root of 2.
+function ratioAxis(traces, axis) {
+  const ends = (trace) => trace.ends ?? trace[axis];
+  const powers = [0.9, 1.1, ...traces.flatMap(ends)].filter(Boolean).map(Math.log2);
+  const [low, high] = [Math.min(...powers), Math.max(...powers)];
+  const [step, decades] = [2 ** Math.ceil(Math.log2((high - low) / 6)), (power) => power * Math.log10(2)];
+  const range = [low - step / 3, high + step / 3].map(decades);
+  return { type: "log", range, tick0: 0, dtick: decades(step), tickformat: ".3~r", ticksuffix: "×" };
+}
 
 const onScale = (share) => (share === null ? null : Math.min(Math.max(share, 1e-3), 100));
 const inWords = (share) => {
@@ -89,6 +98,7 @@ function drawDrift({ dates, commits, outcomes, changes }, unit, lines) {
     marker: { size: dates.length > 60 ? 3 : 6 },
     line: { width: 1.5 },
   }));
+  const axes = { share: SHARE_AXIS, seconds: { rangemode: "tozero", ticksuffix: " ms" }, ratio: ratioAxis(traces, "y") };
   const looks = outcomes.map((outcome) => OUTCOMES[outcome] ?? UNDECIDED);
   traces.push({
     mode: "markers",
@@ -101,11 +111,10 @@ function drawDrift({ dates, commits, outcomes, changes }, unit, lines) {
     marker: {
       color: looks.map(([color]) => color),
       symbol: looks.map(([, symbol]) => symbol),
-      size: outcomes.map((outcome) => (outcome === "passed" ? 5 : 10)),
+      size: outcomes.map((outcome) => (outcome === "passed" ? 7 : 11)),
       opacity: 1,
     },
   });
-  const axes = { share: SHARE_AXIS, seconds: { rangemode: "tozero", ticksuffix: " ms" }, ratio: RATIO_AXIS };
   const references = { share: [rule("y", 1, BAD)], seconds: [], ratio: [rule("y", 1, GREY)] };
   draw("drift", traces, {
     height: 440,
@@ -137,7 +146,7 @@ function offerDrift(drift) {
 function drawRatios(id, traces, rows) {
   draw(id, traces, {
     height: 90 + 20 * rows,
-    xaxis: { ...RATIO_AXIS, side: "top" },
+    xaxis: { ...ratioAxis(traces, "x"), side: "top" },
     yaxis: { type: "category", range: [rows - 0.5, -0.5], dtick: 1 },
     shapes: [rule("x", 1, GREY)],
   });
@@ -149,6 +158,7 @@ function drawSolvers(ratios) {
     mode: "markers",
     x: values.map(([median]) => median),
     y: Object.keys(ratios).map(inert),
+    ends: values.flat(),
     error_x: {
       symmetric: false,
       array: values.map(([median, , high]) => high - median),
