@@ -103,5 +103,6 @@ jobs:
     uses: ./.github/workflows/history.yml
     with:
       record: false
+      pages: ${{ vars.GREENPROOF_PAGES != 'false' }}
       results: results
       asv: asv.conf.json

@@ -55,6 +55,7 @@ jobs:
       id-token: write
     uses: ./.github/workflows/history.yml
     with:
+      pages: ${{ vars.GREENPROOF_PAGES != 'false' }}
       results: results
       asv: asv.conf.json
 
@@ -66,6 +67,7 @@ jobs:
     runs-on: ubuntu-24.04
     timeout-minutes: 5
     steps:
+      # A pull request has no history, and a later run's site cancels one that still waits.
       - name: Require every other job
         env:
           CHECKS: ${{ needs.checks.result }}
@@ -73,4 +75,4 @@ jobs:
           HISTORY: ${{ needs.history.result }}
         run: |
           echo "checks: $CHECKS; fleet: $FLEET; history: $HISTORY"
-          [[ $CHECKS == success && $FLEET == success && $HISTORY =~ ^(success|skipped)$ ]]
+          [[ $CHECKS == success && $FLEET == success && $HISTORY != failure ]]

@@ -57,7 +57,7 @@ jobs:
             --trusted="$TRUSTED" >> "$GITHUB_OUTPUT"
 
   pool:
-    name: ${{ matrix.name }}
+    name: pool ${{ matrix.name }}
     needs: plan
     if: needs.plan.outputs.jobs != '[]'
     strategy:
@@ -80,9 +80,10 @@ jobs:
           path: .greenproof
           persist-credentials: false
       - name: Judge
+        timeout-minutes: 230 # before the job's, so that what it has finished is kept
         run: |
           .greenproof/.github/greenproof fleet run "$POOL" --pools="$POOLS" --targets="$TARGETS" \
-            --timings="$TIMINGS"
+            --timings="$TIMINGS" --run-id="$GITHUB_RUN_ID"
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
@@ -124,18 +125,10 @@ jobs:
           set -o pipefail
           .greenproof/.github/greenproof fleet gate --pools="$POOLS" --targets="$TARGETS" \
             --trusted="$TRUSTED" --timings="$TIMINGS" --record=greenproof-points \
-            --commit="$GITHUB_SHA" | tee -a "$GITHUB_STEP_SUMMARY"
+            --run-id="$GITHUB_RUN_ID" --commit="$GITHUB_SHA" | tee -a "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: greenproof-points
           path: greenproof-points/
           overwrite: true
-      # An earlier attempt's artifact must not stand in for a job that has failed since.
-      - name: Require the jobs themselves
-        env:
-          PLAN: ${{ needs.plan.result }}
-          POOL: ${{ needs.pool.result }}
-        run: |
-          echo "plan: $PLAN; pools: $POOL"
-          [[ $PLAN == success && $POOL =~ ^(success|skipped)$ ]]

@@ -35,6 +35,8 @@ jobs:
     timeout-minutes: 20
     permissions:
       contents: write
+    outputs:
+      site: github-pages-${{ github.run_attempt }}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -96,6 +98,8 @@ jobs:
             ${RESULTS:+"--results=$RESULTS"} ${ASV:+"--asv=$ASV"}
       - uses: actions/upload-pages-artifact@v4
         with:
+          # Pages refuses a run that has two artifacts of one name, as a repeated one would.
+          name: github-pages-${{ github.run_attempt }}
           path: greenproof-site
 
   publish:
@@ -113,3 +117,5 @@ jobs:
     steps:
       - id: pages
         uses: actions/deploy-pages@v4
+        with:
+          artifact_name: ${{ needs.record.outputs.site }}

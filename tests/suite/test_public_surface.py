@@ -28,8 +28,8 @@ OPTIONS = {
     "verify": "--html",
     "manifest": "--write",
     "fleet plan": "--pools --targets --trusted",
-    "fleet run": "--pools --targets --timings --out",
-    "fleet gate": "--pools --targets --trusted --timings --out --record --commit",
+    "fleet run": "--pools --targets --timings --run-id --out",
+    "fleet gate": "--pools --targets --trusted --timings --run-id --out --record --commit",
     "dashboard": "--history --results --asv --asv-flag --out",
 }
 CONTAINER_OPTIONS = {

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from greenproof.fleet import gate, job, pools, summary
-from greenproof.records import baseline, history, waivers
+from greenproof.records import history
 from greenproof.support.commands import AddCommand, Arguments, add_out, path, word
 from greenproof.support.errors import CommandError, require_libraries
 from greenproof.support.text import as_lines, counted, note, printable, say
@@ -17,11 +17,13 @@ def _pools(arguments: Arguments) -> list[pools.Pool]:
 
 def _plan(arguments: Arguments) -> int:
     fleet = _pools(arguments)
-    for pool in fleet:  # a wrong file should cost no runner's time
-        if pool.waivers:
-            waivers.read(Path(pool.waivers))
-        for suite in pool.suites if pool.baseline else ():
-            baseline.read(pools.folder_of(Path(pool.baseline), suite))
+    for pool in fleet:
+        try:
+            pools.check_files(pool)
+        except CommandError as error:
+            if pool.required:
+                raise CommandError(f"pool {pool.name}: {error}") from None
+            note(f"Note: pool {pool.name}: {error}")
 
     def may_run(pool: pools.Pool) -> bool:
         return pool.is_hosted or arguments.trusted == "true"
@@ -36,7 +38,7 @@ def _plan(arguments: Arguments) -> int:
 
 def _job(arguments: Arguments) -> int:
     pool, timed = pools.find(_pools(arguments), arguments.pool), arguments.timings == "true"
-    job.run(pool, arguments.out / pool.name, timed=timed)
+    job.run(pool, arguments.out / pool.name, timed=timed, run_id=arguments.run_id or "")
     judged = gate.judge(pool, arguments.out / pool.name, timed=timed)
     say(as_lines(["", f"Pool {pool.name}: {judged.outcome}", *(f"  {r}" for r in judged.reasons)]))
     return judged.code
@@ -44,7 +46,10 @@ def _job(arguments: Arguments) -> int:
 
 def _gate(arguments: Arguments) -> int:
     options = {"timed": arguments.timings == "true", "trusted": arguments.trusted == "true"}
-    fleet = [gate.judge(pool, arguments.out / pool.name, **options) for pool in _pools(arguments)]
+    fleet = [
+        gate.judge(pool, arguments.out / pool.name, **options, run_id=arguments.run_id or "")
+        for pool in _pools(arguments)
+    ]
     say(summary.render(fleet))
     if arguments.record:
         added = [history.add(arguments.record, p) for p in gate.points(fleet, arguments.commit)]
@@ -91,6 +96,8 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
             _add_switch(step, "--trusted", "true", "false skips the self-hosted pools")
         if name != "plan":
             _add_switch(step, "--timings", "false", "the pools are also timed")
+            purpose = "the CI run's own, so that no earlier run's result counts"
+            add("--run-id", metavar="ID", type=word, help=purpose)
             add_out(step)
         if name == "gate":
             add("--record", metavar="DIR", type=path, help="add each pool's point to this history")

@@ -1,5 +1,6 @@
 """Builds the site beside its folder, and only then puts it in the earlier one's place."""
 
+import re
 import shutil
 import tempfile
 import zlib
@@ -21,7 +22,7 @@ from greenproof.support.settings import SUITES
 from greenproof.support.text import counted, printable, slug
 
 _HERE = Path(__file__).parent
-_MARKS = ("greenproof.js", "asv.js")  # of a folder that holds a site, and may be replaced
+_OWN_ENTRY = re.compile(r"(index|compare|pool-.*|result-.*)\.html|plotly\.min\.js|asv")
 
 
 @dataclass(frozen=True)
@@ -91,10 +92,18 @@ def _write(given: Sources, folder: Path) -> int:
     return len(devices)
 
 
+def _may_replace(out: Path) -> bool:
+    """If it is empty, a site and nothing else, or what `asv publish` wrote and would replace."""
+    if not out.is_dir() or (out / "asv.js").is_file():
+        return not out.is_file()
+    names = {path.name for path in out.iterdir()}
+    own = {path.name for path in (_HERE / "static").iterdir()}
+    return not names or (bool(own & names) and all(map(_OWN_ENTRY.fullmatch, names - own)))
+
+
 def build(given: Sources, out: Path) -> int:
     """Returns the number of devices."""
-    is_site = any((out / mark).is_file() for mark in _MARKS)
-    if out.exists() and not is_site and (out.is_file() or any(out.iterdir())):
+    if not _may_replace(out):
         raise CommandError(f"{out} holds something other than a site. Give --out a new folder.")
     out = out.resolve()
     inputs = [Path.cwd(), *(each.resolve() for each in (given.history, given.results) if each)]

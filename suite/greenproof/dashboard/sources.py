@@ -1,5 +1,6 @@
 """A folder of results, as points: each device has one, where a history would have many."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,20 +20,25 @@ def _outcome(found: list[runs.Run]) -> Outcome:
     return "incomplete" if "incomplete" in verdicts else "passed"
 
 
+def _go_together(one: runs.Run, other: runs.Run) -> bool:
+    software = one.environment.get("torch") == other.environment.get("torch")
+    return one.covers != other.covers and one.device == other.device and software
+
+
 def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
     """Another subject's verdict says nothing about the device, and is left to the report."""
     if not folder.is_dir():
         raise CommandError(f"there is no folder {folder}. Name the --out folder of a run.")
     devices: dict[str, list[ResultFolder]] = {}
     for entry in store.load(folder).entries:
-        run = entry.run
-        if run and run.subject == runs.REFERENCE_SUBJECT:
-            # The suites of one device lie in NAME/ops, as `run` leaves them, or in NAME--ops.
-            name = entry.folder.removesuffix(run.covers).rstrip("-/") or "."
-            devices.setdefault(name, []).append(entry)
+        run, is_replaced = entry.run, Path(entry.folder).name == LAST_WHOLE_RUN
+        if run and run.subject == runs.REFERENCE_SUBJECT and not is_replaced:
+            # The further suites lie in NAME/ops, as `run` leaves them, or in NAME--ops.
+            name = re.sub(rf"(^|/|--){run.covers}$", "", entry.folder) or "."
+            others = [each.run for each in devices.get(name, ()) if each.run]
+            belongs = others and all(_go_together(run, other) for other in others)
+            devices.setdefault(name if belongs else entry.folder, []).append(entry)
     for name, entries in devices.items():
-        if Path(name).name == LAST_WHOLE_RUN:
-            continue
         found = sorted((e.run for e in entries if e.run), key=lambda run: SUITES.index(run.covers))
         timings = next((entry.timings for entry in entries if entry.timings), None)
         title = found[0].device.target if name == "." else name

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from greenproof.fleet.pools import Pool, folder_of
-from greenproof.records import audit, baseline, history, provenance, runs, view
+from greenproof.fleet.pools import RUN_ID, Pool, folder_of
+from greenproof.records import audit, baseline, history, provenance, runs, specification, view
 from greenproof.records.history import Outcome, Point
 from greenproof.records.runs import Device, Run
 from greenproof.records.timings import Timings, read_timings
+from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.text import counted, listed
+from greenproof.support.text import listed
 
+_SILENT = "no run was reported. The job's log says why, unless no runner took it."
 _SKIPPED = "a fork's pull request gets no self-hosted runner"
 
 
@@ -50,13 +52,20 @@ def _require_device(pool: Pool, device: Device) -> None:
             f"the result is from {view.describe_device(device)}, and the pool is of {wanted}. "
             "Check the runner's labels."
         )
+    if pool.hardware and device.evidence in ("emulated", "real runtime, no hardware"):
+        raise CommandError(
+            f"the result is from {view.describe_device(device)}, which is no hardware. Check the "
+            "runner's driver, or give the pool `hardware = false`."
+        )
 
 
 def _read_run(pool: Pool, suite: str, path: Path) -> Run:
     if not path.is_file():
-        raise CommandError("no run was reported. The job's log says why, unless no runner took it.")
+        raise CommandError(_SILENT)
     run = audit.read_run(path)
     _require_device(pool, run.device)
+    if run.specification != specification.VERSION:
+        raise CommandError(f"the result is of the superseded specification {run.specification}.")
     asked = suite, pool.profile, runs.REFERENCE_SUBJECT, None
     if (run.covers, run.profile, run.subject, run.selection) != asked:
         raise CommandError(f"the result is not a whole run of the {pool.profile} profile.")
@@ -77,19 +86,36 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
         (found.failures if code == Exit.NOT_CONFORMANT else found.gaps).append(f"{suite}: {reason}")
 
 
+def _faults(timings: Timings) -> set[str]:
+    return {f"{c.benchmark} {c.size} ({v})" for c in timings.cases for v in (*c.wrong, *c.failed)}
+
+
 def _judge_timings(found: Judged, path: Path) -> None:
     if not path.is_file():
         raise CommandError("none were reported.")
     timings = read_timings(path)
     _require_device(found.pool, timings.device)
     found.timings = timings
-    if bad := [f"{c.benchmark} {c.size}" for c in timings.cases if c.wrong or c.failed]:
-        found.failures.append(listed(f"timings: {counted(len(bad), 'case')} wrong or failed", bad))
+    known = Path(found.pool.baseline, path.name)
+    excused = _faults(read_timings(known)) if found.pool.baseline and known.is_file() else set()
+    if bad := sorted(_faults(timings) - excused):
+        found.failures.append(listed("timings: wrong or failed", bad))
+    if not any(case.seconds for case in timings.cases):
+        raise CommandError("nothing was timed.")
 
 
-def judge(pool: Pool, folder: Path, *, timed: bool = False, trusted: bool = True) -> Judged:
+def _is_of_run(folder: Path, run_id: str) -> bool:
+    return (folder / RUN_ID).is_file() and (folder / RUN_ID).read_bytes() == files.encoded(run_id)
+
+
+def judge(
+    pool: Pool, folder: Path, *, timed: bool = False, trusted: bool = True, run_id: str = ""
+) -> Judged:
     found = Judged(pool, is_skipped=not (trusted or pool.is_hosted))
     if found.is_skipped:
+        return found
+    if run_id and not _is_of_run(folder, run_id):
+        found.gaps.append(_SILENT)
         return found
     for suite in pool.suites:
         try:
@@ -105,6 +131,8 @@ def judge(pool: Pool, folder: Path, *, timed: bool = False, trusted: bool = True
 
 
 def exit_code(fleet: Sequence[Judged]) -> Exit:
+    if all(each.is_skipped for each in fleet):
+        return Exit.INCOMPLETE
     codes = {each.code for each in fleet if each.pool.required}
     return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes, default=Exit(0))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
-from greenproof.fleet.pools import Pool, folder_of
-from greenproof.support import processes
+from greenproof.fleet.pools import RUN_ID, Pool, folder_of
+from greenproof.support import files, processes
 from greenproof.support.errors import MODEL_LIBRARIES, CommandError, Exit
 from greenproof.support.settings import SUITES
 
@@ -62,12 +62,13 @@ def _commands(pool: Pool, out: Path, *, timed: bool) -> Iterator[list[str]]:
         yield ["bench", *device, *(["--quick"] if pool.timings == "quick" else []), f"--out={out}"]
 
 
-def run(pool: Pool, out: Path, *, timed: bool) -> None:
+def run(pool: Pool, out: Path, *, timed: bool, run_id: str = "") -> None:
     """Leaves the results in `out`. What they amount to is for the gate to say."""
     if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
         raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
     for earlier in (out / "timings.json", *(folder_of(out, s) / "run.json" for s in SUITES)):
         earlier.unlink(missing_ok=True)  # or it would stand in for a job that gives none
+    files.write_atomically(out / RUN_ID, run_id)
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
         for words in _commands(pool, out, timed=timed):

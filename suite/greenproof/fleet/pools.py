@@ -8,12 +8,15 @@ from typing import Literal
 
 from greenproof.containers import matrix
 from greenproof.containers.matrix import Target
+from greenproof.records import baseline, waivers
 from greenproof.records.history import POOL_NAME
 from greenproof.records.provenance import CHECKOUT
 from greenproof.support import files
 from greenproof.support.errors import CommandError
+from greenproof.support.settings import Settings
 
 FILE = Path("greenproof-pools.toml")
+RUN_ID = "run-id.txt"  # in a pool's results; names the CI run that made them
 MOST_POOLS = 256  # the jobs that GitHub makes of one matrix
 _HOSTED_LABEL = re.compile(r"(ubuntu|macos)-(latest|[\d.]+)(-arm)?")
 
@@ -23,6 +26,7 @@ class Pool:
     labels: tuple[str, ...]
     target: str
     model: str = ""
+    hardware: bool = True
     device: str = ""
     imports: tuple[str, ...] = ()
     suites: tuple[Literal["core", "ops", "models"], ...] = ("core",)
@@ -43,19 +47,26 @@ class Pool:
             raise ValueError("labels and suites each need an entry, and none may be empty")
         if self.python and self.image:
             raise ValueError("python and image both say where torch is, so give only one")
-        if self.image:
-            try:
-                matrix.load().find(self.image)
-            except CommandError as error:
-                raise ValueError(f"image: {str(error).rstrip('.')}") from None
-        if not (self.listed or (self.target and (self.python or self.image))):
+        is_a_plug_in = self.target not in ("", "auto", *matrix.load().targets)
+        if not (self.listed or (is_a_plug_in and (self.python or self.image))):
             known = [name for each in matrix.load().targets.values() for name in each.devices]
             raise ValueError(
                 f"unknown target {self.target!r:.60}; choose from {', '.join(known)}, or give "
                 "the python that has its plug-in"
             )
+        if self.image:
+            self._check_image()
         if self.listed and self.listed.emulates:
-            self.timings = "none"
+            self.timings, self.hardware = "none", False
+        self.hardware = self.hardware and not self.is_hosted
+
+    def _check_image(self) -> None:
+        try:
+            _, images = matrix.load().find(self.image)
+        except CommandError as error:
+            raise ValueError(f"image: {str(error).rstrip('.')}") from None
+        if self.listed and not any(self.listed.name in image.targets for image in images):
+            raise ValueError(f"there is no image {self.image} for the target {self.target}")
 
     @property
     def listed(self) -> Target | None:
@@ -87,6 +98,17 @@ class Fleet:
                     f"the pool name {name!r:.60} must be up to 60 lower-case letters, digits, "
                     "hyphens and underscores"
                 )
+
+
+def check_files(pool: Pool) -> None:
+    """Before any job, as a wrong one should cost no runner's time."""
+    if pool.waivers:
+        waivers.read(Path(pool.waivers))
+    for suite in pool.suites if pool.baseline else ():
+        found = baseline.read(folder_of(Path(pool.baseline), suite))
+        found.require_settings(Settings(profile=pool.profile, suite=suite))
+        if found.run.device.target != pool.target:
+            raise found.refusal(f"of {found.run.device.target}, and the pool is of {pool.target}")
 
 
 def folder_of(folder: Path, suite: str) -> Path:

@@ -12,15 +12,13 @@ _FINDINGS_SHOWN = 10
 
 
 def _headline(fleet: Sequence[Judged]) -> str:
+    skipped = [each.pool.name for each in fleet if each.is_skipped]
+    ending = f". SKIPPED, and so not judged: {', '.join(skipped)}" if skipped else ""
     if gate.exit_code(fleet):
         bad = [f"{e.pool.name} ({e.outcome})" for e in fleet if e.pool.required and e.code]
-        return f"Not passed: {', '.join(bad)}"
-    skipped = [each.pool.name for each in fleet if each.is_skipped]
+        return f"Not passed: {', '.join(bad) or 'no pool ran'}{ending}"
     passed = sum(each.outcome == "passed" for each in fleet)
-    headline = f"Passed on {passed} of {counted(len(fleet), 'pool')}"
-    if not passed:
-        headline = "No pool passed, and none had to"
-    return headline + (f". SKIPPED, and so not judged: {', '.join(skipped)}" if skipped else "")
+    return f"Passed on {passed} of {counted(len(fleet), 'pool')}{ending}"
 
 
 def _row(judged: Judged) -> list[str]:
@@ -33,11 +31,14 @@ def _row(judged: Judged) -> list[str]:
         markup.device(runs[0].device) if runs else "",
         runs[0].device.evidence if runs else "",
         str(runs[0].environment.get("torch")) if runs else "",
+        runs[0].date[:10] if runs else "",
     ]
 
 
 def _details(judged: Judged) -> Iterator[str]:
     yield from judged.reasons
+    if judged.timings and (omission := judged.timings.omission()):
+        yield omission
     for run in judged.runs:
         shown = view.of(run)
         found = [(heading, each) for heading, group in shown.findings.items() for each in group]
@@ -49,7 +50,7 @@ def _details(judged: Judged) -> Iterator[str]:
 
 
 def render(fleet: Sequence[Judged]) -> str:
-    heading = ["Pool", "Outcome", "Verdicts", "Device", "Evidence", "torch"]
+    heading = ["Pool", "Outcome", "Verdicts", "Device", "Evidence", "torch", "Date"]
     blocks = [f"## {markdown(_headline(fleet))}", markup.table(heading, map(_row, fleet))]
     for judged in fleet:
         if lines := [f"- {markdown(line)}" for line in _details(judged)]:

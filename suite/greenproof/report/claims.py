@@ -68,7 +68,7 @@ _CLAIMS = (
 )
 _GRAPHS = [
     *("From a CUDA graph, a step takes 0.74 to 0.92 ms", "H100, cuda"),
-    *("not measured", "None: greenfit replays no graphs"),
+    *("not measured", markup.Command("python examples/cuda_graph_step.py")),
 ]
 
 

@@ -54,7 +54,7 @@ class Actions:
         self.start_run({})
 
     def start_run(self, context):
-        self.artifacts, self.context = {}, context
+        self.artifacts, self.context, self.run_id = {}, context, str(self.jobs)
 
     def evaluate(self, value, context):
         return re.sub(r"\$\{\{ (.*?) \}\}", lambda found: context[found[1]], str(value))
@@ -66,7 +66,7 @@ class Actions:
             git(self.folder, "clone", "--quiet", self.repository, workspace)
         elif action in ("actions/upload-artifact", "actions/upload-pages-artifact"):
             if (workspace / given["path"]).exists():
-                self.artifacts[given.get("name", "pages")] = workspace / given["path"]
+                self.artifacts[given["name"]] = workspace / given["path"]
         else:
             assert action == "actions/download-artifact"
             assert "name" in given or given["merge-multiple"] == "True"
@@ -100,6 +100,7 @@ class Actions:
             variables = {key: self.evaluate(value, context) for key, value in variables.items()}
             variables |= {key: str(place) for key, place in places.items()}
             variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+            variables["GITHUB_RUN_ID"] = self.run_id
             variables["GITHUB_SHA"] = git(self.repository, "rev-parse", "main")
             done = subprocess.run(
                 ["bash", "-e", "-c", step["run"]],
@@ -135,10 +136,9 @@ class Fleet:
         actions.start_run(
             {f"inputs.{k}": v for k, v in inputs.items()} | {trust: str(trusted).lower()}
         )
-        plan, results = actions.run("fleet.yml", "plan"), set()
+        plan = actions.run("fleet.yml", "plan")
         for name in (job["name"] for job in json.loads(plan.outputs["jobs"])):
             if name in silent:
-                results.add("cancelled")
                 continue
             run = self.result(
                 **{"day": day, "name": f"Stand-in {MODELS[name]}"} | by_pool.get(name, {})
@@ -146,10 +146,8 @@ class Fleet:
             timings = self.make_timings(run, epoch={"small": 1 + day / 10, "medium": 2})
             self.save(self.folder / "results" / name, run=run, timings=timings)
             job = actions.run("fleet.yml", "pool", **{"matrix.name": name})
-            results.add("success" if job.succeeded else "failure")
+            assert job.succeeded == (run.verdict == "conformant"), job.log
         needs = {
-            "needs.plan.result": "success",
-            "needs.pool.result": min(results, default="skipped"),
             "needs.plan.outputs.skipped": plan.outputs["skipped"],
             "needs.plan.outputs.skipped != ''": plan.outputs["skipped"],
         }
@@ -163,9 +161,10 @@ class Fleet:
     def record(self):
         """history.yml, after `judge`. Returns the site."""
         given = {"inputs.record": True, "inputs.results": "", "inputs.asv": "", "github.token": ""}
+        given["github.run_attempt"] = "1"
         job = self.actions.run("history.yml", "record", **given)
         assert job.succeeded, job.log
-        return self.actions.artifacts["pages"]
+        return self.actions.artifacts["github-pages-1"]
 
 
 @pytest.fixture

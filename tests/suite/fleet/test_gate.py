@@ -78,6 +78,38 @@ def test_an_earlier_result_does_not_stand_in_for_a_job_that_gives_none(shell, re
     assert (done.code, "Pool h100: no result" in done.out) == (4, True)
 
 
+def test_another_ci_runs_result_does_not_count(shell, result, save):
+    shell.write("greenproof-pools.toml", H100)
+    save(shell.folder / "greenproof-run/h100", run=result())
+    shell.write("greenproof-run/h100/run-id.txt", "16")
+    assert [shell("fleet", "gate", "--run-id", each).code for each in ("16", "17")] == [0, 4]
+
+
+def test_a_fork_passes_on_the_hosted_pools_and_the_headline_names_the_others(shell, result, save):
+    hosted = H100.replace("h100", "free").replace("gpu", "ubuntu-24.04")
+    shell.write("greenproof-pools.toml", H100 + hosted)
+    save(shell.folder / "greenproof-run/free", run=result())
+    done = shell("fleet", "gate", "--trusted", "false")
+    assert done.code == 0
+    assert done.out.startswith("## Passed on 1 of 2 pools. SKIPPED, and so not judged: h100")
+
+
+def test_a_software_driver_does_not_pass_for_a_gpu(pool, result, save, tmp_path):
+    save(tmp_path, run=result(name="llvmpipe on an H100 runner"))
+    outcomes = [gate.judge(pool(more), tmp_path).outcome for more in ("", "hardware = false")]
+    assert outcomes == ["no result", "passed"]
+
+
+def test_a_baseline_excuses_its_own_wrong_timings(pool, result, save, make_timings, tmp_path):
+    timings = make_timings(run := result())
+    timings.cases[0].wrong = ["lstsq"]
+    for folder in (tmp_path, tmp_path / "ci/known"):
+        save(folder, run=run, timings=timings)
+    assert gate.judge(pool('baseline = "known"'), tmp_path, timed=True).outcome == "passed"
+    save(tmp_path, timings=replace(timings, cases=[]))
+    assert gate.judge(pool(), tmp_path, timed=True).reasons == ["timings: nothing was timed."]
+
+
 def test_a_job_hands_its_pool_to_the_run(shell):
     shell.stand_in("python", 'shift 3; echo "$@" >> asked')
     keys = 'python = "bin/python"\nwaivers = "w.toml"\nbaseline = "old"\ntimings = "quick"\n'
@@ -112,6 +144,8 @@ def test_a_real_pool_from_its_job_to_its_page(shell):
         (H100 + 'suites = ["all"]', "'core' or 'ops' or 'models'"),
         (H100 + 'python = "p"\nimage = "cpu"', "give only one"),
         (H100 + 'image = "cdua"', "did you mean cuda"),
+        (H100 + 'image = "rocm"', "no image rocm for the target cpu"),
+        (H100.replace('"cpu"', '"sim"') + 'python = "p"', "unknown target 'sim'"),
         (H100 + 'waivers = "absent.toml"', "cannot read absent.toml"),
         (H100 + 'baseline = "absent"', "there is no absent/run.json"),
         (H100.replace('"cpu"', '"auto"'), "unknown target 'auto'"),

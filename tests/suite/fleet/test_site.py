@@ -28,6 +28,12 @@ def test_a_runs_own_folder_makes_a_site(build, failed_run, whole_run, save, tmp_
     assert "badge not-conformant" in (tmp_path / "greenproof-site/index.html").read_text()
 
 
+def test_no_verdict_is_credited_to_another_device(build, result, save, tmp_path):
+    save(tmp_path / "r/gpu", run=result(share=3))
+    save(tmp_path / "r/gpu--core", run=result(name="Another"))
+    assert "with 2 devices" in build("--results", "r")[1]
+
+
 def test_another_subjects_verdict_is_not_the_devices(build, whole_run, save, tmp_path):
     code, said = build("--results", save(tmp_path / "run", run=whole_run(subject="igl")))
     assert (code, "no run was found" in said) == (2, True)
@@ -45,6 +51,9 @@ def test_only_a_site_is_replaced_and_only_by_a_whole_one(build, stored, tmp_path
     shutil.copytree(stored / "format-1/history", tmp_path / "h")
     assert build("--history", "h", "--out", "h")[0] == build("--history", "h", "--out", ".")[0] == 2
     assert build("--history", "h")[0] == build("--history", "h")[0] == 0
+    (own := tmp_path / "greenproof-site/CNAME").touch()
+    assert "holds something other than a site" in build("--history", "h")[1]
+    own.unlink()
     (tmp_path / "h/cpu/bad.json").write_text("{")
     code, said = build("--history", "h")
     assert (code, "bad.json is damaged" in said) == (2, True)

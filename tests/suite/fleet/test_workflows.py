@@ -47,8 +47,8 @@ def test_the_gate_and_the_site_show_a_new_driver_a_failure_and_a_silent_runner(f
 
 def test_a_fork_gets_no_self_hosted_runner_and_the_result_says_so(fleet):
     gate = fleet.judge(1, trusted=False)
-    assert (gate.succeeded, fleet.actions.artifacts) == (True, {})
-    assert "SKIPPED, and so not judged: alpha, beta, gamma" in gate.summary
+    assert (gate.succeeded, fleet.actions.artifacts) == (False, {})
+    assert "no pool ran. SKIPPED, and so not judged: alpha, beta, gamma" in gate.summary
     assert "::warning title=Accelerators skipped::" in gate.log
 
 
@@ -64,7 +64,7 @@ def test_only_the_history_may_be_skipped(fleet, job, result):
     results = dict.fromkeys(["checks", "fleet", "history"], "success") | {job: result}
     needs = {f"needs.{name}.result": each for name, each in results.items()}
     gate = fleet.actions.run("conformance.yml", "gate", **needs)
-    assert gate.succeeded == (result == "success" or (job, result) == ("history", "skipped"))
+    assert gate.succeeded == (result == "success" or (job == "history" and result != "failure"))
 
 
 def test_a_point_that_another_run_pushed_meanwhile_is_kept(fleet, root):

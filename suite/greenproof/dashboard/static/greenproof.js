@@ -49,13 +49,14 @@ function draw(id, traces, layout) {
     xaxis: { ...axis, ...layout.xaxis },
     yaxis: { ...axis, ...layout.yaxis },
   };
-  Plotly.purge(id);
-  byId(id).replaceChildren();
-  if (traces.some((trace) => trace.x.length)) {
-    Plotly.newPlot(id, traces, whole, { responsive: true, displayModeBar: false });
-  } else {
-    byId(id).textContent = "There is nothing to show.";
-  }
+  const place = byId(id);
+  // In turn, as Plotly fails if a chart is taken away while it is still being laid out.
+  place.drawn = Promise.resolve(place.drawn).then(() => {
+    Plotly.purge(place);
+    const isEmpty = !traces.some((trace) => trace.x.length);
+    place.textContent = isEmpty ? "There is nothing to show." : "";
+    return isEmpty || Plotly.newPlot(place, traces, whole, { responsive: true, displayModeBar: false });
+  });
 }
 
 function drawMargins(rows) {
