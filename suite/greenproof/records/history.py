@@ -1,6 +1,7 @@
 """A fleet's history: a folder per pool, with one small file for each of its runs."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -87,7 +88,7 @@ def _suite(run: Run) -> SuiteResult:
             finding.headline,
             len(finding.checks),
             finding.checks[0].id,
-            view.explanation(finding.checks[0])[:_LONGEST_DETAIL],
+            textwrap.shorten(view.explanation(finding.checks[0]), _LONGEST_DETAIL),
         )
         for kind, finding in found[:_MOST_MISSES]
     ]

@@ -7,6 +7,7 @@ from typing import Any
 from greenproof.records.runs import Check
 
 DIGESTS = "digests"  # the group of checks that wait for a child process of the lead worker
+VAST = "vast"  # that of checks with tensors of gigabytes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof.records.runs import Check, Device, SettledNeed
-from greenproof.run.schedule import DIGESTS, Planned, Result, Schedule
+from greenproof.run.schedule import DIGESTS, VAST, Planned, Result, Schedule
 from greenproof.support import files, resources
 from greenproof.support.channel import Worker, WorkerDied
 from greenproof.support.errors import CommandError, Exit, is_out_of_memory
@@ -48,7 +48,7 @@ class _Job:
     had_company: bool = False  # other workers lived while it opened the device, or ran its check
     probing: str | None = None
     check: Planned | None = None
-    group: str | None = None  # of its latest check; the group's next one is also left to it
+    groups: set[str] = field(default_factory=set)  # whose other checks are also left to it
     printed: int | None = None  # where the check starts in the worker's log, once it has begun
 
     @property
@@ -162,12 +162,13 @@ class Supervisor:
 
     def _assign(self, job: _Job, schedule: Schedule) -> None:
         others = [each for each in self._on_device if each is not job]
-        # Only the lead has a claim to the digests, or two workers could each wait for the other.
-        busy = {e.group for e in others if e.group and (e.check or e.group != DIGESTS)}
+        busy = {each.check.group for each in others if each.check}
+        busy |= {group for each in others for group in each.groups}
         busy |= {DIGESTS for each in others if each.is_lead}
         if check := schedule.take(busy):
             job.check, job.printed, job.had_company = check, None, bool(others)
-            job.group = check.group
+            # Those two have no history to keep, and a claim to the digests would block a new lead.
+            job.groups |= {check.group} - {DIGESTS, VAST}
             job.worker.send(check=check.id)
 
     def _dismiss(self, job: _Job) -> None:

@@ -21,7 +21,7 @@ from greenproof.conformance.marks import (
 )
 from greenproof.device.under_test import DeviceUnderTest, open_device
 from greenproof.ops.judge import HOST
-from greenproof.run.schedule import DIGESTS, Planned
+from greenproof.run.schedule import DIGESTS, VAST, Planned
 from greenproof.support import files
 from greenproof.support.channel import Channel, printed_so_far
 from greenproof.support.errors import Exit, is_out_of_memory
@@ -33,7 +33,11 @@ def _group(item: pytest.Item) -> str:
     """An op's checks follow one another in one process, as its call history may matter."""
     if item.get_closest_marker("child"):
         return DIGESTS
-    return "vast" if "memory" in needs_of(item) else op_of(item) or check_id(item)
+    if "memory" in needs_of(item):
+        return VAST
+    # Its overloads and foreach forms often share a kernel, or a cache of programs.
+    op = op_of(item)
+    return op.partition(".")[0].removeprefix("_foreach_").rstrip("_") if op else check_id(item)
 
 
 def _free_memory(vendor: Vendor, device: torch.device) -> list[int]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from greenfit.devices import vendor_of
 from greenproof.numerics.measure import Measurement, same_bits
 from greenproof.ops import missing
 from greenproof.ops.call import Call, output_mask_position
@@ -56,8 +55,8 @@ def _run(row: Row, case: OpCase, moved: Transport) -> Evidence:
         results = moved.results = placed.run()
         if any(r.device.type != device.type for r in results) and row.name != "_local_scalar_dense":
             return Evidence(before, Measurement(math.inf, 1, f"{before} left the device"))
-        if max(len(results), len(before.written)) > 1:
-            vendor_of(device).end_step(device)  # or each download compiles a program of its own
+        # One by one: ending the step first would halve XLA's programs, and hide a clash of two
+        # in its cache.
         if before.written:  # through the buffer, in case the op wrote to a temporary copy
             outputs = placement.call_on([each.cpu() for each in buffers], HOST).written
         else:

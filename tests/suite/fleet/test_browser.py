@@ -115,7 +115,7 @@ def test_the_site_of_the_committed_results_with_asvs_pages(shell, root, visit):
     )
     visited.open("asv/index.html")
     tiles = page.locator("a.benchmark-container")
-    assert os.environ.get("EARLY") or "op margin" in tiles.all_inner_texts()
+    assert "op margin" in tiles.all_inner_texts()
     for place in range(tiles.count()):
         tiles.nth(place).scroll_into_view_if_needed()
         assert tiles.nth(place).locator("canvas.flot-base").evaluate(is_drawn), place
@@ -123,7 +123,7 @@ def test_the_site_of_the_committed_results_with_asvs_pages(shell, root, visit):
         page.wait_for_selector("#main-graph canvas.flot-base")
         if "track_solve?" in page.url:
             chosen = page.locator("#graphdisplay-navigation-params a.active").all_inner_texts()
-            assert {"'device'", "'hybrid'", "'lstsq'"} & set(chosen) == {"'device'", "'hybrid'"}
+            assert {"device", "hybrid", "lstsq"} & set(chosen) == {"device", "hybrid"}
         page.go_back()
     for name, selector in [
         ("track_solve", "#graphdisplay-navigation"),

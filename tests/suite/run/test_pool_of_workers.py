@@ -10,7 +10,7 @@ from greenproof.support import files
 from greenproof.support.channel import WorkerDied
 from greenproof.support.settings import Settings
 
-GROUPS = ["a", "b", "b", "c", "d", DIGESTS, DIGESTS]
+GROUPS = ["a", "b", "b", "c", "d", "a", DIGESTS, DIGESTS]
 PLAN = [
     {"id": f"check{number}", "requirement": "1.1", "cause": None, "group": group}
     for number, group in enumerate(GROUPS)
@@ -23,6 +23,7 @@ class Machine:
     def __init__(self, seed, device):
         self.draw, self.device, self.now, self.workers = random.Random(seed), device, 0, 0
         self.fatal = self.draw.choice([each["id"] for each in PLAN] + ["probe"] * 2)
+        self.ran_in = {}
         self.is_lost, self.will_be_lost = False, self.draw.random() < 0.4
 
     def wait(self, _):
@@ -42,6 +43,7 @@ class Worker:
         machine = self.machine
         self.due = machine.now + machine.draw.choice([1, 3, 40])
         if check:
+            machine.ran_in[check] = self
             result = {"id": check, "requirement": "1.1", "status": "pass"}
             finished = {"check": result, "printed": 0, "is_usable": True, "observed": {}}
             self.messages = [{"event": "started", "printed": 0}]
@@ -83,3 +85,5 @@ def test_every_run_ends_and_keeps_the_crash(monkeypatch, make_run, jobs):
         assert errors == ([] if machine.fatal == "probe" else [machine.fatal]), seed
         assert not run.pending or (machine.is_lost and "did not come back" in run.stopped), seed
         assert machine.workers < 12, seed
+        if machine.fatal == "probe" and not machine.is_lost:
+            assert machine.ran_in["check0"] is machine.ran_in["check5"], seed

@@ -10,6 +10,7 @@ $.plot = Object.assign((place, data, options) => {
 }, plot);
 
 // A graph opens on its first eight lines, which leave out the solvers that are compared.
+// It now opens on those, at one size.
 const OPENS_ON = { solver: ["'device'", "'hybrid'"] };
 $(document).on("click", "a.benchmark-container", (event) => {
   const name = event.currentTarget.hash.slice(1);
@@ -17,7 +18,8 @@ $(document).on("click", "a.benchmark-container", (event) => {
   const params = {};
   axes.forEach((axis, place) => {
     const wanted = values[place].filter((value) => OPENS_ON[axis]?.includes(value));
-    params[`p-${axis}`] = wanted.length ? wanted : values[place];
+    const others = axis === "size" ? [values[place][values[place].length >> 1]] : values[place];
+    params[`p-${axis}`] = wanted.length ? wanted : others;
   });
   event.preventDefault();
   location.hash = $.asv.format_hash_string({ location: [name], params }) + "&y-axis-scale=log";
