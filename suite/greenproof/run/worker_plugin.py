@@ -33,11 +33,7 @@ def _group(item: pytest.Item) -> str:
     """An op's checks follow one another in one process, as its call history may matter."""
     if item.get_closest_marker("child"):
         return DIGESTS
-    if "memory" in needs_of(item):
-        return VAST
-    # Its overloads and foreach forms often share a kernel, or a cache of programs.
-    op = op_of(item)
-    return op.partition(".")[0].removeprefix("_foreach_").rstrip("_") if op else check_id(item)
+    return VAST if "memory" in needs_of(item) else op_of(item) or check_id(item)
 
 
 def _free_memory(vendor: Vendor, device: torch.device) -> list[int]:

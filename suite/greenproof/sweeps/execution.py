@@ -55,8 +55,7 @@ def _run(row: Row, case: OpCase, moved: Transport) -> Evidence:
         results = moved.results = placed.run()
         if any(r.device.type != device.type for r in results) and row.name != "_local_scalar_dense":
             return Evidence(before, Measurement(math.inf, 1, f"{before} left the device"))
-        # One by one: ending the step first would halve XLA's programs, and hide a clash of two
-        # in its cache.
+        # No step is ended first. That would save XLA compiles, and hide a fault of its cache.
         if before.written:  # through the buffer, in case the op wrote to a temporary copy
             outputs = placement.call_on([each.cpu() for each in buffers], HOST).written
         else:

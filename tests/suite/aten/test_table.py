@@ -137,6 +137,8 @@ def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
     lines = shell.python(root / "examples/torch_cpu_faults.py").out.splitlines()
     shown = [line.split()[0].replace("_", "-") for line in lines if line.endswith("is WRONG")]
     kinds = {corner.name for corner in CORNERS if corner.pins}
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # the faulty kernel is then not used
+        kinds.remove("alpha-zero")
     assert {kind for kind in kinds if any(name.startswith(kind) for name in shown)} == kinds
 
 

@@ -131,19 +131,3 @@ def test_the_checks_of_a_group_never_run_side_by_side(make_run):
     assert schedule.release() is None
     schedule.finish(Result(first))
     assert [schedule.release().check, schedule.release().check] == [first, second]
-
-
-def test_an_ops_foreach_form_meets_the_ops_own_history(acme):
-    """As on XLA, whose cache gives `_foreach_addcmul_` the program of an earlier `addcmul`."""
-    code = """
-        seen = []
-        def first(op, *args, **kwargs):
-            seen.append(op)
-            return op(*args, **kwargs)
-        def later(op, tensors, *args, **kwargs):
-            op(tensors, *args, **kwargs)
-            tensors[0].add_(len(seen[:1]))
-        interceptors.update(addcmul=first, _foreach_addcmul_=later)
-    """
-    done = acme(code, "-k", f"addcmul or {FEW}", "--jobs", "2")
-    assert done.statuses["ops.accuracy[_foreach_addcmul_.Scalar-layouts]"] == "fail"
