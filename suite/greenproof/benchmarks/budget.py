@@ -43,10 +43,15 @@ class Budget:
             return False
         return True
 
+    def _expendability(self, sampler: Sampler) -> tuple[bool, float]:
+        """The smallest fit goes last, since the recommendation rests on fits."""
+        fit = next((each for each in self.samplers if each.case.benchmark == "epoch"), None)
+        return sampler is not fit, sampler.cost
+
     def trim(self, processes: int) -> None:
         """Gives up the slowest cases. A wrong answer or an error stays on record."""
         while len(self.samplers) > 1 and self._is_overdrawn(processes):
-            self.samplers.remove(slowest := max(self.samplers, key=lambda sampler: sampler.cost))
+            self.samplers.remove(slowest := max(self.samplers, key=self._expendability))
             slowest.case.seconds.clear()
             self._too_slow.add(slowest.case.benchmark)
             self.omitted.append(f"{slowest.case.benchmark} {slowest.case.size}")

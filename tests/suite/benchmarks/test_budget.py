@@ -103,6 +103,11 @@ def test_no_budget_is_too_short_for_one_case(machine):
     assert (names(timings), timings.omitted[-1]) == (["epoch 1"], "condition")
 
 
+def test_the_smallest_fit_outlasts_cheaper_cases(machine):
+    machine.slow_from = 2
+    assert names(bench(60)) == ["epoch 1"]
+
+
 def test_a_wrong_answer_outlives_its_case(machine):
     machine.wrong = "8", "hybrid"
     timings = bench(100)
