@@ -5,11 +5,14 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from greenproof.dashboard import charts
+from greenproof.records import specification
 from greenproof.records.history import Outcome, Point, SuiteResult
 from greenproof.records.margins import Standing
 
 STALE = timedelta(days=8)  # behind the site's newest result, so that a weekly pool is never stale
 _RECENT = 20
+# The first page says these already, as the evidence and the profile.
+_SHOWN_APART = {"EMULATED", "ON THE HOST", "UNKNOWN HARDWARE", "QUICK PROFILE"}
 
 
 @dataclass
@@ -41,6 +44,15 @@ class Device:
     @property
     def requirements(self) -> dict[str, Standing]:
         return {n: s for suite in self.suites.values() for n, s in suite.requirements.items()}
+
+    def cautions(self, name: str) -> list[str]:
+        """What qualifies a suite's verdict, in a few words each."""
+        suite = self.suites[name]
+        labels = (caveat.partition(":")[0] for caveat in suite.caveats)
+        words = [label.lower() for label in labels if label not in _SHOWN_APART]
+        if suite.specification != specification.VERSION:
+            words.append(f"specification {suite.specification}")
+        return words
 
     def is_stale(self, newest: datetime) -> bool:
         """Its verdicts are then shown as past: a pool that fell silent must not look green."""

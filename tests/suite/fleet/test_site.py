@@ -1,6 +1,8 @@
 import json
 import random
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -45,6 +47,21 @@ def test_a_pool_that_stopped_running_does_not_look_green(build, result, tmp_path
     build("--history", "h")
     page = (tmp_path / "greenproof-site/index.html").read_text()
     assert (page.count('<tr class="stale">'), page.count("badge passed")) == (1, 2)
+
+
+def test_the_first_page_says_what_qualifies_a_verdict(build, result, tmp_path):
+    def cautions(run, version):
+        point = history.point("gpu", [run], None, outcome="passed")
+        point.suites["core"].specification = version
+        history.add(tmp_path / version, point)
+        build("--history", version)
+        page = (tmp_path / "greenproof-site/index.html").read_text()
+        return re.findall('<small class="caution">(.*?)<', page)
+
+    run = result()
+    assert cautions(run, run.specification) == []
+    modified = replace(run, suite=replace(run.suite, modified=True))
+    assert cautions(modified, "1.1") == ["modified suite", "specification 1.1"]
 
 
 def test_only_a_site_is_replaced_and_only_by_a_whole_one(build, stored, tmp_path):
