@@ -71,6 +71,7 @@ class Visit:
                 assert (self.site / link.lstrip("/")).is_file(), (name, link)
             for chart in page.locator(".chart").all():
                 assert chart.locator(".point").count() or "nothing to show" in chart.inner_text()
+                assert chart.bounding_box()["width"] <= self.width, name
             for pair in (("group", "series"), ("a", "b")):
                 if page.locator(f"#{pair[0]}").count():
                     assert all(self.choose_everything(*pair)), name

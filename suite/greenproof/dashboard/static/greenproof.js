@@ -63,11 +63,13 @@ function drawMargins(rows) {
   const marks = rows.flatMap(({ label, standing, shares }) =>
     Object.entries(shares).map(([name, share]) => ({ label, standing, name, share })));
   const colour = ({ share, standing }) => (share <= 1 ? GOOD : standing === "fail" ? BAD : AMBER);
+  // On a phone, the titles would push the limit and the failures off the screen.
+  const isNarrow = byId("margins").clientWidth < 640;
   const trace = {
     mode: "markers",
     x: marks.map((mark) => onScale(mark.share)),
-    y: marks.map((mark) => inert(mark.label)),
-    hovertext: marks.map((mark) => `${inert(mark.name)}: ${inWords(mark.share)}`),
+    y: marks.map(({ label }) => inert(isNarrow ? label.split(" ")[0] : label)),
+    hovertext: marks.map((mark) => `${inert(mark.label)}<br>${inert(mark.name)}: ${inWords(mark.share)}`),
     hoverinfo: "text",
     marker: {
       color: marks.map(colour),
