@@ -49,21 +49,22 @@ class _Problem:
         self.given, self.l2, self.place, self.is_hybrid = rows, l2, place, method == "hybrid"
         self.dtype = torch.float64 if method == "device64" else torch.float32
         self.rows = 0
-        squares: list[Tensor] = []
+        # A running sum: a small tensor kept from each block would fragment the host's heap.
+        squares: Tensor | None = None
 
         def counted() -> Iterator[tuple[Tensor, Tensor]]:
+            nonlocal squares
             for phi, y in self.blocks():
                 self.rows += len(phi)
-                squares.append((y * y).sum(0))
+                of_block = (y * y).sum(0)
+                squares = of_block if squares is None else squares + of_block
                 yield phi, y
 
         products = normal_equations.gram_and_right(counted(), normal_equations.gram_in_strips)
         self.gram, self.right = map(self.beside_factor, products)
         self.factor = normal_equations.factorise(self.gram, l2)
-        self.y_squares, self.right_on_host = (
-            on_host(reduce(torch.add, squares)),
-            on_host(self.right),
-        )
+        assert squares is not None
+        self.y_squares, self.right_on_host = on_host(squares), on_host(self.right)
 
         self.diagonal, kind = on_host(self.gram.diagonal()), torch.finfo(self.dtype)
         anchors = len(self.diagonal)
@@ -221,7 +222,7 @@ def _converged(problem: _Problem) -> Tensor | None:
 
 def _of_scaled_targets(problem: _Problem, method: str) -> Tensor | None:
     """For targets whose squares leave float32's range."""
-    largest = np.max([np.abs(on_host(y)).max(axis=0) for _, y in problem.given()], axis=0)
+    largest = reduce(np.maximum, (np.abs(on_host(y)).max(axis=0) for _, y in problem.given()))
     if not np.isfinite(largest).all():
         return None
     exponents = np.frexp(largest)[1].clip(-120, 120)

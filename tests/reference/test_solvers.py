@@ -1,5 +1,6 @@
 """No Cholesky solver is silently wrong. Run as a program, this sweeps the device that it names."""
 
+import gc
 import sys
 
 import numpy as np
@@ -178,6 +179,23 @@ def test_device64_is_refused_without_float64(shell):
         greenfit.solve(phi, phi, method="device64")
     """
     assert 'ArgumentError: method "device64" needs a real float64' in shell.python("-c", code).err
+
+
+def test_a_solve_in_blocks_keeps_no_tensor_per_block():
+    """Even small ones pin the heap's free space, which then grows with the rows."""
+    generator, alive = torch.Generator().manual_seed(0), []
+    blocks = torch.randn(40, 64, 9, generator=generator)
+
+    def rows():
+        for place, block in enumerate(blocks):
+            if place in (5, 35):
+                gc.collect()
+                alive.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+            yield block[:, :8], block[:, 8:]
+
+    assert solvers.device_in_blocks(rows, 1e-3, torch.device("cpu")).ok
+    assert len(alive) >= 4
+    assert alive[0::2] == alive[1::2]
 
 
 if __name__ == "__main__":
