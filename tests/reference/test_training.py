@@ -35,7 +35,8 @@ def test_digits_reach_96_percent(backend):
     assert (classifier(x[held]).argmax(1).numpy() == y[held]).mean() >= 0.96
 
 
-@pytest.mark.parametrize("device", ["sim-cuda", pytest.param("sim-mps", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["sim-cuda", "sim-mps"])
 def test_digits_reach_96_percent_on_the_emulator(shell, device):
     script = f"""
         import numpy as np, greenfit

@@ -88,7 +88,9 @@ LABEL_CHECKS = {
 }
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim-cuda", "sim-mps"])
+@pytest.mark.parametrize(
+    "device", ["cpu", "sim-cuda", pytest.param("sim-mps", marks=pytest.mark.slow)]
+)
 def test_every_op_of_the_workload_has_a_row(shell, device):
     done = shell.python(shell.write("ops.py", RECORD_OPS), device)
     dispatched = set(done.out.split()) - (LABEL_CHECKS if device == "cpu" else set())

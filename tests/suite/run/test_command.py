@@ -17,7 +17,7 @@ ONE_CHECK = "solvers.accuracy[device-easy]"
 
 
 @pytest.mark.parametrize(
-    "device", ["cpu", "sim-cuda", pytest.param("sim-mps", marks=pytest.mark.slow)]
+    "device", ["cpu", *(pytest.param(d, marks=pytest.mark.slow) for d in ("sim-cuda", "sim-mps"))]
 )
 def test_healthy_devices_are_conformant(shell, root, device):
     # A foreign configuration that would deselect everything, were it obeyed.

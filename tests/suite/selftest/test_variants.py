@@ -24,7 +24,12 @@ def test_a_sample_of_the_selftest(shell, fault):
     assert (done.code, "1 of 1 planted faults were caught" in done.out) == (0, True), done.out
 
 
-@pytest.mark.parametrize("name", [n for n, each in VARIANTS.items() if each.kind == HEALTHY])
+FIRST_HEALTHY, *OTHER_HEALTHY = (name for name, each in VARIANTS.items() if each.kind == HEALTHY)
+
+
+@pytest.mark.parametrize(
+    "name", [FIRST_HEALTHY, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_HEALTHY)]
+)
 def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
     ops = "[mm-values] or [addmm-values] or [sum-sizes] or [exp-values] or [silu-values]"
     others = "probes or shadowed or [masked-gabor] or tf32-off-native"
