@@ -28,6 +28,7 @@ except CommandError as _error:
 nox.options.default_venv_backend = "virtualenv"
 nox.options.sessions = ["main"]
 
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
 OUT = Path("greenproof-run")
 VERDICTS = [Exit.CONFORMANT, Exit.NOT_CONFORMANT, Exit.INCOMPLETE]
 IGL_TORCHES = ["2.14.1", "2.10"]
@@ -37,7 +38,9 @@ IGL_BACKENDS = "micromamba|mamba|conda|virtualenv"
 class Greenproof:
     """The command line, in an environment that holds the right torch for a target."""
 
-    def __init__(self, session: nox.Session, target: str = "cpu", extras: str = "") -> None:
+    def __init__(
+        self, session: nox.Session, target: str = "cpu", extras: str = "", *, build: bool = True
+    ) -> None:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--installed-torch", nargs="?", const=sys.executable, metavar="PYTHON")
         options, self.arguments = parser.parse_known_args(session.posargs)
@@ -45,9 +48,10 @@ class Greenproof:
         self.python = options.installed_torch
         if session.venv_backend == "none":
             self.python = self.python or sys.executable
-        if self.python:
+        if self.python or not build:
             paths = [str(ROOT / "reference"), str(ROOT / "suite"), os.environ.get("PYTHONPATH", "")]
             self.environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+        if self.python:
             return
         try:
             commands = torch_builds.pip_commands(target)
@@ -55,7 +59,10 @@ class Greenproof:
             session.error(str(error))
         for command in commands:
             session.run_install("python", "-m", "pip", *command, silent=True)
-        session.install("-e", f".[{extras}]" if extras else ".")
+        if build:
+            session.install("-e", f".[{extras}]" if extras else ".")
+        else:
+            session.install(*PROJECT["dependencies"], *PROJECT["optional-dependencies"][extras])
 
     def module(self, *words: object, accept: list[Exit] | None = None) -> None:
         self.session.run(
@@ -217,11 +224,7 @@ def dashboard(session: nox.Session) -> None:
     options, for_asv = parser.parse_known_args(session.posargs)
     words = [f"--{name}={value}" for name, value in vars(options).items() if value]
     words += [f"--asv-flag={word}" for word in for_asv]
-    session.install(
-        *nox.project.load_toml(ROOT / "pyproject.toml")["project"]["optional-dependencies"][
-            "dashboard"
-        ]
-    )
+    session.install(*PROJECT["optional-dependencies"]["dashboard"])
     variables = {"PYTHONPATH": str(ROOT / "suite")}
     session.run("python", "-m", "greenproof", "dashboard", *words, env=variables)
     session.log(f"To look at it: python -m http.server --bind 127.0.0.1 --directory {options.out}")
@@ -314,11 +317,12 @@ def shadow_cost(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code; strict mypy and the order of imports on the source."""
-    greenproof = Greenproof(session, extras="lint")
+    # A build writes into the tree, where that of a session beside this one would meet it.
+    greenproof = Greenproof(session, extras="lint", build=False)
     greenproof.module("ruff", "check", ".")
     greenproof.module("ruff", "format", "--check", ".")
     greenproof.module("mypy")
-    session.run("lint-imports", "--no-cache")
+    session.run("lint-imports", "--no-cache", env=greenproof.environment)
 
 
 @nox.session(name="lint-containers", venv_backend="micromamba|mamba|conda")
