@@ -28,11 +28,16 @@ except CommandError as _error:
 nox.options.default_venv_backend = "virtualenv"
 nox.options.sessions = ["main"]
 
-PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
 OUT = Path("greenproof-run")
 VERDICTS = [Exit.CONFORMANT, Exit.NOT_CONFORMANT, Exit.INCOMPLETE]
 IGL_TORCHES = ["2.14.1", "2.10"]
 IGL_BACKENDS = "micromamba|mamba|conda|virtualenv"
+
+
+def declared(extra: str) -> tuple[list[str], list[str]]:
+    """The project's own requirements, and an extra's."""
+    project = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+    return project["dependencies"], project["optional-dependencies"][extra]
 
 
 class Greenproof:
@@ -62,7 +67,8 @@ class Greenproof:
         if build:
             session.install("-e", f".[{extras}]" if extras else ".")
         else:
-            session.install(*PROJECT["dependencies"], *PROJECT["optional-dependencies"][extras])
+            own, further = declared(extras)
+            session.install(*own, *further)
 
     def module(self, *words: object, accept: list[Exit] | None = None) -> None:
         self.session.run(
@@ -224,7 +230,8 @@ def dashboard(session: nox.Session) -> None:
     options, for_asv = parser.parse_known_args(session.posargs)
     words = [f"--{name}={value}" for name, value in vars(options).items() if value]
     words += [f"--asv-flag={word}" for word in for_asv]
-    session.install(*PROJECT["optional-dependencies"]["dashboard"])
+    _, without_torch = declared("dashboard")
+    session.install(*without_torch)
     variables = {"PYTHONPATH": str(ROOT / "suite")}
     session.run("python", "-m", "greenproof", "dashboard", *words, env=variables)
     session.log(f"To look at it: python -m http.server --bind 127.0.0.1 --directory {options.out}")
