@@ -46,7 +46,17 @@ def _fetch_scripts(scratch: Path, out: Path) -> None:
     shutil.copytree(scratch / "node_modules/bootstrap/dist/fonts", out / "fonts")
 
 
+def fill_gaps(graphs: Path) -> None:
+    """A page asks every series for its benchmark, even one that never measured it."""
+    names = [path.name for path in graphs.glob("summary/*.json")]
+    for series in {path.parent for path in graphs.rglob("*.json")}:
+        for name in names:
+            if not (series / name).exists():
+                files.write_atomically(series / name, "[]")
+
+
 def _adapt(scratch: Path, out: Path) -> None:
+    fill_gaps(out / "graphs")
     page = (out / "index.html").read_text("utf-8").replace("</head>", _OUR_ADDITIONS)
     try:
         _fetch_scripts(scratch, out)

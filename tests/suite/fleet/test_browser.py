@@ -1,6 +1,5 @@
 """Every page and selector in headless Chromium, which can reach the site and nothing else."""
 
-import itertools
 import os
 import shutil
 from pathlib import Path
@@ -32,8 +31,16 @@ class Visit:
             self.complaints.append(f"it asked for {route.request.url}")
             route.abort()
 
+    def settle(self):
+        """Until our charts are drawn, and asv's pages have what they asked for."""
+        self.page.wait_for_function("!window.jQuery || ($.asv?.main_json.params && !$.active)")
+        self.page.evaluate(
+            "async () => { for (const c of document.querySelectorAll('.chart')) await c.drawn; }"
+        )
+
     def open(self, name):
-        self.page.goto(f"http://{HOST}/{name}", wait_until="networkidle")
+        self.page.goto(f"http://{HOST}/{name}")
+        self.settle()
         if folder := os.environ.get("GREENPROOF_SCREENSHOTS"):
             picture = f"{name.replace('/', '-')}-{self.width}.png"
             self.page.screenshot(path=Path(folder, picture), full_page=True)
@@ -74,7 +81,7 @@ class Visit:
                 assert chart.bounding_box()["width"] <= self.width, name
             for pair in (("group", "series"), ("a", "b")):
                 if page.locator(f"#{pair[0]}").count():
-                    assert all(self.choose_everything(*pair)), name
+                    assert min(self.choose_everything(*pair)) > 0, name
             assert self.complaints == [], name
 
 
@@ -125,15 +132,23 @@ def test_the_site_of_the_committed_results_with_asvs_pages(shell, root, visit):
         if "track_solve?" in page.url:
             chosen = page.locator("#graphdisplay-navigation-params a.active").all_inner_texts()
             assert {"device", "hybrid", "lstsq"} & set(chosen) == {"device", "hybrid"}
+        visited.settle()
         page.go_back()
-    for name, selector in [
-        ("track_solve", "#graphdisplay-navigation"),
-        ("", "#summarylist-navigation"),
+        page.evaluate("dispatchEvent(new Event('resize'))")  # which redraws the hidden graph
+    for view, menu, shown in [
+        ("solvers.Solvers.track_solve", "#graphdisplay-navigation", "#main-graph canvas.flot-base"),
+        ("/summarylist", "#summarylist-navigation", "#summarylist-body table"),
     ]:
-        visited.open(f"asv/index.html#{f'solvers.Solvers.{name}' if name else '/summarylist'}")
-        buttons = page.locator(f"{selector} a.btn")
-        for place, _ in itertools.product(range(buttons.count()), range(2)):
+        visited.open(f"asv/index.html#{view}")
+        buttons = page.locator(f"{menu} a.btn")
+        buttons.first.wait_for()
+        for place in range(buttons.count()):
             buttons.nth(place).dispatch_event("click")
+            visited.settle()
+            # A choice can take other buttons away, so each is made from the view's first state.
+            page.goto("about:blank")
+            visited.open(f"asv/index.html#{view}")
+            page.wait_for_selector(shown)
     visited.open("asv/index.html#/regressions")
     assert page.is_visible("#regressions-display")
     assert visited.complaints == []

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from greenproof import cli
-from greenproof.dashboard import asv_results
+from greenproof.dashboard import asv_pages, asv_results
 from greenproof.records import history
 
 
@@ -106,3 +106,14 @@ def test_asv_gets_a_series_for_each_plan_and_no_benchmark_without_data(tmp_path)
     assert [each["setup"] for each in params] == ["earlier 2", "current", "earlier 1", "current"]
     assert params[0]["cpu"] == "_b_"
     assert list(asv_results.read_json(tmp_path / "out/benchmarks.json")) == ["a", "version"]
+
+
+def test_a_series_that_never_measured_a_benchmark_has_an_empty_graph_of_it(tmp_path):
+    measured = ["summary/a.json", "summary/b.json", "branch/old/a.json", "branch/new/b.json"]
+    for name in measured:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("[[0, 1.0]]")
+    asv_pages.fill_gaps(tmp_path)
+    found = {p.relative_to(tmp_path).as_posix(): p.read_text() for p in tmp_path.rglob("*.json")}
+    empty = dict.fromkeys(["branch/old/b.json", "branch/new/a.json"], "[]")
+    assert found == dict.fromkeys(measured, "[[0, 1.0]]") | empty

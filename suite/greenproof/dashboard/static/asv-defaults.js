@@ -1,9 +1,11 @@
-// Changes two defaults of asv's pages.
+// Adjusts asv's pages.
 "use strict";
 
-// A tile draws lines alone, so one with a single commit would be blank.
 const plot = $.plot;
 $.plot = Object.assign((place, data, options) => {
+  // A graph that the user has left is still redrawn, and flot throws if it has no size.
+  if (!$(place).width()) place = $("<div>").css({ width: 600, height: 400 });
+  // A tile draws lines alone, so one with a single commit would be blank.
   options.series = { points: { show: true, radius: 2 }, ...options.series };
   if (options.yaxis?.ticks?.length === 0) options.yaxis.autoscaleMargin = 0.3;
   return plot(place, data, options);
