@@ -22,6 +22,10 @@ class NoLimit(Exception):
     """A rule cannot cope with a call. The message says why."""
 
 
+class BrokenFormula(NoLimit):
+    """A user's formula has a mistake."""
+
+
 class Ball(Tensor):
     """Any correct device holds a value within `radius` of `mid`, element by element.
 
@@ -136,7 +140,7 @@ def mids(named: Named) -> Named:
     return {name: mapped(mid, value) for name, value in named.items()}
 
 
-def _qualified(op: Any) -> list[str]:
+def qualified_names(op: Any) -> list[str]:
     if isinstance(op, str):
         return [name if "::" in name else f"aten::{name}" for name in op.split()]
     return [getattr(op, "_qualname", None) or getattr(op, "overloadpacket", op)._qualified_op_name]
@@ -146,26 +150,21 @@ def primitive(names: str) -> Callable[[Function], Function]:
     """Registers rule(op, named arguments) for the ATen ops with these names."""
 
     def register(rule: Function) -> Function:
-        _RULES.update(dict.fromkeys(_qualified(names), rule))
+        _RULES.update(dict.fromkeys(qualified_names(names), rule))
         return rule
 
     return register
 
 
 def formula(op: Any) -> Callable[[Function], Function]:
-    """Registers the mathematics of an op, from which its limit is derived.
-
-    `op` is such as `torch.ops.acme.bias_gelu` or "acme::bias_gelu". The function takes the op's
-    arguments, computes its outputs with torch's ops, and gives None for any that is not to be
-    judged. It may raise `NoLimit` to leave a call unjudged.
-    """
+    """Registers the mathematics of an op: a function of its arguments, written in other ops."""
 
     def register(function: Function) -> Function:
         def rule(overload: Any, named: Named) -> Any:
             args, kwargs = schema.unbind(overload, named)
             return function(*args, **kwargs)
 
-        _RULES.update(dict.fromkeys(_qualified(op), rule))
+        _RULES.update(dict.fromkeys(qualified_names(op), rule))
         return function
 
     return register

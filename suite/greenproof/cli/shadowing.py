@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from greenproof.run import shadowing
-from greenproof.support.commands import AddCommand, Arguments, add_device, add_out
+from greenproof.support.commands import AddCommand, Arguments, add_device, add_out, word
 from greenproof.support.errors import CommandError
 
 
@@ -22,7 +22,7 @@ def _shadow(arguments: Arguments) -> int:
         )
         raise CommandError(f"there is no script {program[0]}. {remedy}.")
     options = arguments.device, arguments.imports, arguments.all, str(arguments.out)
-    return shadowing.run(shadowing.Request(program, is_module, *options))
+    return shadowing.run(shadowing.Request(program, is_module, *options, arguments.allow_unjudged))
 
 
 def register(command: AddCommand) -> None:
@@ -36,6 +36,14 @@ def register(command: AddCommand) -> None:
     add_device(parser)
     add = parser.add_argument
     add("--all", action="store_true", help="judge every call, and not a sample of the repeats")
+    add(
+        "--allow-unjudged",
+        metavar="NAME",
+        type=word,
+        action="append",
+        default=[],
+        help="accept work that was not judged, by its name in the summary; may be repeated",
+    )
     add_out(parser)
     add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     add("program", metavar="SCRIPT [ARG ...]", nargs=argparse.REMAINDER, help="as for python")

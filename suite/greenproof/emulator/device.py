@@ -13,6 +13,7 @@ from greenfit.devices.cuda import Cuda
 from greenfit.devices.mps import Mps
 from greenproof.emulator import memory
 from greenproof.numerics import tf32
+from greenproof.ops.dispatch import numbers_as_tensors
 
 # Runs in place of an op, as interceptor(op, *host_arguments, **host_keywords).
 Interceptor = Callable[..., Any]
@@ -51,20 +52,6 @@ PERSONALITIES = {
         guaranteed=Mps.guaranteed,
     ),
 }
-
-
-def _numbers_as_tensors(op: Any, name: str, args: tuple[Any, ...]) -> list[Any]:
-    """The dispatcher unwraps a number that stands for a tensor, and few ops wrap it again."""
-    if not hasattr(op, "_schema") or torch._C._should_allow_numbers_as_tensors(name):
-        return list(args)
-
-    def wrapped(value: Any, declared: Any) -> Any:
-        if not (isinstance(value, int | float) and isinstance(declared.type, torch.TensorType)):
-            return value
-        tensor = next(each for each in args if isinstance(each, Tensor))
-        return torch.tensor(value, dtype=torch.result_type(tensor, value))
-
-    return list(map(wrapped, args, op._schema.arguments))
 
 
 class Emulator:
@@ -116,7 +103,7 @@ class Emulator:
 
         host_args = [
             to_host(value, host_allowed=name in _COPIES or (name in _INDEXING and position == 1))
-            for position, value in enumerate(_numbers_as_tensors(op, name, args))
+            for position, value in enumerate(numbers_as_tensors(op, args))
         ]
         host_kwargs = {key: to_host(value, host_allowed=False) for key, value in kwargs.items()}
         from_device, onto_device = self._ends(name, args, kwargs)

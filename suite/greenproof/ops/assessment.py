@@ -9,6 +9,7 @@ import torch
 from greenfit.devices.vendor import Vendor, describe
 from greenproof.bounds import NoLimit
 from greenproof.bounds.arithmetic import Arithmetic
+from greenproof.bounds.ball import BrokenFormula
 from greenproof.numerics.measure import Measurement
 from greenproof.numerics.torch_defaults import without_modes
 from greenproof.ops import dispatch, distributions, expectation, parts, replay
@@ -32,6 +33,7 @@ class Assessment:
     # If an output is not finite where the float64 result is: the largest such result. NaN if that
     # result is not finite either.
     lost_value: float | None = None
+    is_error: bool = False  # the reason is a mistake in a user's formula
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -141,7 +143,7 @@ def assess(
         with torch.no_grad(), torch._C._DisableAutocast():
             return _of_call(call, slots, arithmetic, seed, size)
     except NoLimit as why:
-        return Assessment("unjudged", reason=str(why))
+        return Assessment("unjudged", reason=str(why), is_error=isinstance(why, BrokenFormula))
     except Exception as error:  # no call may crash the program that made it
         return Assessment("unjudged", reason=f"its limit could not be derived ({describe(error)})")
 

@@ -37,6 +37,32 @@ def proceed(call: Call) -> Any:
         return call.op(*call.args, **call.kwargs)
 
 
+@cache
+def tensor_positions(op: Any) -> list[int]:
+    """Of the arguments for which the op takes a tensor and refuses a number."""
+    if not hasattr(op, "_schema") or _C._should_allow_numbers_as_tensors(op._opname):
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [i for i, a in arguments if isinstance(a.type, torch.TensorType) and not a.kwarg_only]
+
+
+def numbers_as_tensors(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The dispatcher unwraps a number that stands for a tensor, and few ops wrap it again."""
+
+    def wrapped(number: float) -> torch.Tensor:
+        other = next((each for each in args if isinstance(each, torch.Tensor)), None)
+        if other is not None:
+            return torch.tensor(number, dtype=torch.result_type(other, number), device="cpu")
+        dtype = torch.float64 if isinstance(number, float) else None
+        return torch.tensor(number, dtype=dtype, device="cpu")
+
+    positions = tensor_positions(op)
+    return tuple(
+        wrapped(each) if isinstance(each, int | float) and i in positions else each
+        for i, each in enumerate(args)
+    )
+
+
 # These touch sizes, memory or streams, and give no value that could be wrong.
 _BOOKKEEPING = """
     _assert_async _assert_scalar _assert_tensor_metadata _efficientzerotensor _fused_sdp_choice

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from greenproof.bounds import NoLimit, ball, moves, pointwise, schema
+from greenproof.bounds import NoLimit, ball, pointwise, schema
 from greenproof.bounds.arithmetic import Arithmetic
+from greenproof.bounds.moves import COPIES, FILLS, VIEWS
 from greenproof.ops import judge, rules, ties
 from greenproof.ops.call import Call, Slots, base_name, tensors_in
 from greenproof.ops.judge import HOST
 
 _MOVES = frozenset(
-    f"""{moves.VIEWS} {moves.COPIES} {moves.FILLS} _efficientzerotensor _local_scalar_dense _to_copy
+    f"""{VIEWS} {COPIES} {FILLS} _efficientzerotensor _local_scalar_dense _to_copy
     _unsafe_masked_index eye full masked_fill ones repeat_interleave scalar_tensor where
     zeros""".split()
 )
@@ -35,7 +36,8 @@ class Expected(NamedTuple):
     allowed: Tensor  # infinite where any value will do
 
 
-def _moves(call: Call) -> bool:
+def moves(call: Call) -> bool:
+    """Whether the op only copies, converts, places or fills in values."""
     name = base_name(call.op)
     sums = call.named.get("accumulate") or "reduce" in call.named
     is_a_view = torch.Tag.view_copy in call.op.tags  # as a tracing runtime takes one
@@ -48,7 +50,7 @@ def is_exact(call: Call, slots: Slots) -> bool:
         return False
     has_floats = any(t.is_floating_point() or t.is_complex() for t in tensors_in(slots))
     chooses = base_name(call.op) in _CHOICES and not any(t.is_complex() for t in call.tensors)
-    return not has_floats or chooses or _moves(call)
+    return not has_floats or chooses or moves(call)
 
 
 def working_type(call: Call, slots: Slots) -> torch.dtype:
@@ -71,7 +73,7 @@ def _slack(call: Call, value: Tensor, arithmetic: Arithmetic) -> Tensor:
     other_types = {t.dtype for t in call.tensors} - {value.dtype, torch.bool, torch.int64}
     converts = other_types or any(isinstance(each, float) for each in call.named.values())
     slack = torch.where(size < kind.tiny, size, (size * kind.eps * bool(converts)).nan_to_num(0, 0))
-    return slack if _moves(call) else slack.masked_fill(size.isnan(), math.inf)
+    return slack if moves(call) else slack.masked_fill(size.isnan(), math.inf)
 
 
 def _on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] = lambda t: t) -> Slots:
@@ -83,7 +85,7 @@ def _on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] = lambda t: t) 
 def _by_the_host(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected | None]:
     values = _on_the_host(call)
     expected = [v if v is None else Expected(v, _slack(call, v, arithmetic)) for v in values]
-    may_flush = arithmetic.lenient and not _moves(call)  # a comparison's operands, for one
+    may_flush = arithmetic.lenient and not moves(call)  # a comparison's operands, for one
     if may_flush and any(judge.flushed(each).ne(each).any() for each in call.tensors):
         for index, other in enumerate(_on_the_host(call, judge.flushed)):
             value = values[index]
@@ -114,6 +116,9 @@ def _derived(call: Call, slots: Slots, arithmetic: Arithmetic) -> list[Expected 
     after = call.with_arguments(**named)
     written = after.written
     own = after.slots([result] if is_short else result)
+    if call.op.namespace != "aten" and len(own) != len(slots):
+        counts = f"{len(own) - len(written)} of its {len(slots) - len(written)} outputs"
+        raise ball.BrokenFormula(f"its formula gives {counts}; give None for one not to be judged")
     returned = own[: len(own) - len(written)]
     values = [*returned, *[None] * (len(slots) - len(own)), *written]
 

@@ -1,13 +1,14 @@
 """A shadowed program's result, as `shadow` and `show` print it."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
 from greenproof.records import shadows
 from greenproof.records.runs import UNBOUNDED
-from greenproof.records.shadows import NonFinite, OpResult, Origin, Shadowed
+from greenproof.records.shadows import Gap, NonFinite, OpResult, Origin, Shadowed
 from greenproof.support.errors import Exit
-from greenproof.support.text import as_lines, counted, highlighted, printable
+from greenproof.support.text import as_lines, counted, highlighted, listed, printable
 
 _MARGINS_SHOWN = 3
 _NONFINITE_SHOWN = 3
@@ -49,6 +50,20 @@ def _finding(number: int, op: OpResult, out: Path | None) -> Iterator[str]:
         yield "     no reproducer showed it in a fresh process"
 
 
+def _how_infinity_became_nan(op: str) -> str:
+    if "softmax" in op or "attention" in op:
+        return (
+            "a softmax is undefined for a row that is fully masked (all −∞) or holds +∞. Leave "
+            "one position of each row unmasked, or mask with the type's lowest finite number."
+        )
+    if op == "mul":
+        return "0 × ∞ is undefined. Apply a mask with masked_fill or where, and not by multiplying."
+    return (
+        "an operand held an infinity, and ∞ − ∞, 0 × ∞ and ∞ / ∞ are undefined. Unless an earlier "
+        "entry made that infinity, it came from a mask or from the data."
+    )
+
+
 def _explanation(event: NonFinite) -> str:
     wider = "bfloat16 or float32" if event.dtype == "float16" else "a wider type"
     remedy = f"Run this module in {wider}, or scale its inputs down."
@@ -71,26 +86,70 @@ def _explanation(event: NonFinite) -> str:
             f"The device is wrong: the true result is finite and fits {event.dtype}. Report it to "
             "the vendor, and until it is fixed run this op in another type or on the CPU."
         )
+    if event.cause == "infinity":
+        return f"The device is right: {_how_infinity_became_nan(event.op)}"
+    if event.cause == "data":
+        return (
+            "An operand already held it, and no judged op had made it. Look at the input "
+            "data, the loaded weights, the constants, and what was computed on other devices."
+        )
     return "This call could not be judged, so the cause is not known."
 
 
 def _nonfinite(record: Shadowed) -> Iterator[str]:
     for number, event in enumerate(record.nonfinite[:_NONFINITE_SHOWN], start=1):
-        yield f"  {number}. {event.op} made {event.made}: {event.call}"
+        verb = "was given" if event.cause == "data" else "made"
+        yield f"  {number}. {event.op} {verb} {event.made}: {event.call}"
         yield f"     {_place(event.origin)}"
         yield f"     {_explanation(event)}"
     if (more := len(record.nonfinite) - _NONFINITE_SHOWN) > 0:
         yield f"  and {more} more in {shadows.FILE}"
 
 
-def _not_judged(record: Shadowed) -> Iterator[str]:
-    for op in sorted(record.ops, key=lambda op: -op.skipped):
-        for reason, count in op.reasons.items():
-            yield f"  {op.name}, {count:,} of {counted(op.calls, 'call')}: {reason}"
-    for region in record.compiled:
-        yield f"  the compiled region {region}, whenever it ran: its fused kernels are not seen"
-    for device, count in record.other_devices.items():
-        yield f"  {counted(count, 'call')} on {device}, which was not watched"
+def _gaps(gaps: list[Gap]) -> Iterator[str]:
+    for gap in gaps:
+        yield f"  {gap.name}: {gap.reason}"
+        if gap.origin:
+            yield f"     {_place(gap.origin)}"
+
+
+def _open_gaps(record: Shadowed) -> Iterator[str]:
+    yield from _gaps(gaps := shadows.open_gaps(record))
+    if names := dict.fromkeys(gap.name for gap in gaps):
+        options = shlex.join(word for name in names for word in ("--allow-unjudged", name))
+        yield f"  To accept {'this' if len(gaps) == 1 else 'these'}: {options}"
+
+
+def _tally(record: Shadowed, out: Path | None) -> Iterator[str]:
+    judged, repeats, skipped, in_part = map(
+        record.total, ("judged", "repeats", "skipped", "in_part")
+    )
+    calls, ops = counted(record.total("calls"), "call"), counted(len(record.ops), "op")
+    partly = f" ({in_part:,} on a part)" if in_part else ""
+    place = f"; results in {out}" if out else ""
+    yield (
+        f"{calls} of {ops} in {record.seconds:.0f} s: {judged:,} judged{partly}, "
+        f"{counted(repeats, 'repeat')} of those, {skipped:,} skipped{place}"
+    )
+    names = dict.fromkeys(gap.name for gap in shadows.gaps(record))
+    if refused := [name for name in names if name not in record.allow_unjudged]:
+        yield f"{listed('Not judged', refused)}."
+    if accepted := [name for name in names if name in record.allow_unjudged]:
+        yield f"{listed('Accepted without being judged', accepted)}."
+    if (on_host := record.other_devices.get(shadows.HOST)) and shadows.HOST not in names:
+        yield f"{counted(on_host, 'call')} on cpu, which was not watched."
+    if record.errors:
+        yield "A formula has an error."
+    if record.nonfinite:
+        first = record.nonfinite[0]
+        yield f"The run had {first.made}, first in {first.op}."
+    if record.ending != "finished":
+        yield _ENDINGS[record.ending]
+    if not judged:
+        others = " or ".join(f"--device {name}" for name in record.other_devices)
+        yield f"Nothing was judged.{f' To watch what it used: {others}' if others else ''}"
+    if record.device.emulated:
+        yield "This device is emulated, so the result says nothing about hardware."
 
 
 def _verdict(record: Shadowed) -> str:
@@ -113,35 +172,22 @@ def render(record: Shadowed, out: Path | None) -> str:
         ranked = enumerate(by_share(record.having(status)), start=1)
         return [line for number, (_, op) in ranked for line in _finding(number, op, out)]
 
-    closest = by_share(record.having("right"))[:_MARGINS_SHOWN]
-    # What matters most comes last, where the eye lands.
+    # Margins under an incomplete verdict would read like a pass.
+    is_incomplete = shadows.exit_code(record) == Exit.INCOMPLETE
+    closest = [] if is_incomplete else by_share(record.having("right"))[:_MARGINS_SHOWN]
+    accepted = [gap for gap in shadows.gaps(record) if gap.name in record.allow_unjudged]
     sections = {
+        "Not judged": list(_open_gaps(record)),
+        "Errors in formulas": [f"  {error}" for error in record.errors],
+        "Accepted without being judged": list(_gaps(accepted)),
         "Closest to a limit (share of it used)": [f"  {s:4.0%}  {op.name}" for s, op in closest],
-        "Not judged": list(_not_judged(record)),
         "Imprecise: a legal result, but outside the precise limit": findings("imprecise"),
-        "NaN or infinity from finite inputs, earliest first": list(_nonfinite(record)),
+        "NaN or infinity, earliest first": list(_nonfinite(record)),
         "Wrong": findings("wrong"),
     }
     lines = [line for title, body in sections.items() if body for line in ("", title, *body)]
-    judged, repeats, skipped, in_part = map(
-        record.total, ("judged", "repeats", "skipped", "in_part")
-    )
-    calls, ops = counted(record.total("calls"), "call"), counted(len(record.ops), "op")
-    partly, place = (
-        f" ({in_part:,} on a part)" if in_part else "",
-        f"; results in {out}" if out else "",
-    )
-    tally = [
-        f"{calls} of {ops} in {record.seconds:.0f} s: {judged:,} judged{partly}, "
-        f"{counted(repeats, 'repeat')} of those, {skipped:,} skipped{place}"
-    ]
-    if record.ending != "finished":
-        tally.append(_ENDINGS[record.ending])
-    if not judged:
-        others = " or ".join(f"--device {name}" for name in record.other_devices)
-        tally.append(f"Nothing was judged.{f' To watch what it used: {others}' if others else ''}")
-    if record.device.emulated:
-        tally.append("This device is emulated, so the result says nothing about hardware.")
     verdict = highlighted(_verdict(record), good=not shadows.exit_code(record))
     device = printable(f"{record.device.name} [{record.device.target}]")
-    return f"{as_lines(lines)}\n\nVerdict: {verdict} on {device}\n{as_lines(tally)}"
+    rank = f", rank {record.rank.index} of {record.rank.world_size}" if record.rank else ""
+    tally = as_lines(_tally(record, out))
+    return f"{as_lines(lines)}\n\nVerdict: {verdict} on {device}{rank}\n{tally}"

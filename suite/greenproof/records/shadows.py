@@ -4,20 +4,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records import reproducers
-from greenproof.records.run_folder import REPRODUCERS
 from greenproof.records.runs import Device, Suite
 from greenproof.support import files
 from greenproof.support.errors import Exit
+from greenproof.support.text import counted
 
-SCHEMA = 1
+SCHEMA = 2
 FILE = "shadow.json"
-_PREFIX = "shadow-"  # so that a run in the same folder does not take a reproducer for its own
+
+# The names of the gaps that are named after no op and no other accelerator.
+HOST, COMPILED, POINTERS = "cpu", "compiled", "pointers"
+CHILD_PROCESSES, THREADS = "child-processes", "threads"
 
 Status = Literal["unjudged", "right", "imprecise", "wrong"]
 SEVERITY: tuple[Status, ...] = ("unjudged", "right", "imprecise", "wrong")
 Ending = Literal["running", "finished", "failed", "crashed", "interrupted"]
-Cause = Literal["device", "overflow", "intermediate", "undefined", "unknown"]
+Cause = Literal["device", "overflow", "intermediate", "undefined", "infinity", "data", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class OpResult:
 
 @dataclass
 class NonFinite:
-    """An op's first call that made NaN or an infinity from finite inputs."""
+    """An op's first call that made NaN or an infinity, or that was the run's first to meet one."""
 
     op: str
     cause: Cause
@@ -93,21 +95,46 @@ class NonFinite:
     true_size: float | None = None  # the largest float64 result among the lost elements
 
 
+@dataclass(frozen=True)
+class Gap:
+    """Work that was not judged."""
+
+    name: str  # by which `--allow-unjudged` accepts it
+    reason: str
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True)
+class Rank:
+    """Of one process in a distributed job."""
+
+    index: int
+    world_size: int
+
+
 @dataclass(kw_only=True)
 class Shadowed:
-    schema: Literal[1] = 1
+    schema: Literal[1, 2] = 2
     ending: Ending = "running"  # of the program
     program: str | None = None
+    rank: Rank | None = None
     device: Device
     suite: Suite
     torch: str
     date: str
     seconds: float = 0
     every_call: bool = False
+    allow_unjudged: list[str] = field(default_factory=list)  # the names of the accepted gaps
     ops: list[OpResult] = field(default_factory=list)  # in the order of their first call
     nonfinite: list[NonFinite] = field(default_factory=list)  # earliest first
     compiled: list[str] = field(default_factory=list)  # regions whose fused kernels are not seen
     other_devices: dict[str, int] = field(default_factory=dict)  # calls that were not watched
+    unseen: list[Gap] = field(default_factory=list)  # the gaps that no field above shows
+    errors: list[str] = field(default_factory=list)  # in the user's formulas
+
+    @property
+    def is_whole(self) -> bool:
+        return self.ending == "finished" and self.total("judged") > 0
 
     def having(self, status: Status) -> list[OpResult]:
         return [op for op in self.ops if op.status == status]
@@ -116,12 +143,36 @@ class Shadowed:
         return sum(getattr(op, count) for op in self.ops)
 
 
+def gaps(record: Shadowed) -> list[Gap]:
+    """All the work that was not judged, accepted or not. Sampling of repeats is no gap."""
+    found = [
+        Gap(op.name, f"{count:,} of {counted(op.calls, 'call')}: {reason}")
+        for op in sorted(record.ops, key=lambda op: -op.skipped)
+        for reason, count in op.reasons.items()
+    ]
+    found += [
+        Gap(COMPILED, f"the compiled region {region} is not compared with its source")
+        for region in record.compiled
+    ]
+    found += [
+        Gap(device, f"{counted(count, 'call')} ran on this device, which was not watched")
+        for device, count in record.other_devices.items()
+        if device != HOST  # which also prepares data, and so is a gap only if `unseen` has it
+    ]
+    return found + record.unseen
+
+
+def open_gaps(record: Shadowed) -> list[Gap]:
+    """Those that the user has not accepted."""
+    return [gap for gap in gaps(record) if gap.name not in record.allow_unjudged]
+
+
 def exit_code(record: Shadowed) -> Exit:
     """A wrong op comes first, since it may be why the program failed."""
     if record.having("wrong"):
         return Exit.NOT_CONFORMANT
-    is_whole = record.ending == "finished" and record.total("judged")
-    return Exit.CONFORMANT if is_whole else Exit.INCOMPLETE
+    has_passed = record.is_whole and not record.errors and not open_gaps(record)
+    return Exit.CONFORMANT if has_passed else Exit.INCOMPLETE
 
 
 def read(path: Path) -> Shadowed:
@@ -130,23 +181,3 @@ def read(path: Path) -> Shadowed:
 
 def write(record: Shadowed, folder: Path) -> None:
     files.write_atomically(folder / FILE, files.to_json(record))
-
-
-def publish(record: Shadowed, scratch: Path, out: Path) -> None:
-    """Stores the record, with those of the reproducers in `scratch` that show their fault."""
-    drafts = [(op, op.reproducer) for op in record.ops if op.reproducer]
-    shown = reproducers.first_that_fail([[scratch / draft.script] for _, draft in drafts])
-    with files.locked(out):
-        stale = set(out.glob(f"{REPRODUCERS}/{_PREFIX}*-????????.py"))
-        for op, draft in drafts:
-            script, op.reproducer = scratch / draft.script, None
-            if script in shown:
-                name = f"{REPRODUCERS}/{_PREFIX}{script.name}"
-                for suffix in (".npz", ".py"):
-                    content = script.with_suffix(suffix).read_bytes()
-                    files.write_atomically((out / name).with_suffix(suffix), content)
-                op.reproducer = Reproducer(name, draft.call, draft.where)
-                stale.discard(out / name)
-        write(record, out)
-        for script in stale:
-            reproducers.remove(script)

@@ -1,71 +1,104 @@
 """The process in which a shadowed program runs, as Python itself would run it."""
 
+import atexit
+import builtins
 import faulthandler
+import gc
 import json
+import os
+import pkgutil
 import runpy
 import sys
-import threading
-import traceback
-from contextlib import suppress
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from greenproof.records import shadows
-from greenproof.run.shadowing import STARTED, Request
+from greenproof.run.shadowing import INTERRUPTED, STARTED, Request
 from greenproof.support import files
 from greenproof.support.commands import exit_code
 from greenproof.support.errors import require_torch
 
-_OUR_FRAMES = (__file__, runpy.run_path.__code__.co_filename)
+if TYPE_CHECKING:
+    from greenproof.shadow import Shadow
+
+_RUNPY: Any = runpy
+
+
+def _execute(request: Request) -> None:
+    """In a __main__ that stays, since threads and exit handlers look up their classes there."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    sys.argv, name = list(request.program), request.program[0]
+    path = str(Path.cwd() / name)
+    if request.is_module:
+        sys.path.insert(0, str(Path.cwd()))
+        _RUNPY._run_module_as_main(name)
+    elif pkgutil.get_importer(path):  # a folder or a zip file
+        sys.path.insert(0, path)
+        _RUNPY._run_module_as_main("__main__", alter_argv=False)
+    else:
+        sys.path.insert(0, str(Path(path).resolve().parent))
+        loader = SourceFileLoader("__main__", path)
+        vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+        with Path(path).open("rb") as file:
+            code = pkgutil.read_code(file) if path.endswith(".pyc") else None
+            code = code or compile(file.read(), path, "exec", dont_inherit=True)
+        exec(code, vars(main))
 
 
 def _run_program(request: Request) -> None:
-    name = request.program[0]
-    sys.argv = list(request.program)
     try:
-        if request.is_module:
-            sys.path.insert(0, str(Path.cwd()))
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        else:
-            sys.path.insert(0, str(Path(name).resolve().parent))
-            runpy.run_path(name, run_name="__main__")
-    except SystemExit as leaving:
-        if not isinstance(leaving.code, int | None):
-            print(leaving.code, file=sys.stderr)
-        raise
-    except Exception as error:
+        _execute(request)
+    except (Exception, KeyboardInterrupt) as error:
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename in _OUR_FRAMES:
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
-        raise SystemExit(1) from None
-    threading._shutdown()  # type: ignore[attr-defined]  # waits for threads as an exit would
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        sys.exit(1)
 
 
-def main(request: Request, scratch: Path) -> int:
+def _conclude(shadow: "Shadow", scratch: Path) -> int:
+    """The parent learns how the program ended, and runs the reproducers once the device is free."""
+    shadow.stop("running")
+    if not (scratch / INTERRUPTED).exists():
+        shadow.draft_reproducers(scratch)
+    shadows.write(shadow.result, scratch)
+    return 0
+
+
+def _start(request: Request, scratch: Path) -> int:
     require_torch()
     from greenproof.shadow import Shadow
 
-    class Drafting(Shadow):
-        def _conclude(self, out: Path) -> None:
-            """The parent runs the reproducers, once this process has let go of the device."""
-            self._draft_reproducers(scratch)
-            shadows.write(self.result, scratch)
-
-    faulthandler.enable()
-    shadow = Drafting(
+    shadow = Shadow(
         request.device,
         imports=request.imports,
         every_call=request.every_call,
         out=request.out,
         progress=True,
+        allow_unjudged=request.allow_unjudged,
     )
-    shadow.result.program = Path(request.program[0]).name
-    with suppress(SystemExit, KeyboardInterrupt), shadow:
-        (scratch / STARTED).touch()
-        _run_program(request)
+    shadow.result.program, shadow.result.rank = Path(request.program[0]).name, request.rank
+    own_process = os.getpid()
+
+    # Python runs this after the program's threads and its own exit handlers, and before the
+    # handlers that close the device.
+    @atexit.register
+    def conclude() -> None:
+        if os.getpid() == own_process and (scratch / STARTED).exists():
+            exit_code(lambda: _conclude(shadow, scratch))
+
+    shadow.start()
+    (scratch / STARTED).touch()
     return 0
 
 
 if __name__ == "__main__":
     _request, _scratch = files.convert(Request, json.loads(sys.argv[1])), Path(sys.argv[2])
-    sys.exit(exit_code(lambda: main(_request, _scratch)))
+    faulthandler.enable()
+    if _code := exit_code(lambda: _start(_request, _scratch)):
+        sys.exit(_code)
+    gc.set_threshold(*_request.gc_threshold)
+    _run_program(_request)

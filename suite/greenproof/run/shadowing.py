@@ -1,18 +1,39 @@
 """Runs a program under the shadow in a child process, so that its crash costs no result."""
 
+import gc
 import json
+import os
+import signal
 import tempfile
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from greenproof.records import run_folder, shadow_summary, shadows
+from greenproof.records import shadow_folder, shadow_summary, shadows
+from greenproof.records.shadows import Rank
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import say
 
-STARTED = "started"  # a file, made once shadow.json is this program's and not an earlier one's
-_SECONDS_TO_STOP = 30
+# Files by which the two processes tell each other.
+STARTED = "started"  # shadow.json is this program's, and not an earlier one's
+INTERRUPTED = "interrupted"
+# As torchrun, Open MPI, MPICH and Slurm's srun set them.
+_RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+}
+# Schedulers send these to ask for a checkpoint.
+_USER_SIGNALS = [signal.SIGUSR1, signal.SIGUSR2] if os.name == "posix" else []
+
+
+def _rank() -> Rank | None:
+    for names in _RANK_VARIABLES.items():
+        index, size = (os.environ.get(name, "") for name in names)
+        if index.isdecimal() and size.isdecimal() and int(size) > 1:
+            return Rank(int(index), int(size))
+    return None
 
 
 @dataclass(frozen=True)
@@ -23,43 +44,71 @@ class Request:
     imports: list[str]
     every_call: bool
     out: str
+    allow_unjudged: list[str]
+    rank: Rank | None = None
+    gc_threshold: tuple[int, ...] = field(default_factory=gc.get_threshold)  # Python's default
 
 
-def _wait(child: processes.Child) -> bool:
-    """Whether it was interrupted. The program hears of that as it would from a terminal."""
-    try:
+def _wait(child: processes.Child, scratch: Path) -> None:
+    """The program gets each signal itself, and all the time that its handlers take."""
+
+    def pass_on(number: int, _: object) -> None:
+        if number not in _USER_SIGNALS:
+            if number == signal.SIGINT and (scratch / INTERRUPTED).exists():
+                number = getattr(signal, "SIGKILL", number)  # a second Ctrl-C
+            (scratch / INTERRUPTED).touch()
+        child.send(number)
+
+    with processes.on_stop_signals(pass_on, also=_USER_SIGNALS):
         child.process.wait()
-    except KeyboardInterrupt:
-        with suppress(KeyboardInterrupt):  # a second one ends it at once
-            child.interrupt(_SECONDS_TO_STOP)
-        return True
-    return False
+    if not (scratch / INTERRUPTED).exists():
+        child.release()
+
+
+def _ending(code: int, scratch: Path) -> shadows.Ending:
+    if (scratch / INTERRUPTED).exists():
+        return "interrupted"
+    if code < 0 or not (scratch / shadows.FILE).exists():
+        return "crashed"
+    return "failed" if code else "finished"
+
+
+def _run(request: Request, scratch: Path) -> shadows.Shadowed | int:
+    """The record, or the exit code if the program never started."""
+    out, words = Path(request.out), [json.dumps(files.plain(request)), str(scratch)]
+    command = processes.python("greenproof.run.shadow_worker", *words)
+    with processes.Child(command, stdin=None, close_fds=False) as child:
+        _wait(child, scratch)
+    code = child.process.returncode
+    if not (scratch / STARTED).exists():
+        if code in (Exit.USAGE, Exit.UNAVAILABLE):
+            return code  # it has said why
+        raise CommandError("stopped before the program had started.", Exit.INCOMPLETE)
+    record = shadows.read((scratch if (scratch / shadows.FILE).exists() else out) / shadows.FILE)
+    record.ending = _ending(code, scratch)
+    try:
+        shadow_folder.publish(record, scratch, out)
+    except CommandError:
+        say(shadow_summary.render(record, None))
+        raise
+    return record
 
 
 def run(request: Request) -> int:
     """Prints the summary, and returns the exit code."""
-    out = Path(request.out)
-    run_folder.require_writable(out)
-    with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as folder:
-        scratch, words = Path(folder), [json.dumps(files.plain(request)), folder]
-        command = processes.python("greenproof.run.shadow_worker", *words)
-        with processes.Child(command, stdin=None) as child:
-            was_interrupted = _wait(child)
-        if not (scratch / STARTED).exists():
-            if child.process.returncode in (Exit.USAGE, Exit.UNAVAILABLE):
-                return child.process.returncode  # it has said why
-            raise CommandError("stopped before the program had started.", Exit.INCOMPLETE)
-        record = shadows.read(
-            (scratch if (scratch / shadows.FILE).exists() else out) / shadows.FILE
-        )
-        if was_interrupted:
-            record.ending = "interrupted"
-        elif record.ending == "running":
-            record.ending = "crashed"
-        try:
-            shadows.publish(record, scratch, out)
-        except CommandError:
-            say(shadow_summary.render(record, None))
-            raise
+    shared = out = Path(request.out)
+    if rank := _rank():
+        out = shadow_folder.of_rank(shared, rank.index)
+    with (
+        shadow_folder.claimed(out),
+        tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch,
+    ):
+        record = _run(replace(request, out=str(out), rank=rank), Path(scratch))
+    if isinstance(record, int):
+        return record
     say(shadow_summary.render(record, out))
-    return shadows.exit_code(record)
+    code = shadows.exit_code(record)
+    if rank and code and record.ending == "finished":
+        # At the first rank that fails, a launcher ends the others, which may be saving a model.
+        shadow_folder.wait_for_other_ranks(shared)
+    return code

@@ -8,7 +8,8 @@
 docs/shadow.md is the manual.
 """
 
-from greenproof.bounds import NoLimit, formula
+from greenproof.bounds import NoLimit
+from greenproof.shadow.formulas import formula
 from greenproof.shadow.session import Shadow
 
 __all__ = ["NoLimit", "Shadow", "formula"]

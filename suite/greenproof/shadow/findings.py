@@ -1,26 +1,24 @@
 """Judges the calls that were sampled, and keeps the worst of each op."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.numerics.measure import Measurement
 from greenproof.ops import copies, locations, parts, replay, reproducer, shrinking
 from greenproof.ops.assessment import Assessment, assess, standalone
-from greenproof.ops.call import Call, Slots, base_name, tensors_in, type_name
+from greenproof.ops.call import Call, Slots, base_name, type_name
 from greenproof.ops.judge import Evidence
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
-    Cause,
-    NonFinite,
+    Gap,
     Operand,
     OpResult,
     Origin,
@@ -28,12 +26,18 @@ from greenproof.records.shadows import (
     Shadowed,
     WorstCall,
 )
+from greenproof.shadow import nonfinite
 from greenproof.support.errors import CommandError
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
+_REASONS_KEPT = 5  # for each name of a gap
 # Elements in each tensor of the part that is judged.
 _SIZE_OF_A_REPEAT, _SIZE_OF_A_REPLAY, _SIZE_OF_EVERY_CALL = 2**14, 2**18, 2**24
+
+
+def _one_line(reason: str) -> str:
+    return printable(anonymous(reason))[:200]
 
 
 def operands_of(call: Call) -> list[Operand]:
@@ -41,20 +45,6 @@ def operands_of(call: Call) -> list[Operand]:
         Operand(type_name(t.dtype), list(t.shape), list(t.stride()), int(t.storage_offset()))
         for t in call.tensors[:_OPERANDS_KEPT]
     ]
-
-
-def is_finite(tensor: Tensor) -> bool:
-    """A sum is the cheapest test. Where it overflows, or the device has none, the host decides."""
-    if not (dtype := tensor.dtype).is_floating_point:
-        return True
-    try:
-        total = tensor.sum(dtype=torch.float32) if dtype is torch.float16 else tensor.sum()
-        if math.isfinite(total.item()):
-            return True
-    except RuntimeError:
-        pass
-    values = tensor.cpu()
-    return bool((values.float() if values.element_size() == 1 else values).isfinite().all())
 
 
 @dataclass(frozen=True)
@@ -67,7 +57,6 @@ class Sample:
     origin: Origin
     operand_roundoff: float
     is_first: bool  # of its signature
-    makes_nonfinite: bool  # from finite inputs
     changed_input: int | None
 
 
@@ -102,6 +91,23 @@ class Findings:
         result = self._ops[name]
         result.calls += 1
         result.repeats += 1
+
+    def count_as_repeats(self, name: str, reason: str, count: int) -> None:
+        """Skipped calls, once another with their signature has been judged."""
+        result = self._ops[name]
+        result.skipped -= count
+        result.repeats += count
+        result.reasons[reason] -= count
+        if not result.reasons[reason]:
+            del result.reasons[reason]
+
+    def gap(self, name: str, reason: str, origin: Callable[[], Origin]) -> None:
+        reason = _one_line(reason)
+        known = [gap.reason for gap in self.record.unseen if gap.name == name]
+        if reason not in known and len(known) < _REASONS_KEPT:
+            place = origin()
+            self.record.unseen.append(Gap(name, reason, place if place.source else None))
+            self.has_news = True
 
     def elsewhere(self, device: str) -> None:
         if device != "meta":  # where nothing is computed
@@ -139,10 +145,11 @@ class Findings:
             attempts += self._replays(sample, real.longest_sum)
         # Between equal statuses, the program's own operands are the better witness.
         worst = max(attempts, key=lambda each: each.found.rank[0])
-        if sample.makes_nonfinite:
-            self._note_nonfinite(sample, real, is_wrong=worst.found.status == "wrong")
+        self._note_nonfinite(sample, replace(real, status=worst.found.status))
+        if real.is_error and not any(e.startswith(f"{name}: ") for e in self.record.errors):
+            self.record.errors.append(f"{name}: {_one_line(real.reason or '')}")
         if worst.found.status == "unjudged":
-            self.skip(name, reason := printable(anonymous(real.reason or ""))[:200])
+            self.skip(name, reason := _one_line(real.reason or ""))
             return reason
         result.calls += 1
         result.judged += 1
@@ -175,33 +182,13 @@ class Findings:
                 [s if s is None else s.clone() for s in attempt.slots],
             )
 
-    def _note_nonfinite(self, sample: Sample, found: Assessment, *, is_wrong: bool) -> None:
-        if found.evidence and found.lost_value is None:  # only a statistic's padding, say
-            return
-        output = next(t for t in tensors_in(sample.slots) if not is_finite(t))
-        size, most = found.lost_value or 0.0, torch.finfo(output.dtype).max
-        cause: Cause = "intermediate"
-        if not found.evidence:
-            cause = "unknown"
-        elif math.isnan(size):
-            cause = "undefined"
-        elif size >= most:
-            cause = "overflow"
-        elif is_wrong:
-            cause = "device"
-        name = base_name(sample.call.op)
-        if all((event.op, event.cause) != (name, cause) for event in self.record.nonfinite):
-            event = NonFinite(
-                op=name,
-                cause=cause,
-                call=str(sample.call),
-                origin=sample.origin,
-                dtype=type_name(output.dtype),
-                made="NaN" if output.float().isnan().any() else "an infinity",
-                true_size=size if math.isfinite(size) and size else None,
-                type_maximum=most,
-            )
-            self.record.nonfinite.append(event)
+    def _note_nonfinite(self, sample: Sample, found: Assessment) -> None:
+        seen = self.record.nonfinite
+        event = nonfinite.explain(sample.call, sample.slots, sample.origin, found, seen)
+        if event and all(
+            (e.op, e.cause, e.made) != (event.op, event.cause, event.made) for e in seen
+        ):
+            seen.append(event)
             self.has_news = True
 
     def evidence_against(self, name: str) -> Evidence | str:

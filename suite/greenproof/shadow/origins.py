@@ -39,6 +39,10 @@ def _owner(filename: str) -> tuple[Literal["user", "library", None], str]:
     return "user", path.name
 
 
+def is_a_users_file(filename: str) -> bool:
+    return _owner(filename)[0] == "user" and not filename.startswith("<")
+
+
 def short_name(filename: str, line: int) -> str:
     return f"{_owner(filename)[1] or Path(filename).name}:{line}"
 

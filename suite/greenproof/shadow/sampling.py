@@ -61,6 +61,7 @@ class History:
 
     name: str
     elsewhere: str = ""  # their device, if it is not the watched one
+    arithmetic_size: int = 0
     reads_what_it_writes: bool = False
     updates_its_first: bool = False  # and no other argument
     must_wait: bool = False  # before its result can be read
@@ -68,9 +69,10 @@ class History:
     is_hopeless: bool = False
     was_judged: bool = False
     reason: str = ""  # why the latest attempt was skipped
+    uninformative: int = 0  # the calls that were skipped since their values left nothing to judge
     calls: Schedule = field(default_factory=lambda: Schedule(_GROWTH))
-    # Of the calls with a NaN or an infinity in an output, by whether their inputs were finite.
-    nonfinite: dict[bool, Schedule] = field(
+    # Of the calls with a NaN or an infinity in an output, by the kinds in inputs and outputs.
+    nonfinite: dict[Hashable, Schedule] = field(
         default_factory=lambda: defaultdict(lambda: Schedule(2, 4))
     )
 

@@ -1,24 +1,20 @@
 """The context manager: it opens the device, starts the watcher, and stores what was found."""
 
-import sys
 import tempfile
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _python_dispatch
 
 import greenproof
-from greenfit.devices.vendor import overridden
 from greenproof.device import under_test
 from greenproof.ops.judge import Evidence
-from greenproof.records import provenance, run_folder, shadow_summary, shadows
+from greenproof.records import provenance, run_folder, shadow_folder, shadow_summary, shadows
 from greenproof.records.runs import Suite
-from greenproof.shadow import origins
+from greenproof.shadow import formulas
 from greenproof.shadow.findings import Findings
 from greenproof.shadow.watcher import ProgramWatcher
 from greenproof.support.errors import CommandError
@@ -29,43 +25,12 @@ _STORE_SECONDS = 2
 _PROGRESS_SECONDS = 10
 
 
-@contextmanager
-def _in_new_threads(watcher: ProgramWatcher) -> Iterator[None]:
-    """A dispatch mode holds for one thread, and a streamed generation runs in another."""
-    start = threading.Thread.start
-
-    def start_watched(thread: Any) -> None:
-        run = thread.run
-
-        def run_watched() -> None:
-            _python_dispatch._push_mode(watcher)
-            try:
-                run()
-            finally:
-                _python_dispatch._pop_mode()
-                del thread.run
-
-        thread.run = run_watched
-        start(thread)
-
-    with overridden(threading.Thread, "start", start_watched):
-        yield
-
-
-def _compiled_regions() -> list[str]:
-    if not (dynamo := sys.modules.get("torch._dynamo.utils")):
-        return []
-    codes = list(dynamo.orig_code_map.values.values())
-    return sorted(
-        {f"{c.co_name} at {origins.short_name(c.co_filename, c.co_firstlineno)}" for c in codes}
-    )
-
-
 class Shadow:
     """Judges the ops that its block runs on `device`. Afterwards, `result` holds the findings.
 
     `imports` names plug-ins, as `--import` does. With `every_call`, repeated signatures are not
     sampled. With `out`, shadow.json and the reproducers are stored in that folder.
+    `allow_unjudged` names the gaps that `check` accepts, as `--allow-unjudged` does.
     """
 
     def __init__(
@@ -76,6 +41,7 @@ class Shadow:
         every_call: bool = False,
         out: str | Path | None = None,
         progress: bool = False,
+        allow_unjudged: Sequence[str] = (),
     ) -> None:
         for module in imports:
             under_test.import_module(module)
@@ -92,16 +58,19 @@ class Shadow:
             torch=str(torch.__version__),
             date=provenance.now(),
             every_call=every_call,
+            allow_unjudged=[allow_unjudged]
+            if isinstance(allow_unjudged, str)
+            else [*allow_unjudged],
         )
         self._findings = Findings(self.result, self._dut)
         self._watcher = ProgramWatcher(self._dut, self._findings, self._report)
-        self._undo = ExitStack()
+        self._watching, self._claim = ExitStack(), ExitStack()
         self._started = self._stored = self._shown = time.monotonic()
 
     def _update(self) -> None:
         self._stored, self._findings.has_news = time.monotonic(), False
         self.result.seconds = round(self._stored - self._started, 1)
-        self.result.compiled = _compiled_regions()
+        self._watcher.collect()
         if self._out:
             shadows.write(self.result, self._out)
 
@@ -117,33 +86,45 @@ class Shadow:
             note(f"greenproof: {calls}, {self.result.total('judged'):,} judged; wrong: {wrong}")
 
     def __enter__(self) -> "Shadow":
-        self.result.ending, self._watcher.is_active = "running", True
-        self._started = time.monotonic() - self.result.seconds
-        self._update()
-        self._undo.enter_context(_in_new_threads(self._watcher))
-        self._undo.enter_context(self._watcher)
+        with ExitStack() as claim:
+            if self._out:
+                claim.enter_context(shadow_folder.claimed(self._out))
+            self.start()
+            self._claim = claim.pop_all()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: Any, traceback: object) -> None:
-        self._watcher.is_active = False  # for the threads that outlive the block
-        self._undo.close()
-        self.result.ending = "failed"
+        ending: shadows.Ending = "failed"
         if kind is KeyboardInterrupt:
-            self.result.ending = "interrupted"
+            ending = "interrupted"
         elif kind is None or (kind is SystemExit and error.code in (None, 0)):
-            self.result.ending = "finished"
-        self._update()
-        if self._out and kind is not KeyboardInterrupt:
-            self._conclude(self._out)
+            ending = "finished"
+        if self._watcher.children.is_in_a_fork:
+            return
+        with self._claim, tempfile.TemporaryDirectory(prefix="greenproof-") as scratch:
+            self.stop(ending)
+            if self._out and ending != "interrupted":
+                self.draft_reproducers(Path(scratch))
+                shadow_folder.publish(self.result, Path(scratch), self._out)
 
-    def _draft_reproducers(self, folder: Path) -> None:
+    def start(self) -> None:
+        """With `stop`, for the command, whose program ends after its last line."""
+        if self._out:
+            shadow_folder.keep_earlier(self._out)
+        self.result.ending = "running"
+        self._started = time.monotonic() - self.result.seconds
+        self._update()
+        self._watching.enter_context(self._watcher.watching())
+
+    def stop(self, ending: shadows.Ending) -> None:
+        self._watching.close()
+        self.result.ending = ending
+        self.result.errors += formulas.unknown_ops()
+        self._update()
+
+    def draft_reproducers(self, folder: Path) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
             self._findings.draft_reproducers(folder, self._preamble)
-
-    def _conclude(self, out: Path) -> None:
-        with tempfile.TemporaryDirectory(prefix="greenproof-") as scratch:
-            self._draft_reproducers(Path(scratch))
-            shadows.publish(self.result, Path(scratch), out)
 
     def evidence_against(self, op: str) -> Evidence | None:
         """The worst call of an op, if it was wrong, for a reproducer of the caller's own."""
@@ -151,7 +132,7 @@ class Shadow:
         return None if isinstance(evidence, str) else evidence
 
     def check(self) -> None:
-        """Raises an AssertionError with the summary if an op was wrong, or none was judged."""
+        """Raises an AssertionError with the summary where the command would not exit with 0."""
         if shadows.exit_code(self.result):
             raise AssertionError(str(self))
 

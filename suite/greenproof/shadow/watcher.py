@@ -1,9 +1,8 @@
 """The dispatch mode that sees each op of a program, and hands the sampled ones to the judge."""
 
-import math
-import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -13,18 +12,28 @@ from torch.utils import _python_dispatch
 from greenfit.devices import Vendor
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.ops import copies
+from greenproof.ops.assessment import VACUOUS
 from greenproof.ops.call import Call, base_name, tensors_in
 from greenproof.ops.dispatch import (
     COMPOSITE,
     computes,
     is_composite,
     kind_of_product,
+    numbers_as_tensors,
     operand_roundoff,
     proceed,
+    tensor_positions,
 )
-from greenproof.shadow.findings import Findings, Sample, is_finite, operands_of
+from greenproof.records.shadows import HOST
+from greenproof.shadow import nonfinite
+from greenproof.shadow.findings import Findings, Sample, operands_of
 from greenproof.shadow.origins import Origins
 from greenproof.shadow.sampling import Histories, History, signature
+from greenproof.shadow.unseen import threads
+from greenproof.shadow.unseen.children import Children
+from greenproof.shadow.unseen.compiled import CompiledCode
+from greenproof.shadow.unseen.host import HostWork, arithmetic_size
+from greenproof.shadow.unseen.pointers import ALLOCATIONS, Pointers
 
 _C: Any = torch._C
 # No arithmetic, and so no new NaN to look for.
@@ -33,14 +42,10 @@ _COPIES = """
     zero zeros zeros_like
 """
 _NO_DISPATCH = Tensor.__torch_dispatch__
+_NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
 
-_FORKS: list[None] = []  # a data loader's worker inherits the mode, and must not store results
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
-
-
-Treatment = Literal["pass", "decompose", "judge", "product", "opaque"]
+Treatment = Literal["pass", "allocate", "decompose", "judge", "product", "opaque"]
 
 
 def _treatment(op: Any, device_type: str) -> Treatment:
@@ -48,12 +53,16 @@ def _treatment(op: Any, device_type: str) -> Treatment:
         return "opaque"
     if is_composite(op, device_type):  # autograd does that, unless inference mode is on
         return "decompose"
+    if base_name(op) in ALLOCATIONS:
+        return "allocate"
     return "pass" if not computes(op) else "product" if kind_of_product(op) else "judge"
 
 
-def _has_finite_inputs(call: Call) -> bool:
-    numbers = [each for each in call.named.values() if isinstance(each, float)]
-    return all(map(math.isfinite, numbers)) and all(map(is_finite, call.read))
+def _devices(call: Call) -> list[torch.device]:
+    devices = [tensor.device for tensor in call.tensors]
+    if (target := call.kwargs.get("device")) or not devices:
+        devices.append(torch.device(target or "cpu"))
+    return devices
 
 
 def _is_recoverable(call: Call, earlier: dict[int, Tensor]) -> bool:
@@ -90,9 +99,42 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.dut, self.findings, self.report = dut, findings, report
         self.is_active, self._device_type, self._calls = True, dut.device.type, 0
-        self._forks, self._every_call = len(_FORKS), findings.record.every_call
-        self._treatments: dict[int, Treatment] = {}
+        self._every_call = findings.record.every_call
+        self._treatments: dict[int, tuple[Treatment, list[int]]] = {}
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
+        self.children, self._compiled = Children(self._note_gap), CompiledCode(self._note_gap)
+        self._host = HostWork(self._note_gap)
+        self._pointers = Pointers(self._note_gap, self._is_watched, self._is_in_the_program)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        self.is_active = True
+        with (
+            threads.watching(self, self._note_gap),
+            self.children.watching(),
+            self._compiled.watching(),
+            self._pointers.watching(),
+            self,
+        ):
+            yield
+            self.is_active = False  # for the threads that outlive the block
+        self._host.conclude()
+
+    def collect(self) -> None:
+        """Adds to the record what nothing announces."""
+        self.children.collect()
+        record, regions = self.findings.record, self._compiled.regions()
+        record.compiled = sorted({*record.compiled, *regions})
+
+    def _note_gap(self, name: str, reason: str) -> None:
+        self.findings.gap(name, reason, self._origins.current)
+
+    def _is_watched(self, device: torch.device) -> bool:
+        watched = self.dut.device
+        return device.type == watched.type and watched.index in (None, device.index or 0)
+
+    def _is_in_the_program(self) -> bool:
+        return self.is_active and threads.is_watched_by(self)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -106,19 +148,31 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        is_off = not self.is_active or len(_FORKS) != self._forks
-        if is_off or (_C._len_torch_dispatch_stack() and _is_tracing()):
+        if not self.is_active or (_C._len_torch_dispatch_stack() and _is_tracing()):
             return op(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
+        known = self._treatments.get(id(op))  # an op's own hash is slow
+        if known is None:
+            known = _treatment(op, self._device_type), tensor_positions(op)
+            self._treatments[id(op)] = known
+        treatment, positions = known
+        for position in positions:  # torch.jit.trace passes on the numbers that it has wrapped
+            if position < len(args) and type(args[position]) in _NUMBERS:
+                args = numbers_as_tensors(op, args)
         self._origins.note_forward()
-        treatment = self._treatments.get(id(op))  # an op's own hash is slow
-        if treatment is None:
-            treatment = self._treatments[id(op)] = _treatment(op, self._device_type)
         if treatment == "pass" and not kwargs:
             return op(*args)
         call = Call(op, args, kwargs)
         if treatment == "pass":
+            return proceed(call)
+        if treatment == "allocate":
+            result = proceed(call)
+            with _C.DisableTorchFunction():
+                self._pointers.note_allocation(result)
+            return result
+        if self.children.is_in_a_fork:  # which inherits the mode, and must not store results
+            self.children.note_op_in_a_fork(is_on_host=all(d.type == HOST for d in _devices(call)))
             return proceed(call)
         if treatment == "opaque":
             self.findings.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
@@ -134,22 +188,20 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
         with _C.DisableTorchFunction():  # such as the program's default device
             result = self._watch(call, history, roundoff)
+            if self._pointers.unwritten:
+                self._pointers.note_call(call, result)
         self._calls += 1
         if self.findings.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
             self.report()
         return result
 
     def _new_history(self, call: Call) -> History:
-        devices, watched = [tensor.device for tensor in call.tensors], self.dut.device
-        if (target := call.kwargs.get("device")) or not devices:
-            devices.append(torch.device(target or "cpu"))
-        history = History(base_name(call.op))
+        devices, history = _devices(call), History(base_name(call.op))
+        history.arithmetic_size = arithmetic_size(call)
         if any(device.type == "meta" for device in devices):
             history.elsewhere = "meta"
-        elif not any(
-            d.type == watched.type and watched.index in (None, d.index or 0) for d in devices
-        ):
-            history.elsewhere = str(next((d for d in devices if d.type != "cpu"), "cpu"))
+        elif not any(map(self._is_watched, devices)):
+            history.elsewhere = str(next((d for d in devices if d.type != HOST), HOST))
         elif not all(map(_is_dense, call.tensors)):
             history.is_hopeless, history.reason = True, "an operand is sparse, nested or quantised"
         history.reads_what_it_writes = bool(set(map(id, call.read)) & set(map(id, call.written)))
@@ -167,7 +219,10 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         """Most calls are repeats, and for them this is all that the shadow costs."""
         if history.elsewhere:
             self.findings.elsewhere(history.elsewhere)
+            if history.elsewhere == HOST:
+                self._host.note_call(call, history.arithmetic_size)
             return proceed(call)
+        self._host.on_device.add(history.arithmetic_size)
         if history.is_hopeless or (
             self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
         ):
@@ -189,12 +244,13 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         try:
             if history.must_wait:
                 self._wait()
-            is_one = type(result) is Tensor
-            if history.may_make_nonfinite and not (
-                is_finite(result) if is_one else all(map(is_finite, call.outputs(result)))
+            if history.may_make_nonfinite and (
+                made := nonfinite.kinds_in(result)
+                if type(result) is Tensor
+                else nonfinite.kinds_among(call.outputs(result))
             ):
                 values = call.map(lambda t: earlier.get(id(t), t), self.dut.device)
-                is_due = history.nonfinite[_has_finite_inputs(values)].take()
+                is_due = history.nonfinite[nonfinite.kinds_given_to(values), made].take()
                 if is_due and _is_recoverable(call, earlier):
                     before = copies.download(call, self.dut.device, earlier)
                     self._review(call, before, result, history, roundoff)
@@ -203,6 +259,7 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
                 self.findings.repeat(history.name)
             else:
                 self.findings.skip(history.name, history.reason)
+                history.uninformative += history.reason == VACUOUS
         except Exception as error:  # whatever it is, it is not the program's
             self._give_up(history, error)
         return result
@@ -245,10 +302,13 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
                 self._origins.current(),
                 roundoff,
                 is_first=not history.was_judged,
-                makes_nonfinite=not all(map(is_finite, outputs)) and _has_finite_inputs(before),
                 changed_input=copies.changed_input(call, before),
             )
             history.reason = self.findings.judge(sample)
-        history.was_judged |= not history.reason
+            history.was_judged |= not history.reason
+            history.uninformative += history.reason == VACUOUS
+            if history.was_judged and history.uninformative:
+                self.findings.count_as_repeats(history.name, VACUOUS, history.uninformative)
+                history.uninformative = 0
         if call.tensors and all(t.element_size() > 1 and not t.count_nonzero() for t in outputs):
             history.calls.hasten()

@@ -29,4 +29,5 @@ if __name__ == "__main__":
     del sys.argv[1:3]
     sys.meta_path.insert(0, _PinnedPackages(json.loads(folders)))
     gc.set_threshold(50_000)  # at the default, a quarter of importing torch goes on collections
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    # As `python -m` does. `run_module` would swap __main__ back before the exit handlers run.
+    runpy._run_module_as_main(module)  # type: ignore[attr-defined]

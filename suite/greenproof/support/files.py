@@ -59,8 +59,12 @@ def write_atomically(path: Path, content: str | bytes) -> None:
             staged.unlink()
 
 
+class Busy(Exception):
+    """Another command holds the lock."""
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
     """Lets one command at a time change a folder, which is made if need be."""
     folder.mkdir(parents=True, exist_ok=True)
     if sys.platform == "win32":  # each file is still replaced whole
@@ -70,8 +74,12 @@ def locked(folder: Path) -> Iterator[None]:
 
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise Busy from None
+        except OSError:
+            pass  # some network file systems have no locks
         yield
     finally:
         os.close(descriptor)

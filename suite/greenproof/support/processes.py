@@ -77,12 +77,16 @@ class Child:
             with self._watchdog:
                 self._watchdog.kill()
 
-    def interrupt(self, seconds: float) -> None:
-        """Passes Ctrl-C on, and gives the process this long to end by itself."""
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            if os.name == "posix":  # elsewhere the console has told it
-                os.killpg(self.process.pid, signal.SIGINT)
-            self.process.wait(seconds)
+    def send(self, number: int) -> None:
+        """Passes a signal on to the process and its children, as a terminal would."""
+        with suppress(ProcessLookupError):
+            if os.name == "posix":  # elsewhere the console has told them
+                os.killpg(self.process.pid, number)
+
+    def release(self) -> None:
+        """Once the process has ended, lets those that it started live on."""
+        _running.discard(self)
+        self._dismiss_watchdog()
 
     def end(self) -> None:
         if self not in _running:  # its id may be another process's by now
@@ -155,8 +159,10 @@ def run(
 
 
 @contextmanager
-def on_stop_signals(handler: Callable[[int, Any], object] | signal.Handlers) -> Iterator[None]:
-    numbers = [signal.SIGINT, signal.SIGTERM]
+def on_stop_signals(
+    handler: Callable[[int, Any], object] | signal.Handlers, also: Sequence[signal.Signals] = ()
+) -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM, *also]
     # Under nohup, SIGHUP is meant to be ignored.
     if os.name == "posix" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         numbers.append(signal.SIGHUP)

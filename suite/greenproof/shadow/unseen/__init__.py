@@ -1,0 +1,41 @@
+"""Notices the work that no dispatch mode sees, so that it cannot pass for judged."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+from greenfit.devices.vendor import overridden
+
+NoteGap = Callable[[str, str], None]  # takes the gap's name and the reason
+
+
+@contextmanager
+def before_each_call(owner: object, name: str, observe: Callable[..., None]) -> Iterator[None]:
+    """`observe` gets the arguments of each call of a function or a method, and then it runs."""
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def observed(*args: Any, **kwargs: Any) -> Any:
+        observe(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    with overridden(owner, name, observed):
+        yield
+
+
+def is_in(frame: FrameType, *packages: str) -> bool:
+    module = f"{frame.f_globals.get('__name__')}."
+    return module.startswith(tuple(f"{package}." for package in packages))
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def is_called_from(*packages: str) -> bool:
+    return any(is_in(frame, *packages) for frame in stack(sys._getframe()))

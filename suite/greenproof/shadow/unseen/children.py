@@ -1,0 +1,120 @@
+"""Child processes. A forked one reports its own work; any other is taken to have some."""
+
+import mmap
+import multiprocessing
+import os
+import re
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from multiprocessing.process import BaseProcess
+from pathlib import PurePath
+from typing import Any
+
+from torch.utils.data import get_worker_info
+
+from greenproof.records.shadows import CHILD_PROCESSES
+from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
+
+# Programs that training scripts and their libraries start, and that run no torch.
+_UTILITIES = """
+    amd-smi as aws basename c++ cat cc cd chmod clang clang++ clear cp curl cut date df dirname du
+    echo ffmpeg ffprobe file free g++ gcc git git-lfs grep gsutil gunzip gzip head hipcc hipconfig
+    hostname id ld ldconfig ldd ln ls lsb_release lscpu lspci mkdir mv nproc npu-smi nvcc nvidia-smi
+    objdump printf ps ptxas pwd rm rocm-smi rocminfo rsync sleep sort stty sw_vers sync sysctl tail
+    tar test touch tput tr true uname unzip wandb-core wc wget which whoami xpu-smi zip
+"""
+_COMPILERS = ("torch._inductor", "torch.utils.cpp_extension", "triton")
+_HELPERS = ("torch.utils.data._utils.worker", "multiprocessing.managers")
+
+_FORKS: list[None] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
+
+
+def programs_in(command_line: str) -> list[str]:
+    """The first word of each command in a line for the shell."""
+    commands = re.split(r"[;|&\n(`]", re.sub(r">&|&>", ">", command_line))
+    return [command.split()[0] for command in commands if command.strip()]
+
+
+def _is_helper(process: BaseProcess) -> bool:
+    """A data loader's worker or a manager's server. A started process has dropped its target."""
+    target = getattr(process, "_target", None)
+    return getattr(target, "__module__", None) in _HELPERS
+
+
+class Children:
+    def __init__(self, note: NoteGap) -> None:
+        self._note, self._forks = note, len(_FORKS)
+        self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
+        self._forked: list[BaseProcess] = []
+
+    @property
+    def is_in_a_fork(self) -> bool:
+        return len(_FORKS) != self._forks
+
+    def note_op_in_a_fork(self, *, is_on_host: bool) -> None:
+        """What a data loader's worker computes on the host is the program's input."""
+        if not (is_on_host and get_worker_info()):
+            self._fork_has_worked[0] = 1
+
+    def collect(self) -> None:
+        if self._fork_has_worked[0]:
+            self._note(CHILD_PROCESSES, "a forked process ran ops, or started a program that may")
+
+    def _note_start(self, what: str) -> None:
+        if self.is_in_a_fork:
+            self._fork_has_worked[0] = 1
+        elif not is_called_from(*_COMPILERS):
+            self._note(CHILD_PROCESSES, f"{what} was started, and its work is not seen")
+
+    def _on_program(self, path: Any, *_: object, **__: object) -> None:
+        name = PurePath(os.fsdecode(path)).name if not isinstance(path, int) else "a program"
+        if name not in _UTILITIES.split():
+            self._note_start(name)
+
+    def _on_shell(self, command: Any) -> None:
+        for program in programs_in(os.fsdecode(command)):
+            self._on_program(program)
+
+    def _on_popen(self, _: object, args: Any, *__: object, **options: Any) -> None:
+        first = next(iter(args), "") if isinstance(args, list | tuple) else args
+        if not isinstance(first, str | bytes | os.PathLike):
+            self._note_start("a program")
+        elif options.get("shell"):
+            self._on_shell(first)
+        else:
+            self._on_program(options.get("executable") or first)
+
+    def _on_process(self, process: BaseProcess) -> None:
+        if _is_helper(process):
+            return
+        # Asking for the default method would fix it, and a later set_start_method would raise.
+        default = multiprocessing.get_start_method(allow_none=True)
+        method = getattr(process, "_start_method", None) or default
+        if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
+            self._forked = [*(p for p in self._forked if p in _running()), process]
+        else:
+            self._note_start("a Python process")
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        # Pools have named workers. A data loader's and a manager's have other names.
+        if any(re.match(r"\w+(PoolWorker|Process)-", each.name) for each in _running()):
+            self._note(CHILD_PROCESSES, "a worker process was running before the shadow started")
+        with ExitStack() as undo:
+            undo.enter_context(before_each_call(subprocess.Popen, "__init__", self._on_popen))
+            undo.enter_context(before_each_call(BaseProcess, "start", self._on_process))
+            undo.enter_context(before_each_call(os, "system", self._on_shell))
+            for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
+                if hasattr(os, name):
+                    undo.enter_context(before_each_call(os, name, self._on_program))
+            yield
+        # Python ends a daemon at its exit, and waits for any other.
+        if any(not each.daemon and each in self._forked for each in _running()):
+            self._note(CHILD_PROCESSES, "a forked process was still running when the shadow ended")
+
+
+def _running() -> list[BaseProcess]:
+    return multiprocessing.active_children()

@@ -1,0 +1,54 @@
+"""Tells the host's share of any program, such as preparing data, from work left on the host."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from greenproof.ops import expectation
+from greenproof.ops.call import Call, base_name
+from greenproof.records.shadows import HOST
+from greenproof.shadow.unseen import NoteGap
+
+_LAYERS = {"addmm", "bmm", "convolution", "linear", "mkldnn_rnn_layer", "mm"}
+_FUSED_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+# Normalising a data set takes few calls, and transforming each sample takes few elements. So the
+# host has the work only if it leads in both, and in elements by this factor.
+_LEAD = 10
+
+
+def arithmetic_size(call: Call) -> int:
+    """The elements that a call computes with. Creating, drawing and moving them do not count."""
+    if expectation.moves(call) or torch.Tag.nondeterministic_seeded in call.op.tags:
+        return 0
+    return sum(tensor.numel() for tensor in call.tensors)
+
+
+@dataclass(slots=True)
+class Tally:
+    calls: int = 0
+    elements: int = 0
+
+    def add(self, size: int) -> None:
+        self.calls += size > 0
+        self.elements += size
+
+
+class HostWork:
+    def __init__(self, note: NoteGap) -> None:
+        self._note, self.on_device, self._on_host = note, Tally(), Tally()
+
+    def note_call(self, call: Call, size: int) -> None:
+        """Of one on the host, while an accelerator is watched."""
+        self._on_host.add(size)
+        if size > len(call.tensors) and torch._C._current_autograd_node() is not None:
+            self._note(HOST, "a backward pass ran on the host")
+        elif base_name(call.op) in _LAYERS | _FUSED_LAYERS and any(
+            isinstance(t, nn.Parameter) or isinstance(t._base, nn.Parameter) for t in call.tensors
+        ):
+            self._note(HOST, "a layer of a model ran on the host")
+
+    def conclude(self) -> None:
+        host, device = self._on_host, self.on_device
+        if host.calls >= device.calls and host.elements > _LEAD * device.elements:
+            self._note(HOST, "the host did nearly all of the program's arithmetic")

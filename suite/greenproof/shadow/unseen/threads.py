@@ -1,0 +1,68 @@
+"""A dispatch mode holds for one thread, and a streamed generation runs in another."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from concurrent.futures import thread as executors
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from greenfit.devices.vendor import overridden
+from greenproof.records.shadows import THREADS
+from greenproof.shadow import origins
+from greenproof.shadow.unseen import NoteGap, before_each_call, stack
+
+
+def is_watched_by(mode: TorchDispatchMode) -> bool:
+    """Not inside an op's kernel, which runs with the mode set aside."""
+    return mode in _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def _under(mode: TorchDispatchMode) -> Iterator[None]:
+    if is_watched_by(mode):
+        yield
+        return
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
+
+
+def _note_earlier_threads(note: NoteGap) -> None:
+    """Those that are in the user's own code. A notebook and a test runner have others."""
+    frames = sys._current_frames()
+    for thread in set(threading.enumerate()) - {
+        threading.current_thread(),
+        threading.main_thread(),
+    }:
+        innermost = frames.get(thread.ident or 0)
+        if any(origins.is_a_users_file(each.f_code.co_filename) for each in stack(innermost)):
+            note(THREADS, f"the thread {thread.name} was running before the shadow started")
+
+
+@contextmanager
+def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
+    """Extends the mode to new threads, and to the new tasks of executors that exist already."""
+
+    def watch(thread: Any) -> None:
+        run = thread.run
+
+        def run_watched() -> None:
+            del thread.run
+            with _under(mode):
+                run()
+
+        thread.run = run_watched
+
+    _note_earlier_threads(note)
+    run_task = _under(mode)(executors._WorkItem.run)
+    with (
+        before_each_call(threading.Thread, "start", watch),
+        overridden(executors._WorkItem, "run", run_task),
+    ):
+        yield
