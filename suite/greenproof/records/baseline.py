@@ -105,6 +105,8 @@ class Gate:
         before = self.baseline.run
         if self.run.stopped:
             return "the run ended early"
+        if not any(check.status != "unsupported" for check in self.run.checks):
+            return "no check was judged"
         if self.run.objections:
             return "the run departs from its manifest"
         if skipped := {check.id for check in before.checks} & set(self.run.not_run):

@@ -7,8 +7,12 @@ from greenproof.records import runs
 from greenproof.records.runs import Check, Run
 
 GROWTH = 2  # times the earlier error, past which one has grown markedly
-# Times its limit. Past this an error's size is chance, as when uninitialised memory is read.
-GROSS = 1e4
+# Past GROSS times its limit, a result may come from a race or from memory that was never written,
+# and the worst such value differs between runs. It must then grow by more than GROSS_GROWTH.
+GROSS, GROSS_GROWTH = 1e4, 1e3
+# A float32 limit is about 1e-7 of its value, so this error is 1e13 times the value. Stray bits read
+# as a number give that, and the next ones may be any number, or a NaN.
+STRAY = 1e20
 
 Kind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
 REGRESSIONS: tuple[Kind, ...] = ("new failure", "newly missing", "error grew")
@@ -41,14 +45,19 @@ def _has_grown(old: Check, new: Check) -> bool:
         return False
     if new.further_failure and not old.further_failure:
         return True
+    if old.relative_error == 1 and old.share >= STRAY:
+        return False
     if new.share is None or new.measured == runs.UNBOUNDED:
-        is_worse = new.share is not None or _is_wrong(new)
-        return is_worse and old.relative_error != 1
+        return new.share is not None or _is_wrong(new)
     if new.limit == 0:  # a count, of which none is allowed
         return (new.measured or 0) > GROWTH * (old.measured or 0)
     # A type's own rounding may put an error at 10⁸ times its limit, and still leave it small.
-    relative = old.relative_error and (new.relative_error or 0) >= GROWTH * old.relative_error
-    return bool(relative) or (new.exceeds and GROWTH * old.share < new.share and old.share < GROSS)
+    if old.relative_error and (new.relative_error or 0) >= GROWTH * old.relative_error:
+        return True
+    # A relative error stops at 100%, so only the share can show one of 60% doubling.
+    has_reached_the_cap = new.relative_error == 1 > (old.relative_error or 1)
+    growth = GROWTH if old.share < GROSS or has_reached_the_cap else GROSS_GROWTH
+    return new.exceeds and new.share > growth * old.share
 
 
 class _Baseline:
@@ -85,7 +94,8 @@ class _Baseline:
             return self._of_a_fault(old, new)
         if new.missing:
             is_known = new.cause in self.missing and (was_bad or not old)
-            if not is_known and new.status != "waived":
+            has_lost_its_waiver = old and old.status == "waived" and new.failed
+            if has_lost_its_waiver or (not is_known and new.status != "waived"):
                 return "newly missing"
             return None if old and (old.missing, old.cause) == (True, new.cause) else "changed"
         if not old:

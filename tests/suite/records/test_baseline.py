@@ -54,6 +54,21 @@ def run_of(make_run):
         (WRONG, check("fail"), "error grew"),
         (WRONG, check("fail", 3, further_failure="it changed its input"), "error grew"),
         (check("fail", 1e6), check("fail", 1e9), None),
+        (check("fail", 1e6), check("fail", 2e9), "error grew"),
+        *(
+            (check("fail", 1.3e6, relative_error=0.6), check("fail", share, relative_error=1), kind)
+            for share, kind in [(2.2e6, None), (3e6, "error grew"), (2e12, "error grew")]
+        ),
+        *(
+            (check("fail", old, relative_error=1), check("fail", new, relative_error=1), kind)
+            for old, new, kind in [
+                (2e6, 5e8, None),
+                (2e6, 2e12, "error grew"),
+                (2e6, UNBOUNDED, "error grew"),
+                (1e30, 1e44, None),
+            ]
+        ),
+        (check("waived", missing=True), MISSING, "newly missing"),
         (
             check("fail", 1e8, relative_error=1e-7),
             check("fail", 1e14, relative_error=0.1),
@@ -102,6 +117,10 @@ def test_no_run_is_worse_than_itself_and_no_lost_pass_goes_unseen(run_of):
 def test_a_run_with_a_gap_decides_nothing(run_of, gap):
     gate = Gate(Baseline(run_of(PASS), Path("old")), run_of(replace(PASS, id="ops.b"), **gap))
     assert (gate.code, "UNDECIDED" in gate.render()) == (4, True)
+
+
+def test_a_run_that_judged_nothing_decides_nothing(run_of):
+    assert Gate(Baseline(run_of(LEFT_OUT), Path("old")), run_of(LEFT_OUT)).code == 4
 
 
 @pytest.mark.parametrize(
