@@ -25,7 +25,13 @@ T = TypeVar("T")
 LARGEST_FILE = 32 * 2**20
 DEEPEST_JSON = 32
 LARGEST_TOML = 256 * 2**10
-LONGEST_TOML_LINE = 2000  # the parser is quadratic in the length of a dotted key
+DEEPEST_TOML_KEY = 8  # parts; the parser's time and memory are quadratic in them
+# A string or a comment. One that is never closed also matches, or the search would be quadratic.
+_TOML_TEXT = re.compile(
+    r"""  "{3} (?:\\.?|[^\\])*? (?:"{3,5}|\Z)  |  '{3} .*? (?:'{3,5}|\Z)
+        | " (?:\\.|[^"\\\n])* "?  |  ' [^'\n]* '?  |  \# [^\n]*  """,
+    re.DOTALL | re.VERBOSE,
+)
 _SLIPS = {
     "“”„‘’": "curly quotes, where TOML needs straight ones",
     "\N{NO-BREAK SPACE}": "a no-break space",
@@ -280,6 +286,14 @@ def _likely_slip(text: str, complaint: str) -> str:
     return next((f": the line has {slip}" for slip in slips), "")
 
 
+def _refuse_deep_keys(toml: str) -> None:
+    """Outside strings and comments, a value has at most one dot, so any more belong to a key."""
+    bare = _TOML_TEXT.sub(lambda text: "\n" * text[0].count("\n"), toml)
+    for number, line in enumerate(bare.split("\n"), start=1):
+        if any(piece.count(".") >= DEEPEST_TOML_KEY for piece in re.split("[=,]", line)):
+            raise ValueError(f"line {number} has a key of more than {DEEPEST_TOML_KEY} parts")
+
+
 def read_toml(kind: type[T], path: Path) -> T:
     """A file that people type. A field `schema: Literal[...]` names the versions that it reads."""
     if sys.version_info >= (3, 11):
@@ -290,9 +304,7 @@ def read_toml(kind: type[T], path: Path) -> T:
     content = read_bytes(path, LARGEST_TOML)
     try:
         text = _decode(content)
-        for number, line in enumerate(text.split("\n"), start=1):
-            if len(line) > LONGEST_TOML_LINE:
-                raise ValueError(f"line {number} is longer than {LONGEST_TOML_LINE} characters")
+        _refuse_deep_keys(text)
         try:
             data = tomllib.loads(text)
         except tomllib.TOMLDecodeError as error:

@@ -1,5 +1,6 @@
 """The reader of files that people type."""
 
+import json
 import random
 from dataclasses import dataclass, field
 from datetime import date
@@ -62,13 +63,26 @@ def test_dates_may_be_quoted_or_bare(read, day):
         ("name =", "name\N{NO-BREAK SPACE}=", "a no-break space"),
         ("[[entry]]", "schema = 2\nnew = 1\n[[entry]]", "Upgrade greenproof"),
         pytest.param("tags", "#\n" * 2**18, "larger than 256 KiB", id="large"),
-        pytest.param("tags", "a." * 2000 + "a", "line 4 is longer", id="dotted"),
+        pytest.param("tags", ("a." * 990 + "a = 1\n") * 125, "line 4 has a key of", id="dotted"),
+        pytest.param("tags", "'=' . \"#\"." * 4 + "a", "line 4 has a key of", id="quoted"),
+        pytest.param("[[entry]]", f"[{'a.' * 8}a]", "line 1 has a key of more than 8", id="table"),
         pytest.param('["a"]', "[\n" * 5000, "recursion|nested", id="deep"),
     ],
 )
 def test_a_mistake_is_named(read, old, new, message):
     with pytest.raises(CommandError, match=message):
         read(CLEAN.replace(old, new).encode())
+
+
+def test_dots_in_strings_and_comments_are_no_keys(read):
+    draw = random.Random(0)
+    for _ in range(300):
+        name = "".join(draw.choices(["a." * 9, '"', "'a", "\\", "#", "=", "\n"], k=6)) + "a"
+        for spelling in (json.dumps(name), f'""{json.dumps(name)}""', f"'''a{name}'''"):
+            text = CLEAN.replace('"Φ"', f"{spelling} # it's {'b.' * 9}")
+            assert read(text.encode()).entry[0].name.endswith(name)
+            with pytest.raises(CommandError, match="has a key of"):
+                read(f"{text}{'c.' * 8}c = 1".encode())
 
 
 def test_no_damage_gives_a_traceback(read):
