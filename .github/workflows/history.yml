@@ -101,6 +101,7 @@ jobs:
           # Pages refuses a run that has two artifacts of one name, as a repeated one would.
           name: github-pages-${{ github.run_attempt }}
           path: greenproof-site
+          retention-days: 0 # the repository's own period; this action's default is one day
 
   publish:
     needs: record

@@ -66,6 +66,16 @@ def test_a_dry_run_prints_the_commands_and_leaves_nothing(containers):
     assert not done.folder.with_name("a, b").exists()
 
 
+def test_a_tpu_may_lock_memory():
+    assert "--ulimit=memlock=-1:-1" in flags.for_this_host(MATRIX.targets["tpu"], "docker", False)
+
+
+@pytest.mark.parametrize("library", ["MIOPEN_DEBUG_CONVOLUTION_ATTRIB", "ROCBLAS_INTERNAL"])
+def test_rocms_float16_switches_reach_the_container(monkeypatch, library):
+    monkeypatch.setenv(name := f"{library}_FP16_ALT_IMPL", "0")
+    assert f"--env={name}" in flags.variables(MATRIX.targets["rocm"])
+
+
 @pytest.mark.parametrize("code", [0, 1, 3, 4])
 def test_the_exit_code_passes_through(containers, code):
     assert containers("run cpu", f"exit {code}").code == code

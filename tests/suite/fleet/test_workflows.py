@@ -67,6 +67,12 @@ def test_only_the_history_may_be_skipped(fleet, job, result):
     assert gate.succeeded == (result == "success" or (job == "history" and result != "failure"))
 
 
+def test_the_sites_artifact_is_kept_as_long_as_any_other(root):
+    jobs = yaml.safe_load((root / ".github/workflows/history.yml").read_text())["jobs"]
+    [upload] = [step for step in jobs["record"]["steps"] if "upload-pages" in step.get("uses", "")]
+    assert upload["with"]["retention-days"] == 0
+
+
 def test_a_point_that_another_run_pushed_meanwhile_is_kept(fleet, root):
     fleet.judge(1)
     early = fleet.record().parent
