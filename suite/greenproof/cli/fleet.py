@@ -38,8 +38,9 @@ def _plan(arguments: Arguments) -> int:
 
 def _job(arguments: Arguments) -> int:
     pool, timed = pools.find(_pools(arguments), arguments.pool), arguments.timings == "true"
-    job.run(pool, arguments.out / pool.name, timed=timed, run_id=arguments.run_id or "")
-    judged = gate.judge(pool, arguments.out / pool.name, timed=timed)
+    out, run_id = arguments.out / pool.name, arguments.run_id or ""
+    job.run(pool, out, timed=timed, run_id=run_id)
+    judged = gate.judge(pool, out, timed=timed, run_id=run_id)
     say(as_lines(["", f"Pool {pool.name}: {judged.outcome}", *(f"  {r}" for r in judged.reasons)]))
     return judged.code
 
@@ -52,8 +53,9 @@ def _gate(arguments: Arguments) -> int:
     ]
     say(summary.render(fleet))
     if arguments.record:
-        added = [history.add(arguments.record, p) for p in gate.points(fleet, arguments.commit)]
-        note(f"Recorded {counted(len(added), 'point')} in {arguments.record}.")
+        for point in (points := gate.points(fleet, arguments.commit)):
+            history.add(arguments.record, point)
+        note(f"Recorded {counted(len(points), 'point')} in {arguments.record}.")
     return gate.exit_code(fleet)
 
 
@@ -83,7 +85,7 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
     for name, handler, purpose in (
         ("plan", _plan, "check the pools, and print their jobs as the outputs of a CI step"),
         ("run", _job, "do one pool's job on this machine"),
-        ("gate", _gate, "judge all results; exit 0 if every required pool passed"),
+        ("gate", _gate, "judge all results; exit 0 if a pool passed, and every required one did"),
     ):
         step = steps.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         step.set_defaults(handler=handler, parser=step)

@@ -43,7 +43,8 @@ def _fetch_scripts(scratch: Path, out: Path) -> None:
         raise CommandError(f"npm failed ({done.last_error}).")
     for name, place in _FILES.items():
         files.write_atomically(out / "lib" / name, (scratch / "node_modules" / place).read_bytes())
-    shutil.copytree(scratch / "node_modules/bootstrap/dist/fonts", out / "fonts")
+    for font in (scratch / "node_modules/bootstrap/dist/fonts").iterdir():
+        files.write_atomically(out / "fonts" / font.name, font.read_bytes())
 
 
 def fill_gaps(graphs: Path) -> None:

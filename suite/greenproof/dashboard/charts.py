@@ -3,9 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
+from greenproof.records import history
 from greenproof.records.history import Point
 from greenproof.records.specification import requirement
 
@@ -35,14 +36,14 @@ def in_order(number: str) -> tuple[str, int, str]:
     return chapter, len(rest), rest
 
 
-def changes(points: list[Point]) -> Iterator[tuple[Point, str]]:
-    """Where the driver, torch or the device differs from the last result's."""
-    reported = [point for point in points if point.suites]
-    for before, after in pairwise(reported):
+def changes(points: list[Point]) -> Iterator[tuple[int, str]]:
+    """The places where the driver, torch or the device differs from the last result's."""
+    reported = [(place, point) for place, point in enumerate(points) if point.suites]
+    for (_, before), (place, after) in pairwise(reported):
         names = ("device", "driver", "torch", "greenproof")
         new = [f"{n} {getattr(after, n)}" for n in names if getattr(before, n) != getattr(after, n)]
         if new:
-            yield after, ", ".join(new)
+            yield place, ", ".join(new)
 
 
 def _spread(values: list[float | None]) -> float:
@@ -89,12 +90,20 @@ def _timing_groups(points: list[Point]) -> Iterator[dict[str, Any]]:
         yield {"title": "Hybrid / on-device", "unit": "ratio", "charts": ratios}
 
 
+def _dates(points: list[Point]) -> list[str]:
+    """They never run backwards, so that the last point is drawn last whatever the clocks said."""
+    times, now = [min(p.time, p.recorded_time or p.time) for p in points], history.now()
+    first = min(times)
+    rising = accumulate((first if time > now else time for time in times), max)
+    return [f"{time:{history.DATE}}" for time in rising]
+
+
 def drift(points: list[Point]) -> dict[str, Any]:
-    by_margin = list(_margin_groups(points))
+    by_margin, dates = list(_margin_groups(points)), _dates(points)
     return {
-        "dates": [point.date for point in points],
+        "dates": dates,
         "commits": [(point.commit or "")[:8] for point in points],
         "outcomes": [point.outcome for point in points],
-        "changes": [{"date": point.date, "text": text} for point, text in changes(points)],
+        "changes": [{"date": dates[place], "text": text} for place, text in changes(points)],
         "groups": [*by_margin[:1], *_timing_groups(points), *by_margin[1:]],
     }

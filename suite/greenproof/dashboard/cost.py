@@ -27,7 +27,7 @@ def _jittered(suite: SuiteResult, draw: random.Random) -> SuiteResult:
 
 def _fill(folder: Path, model: Point) -> None:
     draw = random.Random(0)
-    for day in range(RUNS):
+    for day in reversed(range(RUNS)):
         date = f"{model.time - timedelta(days=day):%Y-%m-%dT%H:%M:%SZ}"
         suites = {name: _jittered(suite, draw) for name, suite in model.suites.items()}
         point = replace(model, date=date, suites=suites, driver=f"made-up {20 - day // 60}")

@@ -1,15 +1,15 @@
 """What the pages say of one pool, once its history has been read."""
 
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from greenproof.dashboard import charts
-from greenproof.records import specification
+from greenproof.records import history, specification
 from greenproof.records.history import Outcome, Point, SuiteResult
 from greenproof.records.margins import Standing
 
-STALE = timedelta(days=8)  # behind the site's newest result, so that a weekly pool is never stale
+STALE = timedelta(days=8)  # more than a week, so that a weekly pool is never stale
 _RECENT = 20
 # The first page says these already, as the evidence and the profile.
 _SHOWN_APART = {"EMULATED", "ON THE HOST", "UNKNOWN HARDWARE", "QUICK PROFILE"}
@@ -32,7 +32,9 @@ class Device:
             page,
             latest=points[-1],
             reported=next((point for point in reversed(points) if point.suites), None),
-            timed=next((point for point in reversed(points) if point.seconds), None),
+            timed=next(
+                (point for point in reversed(points) if point.seconds or point.faults), None
+            ),
             recent=[(point.date, point.outcome) for point in points[-_RECENT:]],
             has_history=has_history,
         )
@@ -54,15 +56,38 @@ class Device:
             words.append(f"specification {suite.specification}")
         return words
 
-    def is_stale(self, newest: datetime) -> bool:
+    @property
+    def faults(self) -> list[str]:
+        """Of the latest timings, in the report's words."""
+        cases = self.timed.faults if self.timed else {}
+        return [f"{case} ({v}): {fault}" for case in cases for v, fault in cases[case].items()]
+
+    @property
+    def fresh_until(self) -> str:
+        """For the browser, as a site may outlive its last build. A stored result does not age."""
+        if self.is_old or not self.has_history:
+            return ""
+        return f"{self.latest.time + STALE:{history.DATE}}"
+
+    @property
+    def is_old(self) -> bool:
+        """Or dated so far ahead that its age is unknown."""
+        return self.has_history and abs(history.now() - self.latest.time) > STALE
+
+    @property
+    def is_stale(self) -> bool:
         """Its verdicts are then shown as past: a pool that fell silent must not look green."""
-        is_old = self.has_history and newest - self.latest.time > STALE
-        return is_old or self.reported is not self.latest
+        return self.is_old or self.reported is not self.latest
+
+    @property
+    def outcome(self) -> str:
+        return "stale" if self.is_old and self.latest.outcome == "passed" else self.latest.outcome
 
     def to_compare(self) -> dict[str, Any]:
         point, timed = self.reported or self.latest, self.timed
         facts = {
-            "Latest outcome": f"{self.latest.outcome}, {self.latest.date[:10]}",
+            "Latest outcome": f"{self.outcome}, {self.latest.date[:10]}",
+            "Reasons": "; ".join(self.latest.reasons) or None,
             "Device": point.device,
             "Evidence": point.evidence,
             "Result of": point.date[:10],
@@ -71,10 +96,13 @@ class Device:
             **{f"Suite {name}": f"{s.verdict} ({s.profile})" for name, s in self.suites.items()},
             "Timings of": timed
             and timed.date[:10] + (f", NOISY: {timed.noise}" * bool(timed.noise)),
+            "Wrong or failed when timed": "; ".join(self.faults) or None,
         }
         return {
             "name": self.name,
             "page": self.page,
+            "isStale": self.is_stale,
+            "freshUntil": self.fresh_until,
             "facts": facts,
             "requirements": {charts.label(n): s for n, s in self.requirements.items()},
             "margins": {

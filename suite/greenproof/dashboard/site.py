@@ -1,8 +1,5 @@
-"""Builds the site beside its folder, and only then puts it in the earlier one's place."""
+"""Builds the site's pages."""
 
-import re
-import shutil
-import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 import greenproof
-from greenproof.dashboard import asv_pages, charts, sources
+from greenproof.dashboard import asv_pages, charts, site_folder, sources
 from greenproof.dashboard.device import Device
 from greenproof.records import history
 from greenproof.records.history import POOL_NAME, Point
@@ -22,7 +19,6 @@ from greenproof.support.settings import SUITES
 from greenproof.support.text import counted, printable, slug
 
 _HERE = Path(__file__).parent
-_OWN_ENTRY = re.compile(r"(index|compare|pool-.*|result-.*)\.html|plotly\.min\.js|asv")
 
 
 @dataclass(frozen=True)
@@ -63,56 +59,38 @@ def _pools(given: Sources) -> Iterator[tuple[str, str, list[Point], bool]]:
 
 
 def _write(given: Sources, folder: Path) -> int:
-    shutil.copytree(_HERE / "static", folder, copy_function=shutil.copyfile)
     plotly = resources.files("plotly") / "package_data" / "plotly.min.js"
-    (folder / "plotly.min.js").write_bytes(plotly.read_bytes())
+    for asset in (*(_HERE / "static").iterdir(), plotly):
+        files.write_atomically(folder / asset.name, asset.read_bytes())
     has_asv = bool(given.asv and asv_pages.publish(given.asv, folder / "asv", given.asv_flags))
     templates, devices = _templates(has_asv=has_asv), list[Device]()
 
     def render(template: str, page: str = "", **values: object) -> None:
         text = templates.get_template(template).render(values)
-        (folder / (page or template)).write_bytes(files.encoded(text))
+        files.write_atomically(folder / (page or template), text)
 
     for name, page, points, has_history in _pools(given):
         devices.append(device := Device.of(name, page, points, has_history=has_history))
         data = {
             "margins": charts.margins(device.reported) if device.reported else [],
             "ratios": device.timed.ratios if device.timed else {},
-            "drift": charts.drift(points) if len(points) > 1 else None,
+            "drift": charts.drift(points) if has_history and len(points) > 1 else None,
         }
-        changes = {point.date: text for point, text in charts.changes(points)}
+        changes = dict(charts.changes(points))
         render("device.html", page, device=device, points=points, changes=changes, data=data)
     if not devices:
         raise CommandError("no run was found. Check the folders of --history and --results.")
     numbers = sorted({n for each in devices for n in each.requirements}, key=charts.in_order)
     suites = [name for name in SUITES if any(name in each.suites for each in devices)]
-    newest = max(each.latest.time for each in devices)
-    render("index.html", devices=devices, suites=suites, numbers=numbers, newest=newest)
+    today = history.now().date()
+    render("index.html", devices=devices, suites=suites, numbers=numbers, today=today)
     render("compare.html", devices=devices, data=[each.to_compare() for each in devices])
     return len(devices)
 
 
-def _may_replace(out: Path) -> bool:
-    """If it is empty, a site and nothing else, or what `asv publish` wrote and would replace."""
-    if not out.is_dir() or (out / "asv.js").is_file():
-        return not out.is_file()
-    names = {path.name for path in out.iterdir()}
-    own = {path.name for path in (_HERE / "static").iterdir()}
-    return not names or (bool(own & names) and all(map(_OWN_ENTRY.fullmatch, names - own)))
-
-
 def build(given: Sources, out: Path) -> int:
     """Returns the number of devices."""
-    if not _may_replace(out):
-        raise CommandError(f"{out} holds something other than a site. Give --out a new folder.")
-    out = out.resolve()
-    inputs = [Path.cwd(), *(each.resolve() for each in (given.history, given.results) if each)]
-    if any(each.is_relative_to(out) for each in inputs):
-        raise CommandError(f"{out} is replaced whole, and is in use. Give --out another folder.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".greenproof-", dir=out.parent) as scratch:
-        count = _write(given, Path(scratch, "new"))
-        if out.exists():
-            out.rename(Path(scratch, "old"))
-        Path(scratch, "new").rename(out)
-    return count
+    if given.history and given.history.resolve() == out.resolve():
+        raise CommandError(f"{out} is the history, which holds only pools. Change --out.")
+    with site_folder.staged(out) as folder:
+        return _write(given, folder)

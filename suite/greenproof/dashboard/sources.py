@@ -4,20 +4,29 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import history, runs
+from greenproof.fleet import receipt
+from greenproof.records import history, runs, waivers
 from greenproof.records.history import Outcome, Point
 from greenproof.records.run_folder import LAST_WHOLE_RUN
+from greenproof.records.timings import Timings
 from greenproof.report import store
 from greenproof.report.store import ResultFolder
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
+from greenproof.support.text import listed
 
 
-def _outcome(found: list[runs.Run]) -> Outcome:
+def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
     verdicts = {run.verdict for run in found}
-    if "not-conformant" in verdicts:
-        return "failed"
-    return "incomplete" if "incomplete" in verdicts else "passed"
+    outcome: Outcome = "incomplete" if "incomplete" in verdicts else "passed"
+    point = history.point(name, found, timings, outcome=outcome)
+    if point.faults:
+        point.reasons.append(listed("timings: wrong or failed", list(point.faults)))
+    if lapsed := [w.check for run in found for w in waivers.lapsed(run, history.now().date())]:
+        point.reasons.append(listed("waivers that have expired since", lapsed))
+    if point.reasons or "not-conformant" in verdicts:
+        point.outcome = "failed"
+    return point
 
 
 def _go_together(one: runs.Run, other: runs.Run) -> bool:
@@ -42,4 +51,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
         found = sorted((e.run for e in entries if e.run), key=lambda run: SUITES.index(run.covers))
         timings = next((entry.timings for entry in entries if entry.timings), None)
         title = found[0].device.target if name == "." else name
-        yield title, [history.point(title, found, timings, outcome=_outcome(found))]
+        points, job = [_point(title, found, timings)], receipt.read(folder / name)
+        if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
+            points.append(Point(pool=title, date=points[0].date, outcome="no result"))
+        yield title, points

@@ -1,25 +1,40 @@
 """What each pool's results amount to. They are judged anew, and no job's exit code is trusted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from pathlib import Path
 
-from greenproof.fleet.pools import RUN_ID, Pool, folder_of
-from greenproof.records import audit, baseline, history, provenance, runs, specification, view
+from greenproof.fleet import receipt
+from greenproof.fleet.pools import Pool, folder_of
+from greenproof.records import (
+    audit,
+    baseline,
+    history,
+    provenance,
+    runs,
+    specification,
+    view,
+    waivers,
+)
 from greenproof.records.history import Outcome, Point
 from greenproof.records.runs import Device, Run
 from greenproof.records.timings import Timings, read_timings
-from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import listed
 
+# How far a result's date may be from the gate's clock. GitHub keeps a job queued for a day, and
+# lets one be repeated under its run's id for 30 days.
+_FRESH, _FRESH_BY_ID = timedelta(days=1), timedelta(days=31)
 _SILENT = "no run was reported. The job's log says why, unless no runner took it."
+_EARLIER = "the job left only an earlier job's result. Its log says why."
 _SKIPPED = "a fork's pull request gets no self-hosted runner"
 
 
 @dataclass
 class Judged:
     pool: Pool
+    run_id: str = ""
     runs: list[Run] = field(default_factory=list)
     timings: Timings | None = None
     failures: list[str] = field(default_factory=list)
@@ -59,29 +74,72 @@ def _require_device(pool: Pool, device: Device) -> None:
         )
 
 
-def _read_run(pool: Pool, suite: str, path: Path) -> Run:
-    if not path.is_file():
-        raise CommandError(_SILENT)
-    run = audit.read_run(path)
+def _require_new(folder: Path, result: Path, if_absent: str) -> None:
+    if not result.is_file():
+        raise CommandError(if_absent)
+    if receipt.read(folder).is_earlier(result):
+        raise CommandError(_EARLIER)
+
+
+def _require_run(pool: Pool, suite: str, run: Run) -> None:
     _require_device(pool, run.device)
     if run.specification != specification.VERSION:
         raise CommandError(f"the result is of the superseded specification {run.specification}.")
     asked = suite, pool.profile, runs.REFERENCE_SUBJECT, None
     if (run.covers, run.profile, run.subject, run.selection) != asked:
         raise CommandError(f"the result is not a whole run of the {pool.profile} profile.")
-    return run
+    ran = [run.settings.device.lower(), *run.imports]
+    wanted = [(pool.device or pool.target).lower(), *pool.imports]
+    if ran != wanted:
+        raise CommandError(
+            f"the result is of --device {' --import '.join(ran)}, and the pool is of --device "
+            f"{' --import '.join(wanted)}. Is it another pool's?"
+        )
+
+
+def _judge_date(found: Judged, part: str, date: str) -> None:
+    """A result with this CI run's id is this job's, so its failures count whatever its date."""
+    try:
+        distance = abs(datetime.strptime(date, history.DATE) - history.now())
+    except ValueError:
+        raise CommandError(f"{date!r:.40} is not the date of a result.") from None
+    if distance > (_FRESH_BY_ID if found.run_id else _FRESH):
+        reason = f"the result is dated {date[:10]}, and is not fresh. Check the runner's clock, or "
+        if not found.run_id:
+            raise CommandError(reason + "give --run-id to a CI run that takes more than a day.")
+        found.gaps.append(f"{part}: {reason}give each CI run a --run-id of its own.")
+
+
+def _under_own_waivers(pool: Pool, run: Run) -> Run:
+    """As of today. The job may have had other waivers, or another date."""
+    own = waivers.for_suite(waivers.read(Path(pool.waivers)), run.covers) if pool.waivers else ()
+    again = waivers.apply(own, run, history.now().date())
+    return again if run.objections else replace(again, verdict=runs.verdict(again))
+
+
+def _no_longer_waived(reported: Run, run: Run) -> list[str]:
+    waived = {check.id for check in reported.checks if check.status == "waived"}
+    return [check.id for check in run.checks if check.failed and check.id in waived]
 
 
 def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
-    pool = found.pool
-    run = _read_run(pool, suite, folder_of(folder, suite) / "run.json")
-    found.runs.append(run)
+    pool, path = found.pool, folder_of(folder, suite) / "run.json"
+    _require_new(folder, path, _SILENT)
+    reported = audit.read_run(path)
+    _require_run(pool, suite, reported)
+    _judge_date(found, suite, reported.date)
+    found.runs.append(run := _under_own_waivers(pool, reported))
     code, reason = runs.EXIT_CODES[run.verdict], run.verdict.replace("-", " ")
     if pool.baseline:
-        gate = baseline.Gate(baseline.read(folder_of(Path(pool.baseline), suite)), run)
+        baseline.require_apart(known := folder_of(Path(pool.baseline), suite), path.parent)
+        gate = baseline.Gate(baseline.read(known), run)
         code, reason = gate.code, f"against its baseline, {gate.outcome}"
+        if not (code or run.is_whole):
+            code, reason = Exit.INCOMPLETE, "some checks did not run, here or in its baseline"
     elif failures := view.of(run).findings.get("Failures"):
         reason = listed(reason, [finding.title for finding in failures])
+    if code and (lost := _no_longer_waived(reported, run)):
+        reason += listed("; waived by the job, and not by the pool's waivers today", lost)
     if code:
         (found.failures if code == Exit.NOT_CONFORMANT else found.gaps).append(f"{suite}: {reason}")
 
@@ -91,10 +149,10 @@ def _faults(timings: Timings) -> set[str]:
 
 
 def _judge_timings(found: Judged, path: Path) -> None:
-    if not path.is_file():
-        raise CommandError("none were reported.")
+    _require_new(path.parent, path, "none were reported.")
     timings = read_timings(path)
     _require_device(found.pool, timings.device)
+    _judge_date(found, "timings", timings.date)
     found.timings = timings
     known = Path(found.pool.baseline, path.name)
     excused = _faults(read_timings(known)) if found.pool.baseline and known.is_file() else set()
@@ -104,42 +162,50 @@ def _judge_timings(found: Judged, path: Path) -> None:
         raise CommandError("nothing was timed.")
 
 
-def _is_of_run(folder: Path, run_id: str) -> bool:
-    return (folder / RUN_ID).is_file() and (folder / RUN_ID).read_bytes() == files.encoded(run_id)
+def _require_job(found: Judged, folder: Path) -> None:
+    job = receipt.read(folder)
+    if job.pool not in (None, found.pool.name):
+        raise CommandError(f"the folder holds the results of the pool {job.pool}.")
+    if found.run_id and job.run_id != found.run_id:
+        raise CommandError(_SILENT)
 
 
 def judge(
     pool: Pool, folder: Path, *, timed: bool = False, trusted: bool = True, run_id: str = ""
 ) -> Judged:
-    found = Judged(pool, is_skipped=not (trusted or pool.is_hosted))
+    found = Judged(pool, run_id, is_skipped=not (trusted or pool.is_hosted))
     if found.is_skipped:
         return found
-    if run_id and not _is_of_run(folder, run_id):
-        found.gaps.append(_SILENT)
+    try:
+        _require_job(found, folder)
+    except CommandError as error:
+        found.gaps.append(str(error))
         return found
     for suite in pool.suites:
         try:
             _judge_suite(found, suite, folder)
         except CommandError as error:
             found.gaps.append(f"{suite}: {error}")
-    if timed and pool.timings != "none" and found.runs:
-        try:
+    if pool.timings != "none" and found.runs:
+        try:  # a wrong answer counts even if no timings were asked for
             _judge_timings(found, folder / "timings.json")
         except CommandError as error:
-            found.gaps.append(f"timings: {error}")
+            found.gaps += [f"timings: {error}"] if timed else []
     return found
 
 
 def exit_code(fleet: Sequence[Judged]) -> Exit:
-    if all(each.is_skipped for each in fleet):
-        return Exit.INCOMPLETE
     codes = {each.code for each in fleet if each.pool.required}
-    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes, default=Exit(0))
+    if Exit.NOT_CONFORMANT in codes:
+        return Exit.NOT_CONFORMANT
+    has_a_pass = any(each.outcome == "passed" for each in fleet)
+    return Exit.CONFORMANT if has_a_pass and not any(codes) else Exit.INCOMPLETE
 
 
 def points(fleet: Sequence[Judged], commit: str | None) -> list[Point]:
     """A pool with no result is dated as the others are, so that recording twice adds nothing."""
-    date = max((run.date for each in fleet for run in each.runs), default=provenance.now())
+    today = provenance.now()
+    date = min(max((run.date for each in fleet for run in each.runs), default=today), today)
     return [
         history.point(
             each.pool.name,

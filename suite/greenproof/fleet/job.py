@@ -9,10 +9,10 @@ from pathlib import Path
 
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
-from greenproof.fleet.pools import RUN_ID, Pool, folder_of
-from greenproof.support import files, processes
+from greenproof.fleet import receipt
+from greenproof.fleet.pools import Pool, folder_of
+from greenproof.support import processes
 from greenproof.support.errors import MODEL_LIBRARIES, CommandError, Exit
-from greenproof.support.settings import SUITES
 
 _LONGEST_INSTALL = 3600  # seconds
 
@@ -66,9 +66,7 @@ def run(pool: Pool, out: Path, *, timed: bool, run_id: str = "") -> None:
     """Leaves the results in `out`. What they amount to is for the gate to say."""
     if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
         raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
-    for earlier in (out / "timings.json", *(folder_of(out, s) / "run.json" for s in SUITES)):
-        earlier.unlink(missing_ok=True)  # or it would stand in for a job that gives none
-    files.write_atomically(out / RUN_ID, run_id)
+    receipt.write(out, pool.name, run_id)
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
         for words in _commands(pool, out, timed=timed):

@@ -16,9 +16,11 @@ from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
 
 FILE = Path("greenproof-pools.toml")
-RUN_ID = "run-id.txt"  # in a pool's results; names the CI run that made them
 MOST_POOLS = 256  # the jobs that GitHub makes of one matrix
-_HOSTED_LABEL = re.compile(r"(ubuntu|macos)-(latest|[\d.]+)(-arm)?")
+_HOSTED_LABEL = re.compile(
+    r"ubuntu-slim|(ubuntu|macos|windows)-(latest|[\d.]+)(-(arm|intel|x?large|vs\d+|\d+-cores))?",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -156,7 +158,13 @@ def load(path: Path, targets: str = "") -> list[Pool]:
     if not path.exists() and not (words and path == FILE):
         raise CommandError(f"there is no {path}. Write one as docs/fleet.md shows.")
     own = {pool.name: pool for pool in _from_file(path)} if path.exists() else {}
-    return list(({pool.name: pool for pool in _from_matrix(words)} | own).values())
+    found = {pool.name: pool for pool in _from_matrix(words)} | own
+    if len(found) > MOST_POOLS:
+        raise CommandError(
+            f"{path} and --targets make {len(found)} pools, and GitHub runs up to {MOST_POOLS}. "
+            "Leave some out."
+        )
+    return list(found.values())
 
 
 def find(pools: list[Pool], name: str) -> Pool:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from greenproof.fleet import gate
 from greenproof.fleet.gate import Judged
-from greenproof.records import view
+from greenproof.records import view, waivers
 from greenproof.report import markup
 from greenproof.support.text import counted, markdown
 
@@ -16,7 +16,8 @@ def _headline(fleet: Sequence[Judged]) -> str:
     ending = f". SKIPPED, and so not judged: {', '.join(skipped)}" if skipped else ""
     if gate.exit_code(fleet):
         bad = [f"{e.pool.name} ({e.outcome})" for e in fleet if e.pool.required and e.code]
-        return f"Not passed: {', '.join(bad) or 'no pool ran'}{ending}"
+        none = "no pool ran" if len(skipped) == len(fleet) else "no pool passed"
+        return f"Not passed: {', '.join(bad) or none}{ending}"
     passed = sum(each.outcome == "passed" for each in fleet)
     return f"Passed on {passed} of {counted(len(fleet), 'pool')}{ending}"
 
@@ -47,6 +48,8 @@ def _details(judged: Judged) -> Iterator[str]:
         if more := len(found[_FINDINGS_SHOWN:]):
             yield f"{run.covers}: {more} more, which `greenproof show --all` lists"
         yield from (f"{run.covers}: {caveat}" for caveat in shown.caveats)
+        for use in (use for use in run.waivers if use.state != "used"):
+            yield f"{run.covers}, waiver of {use.waiver.check}: {waivers.outcome(use, run)}"
 
 
 def render(fleet: Sequence[Judged]) -> str:

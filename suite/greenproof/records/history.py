@@ -3,8 +3,9 @@
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta, timezone
+from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
@@ -20,8 +21,17 @@ SCHEMA = 1
 # Names become jobs, artifacts, folders and pages, so they keep to what all of those allow.
 POOL_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
 _MOST_MISSES, _LONGEST_DETAIL = 20, 300  # the run itself has them all
+DATE = "%Y-%m-%dT%H:%M:%SZ"
+_RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
+_RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
 
 Outcome = Literal["passed", "failed", "incomplete", "no result", "skipped"]
+Fault = Literal["wrong answer", "failed"]
+
+
+def now() -> datetime:
+    """In UTC, as every stored date is."""
+    return datetime.now(timezone.utc).replace(tzinfo=None)
 
 
 @dataclass
@@ -53,7 +63,9 @@ class SuiteResult:
 class Point:
     schema: Literal[1] = 1
     pool: str
-    date: str
+    date: str  # by the runner's clock
+    # By the gate's clock, and it orders the points. Release 0.3.0 did not keep it.
+    recorded: str | None = field(default=None, compare=False)
     commit: str | None = None  # of the repository whose CI ran
     outcome: Outcome
     reasons: list[str] = field(default_factory=list)
@@ -67,16 +79,21 @@ class Point:
     suites: dict[str, SuiteResult] = field(default_factory=dict)
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)  # by case and variant
     ratios: dict[str, list[float]] = field(default_factory=dict)  # hybrid / device, low, high
+    faults: dict[str, dict[str, Fault]] = field(default_factory=dict)  # those that have no time
     noise: str | None = None
 
     def __post_init__(self) -> None:
         if any(len(ratio) != 3 for ratio in self.ratios.values()):
             raise ValueError("a ratio needs its median and both ends of its interval")
-        self.time  # noqa: B018 - refuses what is no date
+        self.time, self.recorded_time  # noqa: B018 - refuses what is no date
 
     @property
     def time(self) -> datetime:
-        return datetime.strptime(self.date, "%Y-%m-%dT%H:%M:%SZ")
+        return datetime.strptime(self.date, DATE)
+
+    @property
+    def recorded_time(self) -> datetime | None:
+        return datetime.strptime(self.recorded, _RECORDED) if self.recorded else None
 
 
 def _suite(run: Run) -> SuiteResult:
@@ -101,18 +118,29 @@ def _suite(run: Run) -> SuiteResult:
         misses=misses,
         further_misses=len(found) - len(misses),
         missing_ops=[op.name for op in run.missing_ops],
-        requirements=margins.standings(run),
+        requirements={  # a run that departs from its manifest vouches for nothing
+            number: "incomplete" if run.objections and standing == "pass" else standing
+            for number, standing in margins.standings(run).items()
+        },
         margins=margins.by_requirement(run.checks),
     )
 
 
 def _add_timings(point: Point, timings: Timings) -> None:
-    point.noise = timings.noise()
+    """An emulator's times mean nothing, but its wrong answers do."""
+    point.noise = None if timings.device.emulated else timings.noise()
     for case in timings.cases:
         name = f"{case.benchmark} {case.size}"
-        if medians := {v: float(f"{m:.3g}") for v in case.seconds if (m := case.median(v))}:
+        faults: dict[str, Fault] = dict.fromkeys(case.failed, "failed")
+        faults.update(dict.fromkeys(case.wrong, "wrong answer"))
+        if faults:
+            point.faults[name] = faults
+        if timings.device.emulated:
+            continue
+        right = replace(case, seconds={v: s for v, s in case.seconds.items() if v not in faults})
+        if medians := {v: float(f"{m:.3g}") for v in right.seconds if (m := right.median(v))}:
             point.seconds[name] = medians
-        if ratio := case.ratio():
+        if ratio := right.ratio():
             point.ratios[name] = [float(f"{each:.3g}") for each in ratio]
 
 
@@ -137,16 +165,46 @@ def point(
         made.driver = str(driver) if (driver := device.facts.get("driver")) else None
         made.commit, made.greenproof = commit or suite.commit, suite.version
         made.suites = {run.covers: _suite(run) for run in runs}
-    if timings and not timings.device.emulated:
+    if timings:
         _add_timings(made, timings)
     return made
 
 
-def add(history: Path, new: Point) -> Path:
-    """Named by its second, so repeating a commit adds a point, and repeating this adds none."""
-    name = f"{new.time:%Y%m%dT%H%M%SZ}-{slug(new.commit or 'unknown')[:8]}.json"
-    files.write_atomically(path := history / new.pool / name, files.to_json(new, indented=False))
-    return path
+def _last_recorded(folder: Path) -> Point | None:
+    paths = [path for path in folder.glob("*.json") if _RECORDED_NAME.fullmatch(path.name)]
+    try:
+        return files.read_record(Point, max(paths), SCHEMA) if paths else None
+    except CommandError:  # it must not cost the new point, and `read` names it
+        return None
+
+
+def add(history: Path, new: Point) -> None:
+    """After the pool's last point, even if the clock has gone back. A repeat of that adds none."""
+    with files.locked(folder := history / new.pool):
+        time, last = now(), _last_recorded(folder)
+        if last == new:
+            return
+        if last and last.recorded_time:
+            time = max(time, last.recorded_time + timedelta(microseconds=1))
+        name = f"{time:{_RECORDED_IN_A_NAME}}-{slug(new.commit or 'unknown')[:8]}.json"
+        recorded = replace(new, recorded=f"{time:{_RECORDED}}")
+        files.write_atomically(folder / name, files.to_json(recorded, indented=False))
+
+
+def _in_order(points: list[Point]) -> list[Point]:
+    """As they were recorded.
+
+    Points of release 0.3.0 come first, and have only their runners' dates to go by. Among those,
+    a pass that is dated in the future must hide no other outcome.
+    """
+    today = now()
+
+    def place(point: Point) -> tuple[datetime, bool, datetime]:
+        is_believed = point.outcome != "passed" or point.time <= today
+        return point.recorded_time or datetime.min, is_believed, point.time
+
+    # A gate that records into an empty folder, as in the workflow, cannot see that it repeats.
+    return [point for point, _ in groupby(sorted(points, key=place))]
 
 
 def read(history: Path) -> Iterator[tuple[str, list[Point]]]:
@@ -158,4 +216,4 @@ def read(history: Path) -> Iterator[tuple[str, list[Point]]]:
             # Unlike glob, this does not pass over a folder that it cannot read.
             paths = [p for p in folder.iterdir() if p.suffix == ".json" and p.name[0] != "."]
             if points := [files.read_record(Point, path, SCHEMA) for path in paths]:
-                yield folder.name, sorted(points, key=lambda point: point.date)
+                yield folder.name, _in_order(points)

@@ -160,16 +160,16 @@ def _out_of_scope(waiver: Waiver, run: Run) -> str | None:
     return None
 
 
-def _barred(waiver: Waiver, run: Run, known: Manifest) -> WaiverState | None:
+def _barred(waiver: Waiver, run: Run, known: Manifest, day: str) -> WaiverState | None:
     """Why a waiver does not count in this run, whatever the other waivers are."""
-    if waiver.expires.isoformat() < run.date[:10]:
+    if waiver.expires.isoformat() < day:
         return "expired"
     if _out_of_scope(waiver, run):
         return "out-of-scope"
     if known.longest_waiver_days is None:
         return None
     first_day = waiver.expires.toordinal() - known.longest_waiver_days
-    is_early = run.date[:10] < datetime.date.fromordinal(max(first_day, 1)).isoformat()
+    is_early = day < datetime.date.fromordinal(max(first_day, 1)).isoformat()
     return "too-long" if is_early else None
 
 
@@ -205,10 +205,10 @@ def _unwaived(check: Check) -> Status:
     return check.status if check.status != "waived" else "missing" if check.missing else "fail"
 
 
-def apply(waivers: Sequence[Waiver], run: Run) -> Run:
-    """The run with exactly those failures waived that these waivers cover on its date."""
-    known = manifest_of(run)
-    bars = [_barred(waiver, run, known) for waiver in waivers]
+def apply(waivers: Sequence[Waiver], run: Run, on: datetime.date | None = None) -> Run:
+    """The run with exactly those failures waived that these waivers cover on its date, or `on`."""
+    known, day = manifest_of(run), on.isoformat() if on else run.date[:10]
+    bars = [_barred(waiver, run, known, day) for waiver in waivers]
     in_force = [waiver for waiver, bar in zip(waivers, bars, strict=True) if not bar]
     if known.most_waived_checks and covered_checks(in_force, known) > known.most_waived_checks:
         bars = [bar or "too-wide" for bar in bars]

@@ -98,7 +98,8 @@ def exit_code(command: Callable[[], int]) -> int:
         message, code = "the output was closed before the command had finished.", Exit.INCOMPLETE
     except OSError as error:
         place = error.filename or "the current or the temporary folder"
-        message = f"cannot use {place}: {error.strerror}. Check its path, permissions and space."
+        cause = error.strerror or error
+        message = f"cannot use {place}: {cause}. Check its path, permissions and space."
         code = Exit.USAGE
     except Exception:
         traceback.print_exc()

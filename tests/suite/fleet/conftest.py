@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import yaml
 
-from greenproof.records import audit, runs
+from greenproof.records import audit, history, runs
 
 ROOT = Path(__file__).parents[3]
 POOL = """
@@ -141,7 +142,7 @@ class Fleet:
             if name in silent:
                 continue
             run = self.result(
-                **{"day": day, "name": f"Stand-in {MODELS[name]}"} | by_pool.get(name, {})
+                **{"age": 5 - day, "name": f"Stand-in {MODELS[name]}"} | by_pool.get(name, {})
             )
             timings = self.make_timings(run, epoch={"small": 1 + day / 10, "medium": 2})
             self.save(self.folder / "results" / name, run=run, timings=timings)
@@ -169,12 +170,13 @@ class Fleet:
 
 @pytest.fixture
 def result(whole_run):
-    """A whole run on a stand-in device, in which mm uses `share` of its limit."""
+    """A whole run of `age` days ago on a stand-in device, where mm uses `share` of its limit."""
+    now = history.now()
 
-    def result(day=1, name="Stand-in H100", driver="550.1", share=0.1, **fields):
+    def result(age=0, name="Stand-in H100", driver="550.1", share=0.1, **fields):
         status = "pass" if share <= 1 else "fail"
         change = {"measured": share, "status": status, "cause": None if share <= 1 else "mm"}
-        date = f"2026-03-{day:02}T03:00:00Z"
+        date = f"{now - timedelta(days=age):{history.DATE}}"
         run = whole_run({"ops.accuracy[mm-sizes]": change}, name=name, date=date, **fields)
         run = replace(run, device=replace(run.device, facts={"driver": driver}))
         assert not audit.objections(run, runs.manifest_of(run))

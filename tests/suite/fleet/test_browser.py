@@ -2,10 +2,13 @@
 
 import os
 import shutil
+from datetime import timedelta
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+
+from greenproof.records import history
 
 pytestmark = pytest.mark.browser
 
@@ -106,6 +109,22 @@ def test_a_fleets_site(five_days, visit):
     for name, selector in [("index", "#devices"), ("compare", "#facts"), ("pool-beta", "#drift")]:
         visited.open(f"{name}.html")
         assert "<script>alert(1)</script>" in visited.page.text_content(selector), name
+
+
+@pytest.mark.parametrize(("days_later", "has_green"), [(0, True), (30, False)])
+def test_a_site_that_is_never_rebuilt_loses_its_green(shell, result, visit, days_later, has_green):
+    for age in (1, 0):
+        history.add(shell.folder / "h", history.point("a", [result(age)], None, outcome="passed"))
+    assert shell("dashboard", "--history", "h").code == 0
+    visited = visit(shell.folder / "greenproof-site")
+    visited.page.clock.set_fixed_time(history.now() + timedelta(days=days_later))
+    is_green = """all => all.map((each) => getComputedStyle(each)).some((style) =>
+        [style.color, style.backgroundColor, style.fill].includes("rgb(26, 127, 75)"))"""
+    for name in ("index", "pool-a", "compare"):
+        visited.open(f"{name}.html")
+        # The first page's legend explains the green tick, and is no result.
+        shown = visited.page.eval_on_selector_all("main *:not(.legend *)", is_green)
+        assert (shown, "stale" in visited.page.inner_text("main")) == (has_green, not has_green)
 
 
 def test_the_site_of_the_committed_results_with_asvs_pages(shell, root, visit):

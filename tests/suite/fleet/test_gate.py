@@ -4,16 +4,24 @@ import json
 import random
 import sys
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
 from greenproof import cli
-from greenproof.fleet import gate, pools
-from greenproof.records import history, margins, runs
+from greenproof.fleet import gate, pools, receipt, summary
+from greenproof.records import history, margins, runs, waivers
 from greenproof.records.runs import Check
 from greenproof.support.errors import CommandError
 
 H100 = '[pools.h100]\nlabels = ["gpu"]\ntarget = "cpu"\nmodel = "H100"\nprofile = "quick"\n'
+WAIVER = """[[waiver]]
+check = "ops.accuracy[mm-sizes]"
+device = "cpu"
+torch_version = ">=2"
+reason = "known"
+link = "https://example.com/1"
+"""
 
 
 @pytest.fixture
@@ -31,6 +39,11 @@ def pool(shell):
         ({"share": 3}, "failed", "core: not conformant: op mm"),
         ({"name": "Stand-in GH100"}, "no result", "Check the runner's labels"),
         ({"selection": "mm"}, "no result", "not a whole run"),
+        ({"age": 0.9}, "passed", ""),
+        ({"age": 1.1}, "no result", "is not fresh"),
+        ({"age": -365}, "no result", "Check the runner's clock"),
+        ({"requested_device": "cpu:1"}, "no result", "Is it another pool's?"),
+        ({"imports": ["acme"]}, "no result", "--device cpu --import acme, and the pool is of"),
         ({"stopped": "it was interrupted"}, "incomplete", "core: incomplete"),
     ],
 )
@@ -49,7 +62,9 @@ def test_nothing_short_of_what_the_pool_asks_for_passes(pool, result, save, make
     assert gate.judge(pool(), tmp_path, timed=True).reasons == ["timings: none were reported."]
     timings = make_timings(run)
     timings.cases[0].wrong = ["hybrid"]
-    assert gate.judge(pool(), save(tmp_path, timings=timings), timed=True).outcome == "failed"
+    save(tmp_path, timings=timings)
+    assert {gate.judge(pool(), tmp_path, timed=t).outcome for t in (True, False)} == {"failed"}
+    (tmp_path / "timings.json").unlink()
     save(tmp_path, run=replace(run, checks=run.checks[:5]))
     assert gate.judge(pool(), tmp_path).outcome == "incomplete"
     (tmp_path / "run.json").write_text("{")
@@ -73,9 +88,111 @@ def test_a_pool_that_is_not_required_is_shown_and_decides_nothing(shell, result,
 
 def test_an_earlier_result_does_not_stand_in_for_a_job_that_gives_none(shell, result, save):
     shell.write("greenproof-pools.toml", H100 + 'python = "false"')
-    save(shell.folder / "greenproof-run/h100", run=result())
+    earlier = save(shell.folder / "greenproof-run/h100", run=result()) / "run.json"
+    content = earlier.read_bytes()
     done = shell("fleet", "run", "h100")
     assert (done.code, "Pool h100: no result" in done.out) == (4, True)
+    assert (shell("fleet", "gate").code, earlier.read_bytes()) == (4, content)
+
+
+def test_only_what_a_job_replaced_counts(pool, result, save, make_timings, tmp_path):
+    save(tmp_path, run=(run := result(0.1)), timings=make_timings(run))
+    receipt.write(tmp_path, "h100", "17")
+    save(tmp_path, run=result())
+    assert gate.judge(pool(), tmp_path, run_id="17").outcome == "passed"
+    [reason] = gate.judge(pool(), tmp_path, run_id="17", timed=True).reasons
+    assert reason.startswith("timings: the job left only an earlier")
+
+
+@pytest.mark.parametrize(
+    ("of_pool", "run_id", "change", "outcome"),
+    [
+        ("h100", "17", {"age": 20}, "passed"),
+        ("h100", "17", {"age": 40}, "incomplete"),
+        ("h100", "17", {"age": -365, "share": 3}, "failed"),
+        ("h100", "16", {}, "no result"),
+        ("twin", "17", {}, "no result"),
+    ],
+)
+def test_a_result_must_be_this_jobs(pool, result, save, tmp_path, of_pool, run_id, change, outcome):
+    receipt.write(tmp_path, of_pool, run_id)
+    save(tmp_path, run=result(**change))
+    assert gate.judge(pool(), tmp_path, run_id="17").outcome == outcome
+
+
+@pytest.mark.parametrize("baseline", ["", 'baseline = "known"\n'])
+@pytest.mark.parametrize(
+    ("of_job", "of_pool", "outcome"),
+    [(9, 9, "passed"), (None, 9, "passed"), (9, None, "failed"), (-2, -2, "failed")],
+)
+def test_only_the_pools_waivers_count_and_as_of_today(
+    shell, pool, result, save, tmp_path, baseline, of_job, of_pool, outcome
+):
+    def waived(name, days_left):
+        expires = history.now().date() + timedelta(days=days_left or 0)
+        path = shell.write(name, "" if days_left is None else f"{WAIVER}expires = {expires}")
+        run = waivers.apply(waivers.read(path), result(age=5, share=3))
+        return replace(run, verdict=runs.verdict(run))
+
+    save(tmp_path / "ci/known", run=waived("known.toml", 9))
+    waived("ci/own.toml", of_pool)
+    receipt.write(tmp_path, "h100", "17")
+    save(tmp_path, run=waived("job.toml", of_job))
+    judged = gate.judge(pool(baseline + 'waivers = "own.toml"'), tmp_path, run_id="17")
+    said = summary.render([judged])
+    assert (judged.outcome, "EXPIRED on" in said) == (outcome, of_pool == -2)
+    assert ("waived by the job, and not by the pool" in said) == (outcome == "failed")
+
+
+@pytest.mark.parametrize(
+    ("required", "optional", "code"),
+    [
+        (["skipped"], ["failed"], 4),
+        ([], ["no result"], 4),
+        ([], ["failed", "passed"], 0),
+        (["skipped"], ["passed"], 0),
+        (["no result"], ["passed"], 4),
+        (["no result", "failed"], [], 1),
+    ],
+)
+def test_the_gate_needs_a_pool_that_passed(pool, result, required, optional, code):
+    states = {
+        "skipped": {"is_skipped": True},
+        "no result": {},
+        "passed": {"runs": [result()]},
+        "failed": {"runs": [result()], "failures": ["mm"]},
+    }
+    fleet = [gate.Judged(pool(), **states[each]) for each in required]
+    fleet += [gate.Judged(pool("required = false"), **states[each]) for each in optional]
+    assert gate.exit_code(fleet) == code
+    assert summary.render(fleet).startswith("## Not passed" if code else "## Passed on 1")
+
+
+def test_a_baseline_excuses_no_gap_and_is_not_the_result_itself(pool, result, save, tmp_path):
+    run = result()
+    partial = replace(run, checks=run.checks[1:], not_run=[run.checks[0].id], verdict="incomplete")
+    known, against = save(tmp_path / "ci/known", run=partial), pool('baseline = "known"')
+    assert gate.judge(against, save(tmp_path, run=partial)).outcome == "incomplete"
+    assert gate.judge(against, save(known, run=result(share=3))).outcome == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("label", "is_hosted"),
+    [
+        *((each, True) for each in ("macos-15-xlarge", "macos-15-intel", "macos-latest-large")),
+        *((each, True) for each in ("ubuntu-slim", "ubuntu-24.04-arm", "Ubuntu-latest-8-cores")),
+        *((each, False) for each in ("ubuntu", "ubuntu-24.04-gpu", "macos", "self-hosted")),
+    ],
+)
+def test_githubs_own_runners(pool, label, is_hosted):
+    assert pool(text=H100.replace("gpu", label)).is_hosted == is_hosted
+
+
+def test_targets_count_towards_the_limit_on_jobs(shell):
+    path = shell.write("p.toml", "".join(H100.replace("h100", f"p{n}") for n in range(256)))
+    assert len(pools.load(path)) == 256
+    with pytest.raises(CommandError, match="make 257 pools"):
+        pools.load(path, "cpu")
 
 
 def test_another_ci_runs_result_does_not_count(shell, result, save):

@@ -1,14 +1,19 @@
+import errno
 import json
+import os
 import random
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from greenproof import cli
-from greenproof.dashboard import asv_pages, asv_results
+from greenproof.dashboard import asv_pages, asv_results, site_folder
+from greenproof.fleet import receipt
 from greenproof.records import history
+from greenproof.support import files
 
 
 @pytest.fixture
@@ -21,6 +26,19 @@ def build(tmp_path, monkeypatch, capsys):
         return code, said.out + said.err
 
     return build
+
+
+def page(name):
+    return Path("greenproof-site", f"{name}.html").read_text()
+
+
+def compared():
+    return json.loads(re.search('<script id="data".*?>(.*?)</script>', page("compare"))[1])
+
+
+def contents(folder):
+    found = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in found}
 
 
 def test_a_runs_own_folder_makes_a_site(build, failed_run, whole_run, save, tmp_path):
@@ -41,12 +59,44 @@ def test_another_subjects_verdict_is_not_the_devices(build, whole_run, save, tmp
     assert (code, "no run was found" in said) == (2, True)
 
 
-def test_a_pool_that_stopped_running_does_not_look_green(build, result, tmp_path):
-    for name, day in (("old", 1), ("weekly", 13), ("daily", 20)):
-        history.add(tmp_path / "h", history.point(name, [result(day)], None, outcome="passed"))
+@pytest.mark.parametrize(("age", "outcome"), [(7, "passed"), (30, "stale"), (-365, "stale")])
+def test_a_pool_that_stopped_running_is_stale_on_every_page(build, result, tmp_path, age, outcome):
+    history.add(tmp_path / "h", history.point("gpu", [result(age)], None, outcome="passed"))
     build("--history", "h")
-    page = (tmp_path / "greenproof-site/index.html").read_text()
-    assert (page.count('<tr class="stale">'), page.count("badge passed")) == (1, 2)
+    mark = 'class="stale"' if outcome == "stale" else "data-fresh-until"
+    assert (f"<tr {mark}" in page("index"), f"<main {mark}" in page("pool-gpu")) == (True, True)
+    for name in ("index", "pool-gpu"):
+        assert re.search(r'class="badge (\w+)', page(name))[1] == outcome
+    [device] = compared()
+    assert device["facts"]["Latest outcome"].startswith(outcome)
+    assert device["isStale"] == (outcome == "stale")
+
+
+@pytest.mark.parametrize("is_emulated", [False, True])
+def test_a_wrong_solver_is_shown_on_every_page(
+    build, result, make_timings, save, tmp_path, is_emulated
+):
+    timings = make_timings(run := result())
+    timings.cases[0].wrong, timings.device = ["hybrid"], replace(run.device, emulated=is_emulated)
+    build("--results", save(tmp_path / "r/gpu", run=run, timings=timings).parent)
+    for name in ("index", "result-gpu", "compare"):
+        assert "solve 32 (hybrid): wrong answer" in page(name)
+    [device] = compared()
+    assert device["facts"]["Latest outcome"].startswith("failed")
+    assert device["seconds"] == ({} if is_emulated else {"solve 32": {"device": 0.001}})
+
+
+def test_a_result_that_a_later_job_did_not_replace_is_stale(build, result, save, tmp_path):
+    receipt.write(save(tmp_path / "r/gpu", run=result()), "gpu", "17")
+    build("--results", "r")
+    assert '<tr class="stale">' in page("index")
+    assert compared()[0]["facts"]["Latest outcome"].startswith("no result")
+
+
+def test_a_run_that_departs_from_its_manifest_passes_no_requirement(build, result, save, tmp_path):
+    run = result()
+    build("--results", save(tmp_path / "r", run=replace(run, checks=run.checks[:5])))
+    assert set(compared()[0]["requirements"].values()) <= {"incomplete", "unsupported"}
 
 
 def test_the_first_page_says_what_qualifies_a_verdict(build, result, tmp_path):
@@ -64,18 +114,64 @@ def test_the_first_page_says_what_qualifies_a_verdict(build, result, tmp_path):
     assert cautions(modified, "1.1") == ["modified suite", "specification 1.1"]
 
 
-def test_only_a_site_is_replaced_and_only_by_a_whole_one(build, stored, tmp_path):
+@pytest.fixture
+def site(build, stored, tmp_path):
+    """Of the pools cpu and gone, the second of which has since left the history."""
     shutil.copytree(stored / "format-1/history", tmp_path / "h")
-    assert build("--history", "h", "--out", "h")[0] == build("--history", "h", "--out", ".")[0] == 2
+    shutil.copytree(tmp_path / "h/cpu", tmp_path / "h/gone")
+    assert build("--history", "h")[0] == 0
+    shutil.rmtree(tmp_path / "h/gone")
+    return tmp_path / "greenproof-site"
+
+
+@pytest.mark.parametrize("has_listing", [True, False], ids=["this release's", "0.3.0's"])
+def test_a_build_removes_its_own_old_pages_and_nothing_else(build, site, has_listing):
+    theirs = [".git/HEAD", "CNAME", "asv.js", "asv/notes.txt", "blog/a.html", "pool-party.html"]
+    for name in theirs:
+        files.write_atomically(site / name, name)
+    if not has_listing:
+        (site / site_folder.LISTING).unlink()
+    before = contents(site)
     assert build("--history", "h")[0] == build("--history", "h")[0] == 0
-    (own := tmp_path / "greenproof-site/CNAME").touch()
-    assert "holds something other than a site" in build("--history", "h")[1]
-    own.unlink()
+    after = contents(site)
+    assert before.keys() - after.keys() == {"pool-gone.html"}
+    assert [after[name].decode() for name in theirs] == theirs
+    assert "pool-gone" not in page("index")
+
+
+def test_a_file_that_was_edited_is_neither_replaced_nor_removed(build, site):
+    for name in ("index.html", "pool-gone.html"):
+        (site / name).write_text("mine")
+    before = contents(site)
+    code, said = build("--history", "h")
+    assert (code, "did not write" in said, contents(site)) == (2, True, before)
+    (site / "index.html").unlink()
+    assert (build("--history", "h")[0], page("pool-gone")) == (0, "mine")
+
+
+def test_a_listing_reaches_no_file_outside_the_site(build, site, tmp_path):
+    outside = Path(shutil.copy(site / "pool-gone.html", tmp_path))
+    (site / "up").symlink_to(tmp_path)
+    listing = (site / site_folder.LISTING).read_text()
+    for name in ("../pool-gone.html", "up/pool-gone.html", str(outside)):
+        (site / site_folder.LISTING).write_text(listing.replace("pool-gone.html", name))
+        assert (build("--history", "h")[0], outside.exists()) == (0, True)
+
+
+def test_a_site_is_replaced_only_by_a_whole_one(build, site, tmp_path, monkeypatch):
+    def write_until_full(path, content):
+        if path.name.startswith(".compare"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        path.write_bytes(content)
+
+    before = contents(site)
+    assert build("--history", "h", "--out", "h")[0] == 2
+    monkeypatch.setattr(files, "write_durably", write_until_full)
+    code, said = build("--history", "h")
+    assert (code, "No space left on device" in said) == (2, True)
     (tmp_path / "h/cpu/bad.json").write_text("{")
     code, said = build("--history", "h")
-    assert (code, "bad.json is damaged" in said) == (2, True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["greenproof-site", "h"]
-    assert (tmp_path / "greenproof-site/pool-cpu.html").exists()
+    assert (code, "bad.json is damaged" in said, contents(site)) == (2, True, before)
 
 
 def test_a_damaged_point_is_shown_or_named(build, stored, damage, tmp_path):

@@ -23,7 +23,7 @@ def test_the_gate_and_the_site_show_a_new_driver_a_failure_and_a_silent_runner(f
     assert "<script" not in gates[-1].summary
 
     drift = data_of(site / "pool-alpha.html")["drift"]
-    assert drift["changes"] == [{"date": "2026-03-03T03:00:00Z", "text": "driver 580.2"}]
+    assert drift["changes"] == [{"date": drift["dates"][2], "text": "driver 580.2"}]
     assert len(set(drift["commits"])) == 1
     moved_most = next(iter(drift["groups"][0]["charts"]["All ops"].items()))
     assert moved_most == ("mm (1.2)", [0.1, 0.1, 0.7, 0.7, 0.7])
@@ -32,7 +32,7 @@ def test_the_gate_and_the_site_show_a_new_driver_a_failure_and_a_silent_runner(f
 
     first_page = (site / "index.html").read_text()
     rows = re.findall(
-        r'<tr( class="stale")?>\n<td><a href="pool-(\w+).*?badge ([\w-]+)', first_page, re.S
+        r'<tr( class="stale")?[^>]*>\n<td><a href="pool-(\w+).*?badge ([\w-]+)', first_page, re.S
     )
     assert rows == [
         ("", "alpha", "passed"),

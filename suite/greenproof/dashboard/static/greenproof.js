@@ -6,7 +6,8 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const inert = (text) => text.replace(/[&<>]/g, (sign) => `&#${sign.charCodeAt(0)};`);
 
-const [GOOD, BAD, AMBER, GREY] = ["#1a7f4b", "#cf2e2e", "#9a5b00", "#667085"];
+const [BAD, AMBER, GREY] = ["#cf2e2e", "#9a5b00", "#667085"];
+const GOOD = document.querySelector("main.stale") ? GREY : "#1a7f4b";
 const OUTCOMES = { passed: [GOOD, "square"], failed: [BAD, "x"] };
 const UNDECIDED = ["#6f42c1", "circle-open"];
 const SHARE_AXIS = {
@@ -187,9 +188,12 @@ function compare(a, b) {
   const paired = (part, absent) =>
     Object.keys({ ...a[part], ...b[part] }).map((key) => [key, a[part][key] ?? absent, b[part][key] ?? absent]);
   const shared = (part) => paired(part, null).filter(([, x, y]) => x !== null && y !== null);
-  fillTable("facts", ["", a.name, b.name], paired("facts", "none"));
+  const isStale = (side) => side.isStale || isPast(side.freshUntil);
+  const names = [a, b].map((side) => side.name + (isStale(side) ? " (stale)" : ""));
+  const good = [a, b].some(isStale) ? GREY : GOOD;
+  fillTable("facts", ["", ...names], paired("facts", "none"));
   const differences = paired("requirements", "not run").filter(([, x, y]) => x !== y);
-  fillTable("differences", ["Requirement", a.name, b.name], differences);
+  fillTable("differences", ["Requirement", ...names], differences);
 
   const margins = shared("margins");
   const trace = {
@@ -198,7 +202,7 @@ function compare(a, b) {
     y: margins.map(([, , y]) => onScale(y)),
     hovertext: margins.map(([name, x, y]) => `${inert(name)}<br>A: ${inWords(x)}<br>B: ${inWords(y)}`),
     hoverinfo: "text",
-    marker: { size: 7, opacity: 0.6, color: margins.map(([, x, y]) => (Math.max(x, y) > 1 ? BAD : GOOD)) },
+    marker: { size: 7, opacity: 0.6, color: margins.map(([, x, y]) => (Math.max(x, y) > 1 ? BAD : good)) },
   };
   const diagonal = { type: "line", x0: 1e-3, y0: 1e-3, x1: 100, y1: 100, line: { color: GREY, width: 1 } };
   draw("both-margins", [trace], {

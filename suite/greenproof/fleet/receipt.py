@@ -1,0 +1,45 @@
+"""What a job notes in its folder as it starts, so that the gate can tell which results are its."""
+
+import hashlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from greenproof.fleet.pools import folder_of
+from greenproof.support import files
+from greenproof.support.settings import SUITES
+
+FILE = "job.json"
+_ID_ALONE = "run-id.txt"  # all that a folder of release 0.3.0 has
+
+
+@dataclass(kw_only=True)
+class Receipt:
+    schema: Literal[1] = 1
+    pool: str | None = None
+    run_id: str = ""
+    # Digests of the results that the job found. They stay until it has new ones, and do not count.
+    earlier: list[str] = field(default_factory=list)
+
+    def is_earlier(self, result: Path) -> bool:
+        return bool(self.earlier) and result.is_file() and _digest(result) in self.earlier
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def write(folder: Path, pool: str, run_id: str) -> None:
+    results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
+    earlier = [_digest(path) for path in results if path.is_file()]
+    made = Receipt(pool=pool, run_id=run_id, earlier=earlier)
+    files.write_atomically(folder / FILE, files.to_json(made))
+
+
+def read(folder: Path) -> Receipt:
+    """It is blank for a folder that `greenproof run` filled, with no job."""
+    if (folder / FILE).is_file():
+        return files.read_record(Receipt, folder / FILE, 1)
+    if (folder / _ID_ALONE).is_file():
+        return Receipt(run_id=files.read_bytes(folder / _ID_ALONE).decode(errors="replace"))
+    return Receipt()
