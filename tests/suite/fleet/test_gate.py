@@ -328,5 +328,7 @@ def test_the_stored_samples_open(stored):
         "A100",
         "",
     ]
+    job = receipt.read(stored / "format-1")
+    assert (job.pool, job.run_id, len(job.earlier)) == ("cpu", "17", 2)
     with pytest.raises(CommandError, match="no folder"):
         list(history.read(stored / "absent"))
