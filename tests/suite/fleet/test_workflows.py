@@ -23,7 +23,7 @@ def test_the_gate_and_the_site_show_a_new_driver_a_failure_and_a_silent_runner(f
     assert "<script" not in gates[-1].summary
 
     drift = data_of(site / "pool-alpha.html")["drift"]
-    assert drift["changes"] == [{"date": "2026-03-03T03:00:00Z", "text": "driver 580.2"}]
+    assert drift["changes"] == [{"date": drift["dates"][2], "text": "driver 580.2"}]
     assert len(set(drift["commits"])) == 1
     moved_most = next(iter(drift["groups"][0]["charts"]["All ops"].items()))
     assert moved_most == ("mm (1.2)", [0.1, 0.1, 0.7, 0.7, 0.7])
@@ -32,7 +32,7 @@ def test_the_gate_and_the_site_show_a_new_driver_a_failure_and_a_silent_runner(f
 
     first_page = (site / "index.html").read_text()
     rows = re.findall(
-        r'<tr( class="stale")?>\n<td><a href="pool-(\w+).*?badge ([\w-]+)', first_page, re.S
+        r'<tr( class="stale")?[^>]*>\n<td><a href="pool-(\w+).*?badge ([\w-]+)', first_page, re.S
     )
     assert rows == [
         ("", "alpha", "passed"),
@@ -65,6 +65,12 @@ def test_only_the_history_may_be_skipped(fleet, job, result):
     needs = {f"needs.{name}.result": each for name, each in results.items()}
     gate = fleet.actions.run("conformance.yml", "gate", **needs)
     assert gate.succeeded == (result == "success" or (job == "history" and result != "failure"))
+
+
+def test_the_sites_artifact_is_kept_as_long_as_any_other(root):
+    jobs = yaml.safe_load((root / ".github/workflows/history.yml").read_text())["jobs"]
+    [upload] = [step for step in jobs["record"]["steps"] if "upload-pages" in step.get("uses", "")]
+    assert upload["with"]["retention-days"] == 0
 
 
 def test_a_point_that_another_run_pushed_meanwhile_is_kept(fleet, root):
