@@ -1,5 +1,7 @@
 """AMD ROCm."""
 
+import os
+
 import torch
 
 from greenfit.devices.cuda import CudaRuntime
@@ -7,6 +9,8 @@ from greenfit.devices.vendor import release
 from greenfit.errors import DeviceUnavailableError
 
 _BFLOAT16_ARCHITECTURES = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
+_ROCBLAS_ALTERNATE = "ROCBLAS_INTERNAL_FP16_ALT_IMPL"
+_MIOPEN_ALTERNATE = "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL"
 
 
 class Rocm(CudaRuntime):
@@ -18,6 +22,9 @@ class Rocm(CudaRuntime):
         *CudaRuntime.numerics_variables,
         "HSA_OVERRIDE_GFX_VERSION",
         "HIPBLASLT_ALLOW_TF32",
+        _MIOPEN_ALTERNATE,
+        _ROCBLAS_ALTERNATE,
+        f"{_ROCBLAS_ALTERNATE}_RNZ",
     )
 
     def describes_this_machine(self) -> bool:
@@ -40,6 +47,14 @@ class Rocm(CudaRuntime):
 
     def facts(self, device: torch.device) -> dict[str, object]:
         return {"architecture": self._architecture(device), "hip": torch.version.hip}
+
+    def float16_through_bfloat16(self, kind: str, *, is_backward: bool) -> bool:
+        """MI200 flushes float16 subnormals, so by default its gradients go through bfloat16."""
+        # A convolution may run in either library.
+        variables = [_ROCBLAS_ALTERNATE, *([] if kind == "matmul" else [_MIOPEN_ALTERNATE])]
+        settings = (os.environ.get(name, "1" if is_backward else "0") for name in variables)
+        is_on = any(setting != "0" for setting in settings)
+        return is_on and self._architecture(torch.device("cuda")).startswith("gfx90a")
 
     def native_bfloat16(self, device: torch.device) -> bool:
         # is_bf16_supported is always true on a ROCm build.

@@ -163,6 +163,10 @@ class Vendor:
         """Whether those products are on at this moment. None if the switch cannot be read."""
         return None
 
+    def float16_through_bfloat16(self, kind: str, *, is_backward: bool) -> bool:
+        """Whether a float16 "matmul", "conv" or "rnn" may cut its operands to bfloat16 now."""
+        return False
+
     def hidden_waits(self) -> str | None:
         """Why the host may wait for the device where neither torch nor the runtime shows it."""
         return None

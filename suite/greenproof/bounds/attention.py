@@ -18,7 +18,8 @@ _FUSED = """
     _scaled_dot_product_fused_attention_overrideable
 """
 FORWARD = _FUSED + " _scaled_dot_product_attention_math_for_mps scaled_dot_product_attention"
-_VAST_EXPONENT = 8
+_AOTRITON = ("_scaled_dot_product_efficient_attention", "_scaled_dot_product_flash_attention")
+_VAST_EXPONENT, _LN_2 = 8, math.log(2)
 BACKWARD = " ".join(f"{name}_backward" for name in _FUSED.split())
 
 
@@ -49,12 +50,28 @@ def _scores(op: Any, named: Named) -> Tensor:
     return scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
 
 
-def _saved_log_sum_exp(scores: Tensor) -> Tensor | None:
+def _saves_in_base_2(op: Any, saved: Tensor, scores: Tensor) -> bool:
+    """As ROCm's AOTriton did until 0.11, which came with torch 2.9.
+
+    AMD's own builds of earlier releases may have a later one, so there the nearer base counts.
+    """
+    is_aotriton = op.overloadpacket.__name__.removesuffix("_backward") in _AOTRITON
+    if not (is_aotriton and torch.version.hip and torch.__version__ < (2, 9)):  # type: ignore[operator]
+        return False
+    natural = as_ball(scores).mid.logsumexp(-1)
+    saved = saved.reshape(*natural.shape[:2], -1)[..., : natural.shape[2]]
+    distances = ((saved - each).abs().nan_to_num(0, 0).sum() for each in (natural / _LN_2, natural))
+    return bool(next(distances) < next(distances))
+
+
+def _saved_log_sum_exp(op: Any, scores: Tensor) -> Tensor | None:
     """In the device's own shape, which may be padded. A masked row's entry is arbitrary."""
     saved = IN_FORCE.get().outputs[1]
     if saved is None or not saved.numel() or saved.shape[:2] != scores.shape[:2]:
         return None
     own = as_ball(normalisation.log_sum_exp(scores, -1)[..., 0])
+    if _saves_in_base_2(op, saved, scores):
+        own = as_ball(own / _LN_2)
     padding = (0, saved[0, 0].numel() - own.shape[-1])
     radius = functional.pad(
         own.radius.masked_fill(own.mid.isinf(), math.inf), padding, value=math.inf
@@ -63,11 +80,13 @@ def _saved_log_sum_exp(scores: Tensor) -> Tensor | None:
 
 
 @primitive(FORWARD)
-def _attention(op: Any, named: Named) -> list[Tensor | None]:
+def _attention(op: Any, named: Named) -> Tensor | list[Tensor | None]:
     scores = _scores(op, named)
     y = normalisation.safe_softmax(scores, -1) @ _for_each_head(named["value"], named["query"])
+    if len(op._schema.returns) == 1:  # as when a formula calls the public function
+        return y
     saves = op.overloadpacket.__name__ in _FUSED.split() and named.get("compute_log_sumexp", True)
-    return [y, _saved_log_sum_exp(scores) if saves else None]
+    return [y, _saved_log_sum_exp(op, scores) if saves else None]
 
 
 @primitive(BACKWARD)
@@ -75,6 +94,8 @@ def _attention_backward(op: Any, named: Named) -> list[Tensor]:
     gradient, scores = next(iter(named.values())), _scores(op, named)
     query, key, value = (named[name] for name in ("query", "key", "value"))
     saved = named["logsumexp"].reshape(*scores.shape[:2], -1)[..., : scores.shape[2], None]
+    if _saves_in_base_2(op, as_ball(saved).mid, scores):
+        saved = saved * _LN_2
     # Far above 0, it is the rounding of vast scores, and its exponential must not pass for exact.
     exponent = as_ball(scores - saved)
     exponent = Ball(exponent.mid.clamp(max=_VAST_EXPONENT), exponent.radius)

@@ -1,4 +1,4 @@
-"""Convolution, average pooling, interpolation and sampling."""
+"""Convolution, pooling, interpolation and sampling."""
 
 import math
 from collections.abc import Callable
@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from greenproof.bounds import schema, sums
 from greenproof.bounds.arithmetic import IN_FORCE
-from greenproof.bounds.ball import Ball, mids, primitive, rounded
+from greenproof.bounds.ball import Ball, as_ball, formula, mids, primitive, rounded
 from greenproof.bounds.schema import Named, either
 from greenproof.numerics.limits import ARITHMETIC, ELEMENTARY
 
@@ -73,6 +74,19 @@ def _convolution(op: Any, named: Named) -> Ball:
     return sums.bilinear(convolve, x, weight, start, _transforms(weight))
 
 
+@primitive(
+    """
+    cudnn_convolution_add_relu cudnn_convolution_relu miopen_convolution_add_relu
+    miopen_convolution_relu
+    """
+)
+def _convolution_and_relu(op: Any, named: Named) -> Tensor:
+    y: Tensor = _convolution(op, named)
+    if "z" in named:
+        y = y + named["z"] * (1 if named["alpha"] is None else named["alpha"])
+    return y.relu()
+
+
 @primitive(BACKWARD)
 def _convolution_backward(op: Any, named: Named) -> list[Tensor | None]:
     gradient, weight = named["grad_output"], named["weight"]
@@ -114,6 +128,34 @@ def _average_pool(op: Any, named: Named) -> Ball:
     each = dims * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)  # a division for each axis
     error = sums.summation_error(size.abs(), torch.tensor(terms), exact=False, each=each)
     return rounded(y, carried.abs() + error)
+
+
+def _pair(sizes: list[int]) -> list[int]:
+    return (list(sizes) * 2)[:2]
+
+
+@formula("max_pool2d_backward")
+def _max_pool_backward(gradient: Tensor, x: Tensor, *geometry: Any) -> Tensor:
+    """MPS is given no indices, so a window's gradient may go to any of its equal maxima."""
+    values = as_ball(x).mid
+    peaks, indices = aten.max_pool2d_with_indices(values, *geometry)
+    y = as_ball(aten.max_pool2d_with_indices_backward(gradient, x, *geometry, indices))
+    kernel, (top, left), dilation = (_pair(geometry[i]) for i in (0, 2, 3))
+    stride = _pair(geometry[1] or kernel)
+    # With ceil_mode, the last window may pass the padding by up to a stride.
+    padded = functional.pad(values, (left, left + stride[1], top, top + stride[0]), value=math.nan)
+
+    def at(plane: Tensor, row: int, column: int) -> Tensor:
+        strided = plane[..., row * dilation[0] :: stride[0], column * dilation[1] :: stride[1]]
+        return strided[..., : peaks.shape[-2], : peaks.shape[-1]]
+
+    is_peak = {place: at(padded, *place) == peaks for place in product(*map(range, kernel))}
+    contested = as_ball(gradient).mid.abs() * (torch.stack([*is_peak.values()]).sum(0) > 1)
+    slack = torch.zeros_like(padded)
+    for place, is_here in is_peak.items():
+        at(slack, *place).add_(contested * is_here)
+    slack = slack[..., top : top + x.shape[-2], left : left + x.shape[-1]]
+    return rounded(y.mid, y.radius + slack)
 
 
 _INTERPOLATIONS = """

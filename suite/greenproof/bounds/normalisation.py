@@ -130,7 +130,9 @@ def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes: A
 
 
 @formula("_fused_rms_norm")
-def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
+def _rms_norm(x: Tensor, shape: list[int] | int, weight: Tensor | None, eps: float | None) -> Any:
+    if isinstance(shape, int):  # torch 2.8 gives a count of axes, and has one output
+        return _rms_norm(x, list(x.shape[x.ndim - shape :]), weight, eps)[0]
     if eps is None:
         eps = torch.finfo(torch.promote_types(IN_FORCE.get().dtype, torch.float32)).eps
     rstd = _inverse_deviation((x * x).mean(list(range(-len(shape), 0)), keepdim=True), eps)

@@ -14,7 +14,7 @@ from greenfit.devices.vendor import overridden
 from greenproof.numerics.limits import TF32_U
 
 MANTISSA_BITS = 10
-_BFLOAT16_CUT = 2.0**-7
+BFLOAT16_CUT = 2.0**-7
 
 _BACKENDS: Any = torch.backends
 HAS_NEW_INTERFACE = hasattr(_BACKENDS, "fp32_precision")
@@ -76,10 +76,10 @@ def operand_roundoff(vendor: Vendor, kind: str) -> float:
         return TF32_U * (is_on if HAS_NEW_INTERFACE else _BACKENDS.cudnn.allow_tf32)
     if vendor.device_type in ("cpu", "xpu"):
         is_on = vendor.device_type == "xpu" and getattr(_BACKENDS.mkldnn, "allow_tf32", False)
-        roundoffs = {"tf32": TF32_U, "bf16": _BFLOAT16_CUT}
+        roundoffs = {"tf32": TF32_U, "bf16": BFLOAT16_CUT}
         return roundoffs.get(_mode(_BACKENDS.mkldnn, kind), TF32_U * bool(is_on))
     if vendor.device_type == "xla" and is_reduced(vendor):
-        return _BFLOAT16_CUT
+        return BFLOAT16_CUT
     return TF32_U * is_reduced(vendor)
 
 

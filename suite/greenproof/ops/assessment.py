@@ -127,15 +127,16 @@ def assess(
 ) -> Assessment:
     """Both hold host tensors: the operands before the call, and its outputs.
 
-    `operand_roundoff` says how far TF32 or the like may cut a float32 product's operands. `seed`
+    `operand_roundoff` says how far TF32 or the like may cut a product's operands. `seed`
     chooses the part of a call that is larger than `size`. With None, the evidence is fit for a
     reproducer: it is of the whole call, and rests on none of these outputs.
     """
     try:
         dtype = expectation.working_type(call, slots)
+        may_be_cut = dtype == torch.float32 or call.main_type == "float16"
         arithmetic = Arithmetic(
             dtype,
-            operand_roundoff=operand_roundoff if dtype == torch.float32 else 0.0,
+            operand_roundoff=operand_roundoff if may_be_cut else 0.0,
             narrow_sums=replay.may_sum_in_16_bits(call.op),
             multiplies_out="norm" in base_name(call.op),
             may_use_outputs=seed is not None,

@@ -105,5 +105,11 @@ def kind_of_product(op: Any) -> str | None:
 
 def operand_roundoff(call: Call, vendor: Vendor) -> float:
     """How far TF32 or the like may cut the operands of the products in a call that runs now."""
-    kind = kind_of_product(call.op)
-    return tf32.operand_roundoff(vendor, kind) if kind else 0.0
+    if not (kind := kind_of_product(call.op)):
+        return 0.0
+    if call.main_type != "float16":
+        return tf32.operand_roundoff(vendor, kind)
+    if "attention" in base_name(call.op):  # whose fused kernels use no BLAS
+        return 0.0
+    is_backward = "backward" in base_name(call.op) or _C._current_autograd_node() is not None
+    return tf32.BFLOAT16_CUT * vendor.float16_through_bfloat16(kind, is_backward=is_backward)

@@ -24,7 +24,8 @@ _MOVES = frozenset(
 # These choose among their operands. The host's kernel gives the answer, in the op's own type.
 _CHOICES = frozenset(
     f"""{pointwise.ROUND_NOTHING} {ties.SELECTIONS} _unique _unique2 amax amin aminmax frexp
-    hardtanh heaviside nan_to_num nextafter threshold unique_consecutive unique_dim""".split()
+    hardtanh heaviside max_pool2d nan_to_num nextafter threshold unique_consecutive
+    unique_dim""".split()
 )
 _MOVES_UNLESS_SUMMING = ("_index_put_impl", "index_put", "put", "scatter")
 _READ_THE_STORAGE = ("as_strided_copy", "as_strided_scatter")

@@ -93,7 +93,8 @@ def _plans(call: Call, slots: Slots) -> list[list[Axis]]:
         pairs = zip(left, places, strict=True)
         return [[Axis({"self": a}, dict.fromkeys(range(len(slots)), p)) for a, p in pairs]]
     if name.removesuffix("_backward") in _ROW_NORMS:
-        leading = x.ndim - len(call.named["normalized_shape"])
+        count = call.named.get("normalized_shape_ndim")  # in torch 2.8
+        leading = x.ndim - (count or len(call.named["normalized_shape"]))
         rows = [_shared(call, slots, axis, x.ndim) for axis in range(leading)]
         columns = {"grad_out": -1, "input": -1, "weight": -1, "bias": -1}
         return [rows, [Axis(columns, {1: -1, 2: -1})]] if "backward" in name else [rows]

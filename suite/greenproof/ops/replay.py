@@ -33,7 +33,7 @@ _LINEAR_IN_FIRST = """
     upsample_trilinear3d_backward
     _fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data batch_norm_backward
     native_batch_norm_backward native_group_norm_backward native_layer_norm_backward
-    nll_loss2d_forward nll_loss_forward
+    max_pool2d_backward nll_loss2d_forward nll_loss_forward
 """
 _LINEAR = frozenset(_LINEAR_NAMES.split())
 _SUMMING = _LINEAR | set(_LINEAR_IN_FIRST.split())

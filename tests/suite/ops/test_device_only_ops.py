@@ -1,12 +1,18 @@
-"""Formulas for ops that only CUDA or MPS dispatch. Their outputs are computed here by other ops."""
+"""Formulas for ops that only CUDA, ROCm or MPS dispatch. Other ops compute their outputs here."""
+
+import math
+import random
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from greenfit.devices.rocm import Rocm
+from greenproof.bounds import ball
 from greenproof.emulator import fused
 from greenproof.ops.call import Call
+from greenproof.ops.dispatch import operand_roundoff
 
 aten = torch.ops.aten
 UNUSED = torch.zeros(0)
@@ -53,6 +59,92 @@ def test_cudas_attention(check, kind):
     check(getattr(aten, f"{name}_backward"), [by_y, q, k, v, *saved[kind]], gradients, scale=0.2)
 
 
+@pytest.mark.parametrize(
+    ("hip", "release", "in_base_2"),
+    [("6.4", "2.8.0", "right"), ("7.0", "2.9.0", "wrong"), (None, "2.8.0", "wrong")],
+)
+def test_only_rocm_before_2_9_may_save_base_2(status, monkeypatch, hip, release, in_base_2):
+    q, k, v = leaves(*[(2, 2, 5, 8)] * 3)
+    scores, by_y = q @ k.mT * 8**-0.5, torch.randn(2, 2, 5, 8)
+    y, lse = scores.softmax(-1) @ v, scores.logsumexp(-1).detach()
+    gradients, y = torch.autograd.grad(y, (q, k, v), by_y), y.detach()
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(release))
+
+    def statuses(saved):
+        forward = Call(aten._scaled_dot_product_flash_attention.default, (q, k, v))
+        rest = y, saved, UNUSED, UNUSED, 5, 5, 0.0, False, UNUSED, UNUSED
+        op = aten._scaled_dot_product_flash_attention_backward.default
+        return {
+            status(forward, y, saved, *[None] * 7),
+            status(Call(op, (by_y, q, k, v, *rest)), *gradients),
+        }
+
+    assert statuses(lse) == {"right"}
+    assert statuses(lse / math.log(2)) == {in_base_2}
+    assert statuses(lse * 1.2) == {"wrong"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "switch", "forward", "backward"),
+    [
+        ("gfx90a:sramecc+", None, False, True),
+        ("gfx90a", "1", True, True),
+        ("gfx90a", "0", False, False),
+        ("gfx942", "1", False, False),
+    ],
+)
+def test_mi200_takes_float16_gradients_through_bfloat16(
+    status, monkeypatch, architecture, switch, forward, backward
+):
+    monkeypatch.setattr(Rocm, "_architecture", lambda *_: architecture)
+    for name in (name for name in Rocm.numerics_variables if name.endswith("ALT_IMPL") and switch):
+        monkeypatch.setenv(name, switch)
+    (x, by_y), weight = torch.randn(2, 2, 2, 4, 4).half(), torch.randn(2, 2, 1, 1).half()
+    geometry, wanted = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1), [True, True, False]
+
+    def is_right(op, *args, factor=1):
+        call = Call(op.default, args)
+        cut = call.map(lambda t: t.bfloat16().float(), x.device)
+        slots = [y if y is None else (y * factor).half() for y in cut.slots(op(*cut.args))]
+        return status(call, *slots, operand_roundoff=operand_roundoff(call, Rocm())) == "right"
+
+    gradient = aten.convolution_backward, by_y, x, weight, None, *geometry, wanted
+    assert is_right(aten.convolution, x, weight, None, *geometry) == forward
+    assert is_right(*gradient) == backward
+    assert not is_right(*gradient, factor=1.05)
+
+
+@pytest.mark.parametrize("library", ["cudnn", "miopen"])
+def test_convolution_with_relu(check, library):
+    x, weight, bias = leaves((2, 4, 6, 6), (6, 2, 3, 3), (6,))
+    y, z = functional.conv2d(x, weight, bias, stride=2, groups=2), torch.randn(2, 6, 2, 2)
+    rest = [bias, [2, 2], [0, 0], [1, 1], 2]
+    check(getattr(aten, f"{library}_convolution_relu"), [x, weight, *rest], [y.relu()])
+    fused_add = getattr(aten, f"{library}_convolution_add_relu")
+    check(fused_add, [x, weight, z, 0.5, *rest], [(y + 0.5 * z).relu()])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_mps_max_pool(check, seed):
+    draw = random.Random(seed)
+    kernel = [draw.randint(2, 3), draw.randint(2, 3)]
+    stride, dilation = ([draw.randint(1, most) for _ in "hw"] for most in (3, 2))
+    geometry = [kernel, stride if seed % 3 else [], [seed % 2], dilation, seed > 5]
+    [x] = leaves((2, 3, 9, 8))
+    y = aten.max_pool2d(x, *geometry)
+    by_y = torch.randn_like(y)
+    check(aten.max_pool2d, [x, *geometry], [y])
+    check(aten.max_pool2d_backward, [by_y, x, *geometry], torch.autograd.grad(y, x, by_y))
+
+
+def test_mps_max_pool_may_choose_any_equal_maximum(check):
+    x = torch.randn(2, 3, 8, 8).relu().requires_grad_()
+    y = functional.max_pool2d(x.flip(-1, -2), 2).flip(-1, -2)  # takes the last, and not the first
+    by_y = torch.randn_like(y)
+    check(aten.max_pool2d_backward, [by_y, x, [2, 2]], torch.autograd.grad(y, x, by_y))
+
+
 def test_mps_attention(check):
     q, k, v = torch.randn(3, 1, 2, 5, 8)
     mask = torch.rand(5, 5) < 0.8
@@ -77,6 +169,17 @@ def test_fused_rms_norm(check):
     check(aten._fused_rms_norm, [x, [16], weight, 1e-6], [y, rstd])
     gradients = torch.autograd.grad(y, (x, weight), by_y)
     check(aten._fused_rms_norm_backward, [by_y, x, [16], rstd, weight, [True, True]], gradients)
+
+
+def test_fused_rms_norm_as_torch_2_8_declares_it(check, monkeypatch):
+    library = torch.library.Library("torch_2_8", "DEF")
+    arguments = "Tensor input, int normalized_shape_ndim, Tensor weight, float eps"
+    library.define(f"_fused_rms_norm({arguments}) -> Tensor")
+    rule = ball._RULES["aten::_fused_rms_norm"]
+    monkeypatch.setitem(ball._RULES, "torch_2_8::_fused_rms_norm", rule)
+    x, weight = torch.randn(3, 2, 8), torch.randn(2, 8)
+    y = functional.rms_norm(x, [2, 8], weight, 1e-6)
+    check(torch.ops.torch_2_8._fused_rms_norm, [x, 2, weight, 1e-6], [y])
 
 
 def test_cudnn_batch_norm(check):

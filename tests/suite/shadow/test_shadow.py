@@ -129,6 +129,8 @@ def test_a_non_tensor_argument_is_part_of_the_signature():
 
 
 HALF = torch.full((3,), 200.0).half()
+MASK, DATA = torch.tensor([-math.inf, 0.0, 1.0]), torch.tensor([1.0, math.nan])
+LARGE_AND_MASKED = torch.tensor([6e4, -math.inf]).half()
 
 
 def add_until_it_overflows():
@@ -145,6 +147,14 @@ def add_until_it_overflows():
         (lambda: torch.tensor([1e6]).half(), {}, "_to_copy", "overflow", "the device is right"),
         (lambda: (0 * HALF).log(), {}, "log", "undefined", "log(0)"),
         (lambda: HALF.tanh() + 1, {"tanh": lambda y: y * math.nan}, "tanh", "device", "is wrong"),
+        (lambda: MASK[:1].softmax(0), {}, "_softmax", "infinity", "fully masked"),
+        (lambda: MASK.softmax(0) * MASK.log_softmax(0), {}, "mul", "infinity", "0 × ∞"),
+        (lambda: (MASK - MASK).exp(), {}, "sub", "infinity", "∞ − ∞"),
+        (lambda: (MASK + 1).sum().exp() + 1, {}, "sum", "data", "already held it"),
+        (lambda: (DATA * 2).tanh().sum(), {}, "mul", "data", "was given NaN"),
+        (lambda: [x.tanh() for x in (*torch.ones(40, 2), DATA)], {}, "tanh", "data", "NaN"),
+        (lambda: (HALF * math.inf + 1).sum(), {}, "mul", "data", "was given an infinity"),
+        (lambda: HALF[:2] * 300 + LARGE_AND_MASKED, {}, "add", "overflow", "reaches 1.2e+05"),
     ],
 )
 def test_the_first_nan_or_infinity_is_explained(work, faults, op, cause, words):
@@ -154,6 +164,16 @@ def test_the_first_nan_or_infinity_is_explained(work, faults, op, cause, words):
     assert [(event.op, event.cause) for event in seen.result.nonfinite] == [(op, cause)]
     assert words in str(seen)
     assert [each.name for each in seen.result.having("wrong")] == list(faults)
+
+
+def test_a_mask_is_no_finding():
+    keep, scores = torch.ones(4, 4).tril(), torch.randn(4, 4) - 50
+    lowest = (1 - keep) * torch.finfo(torch.float32).min
+    with Shadow("cpu", every_call=True) as seen:
+        for mask in (keep.log(), lowest.half(), lowest + lowest, (1 - keep).half() * -1e9):
+            (scores + mask).div(2).log_softmax(-1).topk(3)
+        functional.scaled_dot_product_attention(*[scores[None, None]] * 3, attn_mask=keep.log())
+    assert seen.result.nonfinite == []
 
 
 def test_it_says_what_it_did_not_judge():
@@ -170,6 +190,7 @@ def test_it_says_what_it_did_not_judge():
     assert ops(seen)["linalg_matrix_exp"].reasons == {"no formula for aten::linalg_matrix_exp": 5}
     assert ops(seen)["mul"].reasons == {"an operand is sparse, nested or quantised": 1}
     assert "the compiled region doubled at test_shadow.py:" in str(seen)
+    assert str(seen).startswith("Not judged")
 
 
 def test_nothing_judged_is_no_pass():
@@ -223,6 +244,7 @@ AWKWARD = {
     "aliased operands": aliased,
     "a resized out": lambda x: [op(x, x, out=torch.empty(0)) for op in (torch.mm, torch.add)],
     "a wider out": lambda x: torch.exp(x.bfloat16(), out=torch.empty(6, 6)),
+    "a trace": lambda x: torch.jit.trace(lambda x: x * 2 + 1, x)(x),
     "a lazy module": lambda x: nn.LazyLinear(3)(x),
     "an export": lambda x: torch.export.export(nn.Linear(6, 3), (x,)),
     "a grid": lambda x: functional.grid_sample(
@@ -239,7 +261,7 @@ def test_awkward_programs_run_and_are_not_called_wrong(name):
     x = torch.randn(6, 6)
     with Shadow("cpu") as seen:
         AWKWARD[name](x)
-    assert (seen.result.having("wrong"), seen.result.total("skipped")) == ([], 0), str(seen)
+    assert (seen.result.having("wrong"), shadows.gaps(seen.result)) == ([], []), str(seen)
 
 
 class Clobbering(TorchDispatchMode):

@@ -1,0 +1,260 @@
+"""Work that is not judged never passes unless it is accepted by name, and ordinary work does."""
+
+import copy
+import ctypes
+import io
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+from greenproof.records import shadows
+from greenproof.shadow import NoLimit, Shadow, formula
+from greenproof.shadow.unseen.children import programs_in
+
+X = torch.linspace(-1, 1, 16).view(4, 4)
+
+
+def gaps_of(work, **options):
+    with Shadow("cpu", **options) as seen:
+        X + 1
+        work()
+    return {gap.name for gap in shadows.gaps(seen.result)}, seen
+
+
+def in_a_process(method, target):
+    process = multiprocessing.get_context(method).Process(target=target)
+    process.start()
+    process.join()
+
+
+def in_a_fork():
+    if not (child := os.fork()):
+        X.tanh()
+        os._exit(0)
+    os.waitpid(child, 0)
+
+
+def filled_unseen():
+    """As a C++ extension fills what it has allocated."""
+    y = torch.empty(4)
+    y.numpy()[:] = 0
+    return y
+
+
+def fused_by_torchscript():
+    kernel = torch.jit.CompilationUnit("def f(x):\n    return (x * 2 + 1).tanh() * x\n").f
+    torch._C._jit_override_can_fuse_on_cpu(True)
+    torch._C._jit_set_te_must_use_llvm_cpu(False)
+    try:
+        return [kernel(X) for _ in range(3)]
+    finally:
+        torch._C._jit_override_can_fuse_on_cpu(False)
+
+
+def compiled_and_discarded():
+    torch.compile(lambda x: x.cos() * 3, backend="eager")(X)
+    torch.compiler.reset()
+
+
+UNJUDGED = {
+    "complex arithmetic": ("mm", lambda: X.cfloat() @ X.cfloat()),
+    "no formula": ("linalg_matrix_exp", lambda: torch.linalg.matrix_exp(X)),
+    "torch.compile": ("compiled", lambda: torch.compile(lambda x: x * 2, backend="eager")(X)),
+    "a discarded region": ("compiled", compiled_and_discarded),
+    "TorchScript's fuser": ("compiled", fused_by_torchscript),
+    "spawn": ("child-processes", lambda: in_a_process("spawn", os.getpid)),
+    "a forked process": ("child-processes", lambda: in_a_process("fork", X.tanh)),
+    "os.fork": ("child-processes", in_a_fork),
+    "subprocess": ("child-processes", lambda: subprocess.run([sys.executable, "-Sc", ""])),
+    "a shell": ("child-processes", lambda: os.system(f"true && {sys.executable} -Sc ''")),
+    "a new buffer": (
+        "pointers",
+        lambda: ctypes.memset((y := torch.empty(4)).data_ptr(), 0, y.nbytes),
+    ),
+    "zeros": ("pointers", lambda: ctypes.memset((y := torch.zeros(4)).data_ptr(), 0, y.nbytes)),
+    "a storage": ("pointers", lambda: X.untyped_storage().data_ptr()),
+    "DLPack": ("pointers", lambda: X.__dlpack__()),
+    "an extension": ("pointers", lambda: filled_unseen().clone().add_(1)),
+}
+
+
+@pytest.mark.parametrize("case", UNJUDGED)
+def test_unjudged_work_fails_until_it_is_accepted(case):
+    name, work = UNJUDGED[case]
+    names, seen = gaps_of(work, allow_unjudged=["another"])
+    assert (names, shadows.exit_code(seen.result)) == ({name}, 4)
+    with pytest.raises(AssertionError, match=f"--allow-unjudged {name}"):
+        seen.check()
+    seen.result.allow_unjudged = [name]
+    seen.check()
+    assert f"Accepted without being judged: {name}" in str(seen)
+
+
+def train_from_a_loader():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 4))
+    model[3].weight = model[0].weight
+    assert model[3].weight.data_ptr() == model[0].weight.data_ptr()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for batch in DataLoader(X, batch_size=2, shuffle=True, num_workers=1):
+        model(batch).square().mean().backward()
+        optimizer.step()
+    torch.save(copy.deepcopy(model).state_dict(), stream := io.BytesIO())
+    model.load_state_dict(torch.load(io.BytesIO(stream.getvalue())))
+
+
+def padded_and_packed():
+    packed = nn.utils.rnn.pack_padded_sequence(X[..., None], torch.tensor([4, 3, 2, 1]))
+    padded, lengths = nn.utils.rnn.pad_packed_sequence(packed)
+    return padded.sum(0) / lengths[:, None]
+
+
+ORDINARY = {
+    "training": train_from_a_loader,
+    "many repeats": lambda: [X.tanh() for _ in range(300)],
+    "utilities": lambda: (subprocess.run(["uname"]), os.system("echo a | cat >/dev/null 2>&1")),
+    "a fork without torch": lambda: in_a_process("fork", os.getpid),
+    "an ignored operand": lambda: torch.baddbmm(torch.empty(1, 4, 4), X[None], X[None], beta=0),
+    "a late initialisation": lambda: torch.empty(4).double().normal_() + torch.empty(4).fill_(1),
+    "a buffer": lambda: torch.empty(4, 4).index_copy_(0, torch.arange(4), X).sum(),
+    "a template": lambda: torch.ones_like(torch.empty(4)) + torch.empty(4).new_zeros(4),
+    "packed sequences": padded_and_packed,
+    "TorchScript": lambda: torch.jit.trace(nn.Linear(4, 4), X)(X),
+}
+
+
+@pytest.mark.parametrize("case", ORDINARY)
+def test_ordinary_work_leaves_no_gap(case):
+    names, seen = gaps_of(ORDINARY[case])
+    assert names == set()
+    seen.check()
+
+
+def test_a_region_compiled_earlier_counts_only_if_it_runs():
+    compiled = torch.compile(lambda x: x.sin() + 2, backend="eager")
+    compiled(X)
+    assert gaps_of(train_from_a_loader)[0] == set()
+    assert gaps_of(lambda: compiled(X))[0] == {"compiled"}
+
+
+def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap():
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(int).result()
+        names, seen = gaps_of(lambda: executor.submit(X.erf).result())
+    assert (names, seen.result.ops[-1].name) == (set(), "erf")
+    has_started, may_end = threading.Event(), threading.Event()
+    threading.Thread(target=lambda: has_started.set() or may_end.wait()).start()
+    has_started.wait()
+    assert gaps_of(may_end.set)[0] == {"threads"}
+
+
+def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():
+    def cancelling(*values):
+        for value in values:
+            torch.addcmul(X.half() * value, X.half(), torch.ones(4, 4).half(), value=-1.0001)
+
+    assert gaps_of(lambda: cancelling(1, 1))[0] == {"addcmul"}
+    assert gaps_of(lambda: cancelling(1, 5, 1), every_call=True)[0] == set()
+
+
+@pytest.mark.parametrize(
+    ("line", "programs"),
+    [
+        ("git log 2>&1 | head", ["git", "head"]),
+        ("cd a; python b.py &", ["cd", "python"]),
+        ("echo $(python b.py) `./c`", ["echo", "python", "./c"]),
+        ("", []),
+    ],
+)
+def test_the_programs_of_a_shell_line(line, programs):
+    assert programs_in(line) == programs
+
+
+def custom_op(name, kernel):
+    return torch.library.custom_op(name, kernel, mutates_args=(), schema="(Tensor x) -> Tensor")
+
+
+def refuse(x):
+    raise NoLimit("too hard")
+
+
+@pytest.mark.parametrize(
+    ("name", "named", "mathematics", "error"),
+    [
+        ("raises", "raises", lambda x: torch.sigmod(x), "its formula raised AttributeError"),
+        ("named", "nmaed", lambda x: x, "there is none.*the nearest is gaps::named"),
+        ("counts", "counts", lambda x: (x, x), "gives 2 of its 1 outputs"),
+    ],
+)
+def test_a_mistake_in_a_formula_cannot_be_accepted(name, named, mathematics, error):
+    op = custom_op(f"gaps::{name}", torch.zeros_like)
+    formula(f"gaps::{named}")(mathematics)
+    _, seen = gaps_of(lambda: op(X), allow_unjudged=[f"gaps::{name}", f"gaps::{named}"])
+    with pytest.raises(AssertionError, match=error):
+        seen.check()
+
+
+def test_a_formula_may_come_before_its_op_and_may_decline():
+    formula("gaps::later")(refuse)
+    gaps_of(lambda: custom_op("gaps::later", torch.exp)(X), allow_unjudged="gaps::later")[1].check()
+
+
+def test_a_pointer_inside_a_custom_op_is_judged_with_it():
+    def attention(x):
+        y, right = torch.empty_like(x), functional.scaled_dot_product_attention(x, x, x)
+        ctypes.memmove(y.data_ptr(), right.data_ptr(), y.nbytes)
+        return y
+
+    op = custom_op("gaps::attention", attention)
+    formula("gaps::attention")(lambda x: functional.scaled_dot_product_attention(x, x, x))
+    gaps_of(lambda: op(X[None, None]) + 1)[1].check()
+
+
+ON_TWO_DEVICES = """
+import torch
+from torch import nn
+from greenproof.records import shadows
+from greenproof.shadow import Shadow
+
+def ordinary():
+    inputs = torch.randn(4096, 8)
+    targets, inputs = inputs @ torch.randn(8, 1), (inputs - inputs.mean(0)) / inputs.std(0)
+    model = nn.Linear(8, 1).to("sim")
+    optimizer = torch.optim.Adam(model.parameters())
+    for x, y in zip(inputs[:24].split(8), targets[:24].split(8)):
+        (model(x.to("sim")) - y.to("sim")).square().mean().backward()
+        optimizer.step()
+
+def beside(work):
+    return lambda: (ordinary(), work())
+
+x = torch.ones(64, 64)
+for work in (
+    ordinary,
+    beside(lambda: nn.Linear(64, 2)(x)),
+    beside(lambda: x.clone().requires_grad_().tanh().sum().backward()),
+    lambda: (torch.ones(1, device="sim") + 1, x.tanh(), x.cos()),
+):
+    with Shadow("sim-cuda") as seen:
+        work()
+    print(shadows.exit_code(seen.result), *(gap.name for gap in shadows.gaps(seen.result)))
+"""
+
+
+def test_the_host_may_prepare_data_but_not_take_the_work(shell):
+    done = shell.python(shell.write("p.py", ON_TWO_DEVICES))
+    assert done.out.splitlines() == ["0", "4 cpu", "4 cpu", "4 cpu"], done.err
+
+
+def test_work_on_another_accelerator_is_a_gap():
+    _, seen = gaps_of(int)
+    seen.result.other_devices["cuda:1"] = 1
+    assert [gap.name for gap in shadows.open_gaps(seen.result)] == ["cuda:1"]
