@@ -56,22 +56,26 @@ def _logspace(op: Any, named: Named) -> Tensor:
     return torch.pow(named["base"], _linspace(op, named))
 
 
-def _label_weights(x: Tensor, labels: Tensor, weight: Any, ignored: int) -> tuple[Tensor, ...]:
-    """Which labels are ignored, the labels as an index into x, and their weights."""
-    is_ignored, axis = labels == ignored, min(x.ndim - 1, 1)
+def _label_weights(x: Tensor, labels: Tensor, weight: Any, ignored: int) -> tuple[Tensor, Tensor]:
+    """The labels as positions among the classes, and their weights."""
+    is_ignored = labels == ignored
     labels = labels.long().masked_fill(is_ignored, 0)
     weights = x.new_ones(labels.shape) if weight is None else weight[labels]
-    index = labels.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    return is_ignored, index, weights.masked_fill(is_ignored, 0)
+    return labels, weights.masked_fill(is_ignored, 0)
+
+
+def _as_index(x: Tensor, per_row: Tensor) -> Tensor:
+    axis = min(x.ndim - 1, 1)
+    return per_row.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
 
 @primitive("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(op: Any, named: Named) -> list[Tensor]:
     """The total weight is a private note to the backward op, for which XLA leaves a placeholder."""
     x, labels = named["self"], named["target"]
-    is_ignored, index, weights = _label_weights(x, labels, named["weight"], named["ignore_index"])
-    picked = x.gather(min(x.ndim - 1, 1), index).reshape(labels.shape)
-    losses = (-picked * weights).masked_fill(is_ignored, 0)
+    classes, weights = _label_weights(x, labels, named["weight"], named["ignore_index"])
+    picked = x.gather(min(x.ndim - 1, 1), _as_index(x, classes)).reshape(labels.shape)
+    losses = (-picked * weights).masked_fill(labels == named["ignore_index"], 0)
     if named["reduction"] == _MEAN:
         return [losses.sum() / weights.sum()]
     return [losses.sum() if named["reduction"] else losses]
@@ -79,12 +83,21 @@ def _nll_loss(op: Any, named: Named) -> list[Tensor]:
 
 @formula("nll_loss_backward nll_loss2d_backward")
 def _nll_loss_backward(
-    gradient: Tensor, x: Tensor, labels: Tensor, weight: Any, reduction: int, ignored: int, _: Any
+    gradient: Tensor,
+    x: Tensor,
+    labels: Tensor,
+    weight: Any,
+    reduction: int,
+    ignored: int,
+    note: Any,
 ) -> Tensor:
-    is_ignored, index, weights = _label_weights(x, labels, weight, ignored)
-    by_picked = -gradient * (weights / weights.sum() if reduction == _MEAN else weights)
-    by_picked = by_picked.masked_fill(is_ignored, 0).reshape(index.shape)
-    return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), index, by_picked)
+    """The forward op's `note` is not trusted. A part of a call has all rows' labels there."""
+    classes, weights = _label_weights(x, labels, weight, ignored)
+    if reduction == _MEAN:
+        every_label = labels if note.is_floating_point() else note
+        weights = weights / _label_weights(x, every_label, weight, ignored)[1].sum()
+    by_picked = _as_index(x, (-gradient * weights).masked_fill(labels == ignored, 0))
+    return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), _as_index(x, classes), by_picked)
 
 
 @formula("binary_cross_entropy_with_logits")

@@ -1,4 +1,4 @@
-"""The fused optimizer steps, and the unscaling of gradients. Each changes its arguments."""
+"""The fused optimizer steps, and the steps of loss scaling. Each changes its arguments."""
 
 from typing import Any
 
@@ -63,3 +63,18 @@ def _unscale(gradients: list[Tensor], found: Tensor, factor: Tensor) -> None:
         found.fill_(1)
     for gradient in gradients:
         gradient.mul_(factor.reshape(()))
+
+
+@primitive("_amp_update_scale_")
+def _update_scale(op: Any, named: Named) -> Tensor:
+    scale: Tensor = named["self"]
+    good_steps = named["growth_tracker"].add_(1)
+    if as_ball(named["found_inf"]).mid.item():
+        good_steps.zero_()
+        return scale.mul_(named["scale_backoff_factor"])
+    if good_steps.item() == named["growth_interval"]:
+        good_steps.zero_()
+        grown = scale * named["scale_growth_factor"]
+        if as_ball(grown).mid.float().isfinite().all():
+            scale.copy_(grown)
+    return scale

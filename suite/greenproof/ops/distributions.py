@@ -18,30 +18,48 @@ _UNLIKE_ANY_PROGRAMS = 0x9E3779B9  # a seed, whose draws must not follow those u
 _TAIL = 9  # standard deviations, passed by one normal draw in 10¹⁸
 
 
-def _law(call: Call, x: Tensor) -> tuple[Callable[[Tensor], Tensor], float, float]:
-    """The distribution function, and the range."""
+def _sampled(values: Tensor) -> Tensor:
+    return values.flatten()[:: 1 + values.numel() // _MOST_DRAWS].double()
+
+
+def _integers_of(dtype: torch.dtype) -> int:
+    """Where `random_` ends if it is given no end: past the last of the type's exact integers."""
+    if dtype.is_floating_point:
+        return int(2 / torch.finfo(dtype).eps) + 1
+    return 2 if dtype == torch.bool else torch.iinfo(dtype).max + 1
+
+
+def _law(call: Call, draws: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor, Tensor]:
+    """The distribution function and the range, for each sampled draw."""
     name, named = base_name(call.op).removesuffix("_like"), call.named
-    if any(isinstance(named.get(each), Tensor) for each in ("mean", "std", "p", "high")):
-        raise NoLimit("each of its draws has a distribution of its own")
+
+    def each(value: Tensor | float) -> Tensor:
+        return _sampled(torch.as_tensor(value, dtype=torch.float64).expand(draws.shape))
+
     if name in ("rand", "uniform"):
-        low, high = named.get("from", 0.0), named.get("to", 1.0)
-        return lambda x: (x - low) / (high - low or math.ulp(low)), low, high
+        start, end = named.get("from", 0.0), named.get("to", 1.0)
+        return lambda x: (x - start) / (end - start or math.ulp(start)), each(start), each(end)
     if name in ("randn", "normal"):
-        mean, std = named.get("mean", 0.0), named.get("std", 1.0) or math.ulp(0)
+        mean, std = each(named.get("mean", 0.0)), each(named.get("std", 1.0)).clamp(math.ulp(0))
         return (
             lambda x: torch.special.ndtr((x - mean) / std),
             mean - _TAIL * std,
             mean + _TAIL * std,
         )
     if name == "exponential":
-        return lambda x: -torch.expm1(-named["lambd"] * x), 0, _TAIL**2 / named["lambd"]
-    if name in ("bernoulli", "native_dropout") and "p" in named:
-        chance = named["p"] if name == "bernoulli" else 1 - named["p"]  # of a 1
-        return lambda x: (x >= 0) * (1 - chance) + (x >= 1) * chance, 0, 1
-    low = either(named, "low", "from") or 0
-    if name in ("randint", "random", "randperm") and (high := either(named, "high", "to", "n")):
+        rate = named["lambd"]
+        return lambda x: -torch.expm1(-rate * x), each(0), each(_TAIL**2 / rate)
+    if name in ("bernoulli", "native_dropout"):
+        p = each(named["p"] if "p" in named else named["self"])
+        chance = p if name == "bernoulli" else 1 - p  # of a 1
+        lowest, highest = (chance == 1).double(), (chance > 0).double()
+        return lambda x: (x >= 0) * (1 - chance) + (x >= 1) * chance, lowest, highest
+    if name in ("randint", "random", "randperm"):
+        end = either(named, "high", "to", "n")
+        low = each(float(either(named, "low", "from") or 0))
+        high = each(float(_integers_of(draws.dtype) if end is None else end))
         return lambda x: (x.floor() + 1 - low) / (high - low), low, high - 1
-    raise NoLimit("a random draw")
+    raise NoLimit("its distribution is not known")
 
 
 def wrong_form(call: Call, draws: Tensor) -> Measurement | None:
@@ -99,13 +117,18 @@ def measure(call: Call, draws: Tensor) -> Measurement:
     if base_name(call.op) == "multinomial":
         return _of_categories(call, draws)
     distribution, low, high = _law(call, draws)
-    x = draws.flatten()[:: 1 + draws.numel() // _MOST_DRAWS].double().sort()[0]
+    x = _sampled(draws)
     rounding = HALF * torch.finfo(draws.dtype).eps if draws.is_floating_point() else 2.0**-50
-    blur = rounding * max(abs(low), abs(high), 2.0**-14)
-    for end in float(x[0]), float(x[-1]):
-        if not low - blur <= end <= high + blur:
-            return Measurement(math.inf, 1, f"{call} drew {end:g}, outside [{low:g}, {high:g}]")
+    size = low.abs().maximum(high.abs())
+    if not size.isfinite().all():
+        raise NoLimit("a parameter of its distribution is not finite")
+    blur = rounding * size.clamp(min=2.0**-14)
+    is_inside = (low - blur <= x) & (x <= high + blur)
+    if not is_inside.all():
+        drawn, start, end = (float(each[~is_inside][0]) for each in (x, low, high))
+        return Measurement(math.inf, 1, f"{call} drew {drawn:g}, outside [{start:g}, {end:g}]")
     if base_name(call.op) == "randperm" and len(x.unique()) < len(x):
         return Measurement(math.inf, 1, f"{call} drew a number twice")
-    blurred = rounding * x.abs() + 2.0**-24 * max(abs(low), abs(high))
-    return _distance(call, distribution(x + blurred), distribution(x - blurred), rounding)
+    blurred = rounding * x.abs() + 2.0**-24 * size.clamp(min=2.0**-126)
+    above, below = (distribution(x + sign * blurred).sort()[0] for sign in (1, -1))
+    return _distance(call, above, below, rounding)

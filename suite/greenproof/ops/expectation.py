@@ -18,8 +18,8 @@ from greenproof.ops.judge import HOST
 
 _MOVES = frozenset(
     f"""{VIEWS} {COPIES} {FILLS} _efficientzerotensor _local_scalar_dense _to_copy
-    _unsafe_masked_index eye full masked_fill ones repeat_interleave scalar_tensor where
-    zeros""".split()
+    _pack_padded_sequence _unsafe_masked_index eye full masked_fill ones repeat_interleave
+    scalar_tensor where zeros""".split()
 )
 # These choose among their operands. The host's kernel gives the answer, in the op's own type.
 _CHOICES = frozenset(

@@ -164,6 +164,8 @@ def _cut(call: Call, slots: Slots, axes: list[Axis], seed: int, size: int) -> Pa
             values[key] = tensor.index_select(dim, kept[key][dim])
         if is_grouped:
             values["group"] = len(indices)
+    if "total_weight" in values:  # a mean loss divides by the weights of the rows cut away too
+        values["total_weight"] = call.named["target"]
     part = with_sizes(call, {name: values[name] for name in call.named})
     return Part(part, [values.get(index) for index in range(len(slots))], kept)
 

@@ -1,6 +1,7 @@
 """`greenproof shadow`, as a user runs it."""
 
 import json
+import os
 import random
 import signal
 import subprocess
@@ -8,8 +9,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from greenproof.cli import main
+from greenproof.shadow import Shadow
+from greenproof.support.errors import CommandError
 
 FAULT = """
 import os
@@ -59,6 +63,89 @@ def test_a_fault_is_named_and_its_reproducer_is_small(shell):
     assert shell.python(script, FIXED="1").code == 0
     assert main(["show", str(done.folder)]) == 1
 
+    # A program that fails costs no finding. One that finishes replaces it, and only it.
+    own = shell.write("greenproof-run/reproducers/shadow-mine-01234567.py", "")
+    for _ in range(2):
+        assert shell("shadow", "--device", "cpu", shell.write("typo.py", "imprt torch")).code == 4
+    [kept] = done.folder.glob("*/*/shadow.json")
+    assert (main(["show", str(done.folder)]), main(["show", str(kept.parent)])) == (4, 1)
+    assert (kept.parent / silu["reproducer"]["script"]).read_bytes() == script.read_bytes()
+    with Shadow("cpu", out=done.folder):
+        torch.ones(1)
+    assert {p for p in done.folder.rglob("*") if p.is_file()} == {own, done.folder / "shadow.json"}
+
+
+def test_the_program_ends_as_it_does_unwatched(shell):
+    shell.write("fault.py", FAULT)
+    shell.write(
+        "p.py",
+        """
+        import atexit, gc, os, pickle, signal, subprocess, sys, threading, time, torch
+        class Net: pass
+        def late():
+            time.sleep(0.5)
+            print(len(pickle.dumps(Net())), sys.argv, sys.modules["__main__"].__file__)
+        def later():
+            late()
+            if "sim" in os.environ.get("DEVICE", ""):
+                torch.nn.functional.silu(torch.ones(65).to("sim"))
+        print(__file__, __spec__, sorted(globals()), gc.get_threshold(), sys.path[0])
+        print(signal.getsignal(signal.SIGTERM))
+        subprocess.Popen(f"sleep 3; touch after{os.environ.get('DEVICE', '')}", shell=True)
+        atexit.register(late)
+        threading.Thread(target=later).start()
+        sys.exit()
+        """,
+    )
+    watched = shell("shadow", "--import", "fault", "--device", "sim-cuda", "p.py", DEVICE="sim")
+    plain = shell.python("p.py")
+    assert (watched.code, plain.code, len(plain.out.splitlines())) == (1, 0, 4)
+    assert watched.out.startswith(plain.out)
+    assert (shell.folder / "aftersim").exists()
+
+
+def test_a_gap_is_accepted_by_name_and_recorded(shell):
+    shell.write("p.py", "import torch; torch.linalg.matrix_exp(torch.ones(2, 2))")
+    done = shell("shadow", "--device", "cpu", "--allow-unjudged", "linalg_matrix_exp", "p.py")
+    assert (done.code, record(shell)["allow_unjudged"]) == (0, ["linalg_matrix_exp"])
+    (done.folder / "shadow.json").write_text(json.dumps(record(shell) | {"allow_unjudged": []}))
+    assert main(["show", str(done.folder)]) == 4
+
+
+def test_each_rank_keeps_its_result_and_waits_for_the_others(shell, capsys):
+    shell.write(
+        "p.py",
+        """
+        import os, time, torch
+        x = torch.ones(2, 2)
+        if os.environ["RANK"] == "0":
+            print(flush=True)
+            time.sleep(float(input()))
+        else:
+            torch.linalg.matrix_exp(x)
+        """,
+    )
+    command = [sys.executable, "-m", "greenproof", "shadow", "--device", "cpu", "p.py"]
+
+    def start(rank):
+        variables, pipe = os.environ | {"RANK": rank, "WORLD_SIZE": "2"}, subprocess.PIPE
+        return subprocess.Popen(command, cwd=shell.folder, env=variables, stdin=pipe, stdout=pipe)
+
+    out = shell.folder / "greenproof-run"
+    with start("0") as first, start("1") as second:
+        first.stdout.readline()
+        assert any(line.startswith(b"Verdict: INCOMPLETE") for line in second.stdout)
+        with pytest.raises(subprocess.TimeoutExpired):
+            second.wait(0.5)
+        with pytest.raises(CommandError, match="another shadow"), Shadow("cpu", out=out / "rank-0"):
+            pass
+        first.communicate(b"0\n")
+        second.communicate()
+    assert (first.returncode, second.returncode, main(["show", str(out)])) == (0, 4, 4)
+    assert capsys.readouterr().out.count("Verdict") == 2
+    (out / "rank-1/shadow.json").unlink()
+    assert (main(["show", str(out)]), "no result of rank 1" in capsys.readouterr().err) == (4, True)
+
 
 def test_a_module_that_raises_is_incomplete_with_its_own_traceback(shell):
     shell.write(
@@ -78,13 +165,24 @@ def test_a_crash_leaves_the_findings_so_far(shell):
     assert [event["op"] for event in record(shell)["nonfinite"]] == ["pow"]
 
 
-def test_ctrl_c_leaves_a_whole_record(shell):
-    shell.write("p.py", "import time, torch; torch.ones(2) + 1; print(flush=True); time.sleep(600)")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_reaches_the_program_and_leaves_a_whole_record(shell, number):
+    shell.write(
+        "p.py",
+        """
+        import signal, sys, time, torch
+        signal.signal(signal.SIGTERM, lambda *_: (print("saved"), sys.exit()))
+        torch.ones(2) + 1
+        print(flush=True)
+        time.sleep(600)
+        """,
+    )
     command = [sys.executable, "-m", "greenproof", "shadow", "--device", "cpu", "p.py"]
     with subprocess.Popen(command, cwd=shell.folder, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        process.send_signal(signal.SIGINT)
-        assert b"INCOMPLETE" in process.communicate(timeout=100)[0]
+        process.send_signal(number)
+        output = process.communicate(timeout=100)[0]
+    assert (b"INCOMPLETE" in output, b"saved" in output) == (True, number == signal.SIGTERM)
     assert (process.returncode, record(shell)["ending"]) == (4, "interrupted")
     assert [op["name"] for op in record(shell)["ops"]] == ["ones", "add"]
 

@@ -110,6 +110,31 @@ def test_a_long_sum_hides_no_fault():
     assert ops(seen)["mm"].status == "wrong"
 
 
+@pytest.mark.parametrize("weight", [None, torch.rand(500)])
+@pytest.mark.parametrize(("factor", "status"), [(1, "right"), (1.001, "wrong")])
+def test_a_mean_loss_is_judged_on_a_part_of_its_rows(weight, factor, status):
+    x, labels = torch.randn(64, 500, requires_grad=True), torch.arange(64) - 1
+    with Faulty(nll_loss_backward=lambda y: y * factor**step_is_last), Shadow("cpu") as seen:
+        for step in range(16):
+            step_is_last = step == 15
+            functional.nll_loss(x, labels, weight, ignore_index=-1).backward()
+    assert (ops(seen)["nll_loss_backward"].status, seen.result.total("in_part") > 0) == (
+        status,
+        True,
+    )
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1, "right"), (2, "wrong")])
+@pytest.mark.parametrize(
+    ("scale", "steps", "found"), [(8, 0, 0), (8, 2, 0), (8, 1, 1), (1e38, 2, 0)]
+)
+def test_the_update_of_a_loss_scale(scale, steps, found, factor, status):
+    arguments = torch.tensor(scale / 1), torch.tensor(steps).int(), torch.tensor(found / 1)
+    with Faulty(_amp_update_scale=lambda y: y * factor), Shadow("cpu") as seen:
+        torch._amp_update_scale_(*arguments, 4.0, 0.5, 3)
+    assert ops(seen)["_amp_update_scale"].status == status
+
+
 def test_repeats_are_sampled_unless_every_call_is_asked_for():
     x = torch.ones(4, 4)
     for every_call, judged in (False, 3), (True, 71):
