@@ -70,16 +70,22 @@ class Greenproof:
             own, further = declared(extras)
             session.install(*own, *further)
 
-    def module(self, *words: object, accept: list[Exit] | None = None) -> None:
+    def _python(self, *words: object, accept: list[Exit] | None = None) -> None:
         self.session.run(
-            *(self.python or "python", "-m", *map(str, words)),
+            *(self.python or "python", *map(str, words)),
             env=self.environment,
             external=bool(self.python),
             success_codes=accept,
         )
 
+    def module(self, *words: object) -> None:
+        self._python("-m", *words)
+
+    def tool(self, script: str) -> None:
+        self._python(ROOT / "tools" / script, *self.arguments)
+
     def __call__(self, *words: object, accept: list[Exit] | None = None) -> None:
-        self.module("greenproof", *words, accept=accept)
+        self._python("-m", "greenproof", *words, accept=accept)
 
 
 @nox.session
@@ -242,7 +248,7 @@ def dashboard_cost(session: nox.Session) -> None:
     """Measure the time and memory of a site for 20 pools of 365 made-up runs. Needs no torch."""
     session.install("jinja2", "plotly")
     variables = {"PYTHONPATH": str(ROOT / "suite")}
-    session.run("python", "-m", "greenproof.dashboard.cost", *session.posargs, env=variables)
+    session.run("python", "tools/dashboard_cost.py", *session.posargs, env=variables)
 
 
 @nox.session(python=False)
@@ -264,8 +270,7 @@ def regression(session: nox.Session) -> None:
 @nox.session(name="gate-rates")
 def gate_rates(session: nox.Session) -> None:
     """Measure the regression gate's false alarms and misses."""
-    greenproof = Greenproof(session, extras="bench")
-    greenproof.module("greenproof.benchmarks.gate_rates", *greenproof.arguments)
+    Greenproof(session, extras="bench").tool("gate_rates.py")
 
 
 @nox.session
@@ -317,8 +322,7 @@ def tests_browser(session: nox.Session) -> None:
 @nox.session(name="shadow-cost")
 def shadow_cost(session: nox.Session) -> None:
     """Measure the time and memory that the shadow adds to training a small transformer."""
-    greenproof = Greenproof(session)
-    greenproof.module("greenproof.benchmarks.shadow_cost", *greenproof.arguments)
+    Greenproof(session).tool("shadow_cost.py")
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""Corners in which torch's own CPU kernels are wrong. examples/torch_cpu_faults.py shows each kind.
+"""Corners in which torch's own CPU kernels are wrong. tools/torch_cpu_faults.py shows each kind.
 
 No program can rely on them, so they are swept apart from their ops, under an advisory requirement.
 """

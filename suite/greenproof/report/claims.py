@@ -68,7 +68,7 @@ _CLAIMS = (
 )
 _GRAPHS = [
     *("From a CUDA graph, a step takes 0.74 to 0.92 ms", "H100, cuda"),
-    *("not measured", markup.Command("python examples/cuda_graph_step.py")),
+    *("not measured", markup.Command("python tools/cuda_graph_step.py")),
 ]
 
 

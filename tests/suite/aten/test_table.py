@@ -134,7 +134,7 @@ def test_every_choice_is_possible_and_every_call_has_a_limit():
     not torch.__version__.startswith("2.13."), reason="another may have mended them"
 )
 def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
-    lines = shell.python(root / "examples/torch_cpu_faults.py").out.splitlines()
+    lines = shell.python(root / "tools/torch_cpu_faults.py").out.splitlines()
     shown = [line.split()[0].replace("_", "-") for line in lines if line.endswith("is WRONG")]
     kinds = {corner.name for corner in CORNERS if corner.pins}
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # the faulty kernel is then not used

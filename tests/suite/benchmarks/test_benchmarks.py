@@ -2,6 +2,7 @@
 
 import json
 import random
+import runpy
 import shutil
 import subprocess
 from dataclasses import replace
@@ -14,7 +15,6 @@ from greenproof.benchmarks import (
     advice,
     commits,
     gate,
-    gate_rates,
     harness,
     plan,
     worker,
@@ -158,7 +158,8 @@ def test_asv_and_the_gate_see_a_planted_slow_commit(shell, root):
 
     git("clone", "--quiet", root, ".")
     shutil.rmtree(shell.folder / "results/asv")
-    gate_rates.plant(shell.folder / "reference", "solvers.py", 'SOLVERS["hybrid"]', factor=5)
+    plant = runpy.run_path(str(root / "tools/gate_rates.py"))["plant"]
+    plant(shell.folder / "reference", "solvers.py", 'SOLVERS["hybrid"]', factor=5)
     git("commit", "--quiet", "--message=Slow", "reference")
     git("revert", "--no-edit", "HEAD")
     own = {"PYTHONPATH": f"{shell.folder / 'reference'}:{shell.folder / 'suite'}"}

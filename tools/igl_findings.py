@@ -1,6 +1,6 @@
 """Shows what greenproof finds in igl 0.14.1, with igl and torch alone. It needs no GPU.
 
-python examples/igl_findings.py
+python tools/igl_findings.py
 """
 
 import torch

@@ -1,4 +1,4 @@
-"""What the default shadow costs in time and memory: python -m greenproof.benchmarks.shadow_cost.
+"""What the default shadow costs in time and memory: nox -s shadow-cost.
 
 Each measurement trains a small transformer in a process of its own, and the two kinds alternate.
 """
@@ -51,9 +51,7 @@ def _train(batch: int, steps: int, *, shadowed: bool) -> dict[str, float]:
 
 def _measure(batch: int, steps: int, kind: str) -> dict[str, float]:
     words = ["--batch", str(batch), "--steps", str(steps), "--only", kind]
-    done = processes.run(
-        processes.python("greenproof.benchmarks.shadow_cost", *words), timeout=3600
-    )
+    done = processes.run([sys.executable, __file__, *words], timeout=3600)
     if done.code:
         sys.exit(done.last_error)
     found: dict[str, float] = json.loads(done.text)

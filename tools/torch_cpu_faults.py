@@ -1,7 +1,7 @@
 """Shows, with torch alone, each fault of its CPU kernels that docs/suites.md lists.
 
 Each function returns what torch gives and what is right. Those in CRASHES may end the process, and
-run only when named: python examples/torch_cpu_faults.py [NAME]...
+run only when named: python tools/torch_cpu_faults.py [NAME]...
 """
 
 import sys
