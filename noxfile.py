@@ -18,6 +18,7 @@ from greenproof.containers import (  # noqa: E402
     matrix,
     torch_builds,
 )
+from greenproof.records import run_folder  # noqa: E402
 from greenproof.support.errors import CommandError, Exit  # noqa: E402
 
 try:
@@ -92,11 +93,11 @@ class Greenproof:
 def main(session: nox.Session) -> None:
     """Judge this machine's device, time both solvers on it, and write REPORT.md."""
     greenproof, out = Greenproof(session, torch_builds.present_target()), OUT / "main"
-    shutil.rmtree(out, ignore_errors=True)
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--profile", default="quick")
     options, for_both = parser.parse_known_args(greenproof.arguments)
     greenproof("run", "--profile", options.profile, "--out", out, *for_both, accept=VERDICTS)
+    run_folder.set_aside(out, "timings.json")  # or they would be filed again, should bench fail
     try:
         greenproof("bench", "--out", out, *for_both)
     finally:  # a device that cannot be timed still has its verdict

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from greenproof.benchmarks import advice, load, sampling
@@ -32,7 +32,10 @@ def _margins(settings: Settings, benchmark: Benchmark) -> Iterator[Tracked]:
     starts = {v: f"ops.accuracy[{v}-" if is_by_op else f"{v}." for v in benchmark.variants}
     selection = " or ".join(start if is_by_op else f"test_{v}" for v, start in starts.items())
     supervisor = Supervisor(replace(settings, profile="quick"), 300, lambda _: None, selection)
-    supervisor.run()
+    try:
+        supervisor.run()
+    except CommandError as failure:  # which must not cost the timings
+        note(f"Note: {benchmark.name} is not tracked: {failure}")
     judged = [check for check in supervisor.checks.values() if check.status != "unsupported"]
     for variant, start in starts.items():
         own = [check for check in judged if check.id.startswith(start)]
@@ -80,7 +83,9 @@ def _describe(case: TimedCase) -> str:
 def summary(timings: Timings) -> str:
     lines = list(map(_describe, timings.cases))
     if omission := timings.omission():
-        lines.append(printable(f"{omission} Raise --budget to get them."))
+        lines.append(
+            printable(omission + ("" if timings.partial else " Raise --budget to get them."))
+        )
     if timings.of("epoch") or timings.of("solve"):
         said = advice.of(timings)
         ending = [f"Recommendation. {said.headline}. {said.which}", said.reach, said.certainty]
@@ -156,10 +161,13 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
         ) from None
     others, about = meter.share_of_others(), first.about()
     device, tracked = files.convert(Device, about["device"]), list[Tracked]()
-    for benchmark in plan.tracked:
-        if budget.admits_tracking(benchmark.name):
-            note(f"Tracking {benchmark.name}")
-            tracked += _track(settings, benchmark, variables, host=device.type == "cpu")
+    untracked = list(plan.tracked)
+    with suppress(KeyboardInterrupt):  # the timing is done, and is kept
+        for benchmark in plan.tracked:
+            if budget.admits_tracking(benchmark.name):
+                note(f"Tracking {benchmark.name}")
+                tracked += [*_track(settings, benchmark, variables, host=device.type == "cpu")]
+            untracked.remove(benchmark)
     return Timings(
         device=device,
         suite=provenance.suite(),
@@ -171,5 +179,6 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
         peer=about.get("peer"),
         cases=cases,
         tracked=tracked,
-        omitted=budget.omitted,
+        omitted=[*budget.omitted, *(benchmark.name for benchmark in untracked)],
+        partial=bool(untracked) or None,
     )

@@ -2,6 +2,8 @@
 
 import argparse
 import shlex
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +21,8 @@ from greenproof.records import (
 )
 from greenproof.records.timings import read_timings
 from greenproof.run import runner
-from greenproof.support import files
+from greenproof.submission import archive
+from greenproof.support import files, kinds
 from greenproof.support.commands import (
     AddCommand,
     Arguments,
@@ -31,7 +34,13 @@ from greenproof.support.commands import (
     whole_number,
     word,
 )
-from greenproof.support.errors import CommandError, Exit, require_model_libraries, require_torch
+from greenproof.support.errors import (
+    CommandError,
+    Exit,
+    require_dependency,
+    require_model_libraries,
+    require_torch,
+)
 from greenproof.support.settings import PROFILES, SUITES, Settings
 from greenproof.support.text import note, say
 
@@ -77,6 +86,22 @@ def _exit_code(run: runs.Run, against: baseline.Baseline | None, *, whole: bool 
     return gate.code
 
 
+@contextmanager
+def _without_stale_runs(folders: dict[str, Path], done: Container[str]) -> Iterator[None]:
+    """An earlier run must not stand in for that of a suite which this command did not reach."""
+    is_refused = False
+    try:
+        yield
+    except (CommandError, OSError) as error:
+        is_refused = getattr(error, "code", Exit.USAGE) != Exit.INCOMPLETE
+        raise
+    finally:
+        unreached = [folder for suite, folder in folders.items() if suite not in done]
+        if not is_refused or len(unreached) < len(folders):  # a mere refusal changes nothing
+            for folder in unreached:
+                run_folder.set_aside(folder, run_folder.RUN)
+
+
 def _run(arguments: Arguments) -> int:
     settings = Settings(
         device=arguments.device,
@@ -103,14 +128,14 @@ def _run(arguments: Arguments) -> int:
     baselines = _baselines(arguments, settings, suites)
     done: dict[str, runs.Run] = {}
     codes = dict.fromkeys(suites, Exit.INCOMPLETE)
-    for suite in suites:
-        own = replace(
-            options, out=_folder(options.out, suite, suites), baseline=baselines.get(suite)
-        )
-        done[suite] = runner.run(replace(settings, suite=suite), own)
-        codes[suite] = _exit_code(done[suite], own.baseline)
-        if done[suite].stopped:
-            break
+    folders = {suite: _folder(options.out, suite, suites) for suite in suites}
+    with _without_stale_runs(folders, done):
+        for suite in suites:
+            own = replace(options, out=folders[suite], baseline=baselines.get(suite))
+            done[suite] = runner.run(replace(settings, suite=suite), own)
+            codes[suite] = _exit_code(done[suite], own.baseline)
+            if done[suite].stopped:
+                break
     if len(suites) > 1:
         say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
     return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes.values() else max(codes.values())
@@ -119,9 +144,9 @@ def _run(arguments: Arguments) -> int:
 def _show(arguments: Arguments) -> int:
     folder = arguments.folder
     if folder.is_file():
-        raise CommandError(
-            f"{folder} is a file. Name a run's folder; `greenproof verify` reads a submission."
-        )
+        if found := kinds.of(files.read_bytes(folder, archive.LARGEST_ARCHIVE)):
+            raise kinds.refusal(folder, found, "a folder")
+        raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
     if (folder / shadows.FILE).exists() and not (folder / "run.json").exists():
         record = shadows.read(folder / shadows.FILE)
         say(shadow_summary.render(record, folder))
@@ -149,12 +174,13 @@ def _digests(arguments: Arguments) -> int:
 
 def _selftest(arguments: Arguments) -> int:
     require_torch()
+    require_dependency("pytest")
     from greenproof.selftest import trial
 
     run_folder.require_writable(arguments.out)
     outcome = trial.run(arguments.only, arguments.jobs)
     say(outcome.summary())
-    files.write_atomically(arguments.out / "selftest.json", files.to_json(outcome))
+    run_folder.store(outcome, arguments.out, "selftest.json")
     return 0 if all(each.as_expected for each in outcome.trials) else 1
 
 

@@ -4,7 +4,7 @@ from greenproof import submission
 from greenproof.records import manifest, specification
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
-from greenproof.support.errors import CommandError, require_torch
+from greenproof.support.errors import CommandError, require_dependency, require_torch
 from greenproof.support.settings import SUITES
 from greenproof.support.text import listed, printable, say
 
@@ -24,6 +24,10 @@ def _pack(arguments: Arguments) -> int:
 def _verify(arguments: Arguments) -> int:
     if arguments.html and arguments.html.suffix.lower() not in (".html", ".htm"):
         raise CommandError(f"--html would overwrite {arguments.html}. End the name in .html.")
+    if arguments.html and arguments.html.is_file():
+        earlier = files.read_bytes(arguments.html)
+        if earlier and b"<title>greenproof: " not in earlier:
+            raise CommandError(f"{arguments.html} is not a page of greenproof's. Give a new name.")
     found = submission.verify(arguments.file)
     say(found.render())
     if arguments.html and found.objections:
@@ -36,11 +40,12 @@ def _verify(arguments: Arguments) -> int:
 
 def _manifest(arguments: Arguments) -> int:
     require_torch()
+    require_dependency("pytest")
     from greenproof.conformance import survey
 
     version = specification.VERSION
-    for suite in SUITES:
-        found = survey.current(suite)
+    # All first, or a failure would leave manifests of two revisions.
+    for suite, found in {suite: survey.current(suite) for suite in SUITES}.items():
         if arguments.write:
             files.write_atomically(manifest.path_of(version, suite), files.to_json(found))
         elif changed := survey.differences(manifest.load(version, suite), found):

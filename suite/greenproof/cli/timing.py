@@ -9,7 +9,6 @@ from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
 from greenproof.records import provenance, run_folder
 from greenproof.report import comparison, store
-from greenproof.support import files
 from greenproof.support.commands import (
     AddCommand,
     Arguments,
@@ -66,12 +65,12 @@ def _bench(arguments: Arguments) -> int:
     else:
         raise CommandError("--peer compares on the CPU. Omit --device.")
     try:
-        files.write_atomically(stored, files.to_json(timings))
+        run_folder.store(timings, arguments.out, stored.name)
         say(printable(f"Timings are in {stored}."))
     finally:  # a full disk must not cost the figures
         say(harness.summary(timings))
     ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
-    return Exit.NOT_CONFORMANT if any(ours) else 0
+    return Exit.NOT_CONFORMANT if any(ours) else Exit.INCOMPLETE if timings.partial else 0
 
 
 def _compare(arguments: Arguments) -> int:
@@ -140,7 +139,7 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        help="file these --out folders or submissions first",
+        help="first file these --out folders, submissions or archives of tools/hardware.py",
     )
     add("--check", action="store_true", help="write nothing; exit 1 if the report is out of date")
 

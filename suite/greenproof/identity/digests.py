@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -36,10 +36,10 @@ class BuildDigests:
     date: str = ""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Store:
     schema: Literal[1] = 1
-    entries: list[BuildDigests] = field(default_factory=list)
+    entries: list[BuildDigests]
 
 
 def pinned_instruction_set() -> str:

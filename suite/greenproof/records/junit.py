@@ -8,11 +8,16 @@ from greenproof.support.text import printable
 
 _TAGS = {"fail": "failure", "error": "error"}
 _TAGS |= dict.fromkeys(("missing", "unsupported", "waived"), "skipped")
+_NAME = "greenproof on"
+
+
+def is_ours(content: bytes) -> bool:
+    return f'<testsuite name="{_NAME}'.encode() in content[:200]
 
 
 def render(run: Run) -> bytes:
     root = ElementTree.Element("testsuites")
-    name = printable(f"greenproof on {run.device.name}")
+    name = printable(f"{_NAME} {run.device.name}")
     suite = ElementTree.SubElement(root, "testsuite", name=name, time=str(run.seconds))
     properties = ElementTree.SubElement(suite, "properties")
     emulated = str(run.device.emulated).lower()

@@ -224,6 +224,11 @@ class Run:
     def is_whole(self) -> bool:
         return bool(self.checks) and not self.not_run
 
+    @property
+    def partial(self) -> bool:
+        """Narrowed or cut short. A soak can be cut short after every check has run."""
+        return not self.is_whole or bool(self.stopped)
+
 
 def manifest_of(run: Run) -> manifest.Manifest:
     return manifest.load(run.specification, run.covers)

@@ -1,9 +1,11 @@
 """What `selftest.json` holds."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from greenproof.records.runs import Suite
+from greenproof.support import files
 
 SELFTEST_SCHEMA = 1
 HEALTHY = "Healthy variant"
@@ -43,3 +45,7 @@ class Selftest:
             f"quick profile; {accepted} of {len(variants)} healthy variants passed. "
             f"This took {self.seconds:.0f} s, all on the emulator."
         )
+
+
+def read_selftest(path: Path) -> Selftest:
+    return files.read_record(Selftest, path, SELFTEST_SCHEMA)

@@ -109,6 +109,7 @@ class Timings:
     cases: list[TimedCase]
     tracked: list[Tracked] = field(default_factory=list)
     omitted: list[str] = field(default_factory=list)  # what did not fit the time budget
+    partial: bool | None = None  # interrupted after the timing, among the tracked figures
 
     def of(self, benchmark: str) -> list[TimedCase]:
         return [case for case in self.cases if case.benchmark == benchmark]
@@ -123,7 +124,8 @@ class Timings:
         return next(wanted, None)
 
     def omission(self) -> str | None:
-        return f"The time budget left out: {', '.join(self.omitted)}." if self.omitted else None
+        cause = "An interruption" if self.partial else "The time budget"
+        return f"{cause} left out: {', '.join(self.omitted)}." if self.omitted else None
 
     def noise(self) -> str | None:
         """Why these timings deserve less trust than usual."""

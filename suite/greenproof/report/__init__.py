@@ -1,14 +1,18 @@
 """REPORT.md with its plots and pages, as a function of the results folder alone."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
 from greenproof.report import page, plot, store
-from greenproof.report.annex import NOTICE, Annex
+from greenproof.report.annex import Annex
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import printable, say
+
+_SIGNATURE = re.compile(rb"(?m)^(<!-- )?Written by `?greenproof report`? from the results folder")
 
 
 def _require_folder(results: Path) -> None:
@@ -24,12 +28,25 @@ def _rendered(stored: store.Results, out: Path) -> dict[Path, str]:
     return {out.parent / name: content for name, content in annex.files.items()} | {out: text}
 
 
-def _remove_stale(out: Path, rendered: dict[Path, str]) -> None:
-    """Only files that a report has written."""
-    openings = plot.OPENING.encode(), NOTICE.encode()
-    for path in (each for name in Annex(out.stem).folders for each in out.parent.glob(f"{name}/*")):
-        if path not in rendered and path.is_file() and path.read_bytes().startswith(openings):
-            path.unlink()
+def _is_ours(path: Path) -> bool:
+    content = path.read_bytes()
+    return content.startswith(plot.OPENING.encode()) or bool(_SIGNATURE.search(content))
+
+
+def _require_replaceable(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.is_file() and path.stat().st_size and not _is_ours(path):
+            raise CommandError(
+                f"{path} was not written by `greenproof report`, and would be replaced. Move it, "
+                "or give --out another name."
+            )
+
+
+def _linked(out: Path) -> list[Path]:
+    """The plots and pages of the report that is there now. A user's copy of one is not linked."""
+    text = out.read_text("utf-8", "replace") if out.is_file() else ""
+    found = (each for name in Annex(out.stem).folders for each in out.parent.glob(f"{name}/*"))
+    return [p for p in found if f"({p.parent.name}/{p.name})" in text and _is_ours(p)]
 
 
 def _holds(path: Path, text: str) -> bool:
@@ -43,15 +60,24 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
     if not (incoming := store.prepare(add)):
         _require_folder(results)
     with files.locked(results):  # or a report of fewer results could be written last
-        rendered = _rendered(store.load(results, incoming), out)
+        outgoing = store.superseded(results, incoming)
+        rendered = _rendered(store.load(results, incoming, outgoing), out)
+        _require_replaceable(rendered)
+        stale = set(_linked(out)) - rendered.keys()
         for name, record in incoming.items():
             done = "Replaced" if (results / name).exists() else "Added"
             files.write_atomically(results / name, files.to_json(record))
             say(printable(f"{done} {results / name}."))
+        for path in (results / name for name in outgoing):
+            path.unlink()
+            with suppress(OSError):  # it holds something else
+                path.parent.rmdir()
+            say(printable(f"Removed {path}, a partial result whose work has been repeated."))
         for path, text in rendered.items():
             if not _holds(path, text):
                 files.write_atomically(path, text)
-        _remove_stale(out, rendered)
+        for path in stale:
+            path.unlink()
     return [record for record in incoming.values() if isinstance(record, Run)]
 
 

@@ -18,7 +18,7 @@ from greenproof.records.timings import (
     milliseconds,
     read_timings,
 )
-from greenproof.support import files
+from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError
 from greenproof.support.text import aligned, counted, flattened, printable, shortened
 
@@ -33,7 +33,10 @@ def _read(path: Path) -> tuple[Run | None, Timings | None]:
             raise CommandError(f"{path} is damaged, or was edited. `greenproof verify` says how.")
         return found.run, found.timings
     if not path.is_dir():
-        holds_timings = b'"cases"' in files.read_bytes(path).replace(b"\0", b"")
+        kind = kinds.of(content := files.read_bytes(path))
+        if kind and kind not in (kinds.RUN, kinds.TIMINGS):
+            raise kinds.refusal(path, kind, "a run or timings, which are what can be compared")
+        holds_timings = kind != kinds.RUN and b'"cases"' in content.replace(b"\0", b"")
         return (None, read_timings(path)) if holds_timings else (read_run(path), None)
     run, timings = path / "run.json", path / "timings.json"
     return (

@@ -2,26 +2,28 @@
 
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import audit
+from greenproof.records import audit, run_folder
+from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
-from greenproof.records.selftests import SELFTEST_SCHEMA, Selftest
+from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.timings import Timings, read_timings
-from greenproof.support import files
+from greenproof.submission import archive, hardware
+from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note, slug
 
 _SUBMITTED = "submitted--"
+_PARTIAL = "--partial-"
+_EARLIER = (run_folder.LAST_WHOLE_RUN, run_folder.PARTIAL_RUNS)
 _LONGEST_PART = 45  # five of them must fit in a file name
 _WORST_FIRST = ("not-conformant", "incomplete", "conformant-with-waivers", "conformant")
 _SELFTEST = "selftest.json"
-_read_selftest = partial(files.read_record, Selftest, schema=SELFTEST_SCHEMA)
 _READERS: dict[str, Callable[[Path], Any]] = {
     "run.json": audit.read_run,
     "timings.json": read_timings,
@@ -60,15 +62,20 @@ def _refuse(error: OSError) -> None:
     raise error
 
 
-def load(folder: Path, incoming: Mapping[Path, Any] | None = None) -> Results:
-    """What the folder holds, or will hold once `incoming` is written into it."""
+def load(
+    folder: Path, incoming: Mapping[Path, Result] | None = None, outgoing: Collection[Path] = ()
+) -> Results:
+    """What the folder holds, or will hold with `incoming` and without `outgoing`."""
     found: dict[Path, Any]
     found = {at: audit.judged(r) if isinstance(r, Run) else r for at, r in (incoming or {}).items()}
     # Unlike glob, this does not pass over a folder that it cannot read, which may hold a failure.
     for parent, children, names in os.walk(folder, onerror=_refuse):
-        children[:] = [name for name in children if not name.startswith(".")]
-        for place in {Path(parent, name).relative_to(folder) for name in names} - found.keys():
-            if read := _read_selftest if place == Path(_SELFTEST) else _READERS.get(place.name):
+        children[:] = [
+            name for name in children if not name.startswith(".") and name not in _EARLIER
+        ]
+        places = {Path(parent, name).relative_to(folder) for name in names}
+        for place in places.difference(found, outgoing):
+            if read := read_selftest if place == Path(_SELFTEST) else _READERS.get(place.name):
                 found[place] = read(folder / place)
     selftest, entries = found.pop(Path(_SELFTEST), None), dict[str, ResultFolder]()
     for place, record in found.items():
@@ -106,16 +113,25 @@ def _folder_name(result: Run | Timings) -> str:
     return _joined(parts)
 
 
-def _from_submission(path: Path) -> Iterator[tuple[Path, object]]:
+def _submitted_name(result: Run | Timings) -> str:
     """Filed apart, so that it replaces nothing that was measured here or on other software."""
-    found = submission.publishable(path)
-    device, environment = found.run.device, found.run.environment
+    device, environment = result.device, result.environment
     parts = [device.target, device.name, environment.get("torch"), device.facts.get("driver")]
-    parts.append(None if found.run.subject == REFERENCE_SUBJECT else found.run.subject)
-    parts.append(_suite_of(found.run))
-    for name, result in (("run.json", found.run), ("timings.json", found.timings)):
-        if result:
-            yield Path(_SUBMITTED + _joined(parts), name), result
+    if isinstance(result, Run) and result.subject != REFERENCE_SUBJECT:
+        parts.append(result.subject)
+    return _SUBMITTED + _joined([*parts, _suite_of(result)])
+
+
+def _from_archive(path: Path) -> Iterator[tuple[Path, Result]]:
+    if kinds.of(files.read_bytes(path, archive.LARGEST_ARCHIVE)) == kinds.HARDWARE:
+        for result in hardware.results(path):
+            name = "run.json" if isinstance(result, Run) else "timings.json"
+            yield Path(_submitted_name(result), name), result
+        return
+    found = submission.publishable(path)
+    yield Path(_submitted_name(found.run), "run.json"), found.run
+    if found.timings:
+        yield Path(_submitted_name(found.run), "timings.json"), found.timings
 
 
 def _run_to_add(path: Path) -> Run:
@@ -131,7 +147,7 @@ def _run_to_add(path: Path) -> Run:
     return run
 
 
-def _from_folder(folder: Path) -> Iterator[tuple[Path, object]]:
+def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
     if not any((folder / name).exists() for name in (*_READERS, _SELFTEST)):
         raise CommandError(
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
@@ -141,7 +157,7 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, object]]:
             result = _run_to_add(path) if name == "run.json" else read(path)
             yield Path(_folder_name(result), name), result
     if (path := folder / _SELFTEST).exists():
-        if (selftest := _read_selftest(path)).partial:
+        if (selftest := read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
         yield Path(_SELFTEST), selftest
 
@@ -150,15 +166,35 @@ def _rank(result: object) -> int:
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 
-def prepare(paths: Sequence[Path]) -> dict[Path, object]:
+def _apart_if_partial(place: Path, result: Result) -> Path:
+    """It neither replaces a whole result, nor hides its own failures behind one."""
+    if not result.partial:
+        return place
+    digest = zlib.crc32(files.encoded(files.to_json(result)))
+    return Path(f"{place.parent}{_PARTIAL}{digest:08x}", place.name)
+
+
+def superseded(folder: Path, incoming: Mapping[Path, Result]) -> list[Path]:
+    """The places of earlier partial results whose work has all been repeated."""
+    found = []
+    for place, new in incoming.items():
+        pattern = f"{str(place.parent).partition(_PARTIAL)[0]}{_PARTIAL}*/{place.name}"
+        for other in {path.relative_to(folder) for path in folder.glob(pattern)} - incoming.keys():
+            earlier = _READERS[place.name](folder / other)
+            if earlier.partial and earlier.date <= new.date and run_folder.supersedes(new, earlier):
+                found.append(other)
+    return list(dict.fromkeys(found))
+
+
+def prepare(paths: Sequence[Path]) -> dict[Path, Result]:
     """What these folders and submissions add, by its place in the results folder."""
-    incoming: dict[Path, object] = {}
+    incoming: dict[Path, Result] = {}
     for path in paths:
-        for place, result in _from_submission(path) if path.is_file() else _from_folder(path):
-            earlier = incoming.get(place)
+        for place, result in _from_archive(path) if path.is_file() else _from_folder(path):
+            earlier = incoming.get(place := _apart_if_partial(place, result))
             # Two runners with one kind of card share a place, and nothing may hide a failure.
-            keeps = earlier and _rank(earlier) < _rank(result)
-            incoming[place] = earlier if keeps else result
+            if not (keeps := earlier and _rank(earlier) < _rank(result)):
+                incoming[place] = result
             if earlier:
                 kept = "the earlier one, whose verdict is worse," if keeps else f"that of {path}"
                 note(f"Note: two results share {place}, and {kept} is kept.")

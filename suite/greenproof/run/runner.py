@@ -25,7 +25,7 @@ from greenproof.records import (
 from greenproof.records.baseline import Baseline
 from greenproof.records.runs import Check, Run, Suite, Waiver
 from greenproof.run.supervisor import Supervisor
-from greenproof.support import processes, text
+from greenproof.support import processes, resources, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
@@ -167,6 +167,8 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         _soak(supervisor, options.soak)
     except KeyboardInterrupt:
         supervisor.stopped = _INTERRUPTED
+        if supervisor.cut_off:  # one of them may have hung
+            text.note(text.listed("Interrupted during", supervisor.cut_off, resources.MOST_JOBS))
     except (OSError, CommandError) as error:  # as when no new worker can start
         if not supervisor.checks:
             raise

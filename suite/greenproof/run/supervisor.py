@@ -84,6 +84,7 @@ class Supervisor:
     deselected: list[str] = field(default_factory=list)
     checks: dict[str, Check] = field(default_factory=dict)
     stopped: str | None = None
+    cut_off: list[str] = field(default_factory=list)  # the checks that were running at the end
     _pool: list[_Job] = field(default_factory=list)
     _arrivals: threading.Event = field(default_factory=threading.Event)
     _schedule: Schedule | None = None
@@ -112,6 +113,7 @@ class Supervisor:
                 for job in list(self._pool):
                     self._follow(job)
         finally:
+            self.cut_off = [job.check.id for job in self._pool if job.check]
             for job in list(self._pool):
                 self._dismiss(job)
             # Any other stop falls at a place in the planned order, whatever the number of jobs.

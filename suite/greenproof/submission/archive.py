@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from greenproof.support import files
+from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError, Exit
 
 LARGEST_ARCHIVE = 256 * 2**20  # packed, and also unpacked
@@ -26,15 +26,19 @@ def largest(name: str) -> int:
     return LARGEST_ARCHIVE if name.endswith(".npz") else LARGEST_TEXT
 
 
-def write(path: Path, members: Mapping[str, bytes]) -> None:
+def packed(members: Mapping[str, bytes]) -> bytes:
     """The same members give the same bytes: no time, owner or system is recorded."""
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w") as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, content in members.items():
             info = zipfile.ZipInfo(name)
             info.create_system, info.external_attr = 3, (stat.S_IFREG | 0o644) << 16
             archive.writestr(info, content, zipfile.ZIP_DEFLATED)
-    files.write_atomically(path, packed.getvalue())
+    return buffer.getvalue()
+
+
+def write(path: Path, members: Mapping[str, bytes]) -> None:
+    files.write_atomically(path, packed(members))
 
 
 def _check_the_end(content: bytes) -> None:
@@ -77,7 +81,12 @@ def _content(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
 def read(path: Path) -> dict[str, bytes]:
     if path.is_dir():
         raise CommandError(f"{path} is a folder. Make a submission of it with `greenproof pack`.")
-    content = files.read_bytes(path, LARGEST_ARCHIVE)
+    return unpacked(files.read_bytes(path, LARGEST_ARCHIVE), str(path))
+
+
+def unpacked(content: bytes, name: str) -> dict[str, bytes]:
+    if not content.startswith(b"PK") and (found := kinds.of(content[: files.LARGEST_FILE])):
+        raise kinds.refusal(name, found, "an archive")
     try:
         _check_the_end(content)
         with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -86,7 +95,7 @@ def read(path: Path) -> dict[str, bytes]:
     except _DAMAGE as error:
         code = Exit.NOT_CONFORMANT if str(error).startswith("Bad CRC") else Exit.USAGE
         raise CommandError(
-            f"{path} is not a sound submission: {str(error)[:200] or 'it is cut short'}. "
+            f"{name} is not a sound archive: {str(error)[:200] or 'it is cut short'}. "
             "Ask for it to be packed and sent again.",
             code,
         ) from None

@@ -1,7 +1,6 @@
 """What a submission holds, and how a run's folder becomes one."""
 
 import hashlib
-import zipfile
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +17,8 @@ from greenproof.support.errors import CommandError
 SCHEMA = 1
 INDEX, RUN, TIMINGS = "submission.json", "run.json", "timings.json"
 PAGE, WAIVERS = "report.html", "waivers.toml"
+# For reproducers. The margin is for the five other members, and the archive's own bookkeeping.
+_ROOM = archive.LARGEST_ARCHIVE - 6 * archive.LARGEST_TEXT
 
 
 @dataclass(kw_only=True)
@@ -66,10 +67,8 @@ def same_device(run: Run, timings: Timings) -> bool:
     return all(getattr(run.device, name) == getattr(timings.device, name) for name in fields)
 
 
-def _add_reproducers(members: dict[str, bytes], run: Run, folder: Path) -> None:
+def _add_reproducers(members: dict[str, bytes], run: Run, folder: Path, room: int) -> None:
     """As many as are there and fit, in the order of the run. Verification names the others."""
-    # The margins are for the page, the waivers, the index and the archive's own bookkeeping.
-    room = archive.LARGEST_ARCHIVE - 3 * archive.LARGEST_TEXT - sum(map(len, members.values()))
     for names in reproducers(run):
         paths = {name: folder / name for name in names}
         # A link could bring a private file into an archive that is then published.
@@ -80,12 +79,8 @@ def _add_reproducers(members: dict[str, bytes], run: Run, folder: Path) -> None:
             room -= size
 
 
-def pack(folder: Path, out: Path) -> None:
-    if not (folder / RUN).is_file():
-        raise CommandError(f"{folder} holds no {RUN}. Name the --out folder of `greenproof run`.")
-    if out.exists() and not (out.is_file() and (zipfile.is_zipfile(out) or not out.stat().st_size)):
-        raise CommandError(f"{out} exists, and is not an archive. Give --out a new file's name.")
-    run = runs.parse_run(folder / RUN)
+def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
+    """The submission of a run in its folder, with at most `room` bytes of reproducers."""
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
     if (folder / TIMINGS).exists():
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
@@ -98,7 +93,7 @@ def pack(folder: Path, out: Path) -> None:
                 f"the run from {run.device.target} ({run.device.name}). Run `greenproof bench` on "
                 "the run's device, or remove the file."
             )
-    _add_reproducers(members, run, folder)
+    _add_reproducers(members, run, folder, room)
     members |= derived(run, timings, members)
     if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
         raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
@@ -106,4 +101,30 @@ def pack(folder: Path, out: Path) -> None:
         packed_by=Suite(greenproof.__version__, code=provenance.code_digest()),
         sha256={name: checksum(content) for name, content in members.items()},
     )
-    archive.write(out, {INDEX: files.encoded(files.to_json(index))} | members)
+    return {INDEX: files.encoded(files.to_json(index))} | members
+
+
+def _require_replaceable(out: Path, run: Run) -> None:
+    """A checkpoint of torch's is a ZIP file too."""
+    if not out.exists() or (out.is_file() and not out.stat().st_size):
+        return
+    try:
+        members = archive.read(out)
+        files.parse_record(Index, members.get(INDEX, b""), INDEX, SCHEMA)
+        earlier = files.parse_record(Run, members.get(RUN, b""), RUN, runs.SCHEMA)
+    except CommandError:
+        raise CommandError(
+            f"{out} exists, and is not an archive that `pack` wrote. Give --out a new file's name."
+        ) from None
+    if run.partial and not run_folder.supersedes(run, earlier):
+        raise CommandError(
+            f"{out} holds checks that this partial run did not finish. Give --out a new name."
+        )
+
+
+def pack(folder: Path, out: Path) -> None:
+    if not (folder / RUN).is_file():
+        raise CommandError(f"{folder} holds no {RUN}. Name the --out folder of `greenproof run`.")
+    run = runs.parse_run(folder / RUN)
+    _require_replaceable(out, run)
+    archive.write(out, members_of(run, folder))

@@ -9,7 +9,7 @@ from greenproof.records.runs import Run
 from greenproof.records.timings import TIMINGS_SCHEMA, Timings
 from greenproof.submission import archive, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
-from greenproof.support import files
+from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import as_lines, counted, highlighted, listed
 
@@ -67,8 +67,8 @@ class Verification:
         return f"{as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
 
 
-def _checksums(index: Index, members: dict[str, bytes]) -> Iterator[str]:
-    found = {name: contents.checksum(each) for name, each in members.items() if name != INDEX}
+def checksum_faults(index: Index, members: dict[str, bytes], own_name: str) -> Iterator[str]:
+    found = {name: contents.checksum(each) for name, each in members.items() if name != own_name}
     for what, names in (
         ("a bad checksum", [n for n in found if index.sha256.get(n, found[n]) != found[n]]),
         ("listed, and missing", [name for name in index.sha256 if name not in found]),
@@ -102,11 +102,16 @@ def _compare_members(found: Verification, index: Index, members: dict[str, bytes
 
 
 def verify(path: Path) -> Verification:
-    members = archive.read(path)
+    return of_members(archive.read(path), str(path))
+
+
+def of_members(members: dict[str, bytes], path: str) -> Verification:
+    if kinds.HARDWARE_INDEX in members:
+        raise kinds.refusal(path, kinds.HARDWARE, "a submission")
     if INDEX not in members:
         raise CommandError(f"{path} has no {INDEX}. Make a submission with `greenproof pack`.")
     index = files.parse_record(Index, members[INDEX], f"{INDEX} in {path}", contents.SCHEMA)
-    objections = list(_checksums(index, members))
+    objections = list(checksum_faults(index, members, INDEX))
     try:
         if RUN not in members:
             raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
@@ -117,7 +122,7 @@ def verify(path: Path) -> Verification:
             timings = files.parse_record(Timings, members[TIMINGS], name, TIMINGS_SCHEMA)
     except CommandError:
         if objections:  # which is then the cause
-            raise _refusal(path, objections) from None
+            raise refusal(path, objections) from None
         raise
     objections += audit.objections(run, known)
     noted = [*flags.of_the_timings(run, timings), *flags.verifier_dependent(run)]
@@ -126,7 +131,7 @@ def verify(path: Path) -> Verification:
     return found
 
 
-def _refusal(path: Path, reasons: list[str]) -> CommandError:
+def refusal(path: object, reasons: list[str]) -> CommandError:
     return CommandError(f"{path} is not accepted: {'; '.join(reasons)}.", Exit.NOT_CONFORMANT)
 
 
@@ -134,7 +139,7 @@ def accepted(path: Path) -> Verification:
     """A submission's `run` and `timings`, or a CommandError with verify's reasons and exit code."""
     found = verify(path)
     if found.reasons:
-        raise _refusal(path, found.reasons)
+        raise refusal(path, found.reasons)
     return found
 
 
@@ -142,7 +147,7 @@ def publishable(path: Path) -> Verification:
     """As `accepted`, but the verdict need not be a pass."""
     found = verify(path)
     if found.objections or found.run.verdict == "incomplete":
-        raise _refusal(path, found.reasons)
-    if found.run.stopped or not found.run.is_whole:
-        raise _refusal(path, [f"{counted(len(found.run.not_run), 'check')} did not run"])
+        raise refusal(path, found.reasons)
+    if found.run.partial:
+        raise refusal(path, [f"{counted(len(found.run.not_run), 'check')} did not run"])
     return found

@@ -42,6 +42,12 @@ def require_model_libraries() -> None:
     require_libraries("the models suite", "models", MODEL_LIBRARIES)
 
 
+def require_dependency(name: str) -> None:
+    """Without this, its absence would show as a worker that cannot open the device."""
+    if not find_spec(name):
+        raise CommandError(f"{name} is not installed. Install it with `pip install {name}`.")
+
+
 def require_torch() -> None:
     try:
         import torch  # noqa: F401
@@ -50,3 +56,4 @@ def require_torch() -> None:
             f"torch does not import ({type(error).__name__}: {error}). `greenproof doctor` helps.",
             Exit.UNAVAILABLE,
         ) from None
+    require_dependency("numpy")

@@ -18,6 +18,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from greenproof.support import kinds
 from greenproof.support.errors import CommandError
 
 T = TypeVar("T")
@@ -301,5 +302,7 @@ def read_toml(kind: type[T], path: Path) -> T:
             _refuse_newer(data, path, max(versions))
         record: T = convert(kind, data, closed=True)
     except (ValueError, RecursionError) as error:
+        if (found := kinds.of(content)) and found not in map(kinds.BY_TABLE.get, _hints(kind)):
+            raise kinds.refusal(path, found, "the TOML file that is needed here") from None
         raise CommandError(f"{path}: {error}. Correct the file and try again.") from None
     return record

@@ -35,6 +35,7 @@ def hang():
 
 emulator.interceptors["cos"] = lambda *args, **kwargs: eval(os.environ["DEATH"])
 """
+SCRIPT = "cos-e3b0c442.py"  # with the digest of an empty text
 COMMAND = ["run", "--device", "sim-cuda", "--import", "dying", "-k", THREE]
 
 
@@ -120,17 +121,18 @@ def test_runs_at_once_leave_one_whole_result(make_run, tmp_path):
 
 def test_no_series_of_partial_runs_costs_the_whole_one(make_run, shell):
     out, whole = shell.folder / "out", make_run("fail")
-    shell.write("scratch/reproducers/cos-01234567.py", "")
+    whole.checks[1].reproducer = f"reproducers/{SCRIPT}"
+    shell.write(f"scratch/reproducers/{SCRIPT}", "")
     run_folder.publish(whole, shell.folder / "scratch", out)
     interrupted = make_run(not_run=["e.f"], stopped="it was interrupted")
     narrowed = make_run(not_run=["e.f"], selection="a.b")
     for run in (interrupted, narrowed, interrupted, narrowed):
         publish(run, out)
         assert runs.parse_run(out / "last-whole-run/run.json") == whole
-        assert len([*out.rglob("cos-01234567.py")]) == 2
-    shell.write("out/.staging-of-a-killed-run/run.json", "")
+        assert len([*out.rglob(SCRIPT)]) == 2
+    shell.write("out/.greenproof-staging-of-a-killed-run/run.json", "")
     publish(make_run(), out)
-    assert [*out.glob("reproducers/*"), *out.glob(".staging-*")] == []
+    assert [*out.glob("reproducers/*"), *out.glob(".*")] == []
 
 
 FULL_DISK = """

@@ -1,0 +1,194 @@
+"""No command costs a file that it did not write, or work that an earlier one finished."""
+
+import json
+import zipfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from greenproof import cli, report, submission
+from greenproof.benchmarks import harness, plan
+from greenproof.identity import digests
+from greenproof.records import run_folder, runs
+from greenproof.records.selftests import read_selftest
+from greenproof.report import store
+from greenproof.run import runner
+from greenproof.support import files
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import Settings
+
+
+def publish(run, out):
+    run_folder.publish(run, out / "no-reproducers", out)
+
+
+def cut(run, finished):
+    """Interrupted, with only this slice of its checks."""
+    checks = run.checks[finished]
+    not_run = [check.id for check in run.checks if check not in checks]
+    run = replace(run, checks=checks, not_run=not_run, stopped="it was interrupted")
+    return replace(run, verdict=runs.verdict(run))
+
+
+def sizes(out):
+    return sorted(len(runs.parse_run(path).checks) for path in out.rglob("run.json"))
+
+
+def test_no_interrupted_run_costs_the_checks_of_an_earlier_one(whole_run, tmp_path):
+    whole = whole_run()
+    for finished, kept in (
+        (slice(49), [49]),
+        (slice(0), [0, 49]),
+        (slice(10), [10, 49]),
+        (slice(60, 65), [5, 10, 49]),
+        (slice(50), [5, 50]),
+    ):
+        publish(latest := cut(whole, finished), tmp_path)
+        assert (sizes(tmp_path), runs.parse_run(tmp_path / "run.json")) == (kept, latest)
+    publish(whole, tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["junit.xml", "run.json"]
+
+
+def test_an_interrupted_soak_does_not_cost_the_whole_run(whole_run, tmp_path):
+    for run in (whole_run(), *[whole_run(stopped="it was interrupted")] * 2):
+        publish(run, tmp_path)
+    assert runs.parse_run(tmp_path / "last-whole-run/run.json").verdict == "conformant"
+
+
+def test_a_kept_pass_never_stands_in_for_the_latest_run(whole_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    publish(whole_run(), out := tmp_path / "out")
+    publish(cut(whole_run(), slice(3)), out)
+    assert [*out.rglob("junit.xml")] == [out / "junit.xml"]
+    assert [run.verdict for run in store.load(out).runs] == ["incomplete"]
+    assert cli.main(["show", "out"]) == cli.main(["report", "--add=out", "--require=cpu"]) == 4
+    submission.pack(out, tmp_path / "s.zip")
+    assert submission.verify(tmp_path / "s.zip").run.verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "in_place"),
+    [
+        (CommandError("interrupted before any check ran.", Exit.INCOMPLETE), 4, 0),
+        (KeyboardInterrupt(), 4, 0),
+        (CommandError("cuda is unavailable.", Exit.UNAVAILABLE), 3, 3),
+    ],
+)
+def test_a_suite_that_was_not_reached_shows_no_earlier_pass(
+    whole_run, tmp_path, monkeypatch, ending, code, in_place
+):
+    def end(*_):
+        raise ending
+
+    folders = [tmp_path, tmp_path / "ops", tmp_path / "models"]
+    for folder in folders:
+        publish(whole_run(), folder)
+    monkeypatch.setattr(runner, "run", end)
+    monkeypatch.setattr(cli.judging, "require_model_libraries", lambda: None)
+    assert cli.main(["run", "--suite=all", f"--out={tmp_path}"]) == code
+    assert sum((folder / "run.json").exists() for folder in folders) == in_place
+    assert (len([*tmp_path.rglob("junit.xml")]), len(sizes(tmp_path))) == (in_place, 3)
+
+
+def test_files_of_others_outlast_a_run(whole_run, shell):
+    names = ["junit.xml", "run.json", ".staging-area/notes", "reproducers/bug-20260131.py"]
+    for name in [*names, "reproducers/bug-20260131.npz"]:
+        shell.write(name, f"my {name}")
+    publish(whole_run(), shell.folder)
+    publish(whole_run(), shell.folder)
+    texts = [path.read_text() for path in shell.folder.rglob("*") if path.is_file()]
+    assert (len(texts), sum(text.startswith("my ") for text in texts)) == (7, 5)
+
+
+def test_a_narrowed_selftest_does_not_cost_the_whole_one(stored, tmp_path):
+    whole = replace(read_selftest(stored / "format-1/selftest.json"), partial=False)
+    for each in (whole, *(replace(whole, partial=True, trials=[t]) for t in whole.trials[:2])):
+        run_folder.store(each, tmp_path, "selftest.json")
+    assert read_selftest(tmp_path / "last-whole-run/selftest.json") == whole
+    assert len([*tmp_path.rglob("selftest.json")]) == 3
+
+
+def test_an_interruption_after_the_timing_keeps_it(make_timings, tmp_path, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    earlier = make_timings()
+    about = {"device": files.plain(earlier.device), "environment": {}, "factorisation": "works"}
+    timer = SimpleNamespace(about=lambda: about)
+    monkeypatch.setattr(harness, "_time", lambda *_: (timer, earlier.cases))
+    monkeypatch.setattr(harness, "_track", interrupt)
+    run_folder.store(earlier, tmp_path, "timings.json")
+    assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 4
+    latest, kept = (
+        store.read_timings(tmp_path / f / "timings.json") for f in ("", "last-whole-run")
+    )
+    assert (latest.cases, latest.partial, kept) == (earlier.cases, True, earlier)
+    assert latest.omitted == [benchmark.name for benchmark in plan.QUICK.tracked]
+
+
+def test_margins_that_cannot_be_tracked_cost_no_timings(monkeypatch, capsys):
+    def refuse(_):
+        raise CommandError("pytest is not installed.")
+
+    monkeypatch.setattr(harness.Supervisor, "run", refuse)
+    assert [*harness._margins(Settings("cpu"), plan.DEFAULT.tracked[-1])] == []
+    assert "pytest is not installed" in capsys.readouterr().err
+
+
+def test_the_report_files_a_partial_run_beside_the_whole_one(whole_run, failed_run, save, tmp_path):
+    def verdicts_after(run):
+        report.write(results := tmp_path / "results", out, [save(tmp_path / "out", run=run)])
+        assert report.is_current(results, out)
+        return [run.verdict for run in store.load(results).runs]
+
+    out = tmp_path / "REPORT.md"
+    assert verdicts_after(whole_run()) == ["conformant"]
+    assert verdicts_after(cut(whole_run(), slice(3))) == ["conformant", "incomplete"]
+    assert verdicts_after(cut(failed_run, slice(-1))) == ["conformant", "not-conformant"]
+    assert verdicts_after(whole_run()) == ["conformant"]
+
+
+@pytest.mark.parametrize("name", ["REPORT.md", "report-details/runs.md"])
+def test_the_report_replaces_no_page_of_others(whole_run, save, shell, name):
+    mine, added = shell.write(name, "Mine."), [save(shell.folder / "out", run=whole_run())]
+    with pytest.raises(CommandError, match="was not written by"):
+        report.write(shell.folder / "results", shell.folder / "REPORT.md", added)
+    assert (mine.read_text(), [*shell.folder.glob("results/*")]) == ("Mine.", [])
+
+
+def test_a_copy_of_a_plot_outlasts_the_report(make_timings, save, tmp_path):
+    results, out = tmp_path / "results", tmp_path / "REPORT.md"
+    report.write(results, out, [save(tmp_path / "out", timings=make_timings())])
+    [plot] = (tmp_path / "report-plots").iterdir()
+    (copy := plot.with_name("for-the-talk.svg")).write_bytes(plot.read_bytes())
+    report.write(results, out)
+    assert copy.exists()
+
+
+def test_pack_and_verify_replace_only_what_they_supersede(whole_run, save, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(tmp_path / "whole", run=whole_run())
+    save(tmp_path / "part", run=cut(whole_run(), slice(3)))
+    with zipfile.ZipFile("model.pt", "w") as checkpoint:
+        checkpoint.writestr("data.pkl", "weights")
+    (tmp_path / "index.html").write_text("Mine.")
+    for words, code in (
+        ("pack part --out s.zip", 0),
+        ("pack whole --out s.zip", 0),
+        ("pack whole --out s.zip", 0),
+        ("pack part --out s.zip", 2),
+        ("pack whole --out model.pt", 2),
+        ("verify s.zip --html s.html", 0),
+        ("verify s.zip --html s.html", 0),
+        ("verify s.zip --html index.html", 2),
+    ):
+        assert cli.main(words.split()) == code, words
+    assert zipfile.ZipFile("model.pt").namelist() == ["data.pkl"]
+    assert (tmp_path / "index.html").read_text() == "Mine."
+
+
+def test_digests_of_another_tool_are_not_taken_for_an_empty_store(tmp_path):
+    (tmp_path / "digests.json").write_text(json.dumps({"image": "sha256:00"}))
+    with pytest.raises(CommandError, match="entries is missing"):
+        digests.own_entries(tmp_path)
