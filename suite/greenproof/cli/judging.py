@@ -21,7 +21,6 @@ from greenproof.records import (
 )
 from greenproof.records.timings import read_timings
 from greenproof.run import runner
-from greenproof.submission import archive
 from greenproof.support import files, kinds
 from greenproof.support.commands import (
     AddCommand,
@@ -144,7 +143,7 @@ def _run(arguments: Arguments) -> int:
 def _show(arguments: Arguments) -> int:
     folder = arguments.folder
     if folder.is_file():
-        if found := kinds.of(files.read_bytes(folder, archive.LARGEST_ARCHIVE)):
+        if found := kinds.of(files.read_bytes(folder)):
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
     if (folder / shadows.FILE).exists() and not (folder / "run.json").exists():

@@ -41,7 +41,9 @@ def _labels(run: Run, known: Manifest) -> Iterator[str]:
         yield f"there is no profile {run.profile!r:.40}"
     if not _is_date(run.date):
         yield f"{run.date!r:.40} is not the date of a run"
-    if run.suite.limits != known.limits and (run.suite.limits or known.specification != _FIRST):
+    # A run that is interrupted before its first check may not have its fingerprint yet.
+    needs_fingerprint = run.checks and known.specification != _FIRST
+    if run.suite.limits != known.limits and (run.suite.limits or needs_fingerprint):
         yield f"the run's limit formulas are not those of specification {known.specification}"
     if isinstance(choices, dict) and run.subject == runs.REFERENCE_SUBJECT:
         names.add(str(choices.get("backend")))

@@ -14,7 +14,7 @@ from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_ru
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.timings import Timings, read_timings
 from greenproof.submission import archive, hardware
-from greenproof.support import files, kinds
+from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note, slug
 
@@ -123,7 +123,7 @@ def _submitted_name(result: Run | Timings) -> str:
 
 
 def _from_archive(path: Path) -> Iterator[tuple[Path, Result]]:
-    if kinds.of(files.read_bytes(path, archive.LARGEST_ARCHIVE)) == kinds.HARDWARE:
+    if hardware.INDEX in archive.read(path):
         for result in hardware.results(path):
             name = "run.json" if isinstance(result, Run) else "timings.json"
             yield Path(_submitted_name(result), name), result

@@ -91,9 +91,10 @@ def _run(content: bytes, name: str) -> Run:
 
 
 def _results(members: dict[str, bytes], path: Path) -> Iterator[Run | Timings]:
-    for name in (f"{stage}.zip" for stage in RUNS):
-        if name in members:
-            yield _run(members[name], f"{name} in {path}")
+    names = [name for stage in RUNS if (name := f"{stage}.zip") in members]
+    found = [_run(members[name], f"{name} in {path}") for name in names]
+    # A run without a check shows only that the device was tried, which needs saying once.
+    yield from [run for run in found if run.checks] or found[:1]
     if content := members.get(contents.TIMINGS):
         yield files.parse_record(Timings, content, f"{contents.TIMINGS} in {path}", TIMINGS_SCHEMA)
 

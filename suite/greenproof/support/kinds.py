@@ -1,9 +1,7 @@
 """Tells our kinds of file apart, so that a sound one in the wrong place is not called damaged."""
 
-import io
 import json
 import re
-import zipfile
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -36,6 +34,7 @@ _BY_KEYS = {
     ("specification", "limits", "checks"): Kind("a manifest", "`greenproof manifest` checks it"),
     ("packed_by", "sha256"): Kind("the index of an archive", "name the archive itself"),
 }
+_FIRST_NAME = 30  # its offset in a ZIP file
 _BY_MEMBER = {"submission.json": SUBMISSION, HARDWARE_INDEX: HARDWARE}
 BY_TABLE = {
     "waiver": Kind("a waiver file", "--waivers takes it"),
@@ -45,10 +44,10 @@ BY_TABLE = {
 
 def of(content: bytes) -> Kind | None:
     """By its outline alone, so it may still be damaged."""
-    with suppress(zipfile.BadZipFile, ValueError, RuntimeError, OverflowError):
-        if content.startswith(b"PK\3\4"):
-            members = zipfile.ZipFile(io.BytesIO(content)).namelist()
-            return next((kind for name, kind in _BY_MEMBER.items() if name in members), None)
+    if content.startswith(b"PK\3\4"):  # our archives start with their index
+        first = content[_FIRST_NAME : _FIRST_NAME + 20].decode("latin-1")
+        return next((kind for name, kind in _BY_MEMBER.items() if first.startswith(name)), None)
+    with suppress(ValueError, RecursionError):
         keys = set(data) if isinstance(data := json.loads(content), dict) else set()
         return next((kind for own, kind in _BY_KEYS.items() if keys.issuperset(own)), None)
     tables = re.findall(rb"(?m)^\[\[?(\w+)[.\]]", content)

@@ -3,6 +3,8 @@
 import pytest
 
 from greenproof import cli
+from greenproof.records import audit
+from greenproof.records.runs import Suite
 
 
 @pytest.mark.parametrize(
@@ -25,6 +27,12 @@ def test_a_sound_file_of_another_kind_is_named(stored, monkeypatch, capsys, word
     monkeypatch.chdir(stored / "format-1")
     assert cli.main(words.split()) == 2
     assert reason in capsys.readouterr().err
+
+
+def test_a_run_that_ended_before_its_first_check_is_not_said_to_have_other_limits(whole_run):
+    planned = [check.id for check in whole_run().checks]
+    run = audit.judged(whole_run(checks=[], not_run=planned, suite=Suite("0.3.0")))
+    assert (run.verdict, run.objections) == ("incomplete", None)
 
 
 def test_a_missing_pytest_is_not_blamed_on_the_device(shell):
