@@ -7,6 +7,8 @@ It runs from a checkout, on the torch that is installed, with no installation an
 import argparse
 import json
 import os
+import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -129,7 +131,9 @@ class Session:
         ):
             while (code := child.process.poll()) is None:
                 if self.is_stopped or time.monotonic() > until:
-                    child.interrupt(grace)
+                    child.send(signal.SIGINT)
+                    with suppress(subprocess.TimeoutExpired):
+                        child.process.wait(grace)
                     return None
                 time.sleep(0.05)
             return code

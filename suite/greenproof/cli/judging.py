@@ -2,7 +2,7 @@
 
 import argparse
 import shlex
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from greenproof.records import (
     baseline,
     run_folder,
     runs,
+    shadow_folder,
     shadow_summary,
     shadows,
     terminal,
@@ -101,6 +102,10 @@ def _without_stale_runs(folders: dict[str, Path], done: Container[str]) -> Itera
                 run_folder.set_aside(folder, run_folder.RUN)
 
 
+def _worst(codes: Collection[int]) -> int:
+    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes)
+
+
 def _run(arguments: Arguments) -> int:
     settings = Settings(
         device=arguments.device,
@@ -137,7 +142,26 @@ def _run(arguments: Arguments) -> int:
                 break
     if len(suites) > 1:
         say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
-    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes.values() else max(codes.values())
+    return _worst(codes.values())
+
+
+def _show_shadows(folder: Path) -> list[int]:
+    """The folder's own, and those of a job's ranks."""
+    own = [folder] if (folder / shadows.FILE).exists() else []
+    ranks = {each: shadows.read(each / shadows.FILE) for each in shadow_folder.rank_folders(folder)}
+    records = {each: shadows.read(each / shadows.FILE) for each in own} | ranks
+    for each, record in records.items():
+        say(shadow_summary.render(record, each))
+    codes: list[int] = [shadows.exit_code(record) for record in records.values()]
+    size = max((record.rank.world_size for record in ranks.values() if record.rank), default=0)
+    if absent := next(
+        (str(i) for i in range(size) if shadow_folder.of_rank(folder, i) not in ranks), None
+    ):
+        note(
+            f"greenproof: the job had {size} ranks, and {folder} holds no result of rank {absent}."
+        )
+        codes.append(Exit.INCOMPLETE)
+    return codes
 
 
 def _show(arguments: Arguments) -> int:
@@ -146,10 +170,9 @@ def _show(arguments: Arguments) -> int:
         if found := kinds.of(files.read_bytes(folder)):
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
-    if (folder / shadows.FILE).exists() and not (folder / "run.json").exists():
-        record = shadows.read(folder / shadows.FILE)
-        say(shadow_summary.render(record, folder))
-        return shadows.exit_code(record)
+    codes = _show_shadows(folder)
+    if codes and not (folder / "run.json").exists():
+        return _worst(codes)
     timed = [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
     if timed and not (folder / "run.json").exists():
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
@@ -159,7 +182,7 @@ def _show(arguments: Arguments) -> int:
     run = audit.read_run(folder / "run.json")
     against = baseline.read(arguments.baseline) if arguments.baseline else None
     say(terminal.render(run, folder, whole=arguments.all))
-    return _exit_code(run, against, whole=arguments.all)
+    return _worst([*codes, _exit_code(run, against, whole=arguments.all)])
 
 
 def _digests(arguments: Arguments) -> int:

@@ -7,7 +7,6 @@ from pathlib import Path
 from greenproof.fleet import receipt
 from greenproof.records import history, runs, waivers
 from greenproof.records.history import Outcome, Point
-from greenproof.records.run_folder import LAST_WHOLE_RUN
 from greenproof.records.timings import Timings
 from greenproof.report import store
 from greenproof.report.store import ResultFolder
@@ -40,8 +39,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
         raise CommandError(f"there is no folder {folder}. Name the --out folder of a run.")
     devices: dict[str, list[ResultFolder]] = {}
     for entry in store.load(folder).entries:
-        run, is_replaced = entry.run, Path(entry.folder).name == LAST_WHOLE_RUN
-        if run and run.subject == runs.REFERENCE_SUBJECT and not is_replaced:
+        if (run := entry.run) and run.subject == runs.REFERENCE_SUBJECT:
             # The further suites lie in NAME/ops, as `run` leaves them, or in NAME--ops.
             name = re.sub(rf"(^|/|--){run.covers}$", "", entry.folder) or "."
             others = [each.run for each in devices.get(name, ()) if each.run]

@@ -14,24 +14,28 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from greenproof.records import junit, runs
+from greenproof.records import junit, runs, shadows
 from greenproof.records.runs import Run
 from greenproof.records.selftests import Selftest, read_selftest
+from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note, slug
 
-Result = Run | Timings | Selftest
+Result = Run | Shadowed | Timings | Selftest
 
 RUN, JUNIT = "run.json", "junit.xml"
 LAST_WHOLE_RUN = "last-whole-run"
 PARTIAL_RUNS = "partial-runs"
 REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
+SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take them for its own
+_PREFIXES = {RUN: "", shadows.FILE: SHADOWS_PREFIX}
 _STAGING = ".greenproof-staging-"
 _READERS: dict[str, Callable[[Path], Result]] = {
     RUN: runs.parse_run,
+    shadows.FILE: shadows.read,
     "timings.json": read_timings,
     "peer.json": read_timings,
     "selftest.json": read_selftest,
@@ -82,9 +86,21 @@ def _is_ours(path: Path) -> bool:
     return path.stem.endswith(hashlib.sha256(script).hexdigest()[:8])
 
 
-def _reproducers(folder: Path) -> dict[str, Path]:
-    found = (p for p in folder.glob(f"{REPRODUCERS}/*") if OUR_REPRODUCER.fullmatch(p.name))
-    return {f"{REPRODUCERS}/{path.name}": path for path in found}
+def _reproducers(folder: Path, name: str) -> dict[str, Path]:
+    """Those of the kind of result that is stored under `name`."""
+    prefix = _PREFIXES.get(name)
+    found = () if prefix is None else folder.glob(f"{REPRODUCERS}/{prefix}*")
+    ours = (
+        path for path in found if OUR_REPRODUCER.fullmatch(path.name.removeprefix(prefix or ""))
+    )
+    return {f"{REPRODUCERS}/{path.name}": path for path in ours}
+
+
+def _cited(result: Result) -> set[str]:
+    if isinstance(result, Shadowed):
+        return {Path(op.reproducer.script).stem for op in result.ops if op.reproducer}
+    checks = result.checks if isinstance(result, Run) else []
+    return {Path(check.reproducer).stem for check in checks if check.reproducer}
 
 
 def _remove_ours(*paths: Path) -> None:
@@ -98,7 +114,7 @@ def _back_up(path: Path) -> None:
     note(f"Note: {path} was not as greenproof writes it, so it is kept as {backup.name}.")
 
 
-def _replace(folder: Path, contents: dict[str, bytes | Path], *, tidy: bool = False) -> None:
+def _replace(folder: Path, contents: dict[str, bytes | Path]) -> None:
     """Writes every file first, and then only renames them, in the order given."""
     for stale in folder.glob(f"{_STAGING}*"):  # of a command that was killed while it held the lock
         shutil.rmtree(stale, ignore_errors=True)
@@ -112,13 +128,20 @@ def _replace(folder: Path, contents: dict[str, bytes | Path], *, tidy: bool = Fa
         for name in contents:
             (folder / name).parent.mkdir(exist_ok=True)
             Path(staging, Path(name).name).replace(folder / name)
-    if tidy:
-        _remove_ours(*(path for name, path in _reproducers(folder).items() if name not in contents))
+
+
+def _remove_uncited(folder: Path, name: str, result: Result) -> None:
+    cited = _cited(result)
+    _remove_ours(*(path for path in _reproducers(folder, name).values() if path.stem not in cited))
 
 
 def _work(result: Result) -> set[tuple[object, ...]]:
     if isinstance(result, Selftest):
         return {(trial.name,) for trial in result.trials}
+    if isinstance(result, Shadowed):  # one that found nothing and did not finish is worth nothing
+        faults = {(op.name,) for op in result.having("wrong") + result.having("imprecise")}
+        events = {(event.op, event.cause) for event in result.nonfinite}
+        return {*faults, *events, *([] if result.partial else [()])}
     device = result.device.target, result.device.name
     if isinstance(result, Timings):
         return {(*device, case.benchmark, case.size) for case in result.cases}
@@ -138,17 +161,22 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
     if earlier.partial:
         place = out / PARTIAL_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
-    checks = earlier.checks if isinstance(earlier, Run) else []
-    cited = {Path(check.reproducer).stem for check in checks if check.reproducer}
-    reproducers = {key: path for key, path in _reproducers(out).items() if path.stem in cited}
-    _replace(place, {**reproducers, name: content}, tidy=name == RUN)
-    note(f"Note: the earlier {name} is kept in {place}.")
+    cited = _cited(earlier)
+    reproducers = {key: path for key, path in _reproducers(out, name).items() if path.stem in cited}
+    _replace(place, {**reproducers, name: content})
+    _remove_uncited(place, name, earlier)
+    if name != shadows.FILE:  # which is stored as it starts, when it may yet become whole
+        note(f"Note: the earlier {name} is kept in {place}.")
+
+
+def kept(out: Path, name: str) -> list[Path]:
+    return [*out.glob(f"{LAST_WHOLE_RUN}/{name}"), *sorted(out.glob(f"{PARTIAL_RUNS}/*/{name}"))]
 
 
 def _drop_superseded(out: Path, name: str, new: Result) -> None:
-    for path in list(out.glob(f"{PARTIAL_RUNS}/*/{name}")):
+    for path in kept(out, name):
         if (earlier := _read(path)) and supersedes(new, earlier):
-            _remove_ours(*_reproducers(path.parent).values(), path)
+            _remove_ours(*_reproducers(path.parent, name).values(), path)
             for folder in path.parent / REPRODUCERS, path.parent, out / PARTIAL_RUNS:
                 with suppress(OSError):  # it holds something else
                     folder.rmdir()
@@ -167,17 +195,19 @@ def _changing(out: Path) -> Iterator[None]:
 def store(
     result: Result, out: Path, name: str, beside: dict[str, bytes | Path] | None = None
 ) -> None:
-    """Only a whole run removes the reproducers of earlier ones."""
+    """Only a whole result removes the reproducers of earlier ones."""
     contents = {**(beside or {}), name: files.encoded(files.to_json(result))}
     with _changing(out):
         _keep_earlier(out, name, result)
-        _replace(out, contents, tidy=name == RUN and not result.partial)
+        _replace(out, contents)
+        if not result.partial:
+            _remove_uncited(out, name, result)
         _drop_superseded(out, name, result)
 
 
 def publish(run: Run, scratch: Path, out: Path) -> None:
     """`scratch` holds the run's reproducers."""
-    store(run, out, RUN, {**_reproducers(scratch), JUNIT: junit.render(run)})
+    store(run, out, RUN, {**_reproducers(scratch, RUN), JUNIT: junit.render(run)})
 
 
 def set_aside(out: Path, *names: str) -> None:

@@ -133,8 +133,8 @@ class Shadowed:
     errors: list[str] = field(default_factory=list)  # in the user's formulas
 
     @property
-    def is_whole(self) -> bool:
-        return self.ending == "finished" and self.total("judged") > 0
+    def partial(self) -> bool:
+        return self.ending != "finished" or not self.total("judged")
 
     def having(self, status: Status) -> list[OpResult]:
         return [op for op in self.ops if op.status == status]
@@ -171,8 +171,8 @@ def exit_code(record: Shadowed) -> Exit:
     """A wrong op comes first, since it may be why the program failed."""
     if record.having("wrong"):
         return Exit.NOT_CONFORMANT
-    has_passed = record.is_whole and not record.errors and not open_gaps(record)
-    return Exit.CONFORMANT if has_passed else Exit.INCOMPLETE
+    is_incomplete = record.partial or record.errors or open_gaps(record)
+    return Exit.INCOMPLETE if is_incomplete else Exit.CONFORMANT
 
 
 def read(path: Path) -> Shadowed:

@@ -109,11 +109,10 @@ class Shadow:
 
     def start(self) -> None:
         """With `stop`, for the command, whose program ends after its last line."""
-        if self._out:
-            shadow_folder.keep_earlier(self._out)
         self.result.ending = "running"
+        if self._out:
+            run_folder.store(self.result, self._out, shadows.FILE)
         self._started = time.monotonic() - self.result.seconds
-        self._update()
         self._watching.enter_context(self._watcher.watching())
 
     def stop(self, ending: shadows.Ending) -> None:

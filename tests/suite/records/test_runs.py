@@ -81,6 +81,8 @@ def test_every_released_format_still_opens(stored):
     assert first.timings.cases[0].ratio()
     one = stored / "format-1"
     assert [op.name for op in shadows.read(one / "shadow.json").having("wrong")] == ["silu"]
+    gaps = shadows.gaps(shadows.read(stored / "format-2/shadow.json"))
+    assert [gap.name for gap in gaps] == ["linalg_matrix_exp", "pointers"]
     assert store.load(one).selftest.trials[0].as_expected
     assert files.read_record(digests.Store, one / "digests.json", digests.SCHEMA).entries
     assert waivers.read(one / "waivers.toml")[0].device == "acme"

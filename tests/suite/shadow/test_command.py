@@ -67,7 +67,7 @@ def test_a_fault_is_named_and_its_reproducer_is_small(shell):
     own = shell.write("greenproof-run/reproducers/shadow-mine-01234567.py", "")
     for _ in range(2):
         assert shell("shadow", "--device", "cpu", shell.write("typo.py", "imprt torch")).code == 4
-    [kept] = done.folder.glob("*/*/shadow.json")
+    [kept] = done.folder.glob("*/shadow.json")
     assert (main(["show", str(done.folder)]), main(["show", str(kept.parent)])) == (4, 1)
     assert (kept.parent / silu["reproducer"]["script"]).read_bytes() == script.read_bytes()
     with Shadow("cpu", out=done.folder):
