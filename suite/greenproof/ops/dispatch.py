@@ -63,12 +63,14 @@ def numbers_as_tensors(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-# These touch sizes, memory or streams, and give no value that could be wrong.
+# These touch sizes, memory, streams or a library's private state, and give no value to judge.
 _BOOKKEEPING = """
-    _assert_async _assert_scalar _assert_tensor_metadata _efficientzerotensor _fused_sdp_choice
-    _has_compatible_shallow_copy_type _linalg_check_errors _pin_memory _unsafe_view empty empty_like
-    empty_permuted empty_strided is_pinned is_same_size is_set_to new_empty new_empty_strided
-    record_stream resize resize_as set unsafe_split unsafe_split_with_sizes
+    _assert_async _assert_scalar _assert_tensor_metadata _cudnn_init_dropout_state
+    _cudnn_rnn_flatten_weight _efficientzerotensor _fused_sdp_choice
+    _has_compatible_shallow_copy_type _linalg_check_errors _pin_memory _unsafe_view
+    _use_cudnn_ctc_loss _use_miopen_ctc_loss empty empty_like empty_permuted empty_strided is_pinned
+    is_same_size is_set_to new_empty new_empty_strided record_stream resize resize_as set
+    unsafe_split unsafe_split_with_sizes
 """
 # By a whole word of its name, or cummax and bilinear interpolation would pass for products.
 _PRODUCT = re.compile(
