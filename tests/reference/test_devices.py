@@ -8,7 +8,7 @@ import torch
 
 import greenfit
 from greenfit import DeviceUnavailableError, devices, get_device
-from greenfit.devices import probes, registry, selection
+from greenfit.devices import probes, refusals, registry, selection
 
 CUDA = torch.device("cuda")
 ACCELERATORS = ["mps", "cuda", "mlu", "xpu", "npu", "tpu", "acme"]
@@ -342,6 +342,9 @@ def test_preferred_half_type(bfloat16, float16, half):
 
 
 CUSOLVER = "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR.\nTry other supported backends."
+MPS_FLOAT8 = (
+    "Trying to convert Float8_e4m3fn to the MPS backend but it does not have support for it"
+)
 
 
 @pytest.mark.parametrize(
@@ -356,6 +359,17 @@ CUSOLVER = "cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR.\nTry other supported
         ("float64", RuntimeError("Tensor self not implemented for DT_DOUBLE"), "absent"),
         ("bfloat16", TypeError("BFloat16 is not supported on MPS"), "absent"),
         ("cholesky_ex", RuntimeError("linalg_cholesky_ex is not implemented for acme"), "absent"),
+        ("float64", TypeError("this device doesn't support torch.float64"), "absent"),
+        ("cholesky64", TypeError("acme does not support dtype=torch.double"), "absent"),
+        ("float64", TypeError("torch.DoubleTensor is unsupported on acme"), "absent"),
+        ("float64", RuntimeError("Unsupported input type: at::kDouble"), "absent"),
+        ("float16", RuntimeError("Unsupported dtype for matmul: c10::Half"), "absent"),
+        ("float8", TypeError(MPS_FLOAT8), "absent"),
+        ("cholesky_ex", RuntimeError("'aten::linalg_cholesky_ex.L' is not supported"), "absent"),
+        ("float16", TypeError("acme doesn't support torch.bfloat16"), "error"),
+        ("float16", RuntimeError("this kernel only supports float16"), "error"),
+        ("float16", RuntimeError("Half tensor has unsupported strides"), "error"),
+        ("float64", RuntimeError("INTERNAL ASSERT FAILED: unsupported type Double"), "error"),
         ("float16", RuntimeError("gemm_half_kernel failed: unsupported alignment"), "error"),
         ("float64", RuntimeError("double free detected in unsupported state"), "error"),
         ("float16", RuntimeError("kernel launch failed"), "error"),
@@ -370,6 +384,27 @@ def test_a_broken_feature_is_not_taken_for_an_absent_one(feature, error, outcome
 
     found = probes.probe(feature, fail, StandIn("acme", 1), torch.device("cpu"))
     assert (found.outcome, str(error)[:30] in found.evidence) == (outcome, True)
+
+
+@pytest.mark.parametrize(
+    ("error", "refuses"),
+    [
+        (NotImplementedError(), True),
+        (TypeError("this device doesn't support torch.float64"), True),
+        (RuntimeError("Undefined type Float8_e4m3fn"), True),
+        (RuntimeError("avg_pool only supports 4-d input"), True),
+        (RuntimeError(CUSOLVER), False),
+        (RuntimeError("an illegal memory access; device-side asserts are not supported"), False),
+        (RuntimeError("out of memory: expandable segments are not supported"), False),
+        (RuntimeError("double free detected in unsupported state"), False),
+        (TypeError("unsupported operand type(s) for +: 'NoneType' and 'int'"), False),
+        (TypeError("'tuple' object does not support item assignment"), False),
+        (TypeError("'<' not supported between instances of 'str' and 'int'"), False),
+        (OSError("Operation not supported"), False),
+    ],
+)
+def test_a_crash_is_no_refusal_of_an_op(error, refuses):
+    assert refusals.is_refusal(error) is refuses
 
 
 @pytest.mark.parametrize("feature", ["cholesky_ex", "float64", "float16", "fused_adamw"])

@@ -5,7 +5,6 @@ that fails in any other way counts as present, so that the conformance checks me
 """
 
 import math
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple
@@ -15,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
+from greenfit.devices.refusals import is_refusal
 from greenfit.devices.switches import without_autocast
 from greenfit.devices.vendor import NO_AUTOCAST, Vendor, describe
 
@@ -23,20 +23,13 @@ Outcome = Literal["works", "host-fallback", "narrowed", "absent", "wrong", "erro
 _REFUSALS_NEEDED = 3
 # Every operand and result is a short binary fraction, so reduced products are exact as well.
 _TOLERANCE = 1e-5
-# Some runtimes refuse with a TypeError or a RuntimeError. The feature must be what is refused.
-_REFUSALS = (
-    r"not implemented for '?{feature}",
-    r"(doesn't|does not) support {feature}",
-    r"(undefined|unsupported) (data |scalar )?d?type:? {feature}",
-    r"{feature}['\"]? (is not|has not been|is only) (currently )?(supported|implemented)",
-    r"convert {feature} to the \w+ backend but it does not have support",
-)
+# As runtimes name a feature when they refuse it.
 _OTHER_NAMES = {
-    "float64": "float64|fp64|double",
-    "cholesky64": "float64|fp64|double",
-    "float16": "float16|fp16|half",
+    "float64": "float64|fp64|f64|double",
+    "cholesky64": "float64|fp64|f64|double",
+    "float16": "float16|fp16|f16|half",
     "bfloat16": "bfloat16|bf16",
-    "float8": r"float8\w*",
+    "float8": r"(float8|fp8)\w*",
     "fused_adamw": "_fused_adamw_?|aspect fp64",  # its kernel may take doubles
 }
 
@@ -159,20 +152,6 @@ def autocast(vendor: Vendor, half: torch.dtype | None, device: torch.device) -> 
     return _expect("2·I times 3·I", result, 6)
 
 
-def says_not_implemented(error: BaseException) -> bool:
-    """By its type. torchax has one of its own."""
-    return isinstance(error, NotImplementedError) or type(error).__name__ == "OperatorNotFound"
-
-
-def _is_refusal(feature: str, error: Exception) -> bool:
-    if says_not_implemented(error):
-        return True
-    names = _OTHER_NAMES.get(feature, f"(linalg_)?{feature}")
-    patterns = (each.format(feature=rf"\b({names})\b") for each in _REFUSALS)
-    text = str(error).lower().replace("dt_", "")  # NPU calls float64 DT_DOUBLE
-    return type(error) in (TypeError, RuntimeError) and any(re.search(p, text) for p in patterns)
-
-
 def _attempt(
     feature: str, trial: Callable[[torch.device], Probe], vendor: Vendor, device: torch.device
 ) -> Probe:
@@ -180,7 +159,8 @@ def _attempt(
         with without_autocast(device), vendor.watch_fallbacks(device) as fallbacks:
             found = trial(device)
     except Exception as error:
-        return Probe("absent" if _is_refusal(feature, error) else "error", describe(error))
+        names = _OTHER_NAMES.get(feature, f"(linalg[_.])?{feature}")
+        return Probe("absent" if is_refusal(error, of=names) else "error", describe(error))
     if found.outcome == "works" and (on_host := fallbacks - {"_local_scalar_dense"}):
         return Probe("host-fallback", f"{', '.join(sorted(on_host))} ran on the host")
     return found

@@ -47,10 +47,6 @@ def in_range(span: str) -> list[str]:
     return found
 
 
-def _has_todays_probes(file: Path) -> bool:
-    return file.is_file() and b"def says_not_implemented" in file.read_bytes()
-
-
 @contextmanager
 def unpacked(commit: str) -> Iterator[Path]:
     """A folder that holds the commit's `greenfit` package."""
@@ -61,7 +57,7 @@ def unpacked(commit: str) -> Iterator[Path]:
         zipfile.ZipFile(io.BytesIO(done.output)).extractall(scratch)
         devices = Path(scratch, "reference/greenfit/devices")
         # The suite opens a device through today's descriptions, and older ones lack parts.
-        if not _has_todays_probes(devices / "probes.py"):
+        if not (devices / "refusals.py").is_file():
             own = provenance.CHECKOUT / "reference/greenfit/devices"
             shutil.copytree(own, devices, dirs_exist_ok=True)
         yield Path(scratch, "reference")

@@ -7,24 +7,12 @@ from typing import Any
 
 import torch
 
-from greenfit.devices.probes import says_not_implemented
+from greenfit.devices.refusals import is_refusal as is_refusal
 from greenfit.devices.vendor import describe
 from greenproof.ops.call import Call, base_name, plain_name
 from greenproof.ops.dispatch import Watcher, proceed
 
-# Some runtimes refuse with a RuntimeError or a TypeError.
-_REFUSAL = re.compile(
-    r"not[ _](currently |yet )?(implemented|supported)|unsupported"
-    r"|(does not|doesn't|only) support",
-    re.IGNORECASE,
-)
 _NAMED = re.compile(r"aten::(\w+)(?:\.(\w+))?")
-
-
-def is_refusal(error: BaseException) -> bool:
-    if says_not_implemented(error):
-        return True
-    return type(error) in (RuntimeError, TypeError) and bool(_REFUSAL.search(str(error)))
 
 
 def names_an_op(error: BaseException) -> bool:

@@ -128,6 +128,18 @@ def test_an_absent_feature_is_left_out_with_the_runtimes_own_words(acme):
     assert "1 check: needs cholesky_ex: NotImplementedError: aten::linalg_cholesky_ex" in done.out
 
 
+def test_a_refusal_may_name_the_type_as_torch_prints_it(acme):
+    code = """
+        def sub(op, x, *args, **kwargs):
+            if x.dtype == torch.float64:
+                raise TypeError(f"acme doesn't support {x.dtype}")
+            return op(x, *args, **kwargs)
+        interceptors["sub"] = sub
+    """
+    done = acme(code, "-k", "sub.Tensor-float64 or feature[float64]")
+    assert list(done.statuses.values()) == ["unsupported", "pass"]
+
+
 def test_only_a_declared_need_can_skip_a_check(acme):
     code = "import pytest; interceptors['cos'] = lambda *args, **kwargs: pytest.skip('no cosine')"
     assert list(acme(code, "-k", "accuracy[cos-values]").statuses.values()) == ["error"]
