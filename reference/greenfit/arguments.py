@@ -61,8 +61,11 @@ def require_finite(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def as_tensor(name: str, value: Array, *, copy: bool = True) -> Tensor:
-    """A dense tensor of real numbers, floating or integer as the caller's was."""
+def as_tensor(name: str, value: Array, *, copy: bool = True, narrow: bool = True) -> Tensor:
+    """A dense tensor of real numbers, floating or integer as the caller's was.
+
+    An array of floats becomes float32, unless it is wider and `narrow` is off.
+    """
     if isinstance(value, Tensor):
         if value.is_complex() or value.layout != torch.strided:
             raise ArgumentError(f"{name} must be a dense tensor of real numbers")
@@ -81,7 +84,8 @@ def as_tensor(name: str, value: Array, *, copy: bool = True) -> Tensor:
         )
     # A copy also mends what torch refuses: negative strides, foreign byte order, read-only data.
     with np.errstate(over="ignore"):
-        dtype: type = np.float32 if array.dtype.kind == "f" else np.int64
+        floating = np.float32 if narrow or array.itemsize <= 4 else np.float64
+        dtype: type = floating if array.dtype.kind == "f" else np.int64
         if array.dtype.kind == "u" and array.max(initial=0) >= np.uint64(2**63):
             dtype = np.uint64
         if copy or any(step <= 0 or step % array.itemsize for step in array.strides):

@@ -177,33 +177,51 @@ def _inverse_root(problem: _Problem) -> tuple[Tensor, float] | None:
     return root, problem.gram_roundoff * float(np.square(on_host(second)).sum())
 
 
+def _careful_correction(
+    problem: _Problem, root: Tensor, weights: Doubles, *, is_check: bool
+) -> Doubles:
+    """A check also avoids float32 in applying the root, and long sums in float64."""
+    if problem.dtype == torch.float32:
+        slope = split_products.slope(problem.blocks(), weights)
+    else:
+        placed = torch.from_numpy(weights).to(problem.place)
+        product = normal_equations.product_in_runs if is_check else torch.matmul
+        slope = on_host(normal_equations.slope(problem.blocks(), placed, product))
+    return _times_inverse(
+        root.cpu().double() if is_check else root, slope + problem.ridge * weights
+    )
+
+
+def _times_inverse(root: Tensor, columns: Doubles) -> Doubles:
+    scale = np.where(norms := _norms(columns), norms, 1)  # lest float32 underflow
+    scaled = torch.from_numpy(columns / scale).to(root.dtype).to(root.device)
+    product: Doubles = on_host(root @ (root.T @ scaled)) * scale
+    return product
+
+
 def _by_careful_refinement(
     problem: _Problem, root: Tensor, perturbation: float, start: Tensor | None = None
 ) -> Tensor | None:
-    """With a slope so exact that each correction measures the error. root·rootᵀ is about A⁻¹."""
+    """With a slope so exact that each correction measures the error. root·rootᵀ is about A⁻¹.
 
-    def times_inverse(columns: Doubles) -> Doubles:
-        scale = np.where(norms := _norms(columns), norms, 1)  # lest float32 underflow
-        scaled = torch.from_numpy(columns / scale).to(root.dtype).to(root.device)
-        product: Doubles = on_host(root @ (root.T @ scaled)) * scale
-        return product
-
+    A correction's own rounding can hide an error, so a finer one must agree that none is left.
+    """
     # Weights that cancel to nothing are held to what one row of noise would give.
     least_allowed = TOLERANCE * np.sqrt(problem.y_squares / problem.rows / problem.trace)
-    weights = times_inverse(problem.right_on_host) if start is None else on_host(start)
-    for _ in range(_CAREFUL_REFINEMENTS):
-        if problem.dtype == torch.float32:
-            slope, gain = split_products.slope(problem.blocks(), weights), _SPLIT_GAIN
+    gain = _SPLIT_GAIN if problem.dtype == torch.float32 else 1
+    weights = _times_inverse(root, problem.right_on_host) if start is None else on_host(start)
+    for is_check in False, True:
+        for _ in range(_CAREFUL_REFINEMENTS):
+            correction = _careful_correction(problem, root, weights, is_check=is_check)
+            measured, weights = weights, weights - correction
+            error = (2 + perturbation) * _norms(correction) + gain * problem.slope_noise(weights)
+            if not np.isfinite(error).all():
+                return None
+            if (error <= np.maximum(problem.allowed(weights), least_allowed)).all():
+                break
         else:
-            placed = torch.from_numpy(weights).to(problem.place)
-            slope, gain = on_host(normal_equations.slope(problem.blocks(), placed)), 1
-        weights = weights - (correction := times_inverse(slope + problem.ridge * weights))
-        error = (2 + perturbation) * _norms(correction) + gain * problem.slope_noise(weights)
-        if not np.isfinite(error).all():
-            break
-        if (error <= np.maximum(problem.allowed(weights), least_allowed)).all():
-            return torch.from_numpy(weights)
-    return None
+            return None
+    return torch.from_numpy(measured)
 
 
 def _converged(problem: _Problem) -> Tensor | None:
@@ -234,14 +252,62 @@ def _of_scaled_targets(problem: _Problem, method: str) -> Tensor | None:
     return torch.from_numpy(np.ldexp(on_host(weights), exponents))
 
 
+def _readout(problem: _Problem, method: str) -> Readout:
+    weights = None
+    is_safe = (np.abs(np.log(problem.y_squares)) < math.log(_SAFE_SQUARES)).all()
+    if math.isfinite(problem.trace):
+        weights = _converged(problem) if is_safe else _of_scaled_targets(problem, method)
+    if weights is None or _underflows(weights):
+        weights = torch.full(problem.right.shape, math.nan, device="cpu")
+    weights = weights.float().to(problem.place)
+    return Readout(weights, weights.sum().abs() < math.inf)
+
+
+def _underflows(weights: Tensor) -> bool:
+    """Whether float32 holds some target's weights only with too few digits."""
+    found = on_host(weights)
+    return bool((_norms(found - found.astype(np.float32)) > TOLERANCE / 2 * _norms(found)).any())
+
+
 def solve(rows: Rows, l2: float, place: torch.device, method: str) -> Readout:
     """The flag is set only if the weights are within `TOLERANCE`."""
     with full_precision(place), np.errstate(all="ignore"):
-        problem, weights = _Problem(rows, l2, place, method), None
-        is_safe = (np.abs(np.log(problem.y_squares)) < math.log(_SAFE_SQUARES)).all()
-        if math.isfinite(problem.trace):
-            weights = _converged(problem) if is_safe else _of_scaled_targets(problem, method)
-    if weights is None:
-        weights = torch.full(problem.right.shape, math.nan, device="cpu")
-    weights = weights.float().to(place)
-    return Readout(weights, weights.sum().abs() < math.inf)
+        return _readout(_Problem(rows, l2, place, method), method)
+
+
+def _is_within(problem: _Problem, weights: Tensor, tolerance: float) -> bool:
+    """A float64 correction measures the error of float32 weights, up to its own rounding.
+
+    That rounding is bounded column by column, as QR is accurate whatever the columns' scales.
+    """
+    if problem.factor.info.cpu():
+        return False
+    weights = problem.beside_phi(weights)
+    slope = normal_equations.slope(problem.blocks(), weights)
+    found, correction = map(
+        on_host, (weights, problem.factor.correction(weights, slope, problem.l2))
+    )
+    root, norm = _inverse(problem.factor.lower), np.linalg.norm
+    scales = np.sqrt(problem.diagonal + problem.ridge)[:, None]
+    scaled_inverse = scales * on_host(root.T @ root)
+    roundoff, width = _SLOPE_ROUNDINGS * problem.gram_roundoff, math.sqrt(len(found))
+    if not roundoff * width * norm(scaled_inverse * scales.T) < 1 / 2:
+        return False
+    squares = problem.y_squares + (found * (on_host(slope) - problem.right_on_host)).sum(axis=0)
+    residual = np.sqrt(np.abs(squares) + roundoff * problem.y_squares)
+    of_products = 2 * width * _norms(scales * correction) + residual
+    of_residual = norm(on_host(root)) * _norms(scales * found)
+    error = _norms(correction) + roundoff * (norm(scaled_inverse) * of_products + of_residual)
+    return bool((error <= tolerance * _norms(found - correction)).all())
+
+
+def confirm(found: Readout, phi: Tensor, y: Tensor, l2: float, tolerance: float) -> Readout:
+    """`found` itself if float64 shows it to be that accurate, and otherwise float64's own solution.
+
+    Φ and y are on one device, which has float64. They may be wider than float32.
+    """
+    with full_precision(phi.device), np.errstate(all="ignore"):
+        problem = _Problem(lambda: [(phi, y)], l2, phi.device, "device64")
+        if _is_within(problem, found.weights.to(phi.device), tolerance):
+            return found
+        return Readout(*(each.to(found.weights.device) for each in _readout(problem, "device64")))

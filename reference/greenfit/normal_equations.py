@@ -1,6 +1,5 @@
 """What the Cholesky solvers share: the products with Φ, and the factor of ΦᵀΦ + λI."""
 
-import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache, reduce
 from typing import NamedTuple
@@ -23,31 +22,30 @@ class Readout(NamedTuple):
 
 
 class Factor(NamedTuple):
+    matrix: Tensor  # ΦᵀΦ + λI
     lower: Tensor
+    upper: Tensor
     info: Tensor
     mean_square: Tensor  # λ / l2
 
     def solve(self, right: Tensor) -> Tensor:
         # Two triangular solves exist on more devices than cholesky_solve does.
         half = torch.linalg.solve_triangular(self.lower, right, upper=False)
-        solution: Tensor = torch.linalg.solve_triangular(self.lower.T, half, upper=True)
+        solution: Tensor = torch.linalg.solve_triangular(self.upper, half, upper=True)
         return solution
 
     def correction(self, weights: Tensor, slope: Tensor, l2: float) -> Tensor:
         """What one refinement subtracts from the weights."""
         return self.solve(torch.addcmul(slope, self.mean_square, weights, value=l2))
 
-    def succeeded(self, weights: Tensor) -> Tensor:
-        # CUDA and MPS report success for NaN input, and an infinite pivot gives finite weights.
-        return (self.info == 0) & ((self.lower.sum() + weights.sum()).abs() < math.inf)
-
 
 def factorise(gram: Tensor, l2: float) -> Factor:
     mean_norm = gram.diagonal().sqrt().mean().clamp(min=NORM_FLOOR)
     mean_square = mean_norm * mean_norm
     identity = torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
-    lower, info = torch.linalg.cholesky_ex(torch.addcmul(gram, mean_square, identity, value=l2))
-    return Factor(lower, info, mean_square)
+    matrix = torch.addcmul(gram, mean_square, identity, value=l2)
+    lower, info = torch.linalg.cholesky_ex(matrix)
+    return Factor(matrix, lower, lower.T, info, mean_square)
 
 
 def _gram(phi: Tensor) -> Tensor:
@@ -73,22 +71,31 @@ def gram_and_right(
     return gram, right.T
 
 
-def _product_in_runs(left: Tensor, right: Tensor) -> Tensor:
+def product_in_runs(left: Tensor, right: Tensor) -> Tensor:
     """left @ right, summed in short runs: the rounding of one long sum would bound the accuracy."""
     length = max(_RUN, len(left))  # so that the partial sums are never larger than `right`
     whole = len(right) // length * length
-    if whole <= length or right.dtype == torch.float64:
+    if whole <= length:
         return left @ right
     if whole < len(right):
-        return _product_in_runs(left[:, :whole], right[:whole]) + left[:, whole:] @ right[whole:]
+        return product_in_runs(left[:, :whole], right[:whole]) + left[:, whole:] @ right[whole:]
     runs = left.reshape(len(left), -1, length).permute(1, 0, 2)
     return torch.bmm(runs, right.reshape(-1, length, right.shape[1])).sum(0)
 
 
-def slope(blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor) -> Tensor:
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In float64, one long sum mostly does."""
+    return left @ right if right.dtype == torch.float64 else product_in_runs(left, right)
+
+
+def slope(
+    blocks: Iterable[tuple[Tensor, Tensor]],
+    weights: Tensor,
+    product: Callable[[Tensor, Tensor], Tensor] = _product,
+) -> Tensor:
     """Φᵀ(Φw − y). Subtracting first keeps the digits that ΦᵀΦw − Φᵀy would cancel."""
     flat = weights.T.contiguous()
-    parts = (_product_in_runs(flat @ phi.T - y.T, phi) for phi, y in blocks)
+    parts = (product(flat @ phi.T - y.T, phi) for phi, y in blocks)
     return reduce(torch.add, parts).T
 
 
@@ -109,7 +116,7 @@ def slope_and_noise(blocks: Iterable[tuple[Tensor, Tensor]], weights: Tensor) ->
     def of_block(phi: Tensor, y: Tensor) -> Tensor:
         residual = flat @ phi.T - y.T
         larger = residual * _shares(len(phi)).to(phi.device)
-        return _product_in_runs(torch.cat([residual, larger, residual - larger]), phi)
+        return _product(torch.cat([residual, larger, residual - larger]), phi)
 
     total, targets = reduce(torch.add, (of_block(*block) for block in blocks)), len(flat)
     both = total[targets : 2 * targets] + total[2 * targets :]

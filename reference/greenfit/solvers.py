@@ -12,42 +12,34 @@ import torch
 from torch import Tensor
 from torch.linalg import LinAlgError  # type: ignore[attr-defined]
 
-from greenfit import convergence
+from greenfit import convergence, step_accuracy
 from greenfit.devices import capabilities
 from greenfit.errors import ArgumentError
-from greenfit.normal_equations import NORM_FLOOR, Factor, factorise, gram_and_right, slope
+from greenfit.normal_equations import NORM_FLOOR, factorise, gram_and_right, slope
 from greenfit.normal_equations import Readout as Readout
 from greenfit.normal_equations import Rows as Rows
 from greenfit.precision import full_precision
 
-_LEFT_BY_A_REFINEMENT = 2.0**-7  # the largest error of the weights that a step should accept
-
 
 def lstsq(phi: Tensor, y: Tensor, l2: float) -> Readout:
-    """QR on [Φ; √λ·I], on the host."""
+    """QR on [Φ; √λ·I], on the host. Float64 takes over where float32 would not do for a step."""
     device, phi, y = phi.device, phi.cpu(), y.cpu()
     anchors, targets = phi.shape[1], y.shape[1]
     weights = y.new_full((anchors, targets), math.nan)
     # No torch.sqrt here: its float32 rounding differs between CPUs, and the norm's does not.
-    mean_norm = torch.linalg.vector_norm(phi, dim=0).mean().clamp(min=NORM_FLOOR)
+    norms = torch.linalg.vector_norm(phi, dim=0)
+    mean_norm = norms.mean().clamp(min=NORM_FLOOR)
+    root = math.sqrt(l2) * mean_norm
     if mean_norm.isfinite() and y.isfinite().all():
-        ridge = torch.eye(anchors, dtype=phi.dtype) * (math.sqrt(l2) * mean_norm)
+        ridge = torch.eye(anchors, dtype=phi.dtype) * root
         matrix, right = torch.cat([phi, ridge]), torch.cat([y, y.new_zeros(anchors, targets)])
         # The default driver, gelsy, truncates the rank and is not repeatable before torch 2.14.1.
         with suppress(LinAlgError), full_precision(phi.device):
             weights = torch.linalg.lstsq(matrix, right, driver="gels").solution.contiguous()
-    return Readout(weights.to(device), weights.isfinite().all().to(device))
-
-
-def _largest_correction(anchors: int, l2: float) -> float:
-    """As a share of the weights. It leaves about u·κ of itself, and κ is at most about R / l2."""
-    return min(max(_LEFT_BY_A_REFINEMENT * 2**24 * l2 / anchors, 2.0**-5), 0.5)
-
-
-def _has_converged(factor: Factor, weights: Tensor, correction: Tensor, l2: float) -> Tensor:
-    size, change = map(torch.linalg.vector_norm, (weights, correction))
-    excess = torch.sub(change, size, alpha=_largest_correction(len(weights), l2))
-    return factor.succeeded(weights) & (excess < torch.finfo(torch.float32).tiny)
+    found = Readout(weights.to(device), (is_finite := weights.isfinite().all()).to(device))
+    if is_finite and not step_accuracy.ridge_protects_qr(norms, float(root), y, weights):
+        return convergence.confirm(found, phi, y, l2, step_accuracy.TOLERANCE)
+    return found
 
 
 def _refined(phi: Tensor, y: Tensor, l2: float) -> Readout:
@@ -56,7 +48,11 @@ def _refined(phi: Tensor, y: Tensor, l2: float) -> Readout:
     weights = factor.solve(right)
     correction = factor.correction(weights, slope([(phi, y)], weights), l2)
     weights = weights - correction
-    return Readout(weights, _has_converged(factor, weights, correction, l2))
+    y_norm = torch.linalg.vector_norm(y)
+    ok = step_accuracy.refinement_sufficed(
+        factor, weights, correction, l2, rows=len(y), y_norm=y_norm, dtype=phi.dtype
+    )
+    return Readout(weights, ok)
 
 
 def device(phi: Tensor, y: Tensor, l2: float) -> Readout:
@@ -78,12 +74,15 @@ def hybrid(phi: Tensor, y: Tensor, l2: float) -> Readout:
         normal = torch.cat(gram_and_right([(phi, y)]), dim=1).cpu().double()
         factor = factorise(normal[:, : len(normal)], l2)
         weights = factor.solve(normal[:, len(normal) :]).float()
-        downloaded = slope([(phi, y)], weights.to(phi.device)).cpu().double()
-        correction = factor.correction(weights.double(), downloaded, l2)
-    weights = weights - correction
+        y_norms = torch.linalg.vector_norm(y, dim=0)[None]  # which travel with the slope
+        both = torch.cat([slope([(phi, y)], weights.to(phi.device)), y_norms]).cpu().double()
+        correction = factor.correction(weights.double(), both[:-1], l2)
+        weights, y_norm = weights - correction, torch.linalg.vector_norm(both[-1])
+        ok = step_accuracy.refinement_sufficed(
+            factor, weights, correction, l2, rows=len(y), y_norm=y_norm, dtype=phi.dtype
+        )
     # The flag travels as NaN in the weights, which saves a copy.
-    has_converged = _has_converged(factor, weights, correction, l2)
-    weights = torch.where(has_converged, weights.float(), math.nan).to(phi.device)
+    weights = torch.where(ok, weights.float(), math.nan).to(phi.device)
     return Readout(weights, weights.sum().abs() < math.inf)
 
 
@@ -101,11 +100,24 @@ IN_BLOCKS: dict[str, Callable[[Rows, float, torch.device], Readout]] = {
 device_in_blocks, hybrid_in_blocks = IN_BLOCKS["device"], IN_BLOCKS["hybrid"]
 
 
-def once(method: str, phi: Tensor, y: Tensor, l2: float) -> Readout:
-    """Outside a step, where the host may wait for the device."""
-    if method not in IN_BLOCKS:
-        return SOLVERS[method](phi, y, l2)
-    return IN_BLOCKS[method](lambda: [(phi, y)], l2, phi.device)
+def once(
+    method: str, phi: Tensor, y: Tensor, l2: float, unrounded: tuple[Tensor, Tensor] | None = None
+) -> Readout:
+    """Outside a step, where the host may wait for the device. The flag vouches for `TOLERANCE`.
+
+    `unrounded` is the problem to be solved, if Φ and y are only its rounding to float32.
+    """
+    if method in IN_BLOCKS:
+        found = IN_BLOCKS[method](lambda: [(phi, y)], l2, phi.device)
+        if not unrounded:
+            return found
+    else:
+        found = SOLVERS[method](phi, y, l2)
+    if not found.ok:
+        return found
+    stays = method in IN_BLOCKS and capabilities(phi.device).cholesky64
+    phi, y = (each.detach().to(phi.device if stays else "cpu") for each in unrounded or (phi, y))
+    return convergence.confirm(found, phi, y.double(), l2, convergence.TOLERANCE)
 
 
 def require_available(method: str, place: torch.device) -> None:

@@ -18,7 +18,7 @@ from greenfit.devices.vendor import overridden
 from greenfit.precision import matmul_precision
 from greenproof.numerics import tf32
 
-X = np.random.RandomState(0).normal(size=(20, 3))
+X = np.random.RandomState(0).normal(size=(20, 3)).astype("f4")
 Y = X[:, :2] ** 2
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import greenfit
-from greenfit import convergence, precision, solvers, training
+from greenfit import convergence, precision, solvers, step_accuracy, training
 from greenfit.backends import BaseBackend, cuda
 from greenfit.fast_path import FastPath
 from greenfit.normal_equations import Factor
@@ -76,7 +76,7 @@ def no_refinement() -> None:
 
 
 def unconverged_solve_reported_as_good() -> None:
-    _replace(solvers, "_largest_correction", lambda anchors, l2: 1e6)
+    _replace(step_accuracy, "TOLERANCE", 1e6)
 
 
 def one_off_solve_does_not_iterate() -> None:
