@@ -37,6 +37,7 @@ class Solver:
     converges_in_a_step: bool | None = None
     alone: Interval | None = None
     behind_a_queue: Interval | None = None
+    step_error: float | None = None  # of the weights of a step's solve, if its flag was true
 
 
 @dataclass
@@ -65,14 +66,18 @@ def _is_slower(own: Interval, fastest: Interval) -> bool:
     return lead > _PLAIN_LEAD or (lead > _CLEAR_LEAD and own.low > fastest.high)
 
 
-def _best(solvers: list[Solver], time: Callable[[Solver], Interval | None]) -> list[Solver]:
+def _best(
+    solvers: list[Solver],
+    time: Callable[[Solver], Interval | None],
+    error: Callable[[Solver], float | None],
+) -> list[Solver]:
     """Those that are not clearly slower than the fastest. The most accurate come first."""
     times = {each.name: found for each in solvers if (found := time(each))}
     if fastest := min(times.values(), key=lambda each: each.median, default=None):
         solvers = [s for s in solvers if s.name in times and not _is_slower(times[s.name], fastest)]
         solvers.sort(key=lambda each: times[each.name].median)
-    least = min((each.weight_error or 0 for each in solvers), default=0)
-    return sorted(solvers, key=lambda each: (each.weight_error or 0) > _DIGIT * least)
+    least = min((error(each) or 0 for each in solvers), default=0)
+    return sorted(solvers, key=lambda each: (error(each) or 0) > _DIGIT * least)
 
 
 def _why(best: list[Solver], accurate: list[Solver]) -> str:
@@ -88,17 +93,20 @@ def _why(best: list[Solver], accurate: list[Solver]) -> str:
     return f"it is {seconds / first.alone.median:.1f} times as fast as {name}, the next"
 
 
+def _is_accurate(error: float | None) -> bool:
+    return error is not None and error <= _ACCURATE
+
+
 def recommendation(found: Findings) -> Recommendation:
-    accurate = [
-        s for s in found.solvers if s.weight_error is not None and s.weight_error <= _ACCURATE
-    ]
+    accurate = [each for each in found.solvers if _is_accurate(each.weight_error)]
     if not accurate:
         remedy = "Raise l2" + ("." if found.device.type == "cpu" else ", or try --device cpu.")
         return Recommendation(None, f"no solver gets the weights within {_ACCURATE:.0e}. {remedy}")
-    best = _best(accurate, lambda each: each.alone)
-    steps = _best([s for s in accurate if s.converges_in_a_step], lambda s: s.behind_a_queue)
+    best = _best(accurate, lambda each: each.alone, lambda each: each.weight_error)
+    steps = [each for each in accurate if _is_accurate(each.step_error)]
+    steps = _best(steps, lambda each: each.behind_a_queue, lambda each: each.step_error)
     in_a_step = best[0] if best[0] in steps else next(iter(steps), None)
-    reason = f"{_why(best, accurate)}. Its weights are within {best[0].weight_error:.0e}."
+    reason = f"{_why(best, accurate)}. Its weights are within {best[0].weight_error:.1e}."
     return Recommendation(best[0].name, reason, in_a_step.name if in_a_step else None)
 
 
@@ -120,18 +128,22 @@ def as_json(found: Findings) -> dict[str, Any]:
 
 
 def _row(solver: Solver) -> list[str]:
-    step = str(solver.behind_a_queue or "-") if solver.converges_in_a_step else "does not converge"
-    errors = (f"{error:.0e}" for error in (solver.weight_error, solver.prediction_error))
-    return [solver.name, str(solver.alone or "-"), step, *errors]
+    errors = (f"{error:.1e}" for error in (solver.weight_error, solver.prediction_error))
+    step = ["does not converge", "-"]
+    if solver.step_error is not None:
+        step = [str(solver.behind_a_queue or "-"), f"{solver.step_error:.1e}"]
+    return [solver.name, str(solver.alone or "-"), *errors, *step]
 
 
 def render(found: Findings) -> str:
     advice = recommendation(found)
-    heading = ["Solver", "Alone (ms)", "Behind a full queue (ms)", "Weights", "Predictions"]
+    heading = ["Solver", "Alone (ms)", "Weights", "Predictions"]
+    heading += ["Behind a full queue (ms)", "Step's weights"]
     table = aligned([heading, *(_row(each) for each in found.solvers if not each.obstacle)])
     ending = f"Use {advice.solver}: {advice.reason}" if advice.solver else f"None: {advice.reason}"
     if advice.solver and advice.in_a_step != advice.solver:
-        step = f"use {advice.in_a_step}" if advice.in_a_step else "none converges: raise l2"
+        none = f"none is within {_ACCURATE:.0e}: raise l2"
+        step = f"use {advice.in_a_step}" if advice.in_a_step else none
         ending += f" In a training step, {step}."
     lines = [
         f"{counted(found.rows, 'row')}, {counted(found.anchors, 'anchor')} and "
@@ -142,7 +154,8 @@ def render(found: Findings) -> str:
         *(f"{each.name}: {each.obstacle}" for each in found.solvers if each.obstacle),
         "",
         "Alone is greenfit.solve, with its relative errors against float64. Behind a full queue is",
-        f"a training step's solve, on {counted(found.step_rows, 'row')}. Intervals are 95%.",
+        f"a training step's solve, on {counted(found.step_rows, 'row')}, with its own error.",
+        "Intervals are 95%.",
         *_caveats(found),
         "",
         f"Recommendation. {ending}",

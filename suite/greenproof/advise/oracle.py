@@ -36,7 +36,7 @@ class Oracle:
 
         def worst(error: Tensor, size: Tensor, least: Tensor) -> float:
             shares = error.norm(dim=0) / size.norm(dim=0).maximum(least)
-            return float(shares.nan_to_num(0, 1e30).max())
+            return float(shares.where(error.any(0), 0).nan_to_num(1e30, 1e30).max())
 
         fitted = self.triangle @ self.weights
         return (

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from decimal import ROUND_CEILING, Context
 from functools import partial
 
 from torch import Tensor
@@ -28,8 +30,10 @@ _SQUARES = 12  # R × R float64 matrices that exist at once
 _WORKING_BYTES = 300 * 10**6
 
 
-def require_memory(dut: DeviceUnderTest, rows: int, anchors: int, targets: int) -> None:
-    needed = 4 * rows * (anchors + 3 * targets) + 8 * _SQUARES * anchors * (anchors + targets)
+def require_memory(
+    dut: DeviceUnderTest, rows: int, anchors: int, targets: int, data_bytes: int
+) -> None:
+    needed = data_bytes + 8 * rows * targets + 8 * _SQUARES * anchors * (anchors + targets)
     for name, place in {"the host": HOST, dut.vendor.name: dut.device}.items():
         memory = greenfit.devices.vendor_of(place).memory(place)
         if memory and needed + _WORKING_BYTES > memory[0]:
@@ -82,11 +86,31 @@ def _obstacle(name: str, dut: DeviceUnderTest, phi: Tensor) -> str | None:
     return None if workloads.has_solver(dut, name) else "the device lacks what it needs"
 
 
+def _placed(tensor: Tensor, dut: DeviceUnderTest) -> Tensor:
+    """Float64 stays so wherever it can, as it would in the user's own call."""
+    return (tensor if dut.can.float64 == "real" else tensor.float()).to(dut.device)
+
+
+def _rounded_up(error: float) -> float:
+    """To two digits, and never across a limit that it exceeds."""
+    return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal_from_float(error))
+
+
+def _step_error(step: Callable[[], solvers.Readout], oracle: Oracle | None) -> float | None:
+    """None if the step's flag is false, or if its rows have no one solution."""
+    weights, ok = step()
+    return _rounded_up(oracle.errors(weights)[0]) if oracle and ok.cpu() else None
+
+
 def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bool) -> Findings:
     note("Solving in float64 on the host, for reference")
     oracle, meter = Oracle(phi, y, l2), load.Meter()
-    phi, y = phi.to(dut.device), y.to(dut.device)
     step_rows = min(len(phi), max(_STEP_ELEMENTS // phi.shape[1], phi.shape[1]))
+    step_oracle = oracle if step_rows == len(phi) else None
+    with suppress(CommandError):  # fewer rows may be singular
+        step_oracle = step_oracle or Oracle(phi[:step_rows], y[:step_rows], l2)
+    phi, y = _placed(phi, dut), _placed(y, dut)
+    batch = phi[:step_rows].float(), y[:step_rows].float()
     found = {name: Solver(name, _obstacle(name, dut, phi)) for name in plan.SOLVERS}
     alone: dict[str, Work] = {}
     in_a_step: dict[str, Work] = {}
@@ -95,16 +119,17 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
         if solver.obstacle:
             continue
         once = partial(greenfit.solve, phi, y, l2=l2, method=name)
-        step = partial(solvers.SOLVERS[name], phi[:step_rows], y[:step_rows], l2)
+        step = partial(solvers.SOLVERS[name], *batch, l2)
         try:
             errors = oracle.errors(once())
-            solver.converges_in_a_step = bool(step().ok.cpu())
+            solver.step_error = _step_error(step, step_oracle)
         except greenfit.SolveError:
             solver.obstacle = "it refuses this problem"
         except Exception as error:
             solver.obstacle = printable(f"it failed with {describe(error):.200}")
         else:
-            solver.weight_error, solver.prediction_error = (float(f"{e:.2g}") for e in errors)
+            solver.weight_error, solver.prediction_error = map(_rounded_up, errors)
+            solver.converges_in_a_step = solver.step_error is not None
             alone[name] = once
             in_a_step |= {name: step} if solver.converges_in_a_step else {}
     if not dut.vendor.emulated:
@@ -126,11 +151,12 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
 
 
 def of_files(dut: DeviceUnderTest, phi: inputs.Array, y: inputs.Array, l2: float) -> Findings:
-    require_memory(dut, len(phi), phi.shape[1], y.shape[1])
-    targets = inputs.in_float32("--y", y)
-    return run(dut, inputs.in_float32("--phi", phi), targets, l2, is_drawn=False)
+    data_bytes = inputs.bytes_needed(phi) + inputs.bytes_needed(y)
+    require_memory(dut, len(phi), phi.shape[1], y.shape[1], data_bytes)
+    targets = inputs.as_floats("--y", y)
+    return run(dut, inputs.as_floats("--phi", phi), targets, l2, is_drawn=False)
 
 
 def of_sizes(dut: DeviceUnderTest, rows: int, anchors: int, targets: int, l2: float) -> Findings:
-    require_memory(dut, rows, anchors, targets)
+    require_memory(dut, rows, anchors, targets, 4 * rows * (anchors + targets))
     return run(dut, *inputs.drawn(rows, anchors, targets), l2, is_drawn=True)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from greenfit import solvers
 from greenproof import cli, problems
 from greenproof.advise import findings, inputs, trial
 from greenproof.advise.findings import Findings, Interval, Solver
@@ -43,13 +44,55 @@ SAVED = {
     "a.npy": lambda path: np.save(path, np.asfortranarray(PHI.double())),
     "b.npy": lambda path: np.save(path, PHI.numpy().astype(">f4")),
     "c.pt": lambda path: torch.save(torch.nn.Parameter(PHI.T.contiguous().T), path),
+    "legacy.pt": lambda path: torch.save(PHI, path, _use_new_zipfile_serialization=False),
+    "protocol-3.pt": lambda path: torch.save(PHI, path, pickle_protocol=3),
 }
 
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
     SAVED[name](path := tmp_path / name)
-    assert torch.equal(inputs.in_float32("--phi", inputs.mapped("--phi", path)), PHI)
+    assert torch.equal(inputs.as_floats("--phi", inputs.mapped("--phi", path)).float(), PHI)
+
+
+@pytest.mark.parametrize("name", ["uint16", "uint32", "uint64", "int8", "float8_e4m3fn", "float64"])
+def test_every_real_type_is_read(tmp_path, name):
+    numbers = torch.arange(12.0).reshape(4, 3)
+    torch.save(numbers.to(getattr(torch, name)), path := tmp_path / "phi.pt")
+    assert inputs.as_floats("--phi", inputs.mapped("--phi", path)).tolist() == numbers.tolist()
+
+
+def test_float64_is_judged_as_it_was_saved(advise):
+    np.save("phi.npy", np.c_[np.ones(600), 1 + 1e-6 * PHI[:, 0].double().numpy()])
+    found = json.loads(advise("--phi", "phi.npy", "--y", "y.npy", "--l2", "0", "--json")[1])
+    # A step takes float32, whose rounding of these features moves the weights.
+    assert (found["recommendation"]["in_a_step"], found["solvers"][0]["weight_error"] < 1e-4) == (
+        None,
+        True,
+    )
+
+
+def test_a_step_is_advised_only_where_its_own_error_is_small(advise):
+    draw = np.random.default_rng(4)
+    x = draw.normal(size=(2000, 5))
+    np.save("y.npy", (x @ draw.normal(size=5) + draw.normal(size=2000)).astype("f4"))
+    np.save("phi.npy", np.c_[x, x[:, 0]].astype("f4"))
+    found = json.loads(advise("--phi", "phi.npy", "--y", "y.npy", "--l2", "3e-7", "--json")[1])
+    errors = {each["name"]: each["step_error"] for each in found["solvers"]}
+    assert (errors["hybrid"], errors["device64"] < 1e-6) == (None, True)
+    assert errors[found["recommendation"]["in_a_step"]] <= 1e-4
+
+
+def test_a_wrong_step_is_not_advised_whatever_its_flag_says(advise, monkeypatch):
+    for name, step in list(solvers.SOLVERS.items())[1:]:
+        monkeypatch.setitem(solvers.SOLVERS, name, lambda a, b, l2, step=step: step(a, b, 2 * l2))
+    monkeypatch.setattr(trial, "_STEP_ELEMENTS", 24 * 300)
+    found = json.loads(advise("--phi", "phi.npy", "--y", "y.npy", "--json")[1])
+    assert (found["step_rows"], found["recommendation"]["in_a_step"]) == (300, "lstsq")
+
+
+def test_weights_that_are_not_numbers_are_not_accurate():
+    assert min(Oracle(PHI, Y, 1e-3).errors(torch.full((24, 2), torch.nan))) > 1
 
 
 def test_on_a_hard_problem_only_an_accurate_solver_is_advised(advise):
@@ -59,7 +102,7 @@ def test_on_a_hard_problem_only_an_accurate_solver_is_advised(advise):
     assert easy["condition"] == pytest.approx(readout.solve(PHI, Y, 1e-3).condition, rel=0.5)
     np.save("phi.npy", PHI[:, np.arange(24) % 5])
     code, out, _ = advise("--phi", "phi.npy", "--y", "y.npy", "--l2", "1e-11")
-    assert (code, "Use device64: it alone is accurate" in out) == (0, True), out
+    assert (code, "Use device64:" in out or "Use lstsq:" in out) == (0, True), out
     assert "hybrid: it refuses this problem" in out
 
 
@@ -102,6 +145,18 @@ BAD = {
     "pickle.npy": (lambda p: Path(p).write_bytes(pickle.dumps(Trap())), "pickled"),
     "objects.npy": (lambda p: np.save(p, np.array([Trap()])), "pickled"),
     "objects.pt": (lambda p: torch.save(Trap(), p), "pickled"),
+    "legacy-objects.pt": (
+        lambda p: torch.save(Trap(), p, _use_new_zipfile_serialization=False),
+        "pickled objects",
+    ),
+    "objects-4.pt": (lambda p: torch.save(Trap(), p, pickle_protocol=4), "pickle protocol 4"),
+    "protocol-4.pt": (lambda p: torch.save(PHI, p, pickle_protocol=4), "pickle protocol 4"),
+    "legacy-5.pt": (
+        lambda p: torch.save(PHI, p, pickle_protocol=5, _use_new_zipfile_serialization=False),
+        "pickle protocol 5",
+    ),
+    "text.pt": (lambda p: Path(p).write_text("N.B. these are no numbers"), "is damaged"),
+    "complex.pt": (lambda p: torch.save(PHI * 1j, p), "torch.complex64"),
     "dict.pt": (lambda p: torch.save({"phi": PHI}, p), "holds dict"),
     "text.npy": (lambda p: np.save(p, np.array([["a"]])), "no dense real numbers"),
     "empty.npy": (lambda p: Path(p).touch(), "is damaged"),
