@@ -2,6 +2,9 @@
 
 Only a refusal that says "not implemented", and says so every time, counts as absence. A feature
 that fails in any other way counts as present, so that the conformance checks meet its fault.
+
+The trials call methods and not operators, since Python replaces an operator's `TypeError`, and with
+it the device's words, by its own.
 """
 
 import math
@@ -55,7 +58,7 @@ def _expect(what: str, result: Tensor, scale: float) -> Probe:
 
 def _float64(device: torch.device) -> Probe:
     fine = torch.full((8,), 1.5 + 2.0**-40, dtype=torch.float64, device="cpu")
-    found = (fine.to(device) - 1).cpu().tolist()
+    found = fine.to(device).sub(1).cpu().tolist()
     if found == [0.5 + 2.0**-40] * 8:
         return Probe("works", "(1.5 + 2^-40) − 1 is exact")
     if found == [0.5] * 8:
@@ -64,7 +67,7 @@ def _float64(device: torch.device) -> Probe:
 
 
 def _product(dtype: torch.dtype, device: torch.device) -> Probe:
-    return _expect("2·I times 3·I", _identity(device, 2, dtype) @ _identity(device, 3, dtype), 6)
+    return _expect("2·I times 3·I", _identity(device, 2, dtype).mm(_identity(device, 3, dtype)), 6)
 
 
 def _float8(device: torch.device) -> Probe:
@@ -108,7 +111,7 @@ def _cholesky64(device: torch.device) -> Probe:
     root = math.sqrt(3)
     matrix = _identity(device, 3, torch.float64)
     factor = torch.linalg.cholesky_ex(matrix).L
-    (matrix @ matrix).cpu()  # only to see whether it is refused
+    matrix.mm(matrix).cpu()  # only to see whether it is refused
     found = _expect("the factor of 3·I, in float64,", factor, root)
     inverse = torch.linalg.solve_triangular(
         factor, _identity(device, 1, torch.float64), upper=False
