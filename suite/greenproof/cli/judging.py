@@ -153,13 +153,8 @@ def _show_shadows(folder: Path) -> list[int]:
     for each, record in records.items():
         say(shadow_summary.render(record, each))
     codes: list[int] = [shadows.exit_code(record) for record in records.values()]
-    size = max((record.rank.world_size for record in ranks.values() if record.rank), default=0)
-    if absent := next(
-        (str(i) for i in range(size) if shadow_folder.of_rank(folder, i) not in ranks), None
-    ):
-        note(
-            f"greenproof: the job had {size} ranks, and {folder} holds no result of rank {absent}."
-        )
+    if ranks and (why := shadow_folder.why_not_one_job([*ranks.values()])):
+        note(f"greenproof: {folder} does not hold one whole job: {why}. Run it with a new --out.")
         codes.append(Exit.INCOMPLETE)
     return codes
 

@@ -45,6 +45,18 @@ def moves(call: Call) -> bool:
     return is_a_view or name in _MOVES or (name in _MOVES_UNLESS_SUMMING and not sums)
 
 
+def values_read(call: Call) -> list[Tensor]:
+    """The operands that the result depends on. Any other may be uninitialised."""
+    name = base_name(call.op)
+    if name.endswith("_like") or name.startswith("new_"):
+        return []
+    # A move or a draw replaces what it writes. With beta = 0, a product ignores its first operand.
+    replaces = moves(call) or torch.Tag.nondeterministic_seeded in call.op.tags
+    ignored = call.written if replaces else []
+    ignored += call.tensors[:1] if call.named.get("beta") == 0 else []
+    return [t for t in call.read if t.numel() and not any(t is each for each in ignored)]
+
+
 def is_exact(call: Call, slots: Slots) -> bool:
     """Whether the op rounds nothing, or only in the one way that IEEE 754 allows."""
     if call.op.namespace != "aten":

@@ -126,11 +126,12 @@ def _indices(length: int, count: int, seed: int) -> Tensor:
 
 
 def _first_nonfinite(y: Tensor, dim: int, length: int) -> Tensor:
-    """Its position, among `length` along `dim`, if there is one: a part must not miss it."""
-    if not y.is_floating_point() or math.isfinite(y.sum()):
+    """The first position of each kind, among `length` along `dim`: a part must not miss one."""
+    if not y.is_floating_point() or y.element_size() == 1 or math.isfinite(y.sum()):
         return torch.zeros(0, dtype=torch.long)
-    is_finite = y.isfinite().movedim(dim, 0).reshape(length, -1).all(1)
-    return is_finite.logical_not().nonzero().flatten()[:1]
+    rows = y.movedim(dim, 0).reshape(length, -1)
+    kinds = rows.isnan(), rows.isposinf(), rows.isneginf()  # a mask's −∞ must not hide a NaN
+    return torch.cat([kind.any(1).nonzero().flatten()[:1] for kind in kinds])
 
 
 def _along(tensors: dict[Any, Any], dims: dict[Any, int]) -> list[tuple[Any, Tensor, int]]:
@@ -184,8 +185,15 @@ def _of_lists(call: Call, slots: Slots, seed: int, size: int) -> Part:
     """For an op that treats each element of each tensor in its lists alone."""
     count = max(size // len(slots), 64)
 
+    # By size, since a tensor and those that belong to it must be cut alike.
+    indices = {
+        t.numel(): _indices(t.numel(), count, seed) for t in call.tensors if t.numel() > count
+    }
+    for y in (y.flatten() for y in tensors_in(slots) if y.numel() in indices):
+        indices[len(y)] = torch.cat([indices[len(y)], _first_nonfinite(y, 0, len(y))])
+
     def cut(t: Tensor) -> Tensor:
-        return t if t.numel() <= count else t.flatten()[_indices(t.numel(), count, seed)]
+        return t.flatten()[indices[t.numel()]] if t.numel() in indices else t
 
     return Part(call.map(cut, call.tensors[0].device), [s if s is None else cut(s) for s in slots])
 

@@ -1,10 +1,11 @@
 """A shadow's claim on its folder, the folders of a job's ranks, and the storing of a result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
-from greenproof.records import reproducers, run_folder
+from greenproof.records import history, reproducers, run_folder
 from greenproof.records.run_folder import REPRODUCERS, SHADOWS_PREFIX
 from greenproof.records.shadows import FILE, Reproducer, Shadowed
 from greenproof.support import files
@@ -12,6 +13,7 @@ from greenproof.support.errors import CommandError
 from greenproof.support.text import note
 
 _LOCK = ".shadow-lock"
+_SKEW = 30  # seconds, between the clocks of a job's machines, and their starts
 
 
 def of_rank(out: Path, index: int) -> Path:
@@ -21,6 +23,22 @@ def of_rank(out: Path, index: int) -> Path:
 def rank_folders(out: Path) -> list[Path]:
     found = (path.parent for path in out.glob(f"rank-[0-9]*/{FILE}"))
     return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+
+
+def why_not_one_job(ranks: Sequence[Shadowed]) -> str | None:
+    """A folder that is used again still holds the result of any rank that did not start."""
+    if len({(each.program, each.rank and each.rank.world_size) for each in ranks}) > 1:
+        return "its ranks ran different programs, or in jobs of different sizes"
+    try:
+        starts = [datetime.strptime(each.date, history.DATE) for each in ranks]
+    except ValueError:
+        return "a rank's date is no date"
+    leads = ((max(starts) - start).total_seconds() for start in starts)
+    if any(lead > each.seconds + _SKEW for lead, each in zip(leads, ranks, strict=True)):
+        return "its ranks did not run at the same time"
+    indices, size = {each.rank.index for each in ranks if each.rank}, ranks[0].rank
+    absent = next((i for i in range(size.world_size if size else 0) if i not in indices), None)
+    return None if absent is None else f"it has no result of rank {absent}"
 
 
 @contextmanager

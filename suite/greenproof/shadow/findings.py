@@ -74,6 +74,7 @@ class Findings:
         self._ops: dict[str, OpResult] = {}
         self._ranks: dict[str, tuple[int, float]] = {}
         self._wrong: dict[str, tuple[Call, Slots]] = {}  # each op's worst call
+        self._nonfinite = nonfinite.Explainer(record.nonfinite)
         self._generator = torch.Generator().manual_seed(0)
 
     def op(self, name: str) -> OpResult:
@@ -145,7 +146,8 @@ class Findings:
             attempts += self._replays(sample, real.longest_sum)
         # Between equal statuses, the program's own operands are the better witness.
         worst = max(attempts, key=lambda each: each.found.rank[0])
-        self._note_nonfinite(sample, replace(real, status=worst.found.status))
+        overall = replace(real, status=worst.found.status)
+        self.has_news |= self._nonfinite.review(sample.call, sample.slots, sample.origin, overall)
         if real.is_error and not any(e.startswith(f"{name}: ") for e in self.record.errors):
             self.record.errors.append(f"{name}: {_one_line(real.reason or '')}")
         if worst.found.status == "unjudged":
@@ -181,15 +183,6 @@ class Findings:
                 attempt.call,
                 [s if s is None else s.clone() for s in attempt.slots],
             )
-
-    def _note_nonfinite(self, sample: Sample, found: Assessment) -> None:
-        seen = self.record.nonfinite
-        event = nonfinite.explain(sample.call, sample.slots, sample.origin, found, seen)
-        if event and all(
-            (e.op, e.cause, e.made) != (event.op, event.cause, event.made) for e in seen
-        ):
-            seen.append(event)
-            self.has_news = True
 
     def evidence_against(self, name: str) -> Evidence | str:
         return standalone(*self._wrong[name], self.vendor) if name in self._wrong else "not wrong"

@@ -1,7 +1,7 @@
 """Finds NaN and infinities, and says where each came from."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ Kinds = frozenset[str]  # of "nan", "inf" and "-inf", as Python spells them
 _FINITE: Kinds = frozenset()
 # Beside pointwise ops and choices, a mask's −∞ is meant to pass through these.
 _CARRY_MASKS = {"_log_softmax", "addmm", "baddbmm", "logcumsumexp", "logsumexp"}
+_MASKED = -1e4  # the least vast of the numbers that models use for −∞
 
 
 def kinds_in(tensor: Tensor) -> Kinds:
@@ -37,23 +38,35 @@ def kinds_among(tensors: Iterable[Tensor]) -> Kinds:
     return _FINITE.union(*map(kinds_in, tensors))
 
 
-def kinds_given_to(call: Call) -> Kinds:
+def _kinds_in_numbers(call: Call) -> Kinds:
     numbers = (each for each in call.named.values() if isinstance(each, float))
-    return kinds_among(call.read) | {str(each) for each in numbers if not math.isfinite(each)}
+    return frozenset(str(each) for each in numbers if not math.isfinite(each))
+
+
+def kinds_given_to(call: Call) -> Kinds:
+    return kinds_among(expectation.values_read(call)) | _kinds_in_numbers(call)
 
 
 def _is_elementwise(call: Call) -> bool:
-    return torch.Tag.pointwise in call.op.tags or expectation.moves(call)
+    is_a_list = call.op._schema.name.startswith("aten::_foreach_") and "norm" not in str(call.op)
+    return torch.Tag.pointwise in call.op.tags or is_a_list or expectation.moves(call)
 
 
-def _builds_a_mask(call: Call, made: Kinds) -> bool:
-    """As log(keep) does, or a cast or a sum of a mask that holds a type's lowest number."""
+def _is_mask(tensor: Tensor) -> bool:
+    """Of zeros and ones, or of zeros and one vast negative number."""
+    others = tensor[tensor != 0].double()
+    is_uniform = 0 < len(others) < tensor.numel() and bool((others == others[0]).all())
+    return is_uniform and bool(others[0] == 1 or others[0] <= _MASKED)
 
-    def is_mask(tensor: Tensor) -> bool:
-        others = tensor[tensor != 0]
-        return 0 < len(others) < tensor.numel() and bool((others == others[0]).all())
 
-    return made == {"-inf"} and _is_elementwise(call) and any(map(is_mask, call.read))
+def _looks_intended(call: Call, made: Kinds) -> bool:
+    """As in log(keep), a cast of a mask, an infinite constant, or RAdam's division by 0."""
+    if "nan" in made or not _is_elementwise(call):
+        return False
+    name, scalars = base_name(call.op), call.named.get("scalars") or ()
+    if _kinds_in_numbers(call) or (name == "div" and 0 in scalars):
+        return True
+    return made == {"-inf"} and name != "div" and any(map(_is_mask, call.read))
 
 
 def _cause_of_a_loss(size: float, dtype: torch.dtype, *, is_wrong: bool) -> Cause:
@@ -65,47 +78,77 @@ def _cause_of_a_loss(size: float, dtype: torch.dtype, *, is_wrong: bool) -> Caus
     return "device" if is_wrong else "intermediate"
 
 
-def _is_news_in_the_data(call: Call, slots: Slots, given: Kinds, seen: Sequence[NonFinite]) -> bool:
-    if expectation.moves(call):  # which may carry uninitialised memory
+class Explainer:
+    """Adds to `events`, from the calls that are judged. Their tensors are on the host."""
+
+    def __init__(self, events: list[NonFinite]) -> None:
+        self.events = events
+        self._intended = {"-inf"}  # the infinities that the program seems to use on purpose
+        self._excused: NonFinite | None = None  # the latest call that seemed to, in case it did not
+
+    def review(self, call: Call, slots: Slots, origin: Origin, found: Assessment) -> bool:
+        """Returns whether that added an event."""
+        outputs, size = tensors_in(slots), found.lost_value
+        is_judged, is_wrong = bool(found.evidence), found.status == "wrong"
+        if is_judged and size is None:  # the others are statistics, whose padding may hold anything
+            outputs = outputs[:1]
+        if (output := next(filter(kinds_in, outputs), None)) is None:
+            return self._review_input(call, slots, origin)
+        made, given = kinds_in(output), kinds_given_to(call)
+        cause = None if size is None else _cause_of_a_loss(size, output.dtype, is_wrong=is_wrong)
+        if not given:
+            cause = cause if is_judged else "unknown"
+        elif cause not in ("overflow", "device"):
+            cause, size = None, None
+            if "nan" in made - given:
+                cause = "device" if is_wrong else "infinity" if is_judged else "unknown"
+        event = _event(call, origin, output, cause or "data", size)
+        if not is_wrong and _looks_intended(call, made):
+            self._intended |= made
+            self._excused = event if cause else self._excused
+            return False
+        if cause:
+            return self._add(event)
+        carries_masks = _is_elementwise(call) or base_name(call.op) in _CARRY_MASKS
+        if carries_masks and made <= self._intended:
+            return False
+        return self._add_if_first(call, slots, event)
+
+    def _review_input(self, call: Call, slots: Slots, origin: Origin) -> bool:
+        """Of a call with a finite result, as argmax has. Its later operands may be workspaces."""
+        for operand in expectation.values_read(call)[:1]:
+            if "backward" not in base_name(call.op) and kinds_in(operand) - self._intended:
+                return self._add_if_first(call, slots, _event(call, origin, operand, "data", None))
         return False
-    if "nan" in given:
-        return all(event.made != "NaN" for event in seen)
-    carries_masks = _is_elementwise(call) or base_name(call.op) in _CARRY_MASKS
-    is_intended = expectation.is_exact(call, slots) or (carries_masks and given == {"-inf"})
-    return not (seen or is_intended)
+
+    def _add_if_first(self, call: Call, slots: Slots, event: NonFinite) -> bool:
+        if expectation.moves(call):  # which may carry uninitialised memory
+            return False
+        if event.made == "NaN":
+            return all(each.made != "NaN" for each in self.events) and self._add(event)
+        # A maximum or a comparison is what an infinite constant is for. A negation is not.
+        negates = self._excused and base_name(call.op) == "neg"
+        if self.events or (expectation.is_exact(call, slots) and not negates):
+            return False
+        return self._add(self._excused or event)
+
+    def _add(self, event: NonFinite) -> bool:
+        known = ((each.op, each.cause, each.made) for each in self.events)
+        if is_new := (event.op, event.cause, event.made) not in known:
+            self.events.append(event)
+        return is_new
 
 
-def explain(
-    call: Call, slots: Slots, origin: Origin, found: Assessment, seen: Sequence[NonFinite]
-) -> NonFinite | None:
-    """Of a call on the host, if it made NaN or an infinity or was the first to meet one."""
-    outputs, size = tensors_in(slots), found.lost_value
-    is_judged, is_wrong = bool(found.evidence), found.status == "wrong"
-    if is_judged and size is None:  # the others are statistics, whose padding may hold anything
-        outputs = outputs[:1]
-    if (output := next(filter(kinds_in, outputs), None)) is None:
-        return None
-    made, given = kinds_in(output), kinds_given_to(call)
-    if not is_wrong and _builds_a_mask(call, made):
-        return None
-    cause = None if size is None else _cause_of_a_loss(size, output.dtype, is_wrong=is_wrong)
-    if not given:
-        cause = cause if is_judged else "unknown"
-    elif cause not in ("overflow", "device"):
-        size = None
-        if "nan" in made - given:
-            cause = "device" if is_wrong else "infinity" if is_judged else "unknown"
-        else:
-            cause = "data" if _is_news_in_the_data(call, slots, given, seen) else None
-    if cause is None:
-        return None
+def _event(
+    call: Call, origin: Origin, holder: Tensor, cause: Cause, size: float | None
+) -> NonFinite:
     return NonFinite(
         op=base_name(call.op),
         cause=cause,
         call=str(call),
         origin=origin,
-        dtype=type_name(output.dtype),
-        made="NaN" if "nan" in made else "an infinity",
+        dtype=type_name(holder.dtype),
+        made="NaN" if "nan" in kinds_in(holder) else "an infinity",
         true_size=size if size and math.isfinite(size) else None,
-        type_maximum=torch.finfo(output.dtype).max,
+        type_maximum=torch.finfo(holder.dtype).max,
     )

@@ -66,6 +66,7 @@ class History:
     updates_its_first: bool = False  # and no other argument
     must_wait: bool = False  # before its result can be read
     may_make_nonfinite: bool = True
+    is_foreach: bool = False
     is_hopeless: bool = False
     was_judged: bool = False
     reason: str = ""  # why the latest attempt was skipped

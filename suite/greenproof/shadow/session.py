@@ -65,6 +65,7 @@ class Shadow:
         self._findings = Findings(self.result, self._dut)
         self._watcher = ProgramWatcher(self._dut, self._findings, self._report)
         self._watching, self._claim = ExitStack(), ExitStack()
+        self._earlier_ending = self.result.ending  # of the last block, if it is entered again
         self._started = self._stored = self._shown = time.monotonic()
 
     def _update(self) -> None:
@@ -109,7 +110,7 @@ class Shadow:
 
     def start(self) -> None:
         """With `stop`, for the command, whose program ends after its last line."""
-        self.result.ending = "running"
+        self._earlier_ending, self.result.ending = self.result.ending, "running"
         if self._out:
             run_folder.store(self.result, self._out, shadows.FILE)
         self._started = time.monotonic() - self.result.seconds
@@ -117,7 +118,8 @@ class Shadow:
 
     def stop(self, ending: shadows.Ending) -> None:
         self._watching.close()
-        self.result.ending = ending
+        has_failed_before = self._earlier_ending in ("failed", "interrupted")
+        self.result.ending = self._earlier_ending if has_failed_before else ending
         self.result.errors += formulas.unknown_ops()
         self._update()
 

@@ -36,11 +36,6 @@ from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import ALLOCATIONS, Pointers
 
 _C: Any = torch._C
-# No arithmetic, and so no new NaN to look for.
-_COPIES = """
-    _local_scalar_dense cat clone embedding index index_select select_backward slice_backward stack
-    zero zeros zeros_like
-"""
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
@@ -188,6 +183,9 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
         with _C.DisableTorchFunction():  # such as the program's default device
             result = self._watch(call, history, roundoff)
+            if history.is_foreach:  # whose kernels do this themselves, but not under a mode
+                for tensor in call.written:
+                    torch.autograd.graph.increment_version(tensor)
             if self._pointers.unwritten:
                 self._pointers.note_call(call, result)
         self._calls += 1
@@ -212,7 +210,8 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         )
         is_queued = call.named.get("non_blocking")
         history.must_wait = bool(is_queued) or type(self.dut.vendor).end_step is not Vendor.end_step
-        history.may_make_nonfinite = history.name not in _COPIES.split()
+        history.may_make_nonfinite = history.name != "_local_scalar_dense"
+        history.is_foreach = call.op._schema.name.startswith("aten::_foreach_")
         return history
 
     def _watch(self, call: Call, history: History, roundoff: float) -> Any:
@@ -235,7 +234,8 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         try:
             # Which call makes a NaN is known only afterwards, when it has changed its operand.
             if history.updates_its_first:
-                earlier = {id(call.args[0]): call.args[0].clone()}
+                tensors = (each for each in call.args if isinstance(each, Tensor))
+                earlier = {id(t): t.clone() for t in tensors if _C._is_alias_of(t, call.args[0])}
             elif history.reads_what_it_writes:
                 earlier = {id(tensor): tensor.clone() for tensor in call.written}
         except RuntimeError:

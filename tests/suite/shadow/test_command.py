@@ -143,6 +143,11 @@ def test_each_rank_keeps_its_result_and_waits_for_the_others(shell, capsys):
         second.communicate()
     assert (first.returncode, second.returncode, main(["show", str(out)])) == (0, 4, 4)
     assert capsys.readouterr().out.count("Verdict") == 2
+    passed = json.loads((out / "rank-0/shadow.json").read_text())
+    passed["rank"]["index"] = 1
+    for change, code in ({}, 0), ({"program": "q.py"}, 4), ({"date": "2026-01-01T00:00:00Z"}, 4):
+        (out / "rank-1/shadow.json").write_text(json.dumps(passed | change))
+        assert main(["show", str(out)]) == code
     (out / "rank-1/shadow.json").unlink()
     assert (main(["show", str(out)]), "no result of rank 1" in capsys.readouterr().err) == (4, True)
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -151,9 +152,17 @@ def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap():
         names, seen = gaps_of(lambda: executor.submit(X.erf).result())
     assert (names, seen.result.ops[-1].name) == (set(), "erf")
     has_started, may_end = threading.Event(), threading.Event()
-    threading.Thread(target=lambda: has_started.set() or may_end.wait()).start()
+    (thread := threading.Thread(target=lambda: has_started.set() or may_end.wait())).start()
     has_started.wait()
     assert gaps_of(may_end.set)[0] == {"threads"}
+    thread.join()
+
+
+def test_a_thread_pool_from_before_is_a_gap():
+    with ThreadPool(1) as pool:
+        pool.apply(int)
+        assert gaps_of(lambda: pool.apply(X.erf))[0] == {"threads"}
+    pool.join()
 
 
 def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():

@@ -178,8 +178,14 @@ def add_until_it_overflows():
         (lambda: (MASK + 1).sum().exp() + 1, {}, "sum", "data", "already held it"),
         (lambda: (DATA * 2).tanh().sum(), {}, "mul", "data", "was given NaN"),
         (lambda: [x.tanh() for x in (*torch.ones(40, 2), DATA)], {}, "tanh", "data", "NaN"),
-        (lambda: (HALF * math.inf + 1).sum(), {}, "mul", "data", "was given an infinity"),
+        (lambda: (HALF * math.inf + 1).sum(), {}, "sum", "data", "was given an infinity"),
         (lambda: HALF[:2] * 300 + LARGE_AND_MASKED, {}, "add", "overflow", "reaches 1.2e+05"),
+        (lambda: -(MASK * 200).softmax(0).log()[1], {}, "log", "undefined", "log(0)"),
+        (lambda: -HALF[:2] / torch.arange(2), {}, "div", "undefined", "0/0"),
+        (lambda: HALF[:2] * torch.arange(2) * -400, {}, "mul", "overflow", "reaches 8e+04"),
+        (lambda: [x.mul_(x[:]) for x in (HALF / 100,) * 4], {}, "mul", "overflow", "6.55e+04"),
+        (lambda: DATA.argmax(), {}, "argmax", "data", "was given NaN"),
+        (lambda: LARGE_AND_MASKED.new_tensor([math.inf]).sigmoid(), {}, "sigmoid", "data", "held"),
     ],
 )
 def test_the_first_nan_or_infinity_is_explained(work, faults, op, cause, words):
@@ -198,7 +204,48 @@ def test_a_mask_is_no_finding():
         for mask in (keep.log(), lowest.half(), lowest + lowest, (1 - keep).half() * -1e9):
             (scores + mask).div(2).log_softmax(-1).topk(3)
         functional.scaled_dot_product_attention(*[scores[None, None]] * 3, attn_mask=keep.log())
+        (scores.masked_fill(keep > 0, math.inf) + 1).min()
+        (weight := nn.Parameter(scores)).sum().backward()
+        nn.utils.clip_grad_norm_(weight, math.inf)
+        torch.optim.RAdam([weight], foreach=True).step()
     assert seen.result.nonfinite == []
+
+
+def with_nan_at(position):
+    return lambda y: y.flatten().index_fill(0, torch.tensor(position), math.nan).view(y.shape)
+
+
+def test_a_part_holds_the_nan_beside_a_mask():
+    mask = torch.full((1100, 1100), -math.inf).triu(1)
+    with Faulty(add=with_nan_at(777 * 1100 + 333)), Shadow("cpu") as seen:
+        mask + 1
+    assert (ops(seen)["add"].status, seen.result.nonfinite[0].cause) == ("wrong", "device")
+
+
+def test_a_nan_in_a_repeated_copy_is_the_devices():
+    x, step = torch.ones(3), 0
+    with Faulty(cat=lambda y: y * math.nan if step == 20 else y), Shadow("cpu") as seen:
+        for step in range(21):
+            torch.cat([x, x]) * step
+    assert [(event.op, event.cause) for event in seen.result.nonfinite] == [("cat", "device")]
+
+
+def test_autograd_still_notices_a_foreach_update():
+    x = torch.ones(2, requires_grad=True)
+    with Shadow("cpu"):
+        y = x.square().sum()
+        torch._foreach_add_([x.detach()], 1)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            y.backward()
+
+
+def test_a_later_block_does_not_erase_a_failure():
+    seen = Shadow("cpu")
+    with pytest.raises(KeyError), seen:
+        raise KeyError
+    with seen:
+        torch.ones(2)
+    assert shadows.exit_code(seen.result) == 4
 
 
 def test_it_says_what_it_did_not_judge():

@@ -58,17 +58,6 @@ def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
-def _values_read(call: Call) -> list[Tensor]:
-    name = base_name(call.op)
-    if name.endswith("_like") or name.startswith("new_"):
-        return []
-    # A move or a draw replaces what it writes. With beta = 0, a product ignores its first operand.
-    replaces = expectation.moves(call) or torch.Tag.nondeterministic_seeded in call.op.tags
-    ignored = call.written if replaces else []
-    ignored += call.tensors[:1] if call.named.get("beta") == 0 else []
-    return [t for t in call.read if t.numel() and not any(t is each for each in ignored)]
-
-
 class Pointers:
     def __init__(
         self,
@@ -93,7 +82,9 @@ class Pointers:
             return
         name, is_collective = base_name(call.op), "c10d" in call.op.namespace
         written = call.tensors if is_collective else call.written  # their schemas do not say
-        reads = not is_collective and any(_storage(t) in self.unwritten for t in _values_read(call))
+        reads = not is_collective and any(
+            _storage(t) in self.unwritten for t in expectation.values_read(call)
+        )
         self.unwritten -= {storage for t in written if (storage := _storage(t)) is not None}
         if not reads:
             return

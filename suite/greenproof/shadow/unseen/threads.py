@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import thread as executors
 from contextlib import contextmanager
+from multiprocessing import pool
 from typing import Any
 
 from torch.utils import _python_dispatch
@@ -14,6 +15,8 @@ from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import THREADS
 from greenproof.shadow import origins
 from greenproof.shadow.unseen import NoteGap, before_each_call, stack
+
+_POOL_WORKER = pool.worker.__code__  # type: ignore[attr-defined]
 
 
 def is_watched_by(mode: TorchDispatchMode) -> bool:
@@ -34,14 +37,16 @@ def _under(mode: TorchDispatchMode) -> Iterator[None]:
 
 
 def _note_earlier_threads(note: NoteGap) -> None:
-    """Those that are in the user's own code. A notebook and a test runner have others."""
+    """Those that run the user's code, or wait for some. A notebook and pytest have others."""
     frames = sys._current_frames()
     for thread in set(threading.enumerate()) - {
         threading.current_thread(),
         threading.main_thread(),
     }:
         innermost = frames.get(thread.ident or 0)
-        if any(origins.is_a_users_file(each.f_code.co_filename) for each in stack(innermost)):
+        codes = [each.f_code for each in stack(innermost)]
+        is_pooled = _POOL_WORKER in codes
+        if is_pooled or any(origins.is_a_users_file(code.co_filename) for code in codes):
             note(THREADS, f"the thread {thread.name} was running before the shadow started")
 
 
