@@ -92,10 +92,12 @@ class Greenproof:
 @nox.session
 def main(session: nox.Session) -> None:
     """Judge this machine's device, time both solvers on it, and write REPORT.md."""
-    greenproof, out = Greenproof(session, torch_builds.present_target()), OUT / "main"
+    greenproof = Greenproof(session, torch_builds.present_target())
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--profile", default="quick")
+    parser.add_argument("--out", type=Path, default=OUT / "main")
     options, for_both = parser.parse_known_args(greenproof.arguments)
+    out = options.out
     greenproof("run", "--profile", options.profile, "--out", out, *for_both, accept=VERDICTS)
     run_folder.set_aside(out, "timings.json")  # or they would be filed again, should bench fail
     try:
@@ -218,9 +220,11 @@ def bench(session: nox.Session) -> None:
     """
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--device", default="auto")
-    named = parser.parse_known_args(session.posargs)[0].device.partition(":")[0].lower()
+    parser.add_argument("--out", type=Path, default=OUT / "bench")
+    options = parser.parse_known_args(session.posargs)[0]
+    named = options.device.partition(":")[0].lower()
     target = named if named in TARGETS else torch_builds.present_target()
-    greenproof, out = Greenproof(session, target, "bench"), OUT / "bench"
+    greenproof, out = Greenproof(session, target, "bench"), options.out
     through_asv = [] if "--quick" in greenproof.arguments else ["--asv"]
     greenproof("bench", *through_asv, "--out", out, *greenproof.arguments)
     greenproof("report", "--add", out)

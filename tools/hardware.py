@@ -31,6 +31,7 @@ from greenproof.support.text import (
     anonymous,
     as_lines,
     counted,
+    listed,
     note,
     printable,
     publishable,
@@ -152,8 +153,8 @@ class Session:
         self.members[contents.TIMINGS] = files.encoded(files.to_json(timings))
         self._identify(timings.device, timings.environment.get("torch"))
         timed = f"{counted(sum(bool(case.seconds) for case in timings.cases), 'case')} timed."
-        if faulty := sum(bool(case.wrong or case.failed) for case in timings.cases):
-            return "failed", f"{timed} A variant was wrong or raised in {counted(faulty, 'case')}."
+        if timings.faults:
+            return "failed", f"{timed} {listed('Wrong or failed', timings.faults)}."
         noise = f" Noisy: {why}." if (why := timings.noise()) else ""
         if omission := timings.omission():
             return "unfinished", f"{timed}{noise} {omission}"

@@ -42,7 +42,7 @@ from greenproof.support.errors import (
     require_torch,
 )
 from greenproof.support.settings import PROFILES, SUITES, Settings
-from greenproof.support.text import note, say
+from greenproof.support.text import listed, note, printable, say
 
 _JOBS_LIMIT = 64
 
@@ -159,25 +159,43 @@ def _show_shadows(folder: Path) -> list[int]:
     return codes
 
 
+def _show_run(folder: Path, against: Path | None, *, whole: bool) -> int:
+    run = audit.read_run(folder / "run.json")
+    if against:
+        baseline.require_apart(against, folder)
+    known = baseline.read(against) if against else None
+    say(terminal.render(run, folder, whole=whole))
+    return _exit_code(run, known, whole=whole)
+
+
+def _faults_when_timed(folder: Path) -> set[str]:
+    path = folder / "timings.json"
+    return set(read_timings(path).faults if path.is_file() else ())
+
+
 def _show(arguments: Arguments) -> int:
-    folder = arguments.folder
+    """Whatever the folder holds counts, so that no failure in it goes unmentioned."""
+    folder, against = arguments.folder, arguments.baseline
     if folder.is_file():
         if found := kinds.of(files.read_bytes(folder)):
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
-    codes = _show_shadows(folder)
-    if codes and not (folder / "run.json").exists():
-        return _worst(codes)
+    codes, further = _show_shadows(folder), run_folder.further_suites(folder)
     timed = [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
-    if timed and not (folder / "run.json").exists():
+    if (folder / "run.json").exists() or not (codes or further or timed):
+        codes.append(_show_run(folder, against, whole=arguments.all))
+    for suite, each in further.items():
+        known = run_folder.further_suites(against).get(suite) if against else None
+        codes.append(_show_run(each, known, whole=arguments.all))
+    if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
-    run = audit.read_run(folder / "run.json")
-    against = baseline.read(arguments.baseline) if arguments.baseline else None
-    say(terminal.render(run, folder, whole=arguments.all))
-    return _worst([*codes, _exit_code(run, against, whole=arguments.all)])
+    if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
+        say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
+        codes.append(Exit.NOT_CONFORMANT)
+    return _worst(codes)
 
 
 def _digests(arguments: Arguments) -> int:

@@ -1,12 +1,12 @@
 """`pack`, `verify` and `manifest`."""
 
 from greenproof import submission
-from greenproof.records import manifest, specification
+from greenproof.records import manifest, run_folder, specification
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
 from greenproof.support.errors import CommandError, require_dependency, require_torch
 from greenproof.support.settings import SUITES
-from greenproof.support.text import listed, printable, say
+from greenproof.support.text import listed, note, printable, say
 
 _VERIFY_EXIT_CODES = """
 
@@ -18,6 +18,8 @@ def _pack(arguments: Arguments) -> int:
     submission.pack(arguments.folder, arguments.out)
     say(printable(f"Wrote {arguments.out}. This is what `greenproof verify` finds in it:") + "\n")
     say(submission.verify(arguments.out).render())
+    for folder in run_folder.further_suites(arguments.folder).values():
+        note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
     return 0
 
 

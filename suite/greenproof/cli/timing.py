@@ -20,7 +20,7 @@ from greenproof.support.commands import (
 )
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
-from greenproof.support.text import as_lines, counted, printable, say
+from greenproof.support.text import as_lines, counted, note, printable, say
 
 
 def _gate(settings: Settings, against: str) -> int:
@@ -69,12 +69,13 @@ def _bench(arguments: Arguments) -> int:
         say(printable(f"Timings are in {stored}."))
     finally:  # a full disk must not cost the figures
         say(harness.summary(timings))
-    ours = (set(case.wrong) - {arguments.peer} or case.failed for case in timings.cases)
-    return Exit.NOT_CONFORMANT if any(ours) else Exit.INCOMPLETE if timings.partial else 0
+    return Exit.NOT_CONFORMANT if timings.faults else Exit.INCOMPLETE if timings.partial else 0
 
 
 def _compare(arguments: Arguments) -> int:
     pair = arguments.before, arguments.after
+    for folder in run_folder.further_suites(arguments.after).values():
+        note(f"Note: {folder} is not compared. Name it to compare that suite.")
     if arguments.json:
         say(json.dumps(comparison.of(*pair).as_json(), indent=1))
     else:
@@ -90,8 +91,9 @@ def _report(arguments: Arguments) -> int:
     elif not report.is_current(arguments.results, arguments.out):
         raise CommandError(f"{arguments.out} is out of date. Run `greenproof report`.", 1)
     if arguments.require:
-        runs = added if arguments.add else store.load(arguments.results).runs
-        report.require(arguments.require, runs)
+        entries = [] if arguments.add else store.load(arguments.results).entries
+        stored = [each for entry in entries for each in (entry.run, entry.timings) if each]
+        report.require(arguments.require, added if arguments.add else stored)
     return 0
 
 

@@ -38,7 +38,8 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
     if not folder.is_dir():
         raise CommandError(f"there is no folder {folder}. Name the --out folder of a run.")
     devices: dict[str, list[ResultFolder]] = {}
-    for entry in store.load(folder).entries:
+    stored = store.load(folder).entries
+    for entry in stored:
         if (run := entry.run) and run.subject == runs.REFERENCE_SUBJECT:
             # The further suites lie in NAME/ops, as `run` leaves them, or in NAME--ops.
             name = re.sub(rf"(^|/|--){run.covers}$", "", entry.folder) or "."
@@ -47,7 +48,10 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
             devices.setdefault(name if belongs else entry.folder, []).append(entry)
     for name, entries in devices.items():
         found = sorted((e.run for e in entries if e.run), key=lambda run: SUITES.index(run.covers))
-        timings = next((entry.timings for entry in entries if entry.timings), None)
+        # Timings are filed apart from their run if either was cut short.
+        apart = [each for each in stored if each.machine == entries[0].machine]
+        timed = [each.timings for each in (*entries, *apart) if each.timings]
+        timings = max(timed, key=lambda each: bool(each.faults), default=None)
         title = found[0].device.target if name == "." else name
         points, job = [_point(title, found, timings)], receipt.read(folder / name)
         if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from greenproof.fleet import receipt
-from greenproof.fleet.pools import Pool, folder_of
+from greenproof.fleet.pools import Pool
 from greenproof.records import (
     audit,
     baseline,
@@ -18,6 +18,7 @@ from greenproof.records import (
     waivers,
 )
 from greenproof.records.history import Outcome, Point
+from greenproof.records.run_folder import folder_of
 from greenproof.records.runs import Device, Run
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support.errors import CommandError, Exit
@@ -144,10 +145,6 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
         (found.failures if code == Exit.NOT_CONFORMANT else found.gaps).append(f"{suite}: {reason}")
 
 
-def _faults(timings: Timings) -> set[str]:
-    return {f"{c.benchmark} {c.size} ({v})" for c in timings.cases for v in (*c.wrong, *c.failed)}
-
-
 def _judge_timings(found: Judged, path: Path) -> None:
     _require_new(path.parent, path, "none were reported.")
     timings = read_timings(path)
@@ -155,11 +152,19 @@ def _judge_timings(found: Judged, path: Path) -> None:
     _judge_date(found, "timings", timings.date)
     found.timings = timings
     known = Path(found.pool.baseline, path.name)
-    excused = _faults(read_timings(known)) if found.pool.baseline and known.is_file() else set()
-    if bad := sorted(_faults(timings) - excused):
+    excused = read_timings(known).faults if found.pool.baseline and known.is_file() else []
+    if bad := sorted(set(timings.faults) - set(excused)):
         found.failures.append(listed("timings: wrong or failed", bad))
     if not any(case.seconds for case in timings.cases):
         raise CommandError("nothing was timed.")
+
+
+def _is_damaged(timings: Path) -> bool:
+    try:
+        read_timings(timings)
+    except CommandError:
+        return timings.exists()
+    return False
 
 
 def _require_job(found: Judged, folder: Path) -> None:
@@ -187,10 +192,10 @@ def judge(
         except CommandError as error:
             found.gaps.append(f"{suite}: {error}")
     if pool.timings != "none" and found.runs:
-        try:  # a wrong answer counts even if no timings were asked for
-            _judge_timings(found, folder / "timings.json")
+        try:  # a wrong answer counts even if no timings were asked for, and so does damage
+            _judge_timings(found, path := folder / "timings.json")
         except CommandError as error:
-            found.gaps += [f"timings: {error}"] if timed else []
+            found.gaps += [f"timings: {error}"] if timed or _is_damaged(path) else []
     return found
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
 from greenproof.fleet import receipt
-from greenproof.fleet.pools import Pool, folder_of
+from greenproof.fleet.pools import Pool
+from greenproof.records.run_folder import folder_of
 from greenproof.support import processes
 from greenproof.support.errors import MODEL_LIBRARIES, CommandError, Exit
 

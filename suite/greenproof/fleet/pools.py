@@ -11,6 +11,7 @@ from greenproof.containers.matrix import Target
 from greenproof.records import baseline, waivers
 from greenproof.records.history import POOL_NAME
 from greenproof.records.provenance import CHECKOUT
+from greenproof.records.run_folder import folder_of
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
@@ -111,11 +112,6 @@ def check_files(pool: Pool) -> None:
         found.require_settings(Settings(profile=pool.profile, suite=suite))
         if found.run.device.target != pool.target:
             raise found.refusal(f"of {found.run.device.target}, and the pool is of {pool.target}")
-
-
-def folder_of(folder: Path, suite: str) -> Path:
-    """As `run --suite all` lays out its results."""
-    return folder if suite == "core" else folder / suite
 
 
 def _named(name: str, pool: Pool) -> Pool:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.fleet.pools import folder_of
+from greenproof.records.run_folder import folder_of
 from greenproof.support import files
+from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
 
 FILE = "job.json"
@@ -30,6 +31,10 @@ def _digest(path: Path) -> str:
 
 
 def write(folder: Path, pool: str, run_id: str) -> None:
+    if (folder / FILE).exists() and read(folder).pool is None:
+        raise CommandError(
+            f"{folder / FILE} is not a job's of greenproof. Move it, or change --out."
+        )
     results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
     earlier = [_digest(path) for path in results if path.is_file()]
     made = Receipt(pool=pool, run_id=run_id, earlier=earlier)

@@ -55,8 +55,8 @@ class Baseline:
 def require_apart(path: Path, out: Path) -> None:
     if realpath(path) in (realpath(out), realpath(out / "run.json")):
         raise CommandError(
-            "this run would replace its own baseline, and a repeat would then pass. Give it "
-            "another --out."
+            "this run would be or replace its own baseline, and so would always pass. Name "
+            "another --baseline or --out."
         )
 
 

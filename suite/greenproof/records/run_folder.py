@@ -21,6 +21,7 @@ from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
+from greenproof.support.settings import SUITES
 from greenproof.support.text import note, slug
 
 Result = Run | Shadowed | Timings | Selftest
@@ -64,6 +65,17 @@ def require_writable(out: Path) -> None:
     """Called before the work starts, so that a bad folder is refused at once."""
     with writable(out):
         pass
+
+
+def folder_of(folder: Path, suite: str) -> Path:
+    """As `run --suite all` lays out its results."""
+    return folder if suite == "core" else folder / suite
+
+
+def further_suites(folder: Path) -> dict[str, Path]:
+    """The folders of the runs that lie beside the core's."""
+    found = {suite: folder_of(folder, suite) for suite in SUITES if suite != "core"}
+    return {suite: each for suite, each in found.items() if (each / RUN).is_file()}
 
 
 def _read(path: Path) -> Result | None:
@@ -148,9 +160,15 @@ def _work(result: Result) -> set[tuple[object, ...]]:
     return {(*device, result.subject, result.seed, check.id) for check in result.checks}
 
 
+def _is_partial(result: Result) -> bool:
+    return bool(result.partial or (isinstance(result, Timings) and result.omitted))
+
+
 def supersedes(new: Result, earlier: Result) -> bool:
     """A whole result yields to a whole one, and a partial one to any that repeats all its work."""
-    return _work(earlier) <= _work(new) if earlier.partial else not new.partial
+    if not _is_partial(earlier):
+        return not _is_partial(new)
+    return _work(earlier) <= _work(new)
 
 
 def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
@@ -159,7 +177,7 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     if not earlier or not _work(earlier) or (new and supersedes(new, earlier)):
         return
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
-    if earlier.partial:
+    if _is_partial(earlier):
         place = out / PARTIAL_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
     cited = _cited(earlier)
     reproducers = {key: path for key, path in _reproducers(out, name).items() if path.stem in cited}

@@ -111,6 +111,16 @@ class Timings:
     omitted: list[str] = field(default_factory=list)  # what did not fit the time budget
     partial: bool | None = None  # interrupted after the timing, among the tracked figures
 
+    @property
+    def faults(self) -> list[str]:
+        """The work that gave a wrong answer or raised. A peer's wrong answers are not ours."""
+        peer = (self.peer or "").partition(" ")[0]
+        return [
+            f"{case.benchmark} {case.size} ({variant})"
+            for case in self.cases
+            for variant in (*(each for each in case.wrong if each != peer), *case.failed)
+        ]
+
     def of(self, benchmark: str) -> list[TimedCase]:
         return [case for case in self.cases if case.benchmark == benchmark]
 

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
+from greenproof.records.timings import Timings
 from greenproof.report import page, plot, store
 from greenproof.report.annex import Annex
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.text import printable, say
+from greenproof.support.text import listed, printable, say
 
 _SIGNATURE = re.compile(rb"(?m)^(<!-- )?Written by `?greenproof report`? from the results folder")
 
@@ -53,13 +55,14 @@ def _holds(path: Path, text: str) -> bool:
     return path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == files.encoded(text)
 
 
-def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
-    """Returns the added runs. All is read before any is written, so damage changes nothing."""
+def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Result]:
+    """Returns what was given. All is read before any is written, so damage changes nothing."""
     if out.is_dir():
         raise CommandError(f"{out} is a folder. Give --out a file's name, such as REPORT.md.")
-    if not (incoming := store.prepare(add)):
+    if not (given := store.prepare(add)):
         _require_folder(results)
     with files.locked(results):  # or a report of fewer results could be written last
+        incoming = store.without_outdated(results, given)
         outgoing = store.superseded(results, incoming)
         rendered = _rendered(store.load(results, incoming, outgoing), out)
         _require_replaceable(rendered)
@@ -78,7 +81,7 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Run]:
                 files.write_atomically(path, text)
         for path in stale:
             path.unlink()
-    return [record for record in incoming.values() if isinstance(record, Run)]
+    return list(given.values())
 
 
 def is_current(results: Path, out: Path) -> bool:
@@ -86,9 +89,10 @@ def is_current(results: Path, out: Path) -> bool:
     return all(_holds(*each) for each in _rendered(store.load(results), out).items())
 
 
-def require(targets: Sequence[str], runs: Sequence[Run]) -> None:
+def require(targets: Sequence[str], results: Sequence[Result]) -> None:
     """Every run of greenfit on these targets must be conformant, and each needs the core's."""
     wanted = dict.fromkeys(target.lower() for target in targets)
+    runs = (each for each in results if isinstance(each, Run))
     judged = [r for r in runs if r.subject == REFERENCE_SUBJECT and r.device.target in wanted]
     codes = [EXIT_CODES[run.verdict] for run in judged]
     faults = [
@@ -96,6 +100,10 @@ def require(targets: Sequence[str], runs: Sequence[Run]) -> None:
         for r in judged
         if EXIT_CODES[r.verdict]
     ]
+    for timings in (each for each in results if isinstance(each, Timings)):
+        if timings.faults and timings.device.target in wanted:
+            codes.append(Exit.NOT_CONFORMANT)
+            faults.append(listed(f"{timings.device.target} failed when timed", timings.faults))
     present = {run.device.target for run in judged if run.covers == "core"}
     faults += [
         f"{target} has no result of the core suite" for target in wanted if target not in present

@@ -37,7 +37,7 @@ def _caveats(entry: ResultFolder, timings: Timings) -> Iterator[str]:
         yield "The runtime ran the on-device solver's factorisation on the host as well."
     elif timings.factorisation == "unknown":
         yield "The runtime does not tell where the on-device solver's factorisation ran."
-    if any(case.wrong or case.failed for case in timings.cases):
+    if timings.faults:
         yield "SOME WORK FAILED or gave a wrong answer, and has no timing."
     if entry.submitted:
         yield "These timings were submitted, and are taken on trust."

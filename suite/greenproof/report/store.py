@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,11 @@ class ResultFolder:
     @property
     def submitted(self) -> bool:
         return self.folder.startswith(_SUBMITTED)
+
+    @property
+    def machine(self) -> str:
+        """The folder that it would have if it were whole."""
+        return self.folder.partition(_PARTIAL)[0]
 
 
 @dataclass
@@ -148,7 +154,8 @@ def _run_to_add(path: Path) -> Run:
 
 
 def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
-    if not any((folder / name).exists() for name in (*_READERS, _SELFTEST)):
+    further = run_folder.further_suites(folder).values()
+    if not further and not any((folder / name).exists() for name in (*_READERS, _SELFTEST)):
         raise CommandError(
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )
@@ -160,10 +167,28 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
         if (selftest := read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
         yield Path(_SELFTEST), selftest
+    for each in further:
+        yield from _from_folder(each)
 
 
 def _rank(result: object) -> int:
+    """The lower, the worse."""
+    if isinstance(result, Timings):
+        return -bool(result.faults)
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
+
+
+def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path, Result]:
+    """An older result must not replace a later one that is worse."""
+    kept = dict(incoming)
+    for place, new in incoming.items():
+        if place.name in _READERS and (folder / place).is_file():
+            with suppress(CommandError):  # a damaged one is there to be replaced
+                stored = _READERS[place.name](folder / place)
+                if stored.date > new.date and _rank(stored) < _rank(new):
+                    note(f"Note: {folder / place} is later and worse, so it stays until removed.")
+                    del kept[place]
+    return kept
 
 
 def _apart_if_partial(place: Path, result: Result) -> Path:
@@ -195,7 +220,7 @@ def prepare(paths: Sequence[Path]) -> dict[Path, Result]:
             # Two runners with one kind of card share a place, and nothing may hide a failure.
             if not (keeps := earlier and _rank(earlier) < _rank(result)):
                 incoming[place] = result
-            if earlier:
+            if earlier and earlier != result:
                 kept = "the earlier one, whose verdict is worse," if keeps else f"that of {path}"
                 note(f"Note: two results share {place}, and {kept} is kept.")
     return incoming

@@ -25,14 +25,19 @@ class Verification:
     @property
     def reasons(self) -> list[str]:
         """Why it is not accepted."""
-        if self.objections or runs.EXIT_CODES[self.run.verdict] == Exit.CONFORMANT:
+        if self.objections:
             return self.objections
+        faults = self.timings.faults if self.timings else []
+        timed = [listed("wrong or failed when timed", faults)] if faults else []
+        if runs.EXIT_CODES[self.run.verdict] == Exit.CONFORMANT:
+            return timed
         causes = [finding.title for finding in view.of(self.run).findings.get("Failures", ())]
         missing = sorted({str(c.cause) for c in self.run.checks if c.missing and c.failed})
         return [
             f"the verdict is {self.run.verdict}",
             *([listed("failures", causes)] if causes else []),
             *([listed("missing ops", missing)] if missing else []),
+            *timed,
         ]
 
     @property
@@ -60,6 +65,7 @@ class Verification:
         elif self.reasons:
             ending = f"NOT ACCEPTED: the submission is intact, and its run is {run.verdict}"
             ending += f", for the {run.covers} suite"
+            ending += ". Timed work failed" if self.timings and self.timings.faults else ""
         else:
             labels = dict.fromkeys(flag.partition(":")[0].lower() for flag in caveats)
             ending = f"VERIFIED: {run.verdict}" + (f" ({', '.join(labels)})" if labels else "")

@@ -1,0 +1,78 @@
+"""No command passes a folder while a failure lies in it."""
+
+from dataclasses import replace
+
+import pytest
+
+from greenproof.cli import main
+from greenproof.dashboard import sources
+from greenproof.fleet import receipt
+from greenproof.records import run_folder
+from greenproof.records.timings import read_timings
+from greenproof.report import store
+from greenproof.support.errors import CommandError
+
+
+@pytest.fixture
+def wrong_timings(make_timings, whole_run):
+    timings = make_timings(whole_run())
+    timings.cases[0].wrong = ["device"]
+    return timings
+
+
+@pytest.fixture
+def report(tmp_path):
+    places = [f"--results={tmp_path / 'results'}", f"--out={tmp_path / 'REPORT.md'}"]
+    return lambda *added: main(["report", *places, "--require=cpu", "--add", *map(str, added)])
+
+
+def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
+    out, before = (save(tmp_path / name, run=whole_run()) for name in ("out", "before"))
+    assert main(["show", str(out)]) == report(out) == 0
+    save(out / "ops", run=failed_run)
+    assert main(["show", str(out)]) == main(["show", str(out), f"--baseline={before}"]) == 1
+    assert report(out) == 1
+
+
+def test_a_run_is_not_its_own_baseline(tmp_path, save, failed_run):
+    assert main(["show", str(save(tmp_path, run=failed_run)), f"--baseline={tmp_path}"]) == 2
+
+
+def test_a_wrong_answer_in_the_timings_counts(tmp_path, save, whole_run, wrong_timings, report):
+    out, archive = (
+        save(tmp_path / "out", run=whole_run(), timings=wrong_timings),
+        tmp_path / "a.zip",
+    )
+    assert main(["pack", str(out), f"--out={archive}"]) == 0
+    assert [main(["show", str(out)]), main(["verify", str(archive)]), report(out)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("partial", [None, True])
+def test_right_timings_hide_no_wrong_ones(
+    tmp_path, save, whole_run, make_timings, wrong_timings, report, partial
+):
+    wrong = save(tmp_path / "a", timings=replace(wrong_timings, partial=partial))
+    right = save(tmp_path / "b", run=whole_run(), timings=make_timings(whole_run()))
+    assert report(wrong, right) == 1
+    [(_, [point])] = sources.from_results(tmp_path / "results")
+    assert (point.outcome, point.faults) == ("failed", {"solve 32": {"device": "wrong answer"}})
+
+
+def test_an_older_pass_replaces_no_later_failure(tmp_path, save, whole_run, failed_run, report):
+    report(save(tmp_path / "a", run=failed_run))
+    for date, verdict in ("2025-01-01", "not-conformant"), ("2026-02-01", "conformant"):
+        report(save(tmp_path / "b", run=whole_run(date=f"{date}T00:00:00Z")))
+        assert [run.verdict for run in store.load(tmp_path / "results").runs] == [verdict]
+
+
+def test_trimmed_timings_cost_no_whole_ones(tmp_path, make_timings):
+    whole = make_timings(solve={"32": 2, "64": 2})
+    for timings in whole, replace(make_timings(), omitted=["solve 64"]):
+        run_folder.store(timings, tmp_path, "timings.json")
+    assert read_timings(tmp_path / "last-whole-run/timings.json") == whole
+
+
+def test_a_job_replaces_no_file_of_the_users(tmp_path):
+    (tmp_path / "job.json").write_text('{"owner": "us"}')
+    with pytest.raises(CommandError, match="Move it"):
+        receipt.write(tmp_path, "a", "1")
