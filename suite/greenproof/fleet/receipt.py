@@ -32,9 +32,7 @@ def _digest(path: Path) -> str:
 
 def write(folder: Path, pool: str, run_id: str) -> None:
     if (folder / FILE).exists() and read(folder).pool is None:
-        raise CommandError(
-            f"{folder / FILE} is not a job's of greenproof. Move it, or change --out."
-        )
+        raise CommandError(f"{folder / FILE} is not greenproof's. Move it, or change --out.")
     results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
     earlier = [_digest(path) for path in results if path.is_file()]
     made = Receipt(pool=pool, run_id=run_id, earlier=earlier)

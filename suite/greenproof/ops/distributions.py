@@ -54,6 +54,13 @@ def _law(call: Call, draws: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor,
         chance = p if name == "bernoulli" else 1 - p  # of a 1
         lowest, highest = (chance == 1).double(), (chance > 0).double()
         return lambda x: (x >= 0) * (1 - chance) + (x >= 1) * chance, lowest, highest
+    if name == "_sample_dirichlet":  # as Beta draws too. Times a gamma total, each part is gamma.
+        shapes, generator = (
+            named["self"].double(),
+            torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS),
+        )
+        total = each(torch._standard_gamma(shapes.sum(-1, keepdim=True), generator))
+        return lambda x: torch.igamma(each(shapes), total * x.clamp(min=0)), each(0), each(1)
     if name in ("randint", "random", "randperm"):
         end = either(named, "high", "to", "n")
         low = each(float(either(named, "low", "from") or 0))

@@ -122,7 +122,10 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         record.compiled = sorted({*record.compiled, *regions})
 
     def _note_gap(self, name: str, reason: str) -> None:
-        self.findings.gap(name, reason, self._origins.current)
+        if self.children.is_in_a_fork:
+            self.children.note_work_in_a_fork(is_on_host=self.dut.is_host)
+        else:
+            self.findings.gap(name, reason, self._origins.current)
 
     def _is_watched(self, device: torch.device) -> bool:
         watched = self.dut.device
@@ -167,7 +170,9 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
                 self._pointers.note_allocation(result)
             return result
         if self.children.is_in_a_fork:  # which inherits the mode, and must not store results
-            self.children.note_op_in_a_fork(is_on_host=all(d.type == HOST for d in _devices(call)))
+            self.children.note_work_in_a_fork(
+                is_on_host=all(d.type == HOST for d in _devices(call))
+            )
             return proceed(call)
         if treatment == "opaque":
             self.findings.skip(op.name(), "it runs a graph of its own, whose ops are not seen")

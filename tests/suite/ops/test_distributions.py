@@ -44,3 +44,10 @@ def test_draws_with_a_distribution_each_or_the_range_of_their_type(
 def test_a_loaders_seed(status):
     call = Call(aten.random_.default, (torch.empty((), dtype=torch.int64),))
     assert [status(call, y) for y in (*call.run(), torch.tensor(-(2**40)))] == ["right", "wrong"]
+
+
+@pytest.mark.parametrize("shapes", [[0.01, 0.01], [0.2, 0.2], [1.0, 3.0, 50.0]])
+def test_dirichlet_draws_as_mixup_makes_them(status, shapes):
+    call = Call(aten._sample_dirichlet.default, (torch.tensor(shapes).repeat(2000, 1),))
+    flat = torch._sample_dirichlet(call.args[0] + 2)
+    assert [status(call, y) for y in (*call.run(), flat)] == ["right", "wrong"]

@@ -74,6 +74,7 @@ UNJUDGED = {
     "TorchScript's fuser": ("compiled", fused_by_torchscript),
     "spawn": ("child-processes", lambda: in_a_process("spawn", os.getpid)),
     "a forked process": ("child-processes", lambda: in_a_process("fork", X.tanh)),
+    "a fork's pointer": ("child-processes", lambda: in_a_process("fork", lambda: X.data_ptr())),
     "os.fork": ("child-processes", in_a_fork),
     "subprocess": ("child-processes", lambda: subprocess.run([sys.executable, "-Sc", ""])),
     "a shell": ("child-processes", lambda: os.system(f"true && {sys.executable} -Sc ''")),

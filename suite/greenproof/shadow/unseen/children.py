@@ -54,7 +54,7 @@ class Children:
     def is_in_a_fork(self) -> bool:
         return len(_FORKS) != self._forks
 
-    def note_op_in_a_fork(self, *, is_on_host: bool) -> None:
+    def note_work_in_a_fork(self, *, is_on_host: bool) -> None:
         """What a data loader's worker computes on the host is the program's input."""
         if not (is_on_host and get_worker_info()):
             self._fork_has_worked[0] = 1
