@@ -145,10 +145,11 @@ def test_a_new_driver_is_the_same_device(run_of):
 
 def test_show_gates_a_stored_run_and_keeps_its_verdict(failed_run, whole_run, save, shell):
     save(shell.folder / "bad", run=failed_run)
+    save(shell.folder / "as-bad", run=failed_run)
     save(shell.folder / "good", run=whole_run())
     same, worse, better = (
         shell("show", now, "--baseline", then)
-        for now, then in (("bad", "bad"), ("bad", "good"), ("good", "bad"))
+        for now, then in (("bad", "as-bad"), ("bad", "good"), ("good", "bad"))
     )
     assert [done.code for done in (same, worse, better)] == [0, 1, 0]
     assert "Verdict: NOT CONFORMANT" in same.out.replace("-", " ")
