@@ -28,6 +28,8 @@ _CONTRACTION_MARGIN = 16  # on the ratio of two corrections, as a measure of wha
 _SPLIT_GAIN = 2.0**-20  # of split products over plain ones, whose roundings may all agree
 _LARGEST_CONDITION = 6000  # in 1/u; past it, even two factors miss the smallest eigenvalue
 _WIDENED_AT_ONCE = 2**21  # elements of Φ
+_SQUARED_AT_ONCE = 2**18  # elements of Φ, which stay in the cache
+_RIDGE_SHARE = 0.1  # of the tolerance, for the error of λ
 _SAFE_SQUARES = 1e20  # targets past this, or its reciprocal, are rescaled
 
 
@@ -51,6 +53,7 @@ class _Problem:
         self.rows = 0
         # A running sum: a small tensor kept from each block would fragment the host's heap.
         squares: Tensor | None = None
+        self._column_squares: Tensor | None = None
 
         def counted() -> Iterator[tuple[Tensor, Tensor]]:
             nonlocal squares
@@ -58,6 +61,7 @@ class _Problem:
                 self.rows += len(phi)
                 of_block = (y * y).sum(0)
                 squares = of_block if squares is None else squares + of_block
+                self._add_column_squares(phi)
                 yield phi, y
 
         products = normal_equations.gram_and_right(counted(), normal_equations.gram_in_strips)
@@ -80,6 +84,32 @@ class _Problem:
             size = len(phi) if phi.dtype == self.dtype else _WIDENED_AT_ONCE // phi.shape[1] + 1
             for part in zip(row_blocks(phi, size), row_blocks(y, size), strict=True):
                 yield part[0].to(self.dtype), part[1].to(self.dtype)
+
+    def _add_column_squares(self, phi: Tensor) -> None:
+        """By a reduction, which sums in a tree where a product may keep one running sum."""
+        if self.dtype == torch.float32:
+            for part in row_blocks(phi, _SQUARED_AT_ONCE // phi.shape[1] + 1):
+                squares, earlier = (part * part).sum(0), self._column_squares
+                self._column_squares = squares if earlier is None else earlier + squares
+
+    def correct_ridge(self, weights: Tensor) -> bool:
+        """Whether λ had to change, as the rounding of the Gram's diagonal had moved the weights.
+
+        Equal terms round alike, so categorical features bias that diagonal in proportion to N.
+        """
+        if self._column_squares is None or not self.ridge:
+            return False
+        mean_norm = float(np.sqrt(on_host(self._column_squares)).mean())
+        ridge = self.l2 * max(mean_norm, NORM_FLOOR) ** 2
+        if not (bias := abs(ridge - self.ridge)) > _RIDGE_SHARE * TOLERANCE * ridge:
+            return False
+        solved = self.factor.solve(weights.to(self.gram.dtype).to(self.gram.device))
+        if (bias * _norms(on_host(solved)) <= _RIDGE_SHARE * self.allowed(on_host(weights))).all():
+            return False
+        self.l2 *= ridge / self.ridge
+        self.ridge = self.least_eigenvalue = np.float64(ridge)
+        self.factor = normal_equations.factorise(self.gram, self.l2)
+        return True
 
     def beside_factor(self, tensor: Tensor) -> Tensor:
         return tensor.cpu().double() if self.is_hybrid else tensor
@@ -224,7 +254,7 @@ def _by_careful_refinement(
     return torch.from_numpy(measured)
 
 
-def _converged(problem: _Problem) -> Tensor | None:
+def _refined(problem: _Problem) -> Tensor | None:
     if not problem.factor.info.cpu():
         weights, is_done = _by_plain_refinement(problem)
         if is_done:
@@ -236,6 +266,11 @@ def _converged(problem: _Problem) -> Tensor | None:
                 return refined
     found = _inverse_root(problem)
     return _by_careful_refinement(problem, *found) if found else None
+
+
+def _converged(problem: _Problem) -> Tensor | None:
+    weights = _refined(problem)
+    return _refined(problem) if weights is not None and problem.correct_ridge(weights) else weights
 
 
 def _of_scaled_targets(problem: _Problem, method: str) -> Tensor | None:

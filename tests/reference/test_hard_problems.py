@@ -172,3 +172,17 @@ def test_a_fit_on_the_cpu_ends_with_an_accurate_readout(l2):
     with torch.no_grad():
         exact = exact_weights(model.features(x), y - model.bias, l2)
     assert (history.failed_solves, error(model.readout, exact) <= 1e-4) == ([0], True)
+
+
+@pytest.mark.parametrize("method", ["device", "hybrid"])
+@pytest.mark.parametrize("l2", [1e-3, 100])
+def test_many_categorical_rows_do_not_bias_the_ridge(method, l2):
+    draw = np.random.default_rng(0)
+    flags = (draw.random((200_000, 4)) < 0.3) * 1.0
+    flags[:, 1] = np.where(draw.random(len(flags)) < 3e-4, 1 - flags[:, 0], flags[:, 0])
+    phi = ((flags - flags.mean(0)) / flags.std(0)).astype(np.float32)
+    y, wide = phi[:, 0] - phi[:, 1], phi.astype(np.float64)
+    ridge = l2 * np.linalg.norm(wide, axis=0).mean() ** 2
+    exact = np.linalg.solve(wide.T @ wide + ridge * np.eye(4), wide.T @ y)
+    found = greenfit.solve(phi, y, l2=l2, method=method).numpy()
+    assert np.linalg.norm(found - exact) <= 1e-4 * np.linalg.norm(exact)

@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from greenproof.records import shadow_folder, shadow_summary, shadows
+from greenproof.records import run_folder, shadow_folder, shadow_summary, shadows
 from greenproof.records.shadows import Rank
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError, Exit
@@ -81,6 +81,8 @@ def _run(request: Request, scratch: Path) -> shadows.Shadowed | int:
         _wait(child, scratch)
     code = child.process.returncode
     if not (scratch / STARTED).exists():
+        if request.rank:  # or an earlier job's would stand among this one's other ranks
+            run_folder.set_aside(out, shadows.FILE)
         if code in (Exit.USAGE, Exit.UNAVAILABLE):
             return code  # it has said why
         raise CommandError("stopped before the program had started.", Exit.INCOMPLETE)

@@ -1,7 +1,7 @@
 """Users' formulas. A mistake in one is an error, since the op that it was for goes unjudged."""
 
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -10,8 +10,13 @@ from greenfit.devices.vendor import describe
 from greenproof import bounds
 from greenproof.bounds import ball
 from greenproof.bounds.ball import BrokenFormula, Function, NoLimit
+from greenproof.ops.dispatch import is_composite
 from greenproof.support import files
 
+_BACKENDS = (
+    *("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"),
+    *("CPU", "CUDA", "HPU", "Lazy", "MPS", "PrivateUse1", "XLA", "XPU"),
+)
 _unchecked: list[str] = []  # the names of ops, which a program may define after their formulas
 
 
@@ -41,16 +46,33 @@ def formula(op: Any) -> Callable[[Function], Function]:
     return register
 
 
-def unknown_ops() -> list[str]:
-    """An error for each new formula that names no op. Each is given once, as a notebook goes on."""
-    if not _unchecked:
-        return []
-    known = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-    known |= {schema.name for schema in torch._C._jit_get_all_schemas()}
-    unknown = dict.fromkeys(name for name in _unchecked if name not in known)
+def _is_never_seen(name: str, device_type: str) -> bool:
+    """Whether the op is a view, or is taken apart before a dispatch mode gets it."""
+    namespace, _, short = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), short)
+
+    def is_hidden(op: Any) -> bool:
+        has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+        if not torch._C._dispatch_has_kernel(op.name()):
+            return True
+        return op.is_view or is_composite(op, device_type) or not any(map(has_kernel, _BACKENDS))
+
+    overloads = (getattr(packet, each) for each in packet.overloads())
+    return namespace != "aten" and any(map(is_hidden, overloads))
+
+
+def unusable(device_type: str) -> Iterator[str]:
+    """An error for each new formula that cannot apply. Each comes once, as a notebook goes on."""
+    names = dict.fromkeys(_unchecked)
     _unchecked.clear()
-    return [
-        f"{name}: a formula names this op, and there is none. Correct the name, or import the op"
-        + (f"; the nearest is {meant}." if (meant := files.nearest(name, known)) else ".")
-        for name in unknown
-    ]
+    known = {schema.name for schema in torch._C._jit_get_all_schemas()} if names else set()
+    for name in names:
+        if name not in known:
+            nearest = f"; the nearest is {meant}" if (meant := files.nearest(name, known)) else ""
+            remedy = f"Correct the name, or import the op{nearest}."
+            yield f"{name}: a formula names this op, and there is none. {remedy}"
+        elif _is_never_seen(name, device_type):
+            yield (
+                f"{name}: its formula cannot apply, as the op is a view or is taken apart first. "
+                "Register its kernel for the device, or under CompositeExplicitAutograd."
+            )

@@ -18,7 +18,7 @@ import greenproof
 from greenproof.records.shadows import Origin
 
 _C: Any = torch._C
-_MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_CALL = nn.Module._call_impl.__code__
 _HIDDEN = tuple(f"{Path(str(package.__file__)).parent}/" for package in (torch, greenproof))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _FORWARD_CALLS_KEPT = 2**16
@@ -78,7 +78,7 @@ class Origins:
         modules = []
         while frame:
             code = frame.f_code
-            if code is _MODULE_CALL:
+            if code is MODULE_CALL:
                 modules.append(frame)
             elif not user and (owner := _owner(code.co_filename)[0]):
                 if owner == "user":

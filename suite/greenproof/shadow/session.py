@@ -120,7 +120,7 @@ class Shadow:
         self._watching.close()
         has_failed_before = self._earlier_ending in ("failed", "interrupted")
         self.result.ending = self._earlier_ending if has_failed_before else ending
-        self.result.errors += formulas.unknown_ops()
+        self.result.errors += formulas.unusable(self._dut.device.type)
         self._update()
 
     def draft_reproducers(self, folder: Path) -> None:

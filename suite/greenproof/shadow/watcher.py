@@ -260,6 +260,9 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
                     before = copies.download(call, self.dut.device, earlier)
                     self._review(call, before, result, history, roundoff)
                     return result
+                if is_due and "nan" in made and not self.findings.record.nonfinite:
+                    self.findings.skip(history.name, "it made NaN, and overwrote its operand")
+                    return result
             if history.was_judged:
                 self.findings.repeat(history.name)
             else:

@@ -148,7 +148,7 @@ def test_each_rank_keeps_its_result_and_waits_for_the_others(shell, capsys):
     for change, code in ({}, 0), ({"program": "q.py"}, 4), ({"date": "2026-01-01T00:00:00Z"}, 4):
         (out / "rank-1/shadow.json").write_text(json.dumps(passed | change))
         assert main(["show", str(out)]) == code
-    (out / "rank-1/shadow.json").unlink()
+    assert shell("shadow", "--device", "none", "p.py", RANK="1", WORLD_SIZE="2").code == 2
     assert (main(["show", str(out)]), "no result of rank 1" in capsys.readouterr().err) == (4, True)
 
 

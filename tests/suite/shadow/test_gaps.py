@@ -1,5 +1,6 @@
 """Work that is not judged never passes unless it is accepted by name, and ordinary work does."""
 
+import _thread
 import copy
 import ctypes
 import io
@@ -84,6 +85,10 @@ UNJUDGED = {
     ),
     "zeros": ("pointers", lambda: ctypes.memset((y := torch.zeros(4)).data_ptr(), 0, y.nbytes)),
     "a storage": ("pointers", lambda: X.untyped_storage().data_ptr()),
+    "a table of addresses": ("pointers", lambda: {k: t.data_ptr() for k, t in [("x", X)]}),
+    "a typed storage": ("pointers", lambda: X._typed_storage().data_ptr()),
+    "a capsule": ("pointers", lambda: torch.utils.dlpack.to_dlpack(X)),
+    "a bare thread": ("threads", lambda: _thread.start_new_thread(int, ())),
     "DLPack": ("pointers", lambda: X.__dlpack__()),
     "an extension": ("pointers", lambda: filled_unseen().clone().add_(1)),
 }
@@ -157,6 +162,24 @@ def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap():
     has_started.wait()
     assert gaps_of(may_end.set)[0] == {"threads"}
     thread.join()
+
+
+def test_workers_that_outlive_the_block_or_precede_it_are_gaps():
+    has_started, may_end = threading.Event(), multiprocessing.Event()
+    thread = threading.Thread(target=lambda: has_started.set() or may_end.wait())
+    (process := multiprocessing.get_context("fork").Process(target=may_end.wait)).start()
+    names, _ = gaps_of(lambda: (thread.start(), has_started.wait()))
+    may_end.set(), thread.join(), process.join()
+    assert names == {"threads", "child-processes"}
+
+
+def test_a_formula_that_torch_would_bypass_is_an_error():
+    library = torch.library.Library("bypassed", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 3)
+    formula("bypassed::twice")(lambda x: x * 2)
+    with pytest.raises(AssertionError, match="its formula cannot apply"):
+        gaps_of(lambda: torch.ops.bypassed.twice(X))[1].check()
 
 
 def test_a_thread_pool_from_before_is_a_gap():
@@ -250,6 +273,8 @@ x = torch.ones(64, 64)
 for work in (
     ordinary,
     beside(lambda: nn.Linear(64, 2)(x)),
+    beside(torch.inference_mode()(lambda: nn.Linear(64, 2, bias=False)(x))),
+    beside(torch.autocast("cpu")(lambda: nn.Linear(64, 2)(x))),
     beside(lambda: x.clone().requires_grad_().tanh().sum().backward()),
     lambda: (torch.ones(1, device="sim") + 1, x.tanh(), x.cos()),
 ):
@@ -261,7 +286,7 @@ for work in (
 
 def test_the_host_may_prepare_data_but_not_take_the_work(shell):
     done = shell.python(shell.write("p.py", ON_TWO_DEVICES))
-    assert done.out.splitlines() == ["0", "4 cpu", "4 cpu", "4 cpu"], done.err
+    assert done.out.splitlines() == ["0", *["4 cpu"] * 5], done.err
 
 
 def test_work_on_another_accelerator_is_a_gap():

@@ -230,6 +230,14 @@ def test_a_nan_in_a_repeated_copy_is_the_devices():
     assert [(event.op, event.cause) for event in seen.result.nonfinite] == [("cat", "device")]
 
 
+def test_a_nan_whose_operand_is_gone_is_no_repeat():
+    x, step = torch.ones(3), 0
+    with Faulty(tanh=lambda y: y * math.nan if step == 5 else y), Shadow("cpu") as seen:
+        for step in range(6):  # noqa: B007
+            torch.tanh(x[:], out=x)
+    assert [gap.name for gap in shadows.gaps(seen.result)] == ["tanh"]
+
+
 def test_autograd_still_notices_a_foreach_update():
     x = torch.ones(2, requires_grad=True)
     with Shadow("cpu"):

@@ -44,6 +44,11 @@ def _is_helper(process: BaseProcess) -> bool:
     return getattr(target, "__module__", None) in _HELPERS
 
 
+def _may_work(started: BaseProcess) -> bool:
+    """By its name. A data loader's workers are daemons that are called Process-N."""
+    return "PoolWorker" in started.name or not (started.daemon or "Manager" in started.name)
+
+
 class Children:
     def __init__(self, note: NoteGap) -> None:
         self._note, self._forks = note, len(_FORKS)
@@ -100,8 +105,7 @@ class Children:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        # Pools have named workers. A data loader's and a manager's have other names.
-        if any(re.match(r"\w+(PoolWorker|Process)-", each.name) for each in _running()):
+        if any(map(_may_work, _running())):
             self._note(CHILD_PROCESSES, "a worker process was running before the shadow started")
         with ExitStack() as undo:
             undo.enter_context(before_each_call(subprocess.Popen, "__init__", self._on_popen))

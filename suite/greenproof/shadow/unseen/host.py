@@ -1,5 +1,6 @@
 """Tells the host's share of any program, such as preparing data, from work left on the host."""
 
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +9,8 @@ from torch import nn
 from greenproof.ops import expectation
 from greenproof.ops.call import Call, base_name
 from greenproof.records.shadows import HOST
-from greenproof.shadow.unseen import NoteGap
+from greenproof.shadow.origins import MODULE_CALL
+from greenproof.shadow.unseen import NoteGap, stack
 
 _LAYERS = {"addmm", "bmm", "convolution", "linear", "mkldnn_rnn_layer", "mm"}
 _FUSED_LAYERS = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
@@ -22,6 +24,15 @@ def arithmetic_size(call: Call) -> int:
     if expectation.moves(call) or torch.Tag.nondeterministic_seeded in call.op.tags:
         return 0
     return sum(tensor.numel() for tensor in call.tensors)
+
+
+def _uses_parameters(call: Call) -> bool:
+    """Under autocast or inference mode, only the calling module shows that."""
+    if any(isinstance(each, nn.Parameter) for t in call.tensors for each in (t, t._base)):
+        return True
+    calls = (frame for frame in stack(sys._getframe()) if frame.f_code is MODULE_CALL)
+    innermost = next((frame.f_locals["self"] for frame in calls), nn.Module())
+    return any(parameter.is_cpu for parameter in innermost.parameters(recurse=False))
 
 
 @dataclass(slots=True)
@@ -43,9 +54,7 @@ class HostWork:
         self._on_host.add(size)
         if size > len(call.tensors) and torch._C._current_autograd_node() is not None:
             self._note(HOST, "a backward pass ran on the host")
-        elif base_name(call.op) in _LAYERS | _FUSED_LAYERS and any(
-            isinstance(t, nn.Parameter) or isinstance(t._base, nn.Parameter) for t in call.tensors
-        ):
+        elif base_name(call.op) in _LAYERS | _FUSED_LAYERS and _uses_parameters(call):
             self._note(HOST, "a layer of a model ran on the host")
 
     def conclude(self) -> None:

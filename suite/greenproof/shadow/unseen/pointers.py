@@ -11,10 +11,12 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import dlpack
 
 from greenproof.ops import expectation
 from greenproof.ops.call import Call, base_name, tensors_in
@@ -30,7 +32,7 @@ _BOOKKEEPERS = (
     *("safetensors", "torch", "transformers"),
 )
 _EXPORTS = ("__cuda_array_interface__", "__call__")  # of a tensor, and of a kernel from NVRTC
-_IDENTIFYING = (ast.Compare, ast.DictComp, ast.FormattedValue, ast.Set, ast.SetComp, ast.Subscript)
+_IDENTIFYING = (ast.Compare, ast.FormattedValue, ast.Set, ast.SetComp, ast.Subscript)
 
 
 def _is_call_of(node: ast.AST, name: str) -> bool:
@@ -47,7 +49,10 @@ def _identifying_lines(filename: str) -> set[int]:
             identifies = isinstance(parent, _IDENTIFYING) or _is_call_of(parent, "print")
             for node in ast.iter_child_nodes(parent):
                 if isinstance(node, ast.Call) and _is_call_of(node, "data_ptr"):
-                    lines[identifies].update(range(node.lineno, (node.end_lineno or 0) + 1))
+                    is_a_key = node is getattr(parent, "key", None)
+                    lines[identifies or is_a_key].update(
+                        range(node.lineno, (node.end_lineno or 0) + 1)
+                    )
     return lines[True] - lines[False]
 
 
@@ -119,7 +124,10 @@ class Pointers:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as undo:
-            for holder in Tensor, torch.UntypedStorage:
-                undo.enter_context(before_each_call(holder, "data_ptr", self._on_address))
-            undo.enter_context(before_each_call(Tensor, "__dlpack__", self._note_export))
+            holders = Tensor, torch.UntypedStorage, torch.TypedStorage
+            for holder, name in product(holders, ("data_ptr", "const_data_ptr")):
+                if hasattr(holder, name):
+                    undo.enter_context(before_each_call(holder, name, self._on_address))
+            for owner, name in (Tensor, "__dlpack__"), (dlpack, "to_dlpack"), (torch, "to_dlpack"):
+                undo.enter_context(before_each_call(owner, name, self._note_export))
             yield

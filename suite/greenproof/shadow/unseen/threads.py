@@ -1,5 +1,6 @@
 """A dispatch mode holds for one thread, and a streamed generation runs in another."""
 
+import _thread
 import sys
 import threading
 from collections.abc import Iterator
@@ -36,18 +37,13 @@ def _under(mode: TorchDispatchMode) -> Iterator[None]:
         _python_dispatch._pop_mode()
 
 
-def _note_earlier_threads(note: NoteGap) -> None:
+def _at_work() -> Iterator[threading.Thread]:
     """Those that run the user's code, or wait for some. A notebook and pytest have others."""
-    frames = sys._current_frames()
-    for thread in set(threading.enumerate()) - {
-        threading.current_thread(),
-        threading.main_thread(),
-    }:
-        innermost = frames.get(thread.ident or 0)
-        codes = [each.f_code for each in stack(innermost)]
-        is_pooled = _POOL_WORKER in codes
-        if is_pooled or any(origins.is_a_users_file(code.co_filename) for code in codes):
-            note(THREADS, f"the thread {thread.name} was running before the shadow started")
+    frames, ours = sys._current_frames(), {threading.current_thread(), threading.main_thread()}
+    for thread in set(threading.enumerate()) - ours:
+        codes = [each.f_code for each in stack(frames.get(thread.ident or 0))]
+        if _POOL_WORKER in codes or any(origins.is_a_users_file(c.co_filename) for c in codes):
+            yield thread
 
 
 @contextmanager
@@ -64,10 +60,18 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
 
         thread.run = run_watched
 
-    _note_earlier_threads(note)
+    def note_bare_thread(*_: object) -> None:
+        note(THREADS, "a thread was started through _thread")
+
+    for thread in (earlier := set(_at_work())):
+        note(THREADS, f"the thread {thread.name} was running before the shadow started")
     run_task = _under(mode)(executors._WorkItem.run)
     with (
         before_each_call(threading.Thread, "start", watch),
+        before_each_call(_thread, "start_new_thread", note_bare_thread),
         overridden(executors._WorkItem, "run", run_task),
     ):
         yield
+    for thread in set(_at_work()) - earlier:
+        if not thread.daemon:  # which would end with the program
+            note(THREADS, f"the thread {thread.name} was still running when the shadow ended")
