@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from greenproof.benchmarks import advice, load, sampling
@@ -17,9 +17,9 @@ from greenproof.records.runs import Device
 from greenproof.records.timings import TimedCase, Timings, Tracked, milliseconds
 from greenproof.run.supervisor import Supervisor
 from greenproof.support import files, resources
-from greenproof.support.errors import CommandError, Exit
+from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
-from greenproof.support.text import counted, note, printable
+from greenproof.support.text import counted, listed, note, printable
 
 MARGINS = ("margin", "op_margin")
 _COUNTED = ("transfers", "ops", "beside_ops")
@@ -82,6 +82,8 @@ def _describe(case: TimedCase) -> str:
 
 def summary(timings: Timings) -> str:
     lines = list(map(_describe, timings.cases))
+    if over := [t.variant for t in timings.tracked if t.name in MARGINS and t.value > 1]:
+        lines.append(printable(f"{listed('OVER A LIMIT', over)}. `greenproof run` judges that."))
     if omission := timings.omission():
         lines.append(
             printable(omission + ("" if timings.partial else " Raise --budget to get them."))
@@ -93,6 +95,19 @@ def summary(timings: Timings) -> str:
     elif noise := timings.noise():
         lines.append(f"The run is marked as noisy: {noise}.")
     return "\n".join(lines)
+
+
+@contextmanager
+def _entering_failure(case: TimedCase, budget: Budget) -> Iterator[None]:
+    """The rounds are paired, so a variant that fails midway costs the times of the whole case."""
+    try:
+        yield
+    except WorkFailed as failure:
+        why = f"work that had run once has failed since ({failure})"
+        note(f"Note: {why}. `greenproof run --soak 600` looks for the cause.")
+        case.failed |= dict.fromkeys(case.seconds, why)
+        case.seconds.clear()
+        budget.samplers[:] = [each for each in budget.samplers if each.case is not case]
 
 
 def _time(
@@ -110,19 +125,21 @@ def _time(
             if budget.admits(benchmark.name, size, PROCESSES - 1):
                 case = TimedCase(benchmark.name, size, {}, processes=PROCESSES)
                 cases[benchmark, size] = case
-                sampler = sampling.settle(first, case, benchmark.variants, plan.seconds)
-                budget.samplers += [sampler] if case.seconds else []
-                budget.trim(PROCESSES)
-                if sampler in budget.samplers:
-                    sampler.sample(first, 0)
+                with _entering_failure(case, budget):
+                    sampler = sampling.settle(first, case, benchmark.variants, plan.seconds)
+                    budget.samplers += [sampler] if case.seconds else []
+                    budget.trim(PROCESSES)
+                    if sampler in budget.samplers:
+                        sampler.sample(first, 0)
     for process in range(1, PROCESSES):
         budget.trim(left := PROCESSES - process)
         estimate = f"about {budget.estimate(left):,.0f} s of timing left"
         note(f"Timing in process {process + 1} of {PROCESSES}; {estimate}")
         with Timer(settings, variables) as timer:
             timer.about()
-            for sampler in budget.samplers:
-                sampler.repeat(timer, process)
+            for sampler in list(budget.samplers):
+                with _entering_failure(sampler.case, budget):
+                    sampler.repeat(timer, process)
     in_order = (cases.get((each, size)) for each in plan.timed for size in each.sizes)
     return first, [
         case for case in in_order if case and (case.seconds or case.wrong or case.failed)
@@ -147,18 +164,9 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
     variables = with_threads(threads) if threads else {}
     if contention := load.contention():
         variables = _under_contention(contention, threads)
-    try:
-        # An empty cache makes the first process's compile times those of a new user.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            first, cases = _time(
-                settings, plan, variables | {"TORCHINDUCTOR_CACHE_DIR": cache}, budget
-            )
-    except WorkFailed as failure:
-        raise CommandError(
-            f"work that had run once has failed since ({failure}). "
-            "`greenproof run --soak 600` looks for the cause.",
-            Exit.NOT_CONFORMANT,
-        ) from None
+    # An empty cache makes the first process's compile times those of a new user.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        first, cases = _time(settings, plan, variables | {"TORCHINDUCTOR_CACHE_DIR": cache}, budget)
     others, about = meter.share_of_others(), first.about()
     device, tracked = files.convert(Device, about["device"]), list[Tracked]()
     untracked = list(plan.tracked)

@@ -182,11 +182,18 @@ def _show(arguments: Arguments) -> int:
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
     codes, further = _show_shadows(folder), run_folder.further_suites(folder)
     timed = [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
-    if (folder / "run.json").exists() or not (codes or further or timed):
+    if (folder / "run.json").exists() or against or not (codes or further or timed):
         codes.append(_show_run(folder, against, whole=arguments.all))
+    for suite in SUITES:
+        own = run_folder.folder_of(folder, suite)
+        if not (own / "run.json").exists() and run_folder.kept(own, "run.json"):
+            note(f"greenproof: the last command did not reach the run in {own}. Repeat it.")
+            codes.append(Exit.INCOMPLETE)
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, known, whole=arguments.all))
+    for suite in run_folder.further_suites(against).keys() - further if against else ():
+        note(f"Note: the baseline has the {suite} suite, and {folder} does not.")
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(

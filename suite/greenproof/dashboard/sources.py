@@ -10,6 +10,7 @@ from greenproof.records.history import Outcome, Point
 from greenproof.records.timings import Timings
 from greenproof.report import store
 from greenproof.report.store import ResultFolder
+from greenproof.submission.contents import same_device
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
 from greenproof.support.text import listed
@@ -51,6 +52,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
         # Timings are filed apart from their run if either was cut short.
         apart = [each for each in stored if each.machine == entries[0].machine]
         timed = [each.timings for each in (*entries, *apart) if each.timings]
+        timed = [each for each in timed if same_device(found[0], each)]
         timings = max(timed, key=lambda each: bool(each.faults), default=None)
         title = found[0].device.target if name == "." else name
         points, job = [_point(title, found, timings)], receipt.read(folder / name)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from os.path import realpath
 from pathlib import Path
 
-from greenproof.records import changes, findings, runs, view
+from greenproof.records import changes, findings, run_folder, runs, view
 from greenproof.records.changes import REGRESSIONS, Change
+from greenproof.records.run_folder import RUN
 from greenproof.records.runs import Device, Run
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
@@ -53,7 +54,8 @@ class Baseline:
 
 
 def require_apart(path: Path, out: Path) -> None:
-    if realpath(path) in (realpath(out), realpath(out / "run.json")):
+    replaced = (out / RUN, *run_folder.kept(out, RUN))
+    if any(realpath(path) in (realpath(each), realpath(each.parent)) for each in replaced):
         raise CommandError(
             "this run would be or replace its own baseline, and so would always pass. Name "
             "another --baseline or --out."

@@ -2,10 +2,10 @@
 
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
-from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
@@ -203,8 +203,15 @@ def _in_order(points: list[Point]) -> list[Point]:
         is_believed = point.outcome != "passed" or point.time <= today
         return point.recorded_time or datetime.min, is_believed, point.time
 
-    # A gate that records into an empty folder, as in the workflow, cannot see that it repeats.
-    return [point for point, _ in groupby(sorted(points, key=place))]
+    # Repeating an old CI run records its results again, and they are no later for that.
+    ordered: list[Point] = []
+    seen: defaultdict[str, list[Point]] = defaultdict(list)
+    for point in sorted(points, key=place):
+        is_silent = point.outcome in ("no result", "skipped")
+        if point not in (ordered[-1:] if is_silent else seen[point.date]):
+            ordered.append(point)
+            seen[point.date].append(point)
+    return ordered
 
 
 def read(history: Path) -> Iterator[tuple[str, list[Point]]]:

@@ -11,6 +11,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -28,7 +29,7 @@ Result = Run | Shadowed | Timings | Selftest
 
 RUN, JUNIT = "run.json", "junit.xml"
 LAST_WHOLE_RUN = "last-whole-run"
-PARTIAL_RUNS = "partial-runs"
+EARLIER_RUNS = "earlier-runs"
 REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take them for its own
@@ -160,15 +161,37 @@ def _work(result: Result) -> set[tuple[object, ...]]:
     return {(*device, result.subject, result.seed, check.id) for check in result.checks}
 
 
-def _is_partial(result: Result) -> bool:
+def _scope(result: Result) -> tuple[object, ...]:
+    """What it is a result of."""
+    if isinstance(result, Selftest):
+        return ()
+    device = result.device.target, result.device.name
+    if isinstance(result, Run):
+        return *device, result.subject, result.covers
+    return *device, result.program if isinstance(result, Shadowed) else None
+
+
+def is_partial(result: Result) -> bool:
     return bool(result.partial or (isinstance(result, Timings) and result.omitted))
 
 
+def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
+    """As a quick run does after a full one, if what failed is not in the quick profile."""
+    if isinstance(earlier, Run):
+        earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
+    elif isinstance(earlier, Timings):
+        earlier = replace(earlier, cases=[c for c in earlier.cases if c.wrong or c.failed])
+    else:
+        return False
+    return not _work(earlier) <= _work(new)
+
+
 def supersedes(new: Result, earlier: Result) -> bool:
-    """A whole result yields to a whole one, and a partial one to any that repeats all its work."""
-    if not _is_partial(earlier):
-        return not _is_partial(new)
-    return _work(earlier) <= _work(new)
+    """A whole result yields to a whole one of its scope, and a partial one to a repeat of it."""
+    if is_partial(earlier):
+        return _work(earlier) <= _work(new)
+    is_comparable = not is_partial(new) and _scope(new) == _scope(earlier)
+    return is_comparable and not leaves_out_a_failure(new, earlier)
 
 
 def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
@@ -177,8 +200,8 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     if not earlier or not _work(earlier) or (new and supersedes(new, earlier)):
         return
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
-    if _is_partial(earlier):
-        place = out / PARTIAL_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
+    if is_partial(earlier) or (place / name).exists():
+        place = out / EARLIER_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
     cited = _cited(earlier)
     reproducers = {key: path for key, path in _reproducers(out, name).items() if path.stem in cited}
     _replace(place, {**reproducers, name: content})
@@ -188,14 +211,14 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
 
 
 def kept(out: Path, name: str) -> list[Path]:
-    return [*out.glob(f"{LAST_WHOLE_RUN}/{name}"), *sorted(out.glob(f"{PARTIAL_RUNS}/*/{name}"))]
+    return [*out.glob(f"{LAST_WHOLE_RUN}/{name}"), *sorted(out.glob(f"{EARLIER_RUNS}/*/{name}"))]
 
 
 def _drop_superseded(out: Path, name: str, new: Result) -> None:
     for path in kept(out, name):
         if (earlier := _read(path)) and supersedes(new, earlier):
             _remove_ours(*_reproducers(path.parent, name).values(), path)
-            for folder in path.parent / REPRODUCERS, path.parent, out / PARTIAL_RUNS:
+            for folder in path.parent / REPRODUCERS, path.parent, out / EARLIER_RUNS:
                 with suppress(OSError):  # it holds something else
                     folder.rmdir()
 

@@ -21,7 +21,7 @@ from greenproof.support.text import note, slug
 
 _SUBMITTED = "submitted--"
 _PARTIAL = "--partial-"
-_EARLIER = (run_folder.LAST_WHOLE_RUN, run_folder.PARTIAL_RUNS)
+_EARLIER = (run_folder.LAST_WHOLE_RUN, run_folder.EARLIER_RUNS)
 _LONGEST_PART = 45  # five of them must fit in a file name
 _WORST_FIRST = ("not-conformant", "incomplete", "conformant-with-waivers", "conformant")
 _SELFTEST = "selftest.json"
@@ -179,21 +179,24 @@ def _rank(result: object) -> int:
 
 
 def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path, Result]:
-    """An older result must not replace a later one that is worse."""
+    """A stored failure yields only to a later result that tried the same work."""
     kept = dict(incoming)
     for place, new in incoming.items():
-        if place.name in _READERS and (folder / place).is_file():
+        if place.name in ("run.json", "timings.json") and (folder / place).is_file():
             with suppress(CommandError):  # a damaged one is there to be replaced
                 stored = _READERS[place.name](folder / place)
-                if stored.date > new.date and _rank(stored) < _rank(new):
-                    note(f"Note: {folder / place} is later and worse, so it stays until removed.")
+                is_later = stored.date > new.date
+                is_wider = run_folder.leaves_out_a_failure(new, stored)
+                if _rank(stored) < _rank(new) and (is_later or is_wider):
+                    why = "is later" if is_later else "failed in work that was not repeated"
+                    note(f"Note: {folder / place} {why}, so it stays. Remove it to replace it.")
                     del kept[place]
     return kept
 
 
 def _apart_if_partial(place: Path, result: Result) -> Path:
     """It neither replaces a whole result, nor hides its own failures behind one."""
-    if not result.partial:
+    if not run_folder.is_partial(result):
         return place
     digest = zlib.crc32(files.encoded(files.to_json(result)))
     return Path(f"{place.parent}{_PARTIAL}{digest:08x}", place.name)
@@ -206,7 +209,7 @@ def superseded(folder: Path, incoming: Mapping[Path, Result]) -> list[Path]:
         pattern = f"{str(place.parent).partition(_PARTIAL)[0]}{_PARTIAL}*/{place.name}"
         for other in {path.relative_to(folder) for path in folder.glob(pattern)} - incoming.keys():
             earlier = _READERS[place.name](folder / other)
-            if earlier.partial and earlier.date <= new.date and run_folder.supersedes(new, earlier):
+            if earlier.date <= new.date and run_folder.supersedes(new, earlier):
                 found.append(other)
     return list(dict.fromkeys(found))
 

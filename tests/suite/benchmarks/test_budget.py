@@ -4,7 +4,8 @@ import pytest
 
 from greenproof.benchmarks import advice, harness, load, plan
 from greenproof.benchmarks.plan import Benchmark, Plan
-from greenproof.records.timings import read_timings
+from greenproof.benchmarks.timer import WorkFailed
+from greenproof.records.timings import Tracked, read_timings
 from greenproof.support import files, resources
 from greenproof.support.settings import Settings
 
@@ -153,3 +154,19 @@ def test_contention_is_a_busy_core_and_a_tenth_of_the_machine(monkeypatch, cores
     monkeypatch.setattr("os.cpu_count", lambda: cores)
     monkeypatch.setattr(load.Meter, "share_of_others", lambda _: share)
     assert load.contention() == found
+
+
+def test_work_that_fails_midway_is_stored_as_failed(machine):
+    answer = machine.ask
+
+    def ask(method, *arguments):
+        if method == "time" and machine.size == "2" and len(machine.variables) == 3:
+            raise WorkFailed("the board fell over")
+        return answer(method, *arguments)
+
+    machine.ask = ask
+    timings = harness.run(Settings(), PLAN)
+    assert timings.faults == [f"epoch 2 ({variant})" for variant in plan.CHOLESKY]
+    assert [bool(case.seconds) for case in timings.cases] == [True, False, True, True, True]
+    timings.tracked = [Tracked("op_margin", "quick", "exp", 2)]
+    assert "OVER A LIMIT: exp" in harness.summary(timings)

@@ -8,6 +8,7 @@ from greenproof.cli import main
 from greenproof.dashboard import sources
 from greenproof.fleet import receipt
 from greenproof.records import run_folder
+from greenproof.records.runs import parse_run
 from greenproof.records.timings import read_timings
 from greenproof.report import store
 from greenproof.support.errors import CommandError
@@ -76,3 +77,36 @@ def test_a_job_replaces_no_file_of_the_users(tmp_path):
     (tmp_path / "job.json").write_text('{"owner": "us"}')
     with pytest.raises(CommandError, match="Move it"):
         receipt.write(tmp_path, "a", "1")
+
+
+def test_trimmed_or_quicker_timings_erase_no_wrong_answer(
+    tmp_path, save, whole_run, make_timings, wrong_timings, report
+):
+    report(save(tmp_path / "a", run=whole_run(), timings=wrong_timings))
+    for omitted in [], ["solve 32"]:
+        other = replace(make_timings(whole_run(), solve={"64": 2}), omitted=omitted)
+        report(save(tmp_path / "b", timings=other))
+        assert any(timings.faults for _, timings in store.load(tmp_path / "results").timed)
+
+
+def test_runs_of_other_devices_cost_no_run(tmp_path, whole_run):
+    made = [whole_run(name=name) for name in "abca"]
+    for run in made:
+        run_folder.store(run, tmp_path, "run.json")
+    assert sorted(parse_run(p).device.name for p in tmp_path.rglob("run.json")) == ["a", "b", "c"]
+    kept = run_folder.kept(tmp_path, "run.json")[0].parent
+    assert main(["run", f"--baseline={kept}", f"--out={tmp_path}"]) == 2
+
+
+def test_a_run_that_was_not_reached_is_no_pass(tmp_path, save, whole_run, failed_run):
+    save(tmp_path, run=failed_run)
+    save(tmp_path / "ops", run=whole_run())
+    run_folder.set_aside(tmp_path, "run.json")
+    assert main(["show", str(tmp_path)]) == 4
+    assert main(["show", str(tmp_path), "--baseline=absent"]) == 2
+
+
+def test_another_devices_timings_are_not_shown(tmp_path, save, whole_run, make_timings):
+    save(tmp_path, run=whole_run(), timings=make_timings(whole_run(name="another")))
+    [(_, [point])] = sources.from_results(tmp_path)
+    assert point.seconds == {}

@@ -42,6 +42,13 @@ def test_only_a_repeat_of_the_last_point_adds_none(tmp_path):
     assert len(list(tmp_path.glob("a/*"))) == 3
 
 
+def test_an_old_pass_that_is_recorded_again_hides_no_failure(tmp_path):
+    old = point("passed", -1)
+    for each in (old, point("failed"), old):
+        history.add(tmp_path, each)
+    assert [each.outcome for each in read(tmp_path)] == ["passed", "failed"]
+
+
 def test_points_that_were_recorded_apart_merge_in_order(tmp_path):
     points = [point("passed", -365), point("failed"), point("failed")]
     for number, each in enumerate(points):
@@ -56,5 +63,5 @@ def test_points_without_a_time_of_recording_stay_and_come_first(tmp_path, outcom
     for number, each in enumerate(stored):
         files.write_atomically(tmp_path / f"a/{9 - number}.json", files.to_json(each))
     assert read(tmp_path) == stored
-    history.add(tmp_path, new := replace(stored[1], outcome=outcome))
+    history.add(tmp_path, new := replace(stored[1], outcome=outcome, commit="b"))
     assert read(tmp_path) == [*stored, new]

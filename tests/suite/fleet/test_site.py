@@ -76,8 +76,9 @@ def test_a_pool_that_stopped_running_is_stale_on_every_page(build, result, tmp_p
 def test_a_wrong_solver_is_shown_on_every_page(
     build, result, make_timings, save, tmp_path, is_emulated
 ):
-    timings = make_timings(run := result())
-    timings.cases[0].wrong, timings.device = ["hybrid"], replace(run.device, emulated=is_emulated)
+    run = result()
+    timings = make_timings(run := replace(run, device=replace(run.device, emulated=is_emulated)))
+    timings.cases[0].wrong = ["hybrid"]
     build("--results", save(tmp_path / "r/gpu", run=run, timings=timings).parent)
     for name in ("index", "result-gpu", "compare"):
         assert "solve 32 (hybrid): wrong answer" in page(name)

@@ -9,7 +9,6 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 from greenproof.cli import main
 from greenproof.shadow import Shadow
@@ -70,8 +69,8 @@ def test_a_fault_is_named_and_its_reproducer_is_small(shell):
     [kept] = done.folder.glob("*/shadow.json")
     assert (main(["show", str(done.folder)]), main(["show", str(kept.parent)])) == (4, 1)
     assert (kept.parent / silu["reproducer"]["script"]).read_bytes() == script.read_bytes()
-    with Shadow("cpu", out=done.folder):
-        torch.ones(1)
+    again = shell("shadow", "--import", "fault", "--device", "sim-cuda", "code/main.py", FIXED="1")
+    assert again.code == 0
     assert {p for p in done.folder.rglob("*") if p.is_file()} == {own, done.folder / "shadow.json"}
 
 
