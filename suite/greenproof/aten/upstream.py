@@ -96,6 +96,13 @@ def _has_a_frozen_channels_last_input(case: Case) -> object:
     return case.learners and 0 not in case.learners and x.ndim > 3 and x.stride(1) == 1
 
 
+def _learns_from_less_than_a_stride(case: Case) -> object:
+    x, named = case.call.args[0], case.call.named
+    axes = zip(x.shape[2:], named["stride"], named["padding"], strict=True)
+    is_narrow = any(size < stride and padding for size, stride, padding in axes)
+    return case.learners and is_narrow and x.dtype == torch.bfloat16 and not named["transposed"]
+
+
 def _transforms_a_sliced_plane(case: Case) -> object:
     return len(case.call.named["dim"]) > 1 and case.call.args[0].stride(-1) == 2
 
@@ -135,6 +142,7 @@ CORNERS = (
     Corner("strided-statistics", "batch_norm", _learns_with_strided_statistics,
            _LEARNING | {"shape": [(19, 4)], "layout": ["sliced"], "laid out": ["first", "others"]}),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
+    Corner("narrow-input", "convolution", _learns_from_less_than_a_stride, None),
     Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, None),
 )
 # fmt: on
