@@ -50,8 +50,8 @@ def _reduces_into_an_out(case: Case) -> object:
     return case.call.outs and case.call.named["reduction"]
 
 
-def _scales_bfloat16_by_zero(case: Case) -> object:
-    return case.call.named["alpha"] == 0 and case.draw.dtype == torch.bfloat16
+def _scales_16_bits_by_zero(case: Case) -> object:
+    return case.call.named["alpha"] == 0 and case.draw.dtype in (torch.bfloat16, torch.float16)
 
 
 def _learns_in_float64(case: Case) -> object:
@@ -127,7 +127,7 @@ CORNERS = (
            "int64"),
     Corner("strided-out", "max_pool2d_with_indices", _has_a_strided_out, None),
     Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out, _OUT),
-    Corner("alpha-zero", "addmv baddbmm", _scales_bfloat16_by_zero, {"argument alpha": [0]},
+    Corner("alpha-zero", "addmv baddbmm", _scales_16_bits_by_zero, {"argument alpha": [0]},
            "bfloat16"),
     Corner("short-constant", "hardsigmoid", _learns_in_float64, _LEARNING, "float64"),
     Corner("long", "linspace", _counts_past_float16, _LONG, "float16"),

@@ -158,7 +158,13 @@ def _work(result: Result) -> set[tuple[object, ...]]:
     device = result.device.target, result.device.name
     if isinstance(result, Timings):
         return {(*device, case.benchmark, case.size) for case in result.cases}
-    return {(*device, result.subject, result.seed, check.id) for check in result.checks}
+    # The ops suite's checks have one id in both profiles, and try more in the full one.
+    profiles = {"quick", result.profile if result.covers == "ops" else "quick"}
+    return {
+        (*device, result.subject, check.id, result.seed if check.seed is None else check.seed, each)
+        for check in result.checks
+        for each in profiles
+    }
 
 
 def _scope(result: Result) -> tuple[object, ...]:
@@ -175,10 +181,18 @@ def is_partial(result: Result) -> bool:
     return bool(result.partial or (isinstance(result, Timings) and result.omitted))
 
 
+def _wrong_calls(result: Shadowed) -> list[object]:
+    return [(op.name, op.worst and op.worst.operands) for op in result.having("wrong")]
+
+
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     """As a quick run does after a full one, if what failed is not in the quick profile."""
-    if isinstance(earlier, Run):
+    if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
+        # Nothing shows that a program made the same calls again, unless they failed again.
+        return any(call not in _wrong_calls(new) for call in _wrong_calls(earlier))
+    if isinstance(earlier, Run) and isinstance(new, Run):
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
+        new = replace(new, checks=[check for check in new.checks if check.status != "unsupported"])
     elif isinstance(earlier, Timings):
         earlier = replace(earlier, cases=[c for c in earlier.cases if c.wrong or c.failed])
     else:
@@ -189,8 +203,9 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
 def supersedes(new: Result, earlier: Result) -> bool:
     """A whole result yields to a whole one of its scope, and a partial one to a repeat of it."""
     if is_partial(earlier):
-        return _work(earlier) <= _work(new)
-    is_comparable = not is_partial(new) and _scope(new) == _scope(earlier)
+        is_comparable = _work(earlier) <= _work(new)
+    else:
+        is_comparable = not is_partial(new) and _scope(new) == _scope(earlier)
     return is_comparable and not leaves_out_a_failure(new, earlier)
 
 

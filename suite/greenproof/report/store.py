@@ -187,17 +187,17 @@ def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path
                 stored = _READERS[place.name](folder / place)
                 is_later = stored.date > new.date
                 is_wider = run_folder.leaves_out_a_failure(new, stored)
-                if _rank(stored) < _rank(new) and (is_later or is_wider):
+                if is_wider and _rank(new) <= _rank(stored):  # each has a failure of its own
+                    kept[_apart(place, new)] = kept.pop(place)
+                elif _rank(stored) < _rank(new) and (is_later or is_wider):
                     why = "is later" if is_later else "failed in work that was not repeated"
                     note(f"Note: {folder / place} {why}, so it stays. Remove it to replace it.")
                     del kept[place]
     return kept
 
 
-def _apart_if_partial(place: Path, result: Result) -> Path:
-    """It neither replaces a whole result, nor hides its own failures behind one."""
-    if not run_folder.is_partial(result):
-        return place
+def _apart(place: Path, result: Result) -> Path:
+    """There it neither replaces a whole result, nor hides its own failures behind one."""
     digest = zlib.crc32(files.encoded(files.to_json(result)))
     return Path(f"{place.parent}{_PARTIAL}{digest:08x}", place.name)
 
@@ -219,7 +219,8 @@ def prepare(paths: Sequence[Path]) -> dict[Path, Result]:
     incoming: dict[Path, Result] = {}
     for path in paths:
         for place, result in _from_archive(path) if path.is_file() else _from_folder(path):
-            earlier = incoming.get(place := _apart_if_partial(place, result))
+            place = _apart(place, result) if run_folder.is_partial(result) else place
+            earlier = incoming.get(place)
             # Two runners with one kind of card share a place, and nothing may hide a failure.
             if not (keeps := earlier and _rank(earlier) < _rank(result)):
                 incoming[place] = result

@@ -10,7 +10,7 @@ import pytest
 from greenproof import cli, report, submission
 from greenproof.benchmarks import harness, plan
 from greenproof.identity import digests
-from greenproof.records import run_folder, runs
+from greenproof.records import run_folder, runs, shadows
 from greenproof.records.selftests import read_selftest
 from greenproof.report import store
 from greenproof.run import runner
@@ -54,6 +54,36 @@ def test_an_interrupted_soak_does_not_cost_the_whole_run(whole_run, tmp_path):
     for run in (whole_run(), *[whole_run(stopped="it was interrupted")] * 2):
         publish(run, tmp_path)
     assert runs.parse_run(tmp_path / "last-whole-run/run.json").verdict == "conformant"
+
+
+COS = "ops.accuracy[cos-values]"
+
+
+def test_a_failure_yields_only_to_the_same_seed_and_profile(whole_run, failed_run):
+    soaked, passed = whole_run({COS: {"status": "fail", "seed": 7}}), whole_run()
+    left_out = whole_run({COS: {"status": "unsupported"}})
+    quick, full = (replace(failed_run, covers="ops", profile=p) for p in ("quick", "full"))
+    pairs = (whole_run(seed=7), soaked), (passed, failed_run), (full, quick)
+    assert [run_folder.supersedes(*pair) for pair in pairs] == [True] * 3
+    pairs = (passed, soaked), (left_out, failed_run), (quick, full)
+    assert [run_folder.supersedes(*pair) for pair in pairs] == [False] * 3
+
+
+def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):
+    wrong = shadows.read(stored / "format-2/shadow.json")
+    wrong.ending, op = "finished", next(op for op in wrong.ops if op.name == "mul")
+    op.status = "wrong"
+    others = replace(op, status="right"), replace(op, worst=replace(op.worst, operands=[]))
+    later = wrong, *(replace(wrong, ops=[each]) for each in others)
+    assert [run_folder.supersedes(new, wrong) for new in later] == [True, False, False]
+
+
+def test_the_report_keeps_two_failures_of_different_work(whole_run, failed_run, save, tmp_path):
+    other_seed = whole_run({COS: {"status": "fail", "measured": 3}}, seed=7)
+    for run in other_seed, failed_run, whole_run():
+        report.write(tmp_path / "results", tmp_path / "REPORT.md", [save(tmp_path, run=run)])
+    found = store.load(tmp_path / "results").runs
+    assert (7, "not-conformant") in [(run.seed, run.verdict) for run in found]
 
 
 def test_a_kept_pass_never_stands_in_for_the_latest_run(whole_run, tmp_path, monkeypatch):

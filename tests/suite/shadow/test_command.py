@@ -62,7 +62,7 @@ def test_a_fault_is_named_and_its_reproducer_is_small(shell):
     assert shell.python(script, FIXED="1").code == 0
     assert main(["show", str(done.folder)]) == 1
 
-    # A program that fails costs no finding. One that finishes replaces it, and only it.
+    # No later program costs a finding, whether it fails or passes.
     own = shell.write("greenproof-run/reproducers/shadow-mine-01234567.py", "")
     for _ in range(2):
         assert shell("shadow", "--device", "cpu", shell.write("typo.py", "imprt torch")).code == 4
@@ -71,7 +71,8 @@ def test_a_fault_is_named_and_its_reproducer_is_small(shell):
     assert (kept.parent / silu["reproducer"]["script"]).read_bytes() == script.read_bytes()
     again = shell("shadow", "--import", "fault", "--device", "sim-cuda", "code/main.py", FIXED="1")
     assert again.code == 0
-    assert {p for p in done.folder.rglob("*") if p.is_file()} == {own, done.folder / "shadow.json"}
+    assert [*done.folder.glob("reproducers/*")] == [own]
+    assert (kept.parent / silu["reproducer"]["script"]).exists()
 
 
 def test_the_program_ends_as_it_does_unwatched(shell):

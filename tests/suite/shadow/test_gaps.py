@@ -1,6 +1,7 @@
 """Work that is not judged never passes unless it is accepted by name, and ordinary work does."""
 
 import _thread
+import asyncio
 import copy
 import ctypes
 import io
@@ -162,6 +163,23 @@ def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap():
     has_started.wait()
     assert gaps_of(may_end.set)[0] == {"threads"}
     thread.join()
+
+
+def test_an_event_loop_from_before_is_watched():
+    async def work():
+        X.erf()
+
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+    names, seen = gaps_of(lambda: asyncio.run_coroutine_threadsafe(work(), loop).result())
+    loop.call_soon_threadsafe(loop.stop), thread.join(), loop.close()
+    assert (names, seen.result.ops[-1].name) == (set(), "erf")
+
+
+def test_the_main_thread_is_a_gap_for_a_block_in_another():
+    with ThreadPoolExecutor(1) as executor:
+        assert executor.submit(gaps_of, int).result()[0] == {"threads"}
 
 
 def test_workers_that_outlive_the_block_or_precede_it_are_gaps():

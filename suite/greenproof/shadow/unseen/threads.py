@@ -1,6 +1,7 @@
 """A dispatch mode holds for one thread, and a streamed generation runs in another."""
 
 import _thread
+import asyncio
 import sys
 import threading
 from collections.abc import Iterator
@@ -39,8 +40,8 @@ def _under(mode: TorchDispatchMode) -> Iterator[None]:
 
 def _at_work() -> Iterator[threading.Thread]:
     """Those that run the user's code, or wait for some. A notebook and pytest have others."""
-    frames, ours = sys._current_frames(), {threading.current_thread(), threading.main_thread()}
-    for thread in set(threading.enumerate()) - ours:
+    frames = sys._current_frames()
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
         codes = [each.f_code for each in stack(frames.get(thread.ident or 0))]
         if _POOL_WORKER in codes or any(origins.is_a_users_file(c.co_filename) for c in codes):
             yield thread
@@ -48,7 +49,7 @@ def _at_work() -> Iterator[threading.Thread]:
 
 @contextmanager
 def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
-    """Extends the mode to new threads, and to the new tasks of executors that exist already."""
+    """Extends the mode to new threads, and to the tasks of executors and event loops from before."""
 
     def watch(thread: Any) -> None:
         run = thread.run
@@ -65,11 +66,11 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
 
     for thread in (earlier := set(_at_work())):
         note(THREADS, f"the thread {thread.name} was running before the shadow started")
-    run_task = _under(mode)(executors._WorkItem.run)
     with (
         before_each_call(threading.Thread, "start", watch),
         before_each_call(_thread, "start_new_thread", note_bare_thread),
-        overridden(executors._WorkItem, "run", run_task),
+        overridden(executors._WorkItem, "run", _under(mode)(executors._WorkItem.run)),
+        overridden(asyncio.Handle, "_run", _under(mode)(asyncio.Handle._run)),
     ):
         yield
     for thread in set(_at_work()) - earlier:
