@@ -49,7 +49,7 @@ def _at_work() -> Iterator[threading.Thread]:
 
 @contextmanager
 def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
-    """Extends the mode to new threads, and to the tasks of executors and event loops from before."""
+    """Extends the mode to new threads, and to the tasks of earlier executors and event loops."""
 
     def watch(thread: Any) -> None:
         run = thread.run
