@@ -10,7 +10,7 @@ from greenfit.blocks import Blocking
 from greenfit.operators import OPERATORS
 from greenproof import problems
 from greenproof.numerics import measure
-from greenproof.ops.census import Census
+from greenproof.capture.census import Census
 from greenproof.oracles import kernel as oracle
 from greenproof.subjects.reference import Greenfit
 

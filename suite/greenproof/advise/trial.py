@@ -15,8 +15,8 @@ from greenproof.advise import inputs
 from greenproof.advise.findings import Findings, Interval, Solver
 from greenproof.advise.oracle import Oracle
 from greenproof.benchmarks import load, plan, workloads
+from greenproof.capture.call import HOST
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.ops.judge import HOST
 from greenproof.records.timings import with_interval
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note, printable

@@ -13,7 +13,7 @@ from greenproof.benchmarks import workloads
 from greenproof.benchmarks.plan import COMPILED
 from greenproof.benchmarks.workloads import Answer, Work
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.numerics import limits
+from greenproof.limits import workload
 from greenproof.problems import SolveCase
 from greenproof.subjects import Branch, Learner
 from greenproof.subjects.loading import load_subject
@@ -52,7 +52,7 @@ def beside_one_off(solver: str, dut: DeviceUnderTest, size: str, subject: str) -
 
     def judge() -> Answer:
         error = workloads.expected_readout(*case, refined=True).weight_error(run())
-        return Answer(bool(error.max() <= limits.CONVERGED_WEIGHTS))
+        return Answer(bool(error.max() <= workload.CONVERGED_WEIGHTS))
 
     return Work(run, judge)
 

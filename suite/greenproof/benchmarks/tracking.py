@@ -12,8 +12,8 @@ import greenfit
 from greenproof import problems
 from greenproof.benchmarks import peer, workloads
 from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
+from greenproof.capture.census import Census, Event
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.ops.census import Census, Event
 from greenproof.oracles import readout
 from greenproof.problems import SolveCase, SolveShape
 from greenproof.subjects.loading import load_subject

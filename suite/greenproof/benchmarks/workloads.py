@@ -17,7 +17,8 @@ from greenproof import problems
 from greenproof.benchmarks.plan import COMPILED, SOLVE_ROWS, USUAL_ANCHORS
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.identity import cpu_fits
-from greenproof.numerics import limits, measure
+from greenproof.limits import budgets, workload
+from greenproof.numerics import measure
 from greenproof.oracles import kernel as kernel_oracle
 from greenproof.oracles import readout
 from greenproof.problems import KernelCase, KernelShape, SolveCase, SolveShape
@@ -75,7 +76,7 @@ def solving(dut: DeviceUnderTest, case: SolveCase, solver: str, subject: Subject
         weights, ok = run()
         if not ok.cpu():
             rows, anchors = case.phi.shape  # the work is fixed, so its time holds all the same
-            return Answer(limits.may_refuse_in_a_step(rows, anchors, expected.condition, case.l2))
+            return Answer(workload.may_refuse_in_a_step(rows, anchors, expected.condition, case.l2))
         right = bool((expected.error(weights) <= expected.allowed).all())
         return Answer(right, expected.prediction_error(weights))
 
@@ -110,7 +111,7 @@ def factorise(dut: DeviceUnderTest, anchors: str, solver: str) -> Work | None:
 
     def judge() -> Answer:
         lower = measure.on_host(run())
-        allowed = limits.U * (limits.ELIMINATION + len(lower)) * (lower.abs() @ lower.abs().T)
+        allowed = budgets.U * (budgets.ELIMINATION + len(lower)) * (lower.abs() @ lower.abs().T)
         return Answer(measure.compare("LLᵀ", matrix, lower @ lower.T, allowed).within)
 
     return Work(run, judge)

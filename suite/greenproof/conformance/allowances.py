@@ -16,19 +16,22 @@ import torch
 from torch import Tensor
 
 from greenproof import problems
-from greenproof.bounds.arithmetic import Arithmetic
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.recording import Recording
+from greenproof.judge import CORE, DEFAULT, KEEPS_SUBNORMALS, expectation, judge
+from greenproof.limits import budgets, workload
+from greenproof.limits.arithmetic import Arithmetic
+from greenproof.limits.formulas.products import linear_backward
+from greenproof.limits.schema import Outputs, base_name, tensors_in
 from greenproof.models import oracle
-from greenproof.numerics import limits, measure
-from greenproof.ops import expectation
-from greenproof.ops.call import Call, base_name
-from greenproof.ops.judge import HOST, judge
+from greenproof.numerics import measure
 from greenproof.oracles import adamw, baseline, kernel, readout, step
 from greenproof.records import manifest, specification
 from greenproof.records.manifest import Allowance
-from greenproof.sweeps import axes, execution
-from greenproof.sweeps.axes import OpCase
+from greenproof.sweeps.core import axes, building
+from greenproof.sweeps.core.axes import Recipe
+from greenproof.sweeps.core.table import ROWS, SUBNORMAL_ROWS, Row
 from greenproof.sweeps.draws import Draw, Shape
-from greenproof.sweeps.table import ROWS, SUBNORMAL_ROWS, Row
 
 # Builds of torch round the cases differently, by far less than this.
 _AGREEMENT = 1e-3
@@ -51,20 +54,24 @@ class _PortableDraw(Draw):
         return torch.tensor(self.random.randint(high, size=shape, dtype=np.int64))
 
 
-def _of_case(row: Row, case: OpCase) -> Iterator[float]:
+def _of_case(row: Row, case: Recipe) -> Iterator[float]:
     """For each output, replaced by zeros: the inverse of its share, and what is allowed."""
     draw = _PortableDraw(case.shape, case.regime, torch.Generator(), case.dtype)
-    call = execution.build_call(row, case, draw)
-    outputs = call.map(torch.clone, HOST).run_oracle()
+    call = building.build_call(row, case, draw)
+    policy = (KEEPS_SUBNORMALS if case.regime == "subnormal" else CORE).standalone()
+    is_whole = call.name == "linear_backward"  # for which the host has no kernel
+    outputs = tensors_in(
+        linear_backward(*call.args) if is_whole else call.map(torch.clone, HOST).run()
+    )
     for index, output in enumerate(outputs):
-        spoiled = [*outputs[:index], torch.zeros_like(output), *outputs[index + 1 :]]
-        evidence = judge(call, spoiled, may_flush=case.regime != "subnormal")
-        if not evidence.measurement.within and evidence.allowed is not None:
-            yield from (1 / evidence.measurement.share, float(evidence.allowed.sum()))
+        spoiled: Outputs = [*outputs[:index], torch.zeros_like(output), *outputs[index + 1 :]]
+        found = judge(Recording(call, spoiled), policy)
+        if found.status == "wrong" and found.allowed is not None:
+            yield from (1 / found.measurement.share, float(found.allowed.sum()))
 
 
 def _of_op(row: Row) -> Iterator[float]:
-    usual = OpCase(row.builds[0], row.sizes.typical[0])
+    usual = Recipe(row.builds[0], row.sizes.typical[0])
     others = (dtype for trait, dtypes in _TYPES.items() if trait in row.traits for dtype in dtypes)
     cases = [usual, *(replace(usual, dtype=dtype) for dtype in others)]
     if "sums" in row.traits and "structured" not in row.traits:
@@ -77,7 +84,7 @@ def _of_steps() -> Iterator[float]:
     problem = problems.fit_problem("tiny", 0)
     state, rows = baseline.initial_parameters(problem), torch.arange(24)
     batch = step.Batch(rows, rows, torch.ones(problem.size.latent_dim))
-    expected = step.expectations(problem, state, batch, limits.TF32_U)
+    expected = step.expectations(problem, state, batch, budgets.TF32_U)
     yield from (allowed for _, allowed in expected.values())
     values = {"x": torch.linspace(-1, 1, 8, dtype=torch.float64)}
     yield float(adamw.Follower(problem.lr).step(values, values)["x"][1].sum())
@@ -99,13 +106,16 @@ def _cases() -> Iterator[tuple[str, list[float]]]:
     solved = [readout.solve(*system, refined=refined) for refined in (True, False)]
     errors = [float(each.error(0 * each.weights).sum()) for each in solved]
     yield "readout", [*errors, *(float(each.allowed.sum()) for each in solved)]
-    yield "refusal", [limits.gram_perturbation(65, 9, solved[0].condition)]
-    refusals = (limits.may_refuse_in_a_step(4096, 64, 64 * 2.0**n, 2.0**-n) for n in range(20))
+    yield "refusal", [workload.gram_perturbation(65, 9, solved[0].condition)]
+    refusals = (workload.may_refuse_in_a_step(4096, 64, 64 * 2.0**n, 2.0**-n) for n in range(20))
     yield "steps' refusals", [sum(refusals)]
-    yield "float64 weights", [limits.float64_weights(65, 9, 1e10)]
+    yield "float64 weights", [workload.float64_weights(65, 9, 1e10)]
     yield "steps", list(_of_steps())
-    yield "fits", [limits.loss(19, 1e-3)]
-    yield "constants", [float(value) for name, value in vars(limits).items() if name.isupper()]
+    yield "fits", [workload.loss(19, 1e-3)]
+    yield (
+        "constants",
+        [float(v) for name, v in (vars(budgets) | vars(workload)).items() if name.isupper()],
+    )
     yield "comparison", [measure.compare("", torch.ones(1), torch.zeros(1), 0.5).share]
 
 
@@ -116,11 +126,16 @@ def _agree(found: list[float], known: list[float]) -> bool:
 
 def _derived(op: Any, shapes: list[Shape], rest: list[Any]) -> Iterator[float]:
     """Only of ops with formulas of our own, since torch's decompositions change."""
-    for dtype, lenient in product((torch.float32, torch.float16), (False, True)):
+    for dtype, shortcuts in product(
+        (torch.float32, torch.float16), (DEFAULT.precise, DEFAULT.legal)
+    ):
         draw = _PortableDraw((), "normal", torch.Generator())
         call = Call(op, (*(draw.normal(*shape).to(dtype) for shape in shapes), *rest))
-        arithmetic = Arithmetic(dtype, lenient, narrow_sums=True, outputs=[None] * 3)
-        expected = next(expectation.expectations(call, [call.tensors[0]] * 3, arithmetic))
+        with torch.inference_mode():
+            outputs = [call.tensors[0]] * len(op._schema.returns)
+            expected = expectation.of(call, [*outputs], Arithmetic(dtype, shortcuts), exact=False)[
+                0
+            ]
         assert expected
         yield float(expected.allowed.sum())
 
@@ -140,7 +155,7 @@ def _derived_cases() -> Iterator[tuple[str, list[float]]]:
     for op, shapes, rest in cases:
         yield f"op {base_name(op)}", list(_derived(op, shapes, rest))
     types = torch.float32, torch.float16, torch.bfloat16
-    yield "end to end", [limits.STEP * oracle.noise(dtype) for dtype in types]
+    yield "end to end", [workload.STEP * oracle.noise(dtype) for dtype in types]
 
 
 def current(suite: str = "core") -> list[Allowance]:

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from greenproof.conformance.expect import Expect, Miss
-from greenproof.ops import missing, shadow
-from greenproof.ops.missing import Missing, Raised
+from greenproof.diagnose import missing
+from greenproof.diagnose.missing import Missing, Raised
+from greenproof.diagnose.search import search
 from greenproof.sweeps import transport
 
 _OPS_TO_FIND_A_CAUSE = 600
@@ -22,7 +23,7 @@ def _repeat(item: pytest.Function) -> None:
 def for_a_miss(item: pytest.Function, expect: Expect, device: torch.device) -> None:
     """Of a component or a fit. Finding no faulty op points at the subject."""
     with suppress(Exception):  # the failure stands, whatever becomes of its explanation
-        seen = shadow.shadow(lambda: _repeat(item), device, _OPS_TO_FIND_A_CAUSE)
+        seen = search(lambda: _repeat(item), device, _OPS_TO_FIND_A_CAUSE)
         if seen.closest and not seen.closest.measurement.within:
             expect.blame(seen.closest)
             expect.relative = seen.closest.measurement.relative  # the op's, and not its effect's

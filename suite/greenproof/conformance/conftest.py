@@ -5,8 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +24,13 @@ from greenproof.conformance.marks import (
     needs_of,
     op_of,
     requirement_of,
-    suite_of,
 )
 from greenproof.device.under_test import DeviceUnderTest, open_dut
+from greenproof.diagnose import locations, reproducer
+from greenproof.diagnose.missing import Missing, Raised, is_refusal
+from greenproof.diagnose.suspect import Suspect
 from greenproof.identity import digests
 from greenproof.numerics import torch_defaults
-from greenproof.ops import assessment, locations, reproducer, shadow, shrinking
-from greenproof.ops.judge import Evidence
-from greenproof.ops.missing import Missing, Raised, is_refusal
 from greenproof.records import reproducers, runs
 from greenproof.records.runs import Check, Status
 from greenproof.records.specification import REQUIREMENTS, Requirement
@@ -40,7 +38,7 @@ from greenproof.subjects import NotOffered, Subject
 from greenproof.subjects.loading import load_subject
 from greenproof.support import resources
 from greenproof.support.errors import CommandError
-from greenproof.support.settings import Settings
+from greenproof.support.settings import SUITES, Settings
 from greenproof.support.text import anonymous, printable
 
 _CHILD = pytest.StashKey[Future[digests.BuildDigests]]()
@@ -53,7 +51,7 @@ _drafted: dict[tuple[str | None, str], list[float]] = defaultdict(list)
 
 
 def _is_check(item: pytest.Item) -> bool:
-    return item.path.parent == FOLDER
+    return item.path.parents[1] == FOLDER
 
 
 def _rule(item: pytest.Item) -> Requirement:
@@ -77,8 +75,9 @@ def _lack(item: pytest.Item, mark: str = "needs") -> _Lacking | None:
 
 
 def pytest_ignore_collect(collection_path: Path) -> bool | None:
-    is_a_check = collection_path.parent == FOLDER and collection_path.name.startswith("test_")
-    return (is_a_check and suite_of(collection_path) != settings().suite) or None
+    """A run imports only its own suite's folder."""
+    others = (FOLDER / suite for suite in SUITES if suite != settings().suite)
+    return collection_path in others or None
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -247,19 +246,14 @@ def _status(item: pytest.Item, call: pytest.CallInfo[None]) -> tuple[Status, str
     return "error", f"{describe(error)} (at {Path(place.path).name}:{place.lineno + 1})"
 
 
-def _reproducer(evidence: Evidence | None) -> str | None:
-    if not settings().reproducers or not evidence or evidence.expected is None:
+def _reproducer(suspect: Suspect | None) -> str | None:
+    if not settings().reproducers or not suspect:
         return None
     dut, folder = open_dut(settings()), Path(settings().reproducers)
-    preamble = [f"import {module}" for module in settings().imports] + dut.vendor.set_up_code()
-    is_core = settings().suite == "core"
-    judge = shadow.evidence_of if is_core else partial(assessment.standalone, vendor=dut.vendor)
+    preamble = [f"import {module}" for module in settings().imports]
     with vendor_full_precision(dut.vendor):
-        evidence = shrinking.smallest(evidence.call, dut.device, judge) or evidence
-    with suppress(CommandError):  # a full disk must not hide the failure itself
-        script = reproducer.write(evidence, folder, dut.device, preamble)
-        return f"{folder.name}/{script.name}"
-    return None
+        drafted = reproducer.draft(suspect, dut.recorder, folder, preamble)
+    return drafted and f"{folder.name}/{drafted[0].name}"
 
 
 def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
@@ -273,8 +267,8 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         check.limit = closest.limit
     if status == "unsupported" and call.excinfo and call.excinfo.errisinstance(NotOffered):
         check.not_offered = True
-    if detail and expect.evidence and expect.evidence.wrong is not None:
-        detail += f"; wrong: {locations.describe(expect.evidence.wrong)}"
+    if detail and expect.suspect and (wrong := expect.suspect.judgement.wrong) is not None:
+        detail += f"; wrong: {locations.describe(wrong)}"
     if detail:
         check.detail = _shortened(detail)
     error = call.excinfo.value if call.excinfo else None
@@ -290,7 +284,7 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         is_wanted = settings().profile == "full" or not check.id.startswith("aten.upstream")
         drafted = _drafted[check.cause, check.requirement]
         if is_wanted and (len(drafted) < reproducers.TRIES or check.severity > 2 * max(drafted)):
-            check.reproducer = _reproducer(expect.evidence)
+            check.reproducer = _reproducer(expect.suspect)
             drafted += [check.severity] if check.reproducer else []
     return check
 
@@ -308,5 +302,5 @@ def pytest_runtest_makereport(
         elif check.status in ("unsupported", "missing") and not check.failed:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, check.detail)
     if EXPECT in item.stash:
-        item.stash[EXPECT].evidence = None  # it may hold large tensors
+        item.stash[EXPECT].suspect = None  # it may hold large tensors
     return report

@@ -1,16 +1,18 @@
 """How a check states what it expects. Each statement is recorded, whether it holds or not."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import pytest
 from torch import Tensor
 
+from greenproof.diagnose.suspect import Suspect
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
-from greenproof.ops.call import base_name
-from greenproof.ops.judge import Evidence
-from greenproof.records.runs import Check, share_of_limit
+from greenproof.records.runs import Check
+from greenproof.support.statuses import share_of_limit
+from greenproof.sweeps.runner import Sweep
 
 
 class Miss(AssertionError):
@@ -34,7 +36,7 @@ class Expect:
         self.further_failure: str | None = None  # after a miss, and not measured
         self.further_error = False
         self.cause: str | None = None
-        self.evidence: Evidence | None = None
+        self.suspect: Suspect | None = None
         self.imprecise: tuple[str, Measurement] | None = None  # the worst such call, with its op
         self.observed: dict[str, Any] = {}
 
@@ -79,25 +81,37 @@ class Expect:
             expected and not changed, f"{what}: results differ bitwise in {', '.join(changed)}"
         )
 
-    def op_is_right(self, evidence: Evidence) -> None:
-        self.blame(evidence)
-        self.within(evidence.measurement)
-
-    def no_worse_than_imprecise(self, status: str, evidence: Evidence) -> None:
+    def op_is_right(self, suspect: Suspect) -> None:
         """After an imprecise call, the check goes on, and ends in a warning."""
-        if status != "imprecise":
-            self.op_is_right(evidence)
+        if suspect.judgement.status != "imprecise":
+            self.blame(suspect)
+            self.within(suspect.measurement)
             return
         self.statements += 1
-        if not self.imprecise or evidence.measurement.share > self.imprecise[1].share:
-            self.imprecise = base_name(evidence.call.op), evidence.measurement
+        if not self.imprecise or suspect.measurement.share > self.imprecise[1].share:
+            self.imprecise = suspect.op, suspect.measurement
 
-    def blame(self, evidence: Evidence) -> None:
-        found = evidence.measurement
+    def blame(self, suspect: Suspect) -> None:
+        found = suspect.measurement
         if not found.within and not (
-            self.evidence and found.share <= self.evidence.measurement.share
+            self.suspect and found.share <= self.suspect.measurement.share
         ):
-            self.cause, self.evidence = evidence.culprit or base_name(evidence.call.op), evidence
+            self.cause, self.suspect = suspect.op, suspect
+
+    def sweep_is_right(self, sweep: Sweep) -> None:
+        """A wrong result comes first, since an error or a refusal must not hide it."""
+        if gaps := sweep.coverage.gaps:
+            self.observe(not_judged=gaps)
+        if sweep.worst:
+            self.relative = max(filter(None, [self.relative, sweep.relative]), default=None)
+            with suppress(Miss):  # which is kept
+                self.op_is_right(sweep.worst)
+        if sweep.error:
+            raise sweep.error
+        if not (sweep.is_judged or self.miss):
+            raise RuntimeError(
+                f"none of its {sweep.count} cases could be judged: {'; '.join(gaps)}"
+            )
 
     def observe(self, **facts: object) -> None:
         """Add to what the run reports about the device."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from greenproof.aten.axes import Cases
-from greenproof.aten.entry import Entry
-from greenproof.aten.table import ENTRIES
-from greenproof.conformance import test_models
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.dispatch import Watcher, is_composite, proceed
+from greenproof.conformance.models import test_models
+from greenproof.limits.schema import base_name, tensors_in
 from greenproof.models import attention
 from greenproof.models.programs import Precision, Setting
-from greenproof.ops.call import Call, base_name
-from greenproof.ops.dispatch import Watcher, is_composite, proceed
-from greenproof.ops.judge import HOST
-from greenproof.sweeps.table import ROWS
+from greenproof.sweeps.core.table import ROWS
+from greenproof.sweeps.ops.axes import Cases
+from greenproof.sweeps.ops.entry import Entry
+from greenproof.sweeps.ops.table import ENTRIES
 
 Use = tuple[Any, Iterable[str], bool]  # an overload, its types, and whether a device must have it
 
@@ -31,7 +31,7 @@ class NeededOp:
     types: list[str] = field(default_factory=list)
 
 
-class _Recorder(Watcher):
+class _Dispatched(Watcher):
     def __init__(self) -> None:
         super().__init__()
         self.calls: set[tuple[Any, str | None]] = set()
@@ -51,12 +51,12 @@ def _of_core() -> Iterator[Use]:
 
 def _dispatched(entry: Entry) -> set[Any]:
     """By its plainest case, forward and backward. Other arguments may reach further ops."""
-    cases, seen = Cases(entry, entry.types[0], 0, full=False, lacking=set()), _Recorder()
-    row = dict.fromkeys(cases.axes, 0) | {"gradients": min(len(cases.axes["gradients"]) - 1, 1)}
-    if case := cases.build(row):
+    cases, seen = Cases(entry, entry.types[0], 0, full=False, lacking=set()), _Dispatched()
+    choice = dict.fromkeys(cases.axes, 0) | {"gradients": min(len(cases.axes["gradients"]) - 1, 1)}
+    if case := cases.build(choice):
         call = case.call_on(case.placement.upload(HOST), HOST)
         with seen:
-            outputs = call.run()
+            outputs = tensors_in(call.run())
         case.backward(call, outputs, HOST, seen)
     return {op for op, _ in seen.calls}
 
@@ -75,7 +75,7 @@ def _of_models() -> Iterator[Use]:
     for program, precision, backend in (case.values for case in test_models.cases()):
         if backend in (None, "math"):
             work = program(Setting(HOST, precision or Precision(torch.bfloat16), 0))
-            with attention.only("math"), _Recorder() as seen:
+            with attention.only("math"), _Dispatched() as seen:
                 work()
             yield from ((op, filter(None, [dtype]), True) for op, dtype in seen.calls)
 

@@ -6,7 +6,6 @@ import pytest
 
 FOLDER = Path(__file__).parent
 DIGESTS_ON_DEMAND = pytest.StashKey[bool]()  # set in all workers but one
-_SUITES = {"test_aten.py": "ops", "test_models.py": "models"}
 
 MARKS = (
     "requirement(number): where the specification demands it",
@@ -28,11 +27,6 @@ child = pytest.mark.child
 cell = pytest.mark.cell
 
 needs_device_solver = needs("cholesky_ex", "solve_triangular")
-
-
-def suite_of(path: Path) -> str:
-    """A run imports only its own suite's files."""
-    return _SUITES.get(path.name, "core")
 
 
 def check_id(item: pytest.Item) -> str:

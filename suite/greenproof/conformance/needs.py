@@ -14,12 +14,12 @@ from greenfit.devices.capabilities import FEATURES
 from greenfit.devices.cuda import CudaRuntime
 from greenfit.devices.probes import Probe
 from greenfit.devices.vendor import describe
+from greenproof.capture import census
+from greenproof.capture.call import HOST
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.identity import cpu_fits, digests
 from greenproof.models import attention
 from greenproof.numerics import tf32
-from greenproof.ops import census
-from greenproof.ops.judge import HOST
 from greenproof.records.runs import OWN_DIGESTS, SettledNeed
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable

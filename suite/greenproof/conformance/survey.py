@@ -10,7 +10,7 @@ import pytest
 from greenfit.devices.registry import BUILT_IN
 from greenproof import emulator
 from greenproof.conformance import allowances
-from greenproof.conformance.marks import FOLDER, check_id, needs_of, requirement_of, suite_of
+from greenproof.conformance.marks import FOLDER, check_id, needs_of, requirement_of
 from greenproof.conformance.needs import ALL_NEEDS
 from greenproof.records import specification
 from greenproof.records.manifest import ListedCheck, Manifest
@@ -46,7 +46,7 @@ class _Collector:
 def current(suite: str = "core") -> Manifest:
     collector, said = _Collector(), io.StringIO()
     # Without the conftest, no device is opened and no profile narrows the checks.
-    arguments = [str(path) for path in FOLDER.glob("test_*.py") if suite_of(path) == suite]
+    arguments = [str(path) for path in FOLDER.glob(f"{suite}/test_*.py")]
     arguments += ["-c", str(FOLDER / "pytest.ini"), "--noconftest", "--collect-only"]
     alone = {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     with mock.patch.dict(os.environ, alone), redirect_stdout(said):

@@ -13,28 +13,27 @@ import torch
 from greenfit.devices.switches import vendor_full_precision
 from greenfit.devices.vendor import describe
 from greenproof.device.under_test import DeviceUnderTest, open_dut
-from greenproof.ops.call import base_name
-from greenproof.ops.missing import Missing, Raised
+from greenproof.diagnose.missing import Missing
+from greenproof.judge import CORE
+from greenproof.limits.schema import base_name
 from greenproof.support.settings import Settings
 from greenproof.support.text import publishable
-from greenproof.sweeps import execution
-from greenproof.sweeps.axes import OpCase
-from greenproof.sweeps.table import ROWS, Row
+from greenproof.sweeps.core import building
+from greenproof.sweeps.core.axes import Recipe
+from greenproof.sweeps.core.table import ROWS, Row
+from greenproof.sweeps.runner import Sweep
 
 
-def _fault(row: Row, device: torch.device) -> tuple[str, str] | None:
+def _fault(row: Row, dut: DeviceUnderTest) -> tuple[str, str] | None:
     """Its kind, and the kernel to blame."""
     forms = ("plain", "inplace") if "inplace" in row.traits else ("plain",)
-    cases = [OpCase(row.builds[0], row.sizes.typical[0], form=form) for form in forms]
-    try:
-        for evidence in execution.sweep(row, cases, device, seed=0):
-            if not evidence.measurement.within:
-                return "wrong", evidence.culprit or evidence.call.op.overloadpacket.__name__
-    except Missing as error:
+    recipes = [Recipe(row.builds[0], row.sizes.typical[0], form=form) for form in forms]
+    sweep = Sweep(dut.recorder, CORE).run(building.cases(row, recipes, seed=0))
+    if (worst := sweep.worst) and worst.judgement.status == "wrong":
+        return "wrong", worst.culprit or worst.judgement.recording.call.op.overloadpacket.__name__
+    if isinstance(error := sweep.error, Missing):
         return "missing", re.split(r"::|[.(]", error.schema)[1] if error.schema else error.op
-    except Raised as error:
-        return "raising", error.op
-    return None
+    return ("raising", error.op) if error else None
 
 
 def _backward_fault(device: torch.device) -> str | None:
@@ -50,7 +49,7 @@ def _backward_fault(device: torch.device) -> str | None:
 def examine(dut: DeviceUnderTest) -> dict[str, Any]:
     rows = [row for row in ROWS if row.is_needed]
     with vendor_full_precision(dut.vendor):
-        faults = {row: fault for row in rows if (fault := _fault(row, dut.device))}
+        faults = {row: fault for row in rows if (fault := _fault(row, dut))}
         backward_fault = publishable(_backward_fault(dut.device))
     needed, faulty = ({base_name(row.op) for row in each} for each in (rows, faults))
     ops: dict[str, Any] = {"needed": len(needed), "right": len(needed - faulty)}

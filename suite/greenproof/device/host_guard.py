@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from greenproof.numerics.torch_defaults import without_modes
+from greenproof.capture.dispatch import without_modes
 
 
 class _HostGuard(TorchFunctionMode):

@@ -20,9 +20,10 @@ from greenfit.devices.registry import BUILT_IN
 from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenfit.devices.vendor import describe
 from greenproof import emulator
+from greenproof.capture.recorder import Recorder
 from greenproof.device import host_guard, vulkan
+from greenproof.diagnose.missing import is_refusal, names_an_op
 from greenproof.numerics import tf32, torch_defaults
-from greenproof.ops.missing import is_refusal, names_an_op
 from greenproof.records import runs
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
@@ -45,6 +46,10 @@ class DeviceUnderTest:
     @property
     def is_host(self) -> bool:
         return self.vendor.name == "cpu"
+
+    @property
+    def recorder(self) -> Recorder:
+        return Recorder(self.device, self.vendor)
 
     def end_step(self) -> None:
         """Before several downloads, or a tracing runtime compiles a program for each."""

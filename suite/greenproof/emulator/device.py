@@ -11,9 +11,9 @@ from greenfit import CudaBackend, MpsBackend
 from greenfit.backends import BaseBackend
 from greenfit.devices.cuda import Cuda
 from greenfit.devices.mps import Mps
+from greenproof.capture.dispatch import numbers_as_tensors
 from greenproof.emulator import memory
 from greenproof.numerics import tf32
-from greenproof.ops.dispatch import numbers_as_tensors
 
 # Runs in place of an op, as interceptor(op, *host_arguments, **host_keywords).
 Interceptor = Callable[..., Any]

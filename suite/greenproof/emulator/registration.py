@@ -12,7 +12,7 @@ from torch.utils import backend_registration
 from greenfit import DeviceUnavailableError
 from greenproof.emulator import fused, memory
 from greenproof.emulator.device import Emulator
-from greenproof.ops.call import linear_backward
+from greenproof.limits.formulas.products import linear_backward
 
 _C: Any = torch._C
 

@@ -7,10 +7,10 @@ from torch.nn import attention, functional
 
 from greenfit.devices.probes import Probe
 from greenfit.devices.vendor import describe
+from greenproof.capture.census import Census
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.ops.call import base_name
-from greenproof.ops.census import Census
-from greenproof.ops.missing import is_refusal
+from greenproof.diagnose.missing import is_refusal
+from greenproof.limits.schema import base_name
 
 # Each fused backend's name is a word of its op's name.
 BACKENDS = {

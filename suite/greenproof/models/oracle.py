@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.dispatch import Watcher, computes, proceed
+from greenproof.judge import expectation
+from greenproof.limits import budgets, workload
+from greenproof.limits.schema import tensors_in
 from greenproof.models import attention
 from greenproof.models.programs import Precision, Program, Results, Setting
-from greenproof.numerics import limits
-from greenproof.ops import expectation
-from greenproof.ops.call import Call
-from greenproof.ops.dispatch import Watcher, computes, proceed
-from greenproof.ops.judge import HOST
 
 _SAMPLES = 3
 
 
 def noise(dtype: torch.dtype) -> float:
     """The deviation, relative to each result, that stands for an op's roundings in this type."""
-    return max(limits.STEP_NOISE, limits.unit_roundoff(dtype))
+    return max(workload.STEP_NOISE, budgets.unit_roundoff(dtype))
 
 
 class _Rounding(Watcher):
@@ -33,8 +33,8 @@ class _Rounding(Watcher):
 
     def handle(self, call: Call) -> Any:
         result = proceed(call)
-        if computes(call.op) and not expectation.is_exact(call, call.slots(result)):
-            for output in call.outputs(result):
+        if computes(call.op) and not expectation.is_exact(call, call.outputs(result)):
+            for output in tensors_in(call.outputs(result)):
                 if output.ndim and output.dtype in self.noises:  # a 0-d one may count steps
                     draws = torch.randn(output.shape, generator=self.generator).to(output.dtype)
                     output.mul_(draws.mul_(self.noises[output.dtype]).add_(1))
@@ -62,4 +62,4 @@ def expectations(
         squares = (distance(each[name], exact[name]) ** 2 for each in disturbed)
         return math.sqrt(sum(squares) / _SAMPLES)
 
-    return {name: (value, limits.STEP * spread(name)) for name, value in exact.items()}
+    return {name: (value, workload.STEP * spread(name)) for name, value in exact.items()}

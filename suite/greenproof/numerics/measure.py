@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import numpy.typing
 import torch
 from torch import Tensor
 
-from greenproof.records.runs import share_of_limit
+from greenproof.support.statuses import share_of_limit
+
+Array = np.typing.NDArray[Any]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,34 @@ def _relative(share: Tensor, actual: Tensor, expected: Tensor) -> float:
     return min(float(errors.nan_to_num_(1).max()), 1)
 
 
+def _index(flat: int, shape: tuple[int, ...], kept: Mapping[int, Tensor] | None) -> str:
+    """For a block of a tensor, `kept` has the indices that it holds along each shortened axis."""
+    index: list[int] = []
+    for size in reversed(shape):
+        flat, position = divmod(flat, size)
+        index.insert(0, position)
+    for axis, indices in (kept or {}).items():
+        index[axis] = int(indices[index[axis]])
+    return str(index or "")
+
+
+def at_element(
+    what: str,
+    flat: int,
+    share: float,
+    values: tuple[Array, Array, Array],
+    kept: Mapping[int, Tensor] | None = None,
+) -> Measurement:
+    """`values` are the actual, the expected and the allowed error."""
+    shape = values[0].shape
+    actual, expected, allowed = (
+        (each if each.shape == shape else np.broadcast_to(each, shape)).item(flat)
+        for each in values
+    )
+    words = f"is {actual:.9g}, expected {expected:.9g} ± {allowed:.2g}"
+    return Measurement(share, 1, f"{what}{_index(flat, shape, kept)} {words}")
+
+
 def worst(
     what: str,
     share: Tensor,
@@ -62,25 +96,13 @@ def worst(
     allowed: Tensor | float,
     kept: Mapping[int, Tensor] | None = None,
 ) -> Measurement:
-    """For a part of a tensor, `kept` has the indices that it holds along each shortened axis."""
     if share.numel() == 0:
         return Measurement(0, 1, f"{what}: empty")
-    flat = int(share.numpy(force=True).argmax())
-    index: list[int] = []
-    for size in reversed(share.shape):
-        flat, position = divmod(flat, size)
-        index.insert(0, position)
-    at = tuple(index)
-    bound = torch.as_tensor(allowed, dtype=torch.float64).broadcast_to(share.shape)[at]
-    for axis, indices in (kept or {}).items():
-        index[axis] = int(indices[index[axis]])
-    return Measurement(
-        float(share[at]),
-        1,
-        f"{what}{index or ''} is {float(actual[at]):.9g}, "
-        f"expected {float(expected[at]):.9g} ± {float(bound):.2g}",
-        _relative(share, actual, expected) if share[at] > 1 else None,
-    )
+    bound = torch.as_tensor(allowed, dtype=torch.float64)
+    shares, found, right, limit = (t.numpy(force=True) for t in (share, actual, expected, bound))
+    flat = int(shares.argmax())
+    worst = at_element(what, flat, shares.item(flat), (found, right, limit), kept)
+    return worst if worst.within else replace(worst, relative=_relative(share, actual, expected))
 
 
 def compare(what: str, actual: Tensor, expected: Tensor, allowed: Tensor | float) -> Measurement:
@@ -92,19 +114,26 @@ def compare(what: str, actual: Tensor, expected: Tensor, allowed: Tensor | float
     return worst(what, shares(actual, expected, allowed), actual, expected, allowed)
 
 
-def compare_exactly(what: str, actual: Tensor, expected: Tensor) -> Measurement:
+def compare_exactly(
+    what: str, actual: Tensor, expected: Tensor, kept: Mapping[int, Tensor] | None = None
+) -> Measurement:
     """For integers and bools on the host. As float64, those past 2⁵³ would lose their low bits."""
-    if not len(wrong := (actual != expected).nonzero()):
+    if not (wrong := (actual != expected).numpy()).any():
         return Measurement(0, 1, f"{what} is exact")
-    at = tuple(wrong[0].tolist())
-    values = f"is {actual[at].item()}, expected {expected[at].item()}"
-    return Measurement(math.inf, 1, f"{what}{list(at) or ''} {values}")
+    flat = int(wrong.argmax())
+    values = f"is {actual.flatten()[flat].item()}, expected {expected.flatten()[flat].item()}"
+    return Measurement(math.inf, 1, f"{what}{_index(flat, wrong.shape, kept)} {values}")
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:
-    if (left.shape, left.dtype) != (right.shape, right.dtype):
+    if left.dtype != right.dtype or left.shape != right.shape:
         return False
-    return np.array_equal(as_bytes(left).numpy(), as_bytes(right).numpy())
+    if left.is_complex():
+        return torch.equal(as_bytes(left), as_bytes(right))
+    integers = _INTEGERS[left.element_size()]
+    return torch.equal(
+        left.cpu().resolve_neg().view(integers), right.cpu().resolve_neg().view(integers)
+    )
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 from greenfit.devices import Vendor
 from greenfit.devices.switches import vendor_full_precision
 from greenfit.devices.vendor import overridden
-from greenproof.numerics.limits import TF32_U
+from greenproof.limits.budgets import TF32_U
 
 MANTISSA_BITS = 10
 BFLOAT16_CUT = 2.0**-7

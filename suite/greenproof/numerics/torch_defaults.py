@@ -1,24 +1,8 @@
 """Puts torch's global settings back, whatever a plug-in or an earlier check made of them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
-from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 from greenproof.numerics import tf32
-
-
-@contextmanager
-def without_modes() -> Iterator[None]:
-    """Plain torch, for the judge. A backend made of Python modes takes over host ops as well."""
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
-    try:
-        with torch._C.DisableTorchFunction():
-            yield
-    finally:
-        for mode in reversed(modes):
-            _push_mode(mode)
 
 
 def restore() -> None:

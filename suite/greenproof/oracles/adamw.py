@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from greenproof.numerics import limits
+from greenproof.limits import budgets, workload
 
 
 class Moments(NamedTuple):
@@ -33,10 +33,10 @@ def update(
 
     magnitude = before.mean.abs() + (1 - beta1) * gradient.abs()
     return Moments(parameter, mean, square), Moments(
-        limits.ARITHMETIC * before.parameter.abs()
-        + limits.adamw_budget(beta1, beta2) * rate * magnitude,
-        limits.ARITHMETIC * magnitude + gradient.abs(),
-        2 * limits.ARITHMETIC * square + gradient**2,
+        budgets.ARITHMETIC * before.parameter.abs()
+        + workload.adamw_budget(beta1, beta2) * rate * magnitude,
+        budgets.ARITHMETIC * magnitude + gradient.abs(),
+        2 * budgets.ARITHMETIC * square + gradient**2,
     )
 
 
@@ -64,5 +64,5 @@ class Follower:
                 Moments(parameter, magnitude, square), gradient.abs(), self.steps, lr=self.lr
             )
             self._moments[name] = after.mean, absolute.mean, after.square
-            expected[name] = after.parameter, limits.U * budget.parameter
+            expected[name] = after.parameter, budgets.U * budget.parameter
         return expected

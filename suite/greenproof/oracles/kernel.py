@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from greenproof.numerics import limits
+from greenproof.limits import budgets, workload
 from greenproof.problems import KernelCase
 
 FLOOR = 1e-8
@@ -96,7 +96,7 @@ def expectations(case: KernelCase, *, gradients: bool = True) -> dict[str, Expec
         loss = (phi * case.upstream.double()).sum()
         values |= zip(inputs, torch.autograd.grad(loss, list(inputs.values())), strict=True)
     allowed = _allowed_errors(case, gradients)
-    flushed = limits.TINY * phi.numel() * len(inputs["scale_logits"])
+    flushed = budgets.TINY * phi.numel() * len(inputs["scale_logits"])
     return {n: Expectation(value, allowed[n].detach() + flushed) for n, value in values.items()}
 
 
@@ -110,7 +110,7 @@ def _allowed_errors(case: KernelCase, gradients: bool) -> dict[str, Tensor]:
         for each in torch.broadcast_tensors(differences, inputs["log_sigma"].exp())
     )
     scales, latent_dim = t.shape[2:]
-    budget = limits.kernel_budget(latent_dim, scales)
+    budget = workload.kernel_budget(latent_dim, scales)
 
     def slopes(h: Tensor, create_graph: bool = True) -> tuple[Tensor, Tensor]:
         """By t and by log σ."""
@@ -131,19 +131,21 @@ def _allowed_errors(case: KernelCase, gradients: bool) -> dict[str, Tensor]:
     through_logs = mask * (exponent + size.log().abs() + drift(exponent))
     # The constant covers the softmax, the sigmoid and the last exponential.
     relative = 3 + (through_factor + through_logs).sum(-1)
-    terms = _terms(green, inputs, mask).abs() + limits.TINY / limits.U
-    allowed = {"phi": limits.kernel_value((terms * relative).sum(-1), budget)}
+    terms = _terms(green, inputs, mask).abs() + budgets.TINY / budgets.U
+    allowed = {"phi": workload.kernel_value((terms * relative).sum(-1), budget)}
     if not gradients:
         return allowed
     weighted = terms * case.upstream.double().abs()[:, :, None]
     # At the floor the gradient jumps to zero, and rounding decides on which side a term falls.
-    on_the_floor = (factor.abs() - green.floor).abs() <= limits.U * budget * factor_error
+    on_the_floor = (factor.abs() - green.floor).abs() <= budgets.U * budget * factor_error
 
     def summed(
         sensitivity: Tensor, magnitude: Tensor, over: tuple[int, ...], jump: Tensor | None = None
     ) -> Tensor:
         count = math.prod(magnitude.shape[axis] for axis in over)
-        allowed = limits.kernel_gradient(sensitivity.sum(over), magnitude.sum(over), count, budget)
+        allowed = workload.kernel_gradient(
+            sensitivity.sum(over), magnitude.sum(over), count, budget
+        )
         return allowed if jump is None else allowed + jump.sum(over)
 
     uses = ({"z": (1, 2), "anchors": (0, 2)}, {"log_sigma": (0, 1)})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from greenproof.numerics import limits
+from greenproof.limits import workload
 from greenproof.numerics.measure import on_host
 
 
@@ -43,7 +43,7 @@ def solve(phi: Tensor, y: Tensor, l2: float, *, refined: bool = True) -> Expecte
     weights = right.T @ ((singular / (singular**2 + ridge))[:, None] * (left.T @ y))
     smallest = float(singular[-1]) ** 2 if rows >= anchors else 0.0
     condition = (float(phi.square().sum()) + ridge) / (smallest + ridge)
-    allowed = limits.readout(
+    allowed = workload.readout(
         rows=rows,
         anchors=anchors,
         condition=condition,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from greenproof.numerics import limits
+from greenproof.limits import workload
 from greenproof.oracles import kernel
 from greenproof.problems import OUTPUTS, Problem
 
@@ -93,13 +93,13 @@ def expectations(
     state = {name: value.double().requires_grad_() for name, value in parameters.items()}
     generator = torch.Generator().manual_seed(problem.seed)
     exact = _step(problem, state, batch, _Noise(0, generator), _Noise(0, generator))
-    noise = _Noise(limits.STEP_NOISE, generator)
-    coarse = _Noise(max(encoder_roundoff, limits.STEP_NOISE), generator)
-    samples = [_step(problem, state, batch, noise, coarse) for _ in range(limits.STEP_SAMPLES)]
+    noise = _Noise(workload.STEP_NOISE, generator)
+    coarse = _Noise(max(encoder_roundoff, workload.STEP_NOISE), generator)
+    samples = [_step(problem, state, batch, noise, coarse) for _ in range(workload.STEP_SAMPLES)]
 
     def allowed(name: str) -> float:
         squares = sum(float((sample[name] - exact[name]).square().sum()) for sample in samples)
-        return limits.step((squares / len(samples)) ** 0.5, float(exact[name].norm()))
+        return workload.step((squares / len(samples)) ** 0.5, float(exact[name].norm()))
 
     return {name: (value, allowed(name)) for name, value in exact.items()}
 

@@ -1,7 +1,6 @@
 """A run's record, as `run.json` holds it, and the verdict that follows from it."""
 
 import datetime
-import math
 import re
 import sys
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from greenproof.records.specification import Level, Requirement
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
+from greenproof.support.statuses import share_of_limit
 
 SCHEMA = 1
 REFERENCE_SUBJECT = "greenfit"
@@ -42,12 +42,6 @@ EXIT_CODES = {
     "not-conformant": Exit.NOT_CONFORMANT,
     "incomplete": Exit.INCOMPLETE,
 }
-
-
-def share_of_limit(measured: float, limit: float) -> float:
-    if math.isnan(measured):
-        return math.inf
-    return measured / limit if limit else math.inf if measured else 0.0
 
 
 @dataclass

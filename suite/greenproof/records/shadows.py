@@ -7,6 +7,7 @@ from typing import Literal
 from greenproof.records.runs import Device, Suite
 from greenproof.support import files
 from greenproof.support.errors import Exit
+from greenproof.support.statuses import Status
 from greenproof.support.text import counted
 
 SCHEMA = 2
@@ -16,8 +17,6 @@ FILE = "shadow.json"
 HOST, COMPILED, POINTERS = "cpu", "compiled", "pointers"
 CHILD_PROCESSES, THREADS = "child-processes", "threads"
 
-Status = Literal["unjudged", "right", "imprecise", "wrong"]
-SEVERITY: tuple[Status, ...] = ("unjudged", "right", "imprecise", "wrong")
 Ending = Literal["running", "finished", "failed", "crashed", "interrupted"]
 Cause = Literal["device", "overflow", "intermediate", "undefined", "infinity", "data", "unknown"]
 

@@ -4,7 +4,7 @@ import enum
 from functools import partial
 from typing import NamedTuple
 
-VERSION = "1.2"
+VERSION = "1.3"
 
 # Past either, waivers would excuse a device as a whole, or for good.
 MOST_WAIVED_CHECKS = 100  # that a run's waivers cover together, whether those fail or not

@@ -10,6 +10,7 @@ import torch
 
 from greenfit import DeviceUnavailableError
 from greenfit.devices import Vendor, vendor_of
+from greenproof.capture.call import HOST
 from greenproof.conformance import allowances, needs
 from greenproof.conformance.expect import EXPECT, RESULT
 from greenproof.conformance.marks import (
@@ -20,7 +21,6 @@ from greenproof.conformance.marks import (
     requirement_of,
 )
 from greenproof.device.under_test import DeviceUnderTest, open_device
-from greenproof.ops.judge import HOST
 from greenproof.run.schedule import DIGESTS, VAST, Planned
 from greenproof.support import files
 from greenproof.support.channel import Channel, printed_so_far

@@ -8,7 +8,7 @@
 docs/shadow.md is the manual.
 """
 
-from greenproof.bounds import NoLimit
+from greenproof.limits.registry import NoLimit
 from greenproof.shadow.formulas import formula
 from greenproof.shadow.session import Shadow
 

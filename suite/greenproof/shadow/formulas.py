@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from greenfit.devices.vendor import describe
-from greenproof import bounds
-from greenproof.bounds import ball
-from greenproof.bounds.ball import BrokenFormula, Function, NoLimit
-from greenproof.ops.dispatch import is_composite
+from greenproof.capture.dispatch import is_composite
+from greenproof.limits import registry, stepwise
+from greenproof.limits.registry import BrokenFormula, Decorated, NoLimit
 from greenproof.support import files
 
 _BACKENDS = (
@@ -20,16 +19,22 @@ _BACKENDS = (
 _unchecked: list[str] = []  # the names of ops, which a program may define after their formulas
 
 
-def formula(op: Any) -> Callable[[Function], Function]:
+def _qualified_names(op: Any) -> list[str]:
+    if isinstance(op, str):
+        return [name if "::" in name else f"aten::{name}" for name in op.split()]
+    return [getattr(op, "_qualname", None) or getattr(op, "overloadpacket", op)._qualified_op_name]
+
+
+def formula(op: Any) -> Callable[[Decorated], Decorated]:
     """Registers the mathematics of an op, from which its limit is derived.
 
     `op` is such as `torch.ops.acme.bias_gelu` or "acme::bias_gelu". The function takes the op's
     arguments, computes its outputs with torch's ops, and gives None for any that is not to be
     judged. It may raise `NoLimit` to leave a call unjudged.
     """
-    names = ball.qualified_names(op)
+    names = _qualified_names(op)
 
-    def register(function: Function) -> Function:
+    def register(function: Decorated) -> Decorated:
         @wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             try:
@@ -39,7 +44,7 @@ def formula(op: Any) -> Callable[[Function], Function]:
             except Exception as error:
                 raise BrokenFormula(f"its formula raised {describe(error)}") from error
 
-        bounds.formula(op)(guarded)
+        registry.define(" ".join(names), rule=stepwise.rule(guarded))
         _unchecked.extend(names)
         return function
 

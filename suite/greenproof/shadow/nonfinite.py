@@ -6,15 +6,15 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from greenproof.ops import expectation
-from greenproof.ops.assessment import Assessment
-from greenproof.ops.call import Call, Slots, base_name, tensors_in, type_name
+from greenproof.capture.call import Call, type_name
+from greenproof.judge import Judgement, expectation
+from greenproof.limits import schema
+from greenproof.limits.registry import Trait
+from greenproof.limits.schema import Outputs, tensors_in
 from greenproof.records.shadows import Cause, NonFinite, Origin
 
 Kinds = frozenset[str]  # of "nan", "inf" and "-inf", as Python spells them
 _FINITE: Kinds = frozenset()
-# Beside pointwise ops and choices, a mask's −∞ is meant to pass through these.
-_CARRY_MASKS = {"_log_softmax", "addmm", "baddbmm", "logcumsumexp", "logsumexp"}
 _MASKED = -1e4  # the least vast of the numbers that models use for −∞
 
 
@@ -44,12 +44,12 @@ def _kinds_in_numbers(call: Call) -> Kinds:
 
 
 def kinds_given_to(call: Call) -> Kinds:
-    return kinds_among(expectation.values_read(call)) | _kinds_in_numbers(call)
+    return kinds_among(call.values_read) | _kinds_in_numbers(call)
 
 
 def _is_elementwise(call: Call) -> bool:
-    is_a_list = call.op._schema.name.startswith("aten::_foreach_") and "norm" not in str(call.op)
-    return torch.Tag.pointwise in call.op.tags or is_a_list or expectation.moves(call)
+    is_a_list = schema.is_foreach(call.op) and "norm" not in str(call.op)
+    return torch.Tag.pointwise in call.op.tags or is_a_list or call.moves
 
 
 def _is_mask(tensor: Tensor) -> bool:
@@ -63,7 +63,7 @@ def _looks_intended(call: Call, made: Kinds) -> bool:
     """As in log(keep), a cast of a mask, an infinite constant, or RAdam's division by 0."""
     if "nan" in made or not _is_elementwise(call):
         return False
-    name, scalars = base_name(call.op), call.named.get("scalars") or ()
+    name, scalars = call.name, call.named.get("scalars") or ()
     if _kinds_in_numbers(call) or (name == "div" and 0 in scalars):
         return True
     return made == {"-inf"} and name != "div" and any(map(_is_mask, call.read))
@@ -86,14 +86,14 @@ class Explainer:
         self._intended = {"-inf"}  # the infinities that the program seems to use on purpose
         self._excused: NonFinite | None = None  # the latest call that seemed to, in case it did not
 
-    def review(self, call: Call, slots: Slots, origin: Origin, found: Assessment) -> bool:
-        """Returns whether that added an event."""
-        outputs, size = tensors_in(slots), found.lost_value
-        is_judged, is_wrong = bool(found.evidence), found.status == "wrong"
+    def review(self, found: Judgement, origin: Origin, *, is_wrong: bool) -> bool:
+        """Returns whether that added an event. A replay may have shown that the op `is_wrong`."""
+        call, recorded = found.recording.call, found.recording.outputs
+        outputs, size, is_judged = tensors_in(recorded), found.lost_value, found.was_compared
         if is_judged and size is None:  # the others are statistics, whose padding may hold anything
             outputs = outputs[:1]
         if (output := next(filter(kinds_in, outputs), None)) is None:
-            return self._review_input(call, slots, origin)
+            return self._review_input(call, recorded, origin)
         made, given = kinds_in(output), kinds_given_to(call)
         cause = None if size is None else _cause_of_a_loss(size, output.dtype, is_wrong=is_wrong)
         if not given:
@@ -109,26 +109,28 @@ class Explainer:
             return False
         if cause:
             return self._add(event)
-        carries_masks = _is_elementwise(call) or base_name(call.op) in _CARRY_MASKS
+        carries_masks = _is_elementwise(call) or call.has(Trait.CARRIES_MASKS)
         if carries_masks and made <= self._intended:
             return False
-        return self._add_if_first(call, slots, event)
+        return self._add_if_first(call, recorded, event)
 
-    def _review_input(self, call: Call, slots: Slots, origin: Origin) -> bool:
+    def _review_input(self, call: Call, recorded: Outputs, origin: Origin) -> bool:
         """Of a call with a finite result, as argmax has. Its later operands may be workspaces."""
-        for operand in expectation.values_read(call)[:1]:
-            if "backward" not in base_name(call.op) and kinds_in(operand) - self._intended:
-                return self._add_if_first(call, slots, _event(call, origin, operand, "data", None))
+        for operand in call.values_read[:1]:
+            if "backward" not in call.name and kinds_in(operand) - self._intended:
+                return self._add_if_first(
+                    call, recorded, _event(call, origin, operand, "data", None)
+                )
         return False
 
-    def _add_if_first(self, call: Call, slots: Slots, event: NonFinite) -> bool:
-        if expectation.moves(call):  # which may carry uninitialised memory
+    def _add_if_first(self, call: Call, recorded: Outputs, event: NonFinite) -> bool:
+        if call.moves:  # which may carry uninitialised memory
             return False
         if event.made == "NaN":
             return all(each.made != "NaN" for each in self.events) and self._add(event)
         # A maximum or a comparison is what an infinite constant is for. A negation is not.
-        negates = self._excused and base_name(call.op) == "neg"
-        if self.events or (expectation.is_exact(call, slots) and not negates):
+        negates = self._excused and call.name == "neg"
+        if self.events or (expectation.is_exact(call, recorded) and not negates):
             return False
         return self._add(self._excused or event)
 
@@ -143,7 +145,7 @@ def _event(
     call: Call, origin: Origin, holder: Tensor, cause: Cause, size: float | None
 ) -> NonFinite:
     return NonFinite(
-        op=base_name(call.op),
+        op=call.name,
         cause=cause,
         call=str(call),
         origin=origin,

@@ -11,11 +11,11 @@ import torch
 
 import greenproof
 from greenproof.device import under_test
-from greenproof.ops.judge import Evidence
+from greenproof.diagnose.suspect import Suspect
 from greenproof.records import provenance, run_folder, shadow_folder, shadow_summary, shadows
 from greenproof.records.runs import Suite
 from greenproof.shadow import formulas
-from greenproof.shadow.findings import Findings
+from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.watcher import ProgramWatcher
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
@@ -46,7 +46,7 @@ class Shadow:
         for module in imports:
             under_test.import_module(module)
         self._dut = under_test.find_dut(Settings(str(device)))
-        self._preamble = [f"import {module}" for module in imports] + self._dut.vendor.set_up_code()
+        self._preamble = [f"import {module}" for module in imports]
         self._shown_out = None if out is None else Path(out)
         self._out = self._shown_out and self._shown_out.absolute()  # the program may change folder
         if self._out:
@@ -62,14 +62,14 @@ class Shadow:
             if isinstance(allow_unjudged, str)
             else [*allow_unjudged],
         )
-        self._findings = Findings(self.result, self._dut)
-        self._watcher = ProgramWatcher(self._dut, self._findings, self._report)
+        self._ledger = Ledger(self.result, self._dut.recorder)
+        self._watcher = ProgramWatcher(self._dut, self._ledger, self._report)
         self._watching, self._claim = ExitStack(), ExitStack()
         self._earlier_ending = self.result.ending  # of the last block, if it is entered again
         self._started = self._stored = self._shown = time.monotonic()
 
     def _update(self) -> None:
-        self._stored, self._findings.has_news = time.monotonic(), False
+        self._stored, self._ledger.has_news = time.monotonic(), False
         self.result.seconds = round(self._stored - self._started, 1)
         self._watcher.collect()
         if self._out:
@@ -77,7 +77,7 @@ class Shadow:
 
     def _report(self) -> None:
         now = time.monotonic()
-        if self._findings.has_news or now - self._stored > _STORE_SECONDS:
+        if self._ledger.has_news or now - self._stored > _STORE_SECONDS:
             # A full disk is reported at the end, and another thread may be changing the record.
             with suppress(CommandError, RuntimeError):
                 self._update()
@@ -125,12 +125,11 @@ class Shadow:
 
     def draft_reproducers(self, folder: Path) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
-            self._findings.draft_reproducers(folder, self._preamble)
+            self._ledger.draft_reproducers(folder, self._preamble)
 
-    def evidence_against(self, op: str) -> Evidence | None:
+    def suspect(self, op: str) -> Suspect | None:
         """The worst call of an op, if it was wrong, for a reproducer of the caller's own."""
-        evidence = self._findings.evidence_against(op)
-        return None if isinstance(evidence, str) else evidence
+        return self._ledger.suspects.get(op)
 
     def check(self) -> None:
         """Raises an AssertionError with the summary where the command would not exit with 0."""

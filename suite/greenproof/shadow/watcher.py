@@ -9,31 +9,30 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch
 
-from greenfit.devices import Vendor
-from greenproof.device.under_test import DeviceUnderTest
-from greenproof.ops import copies
-from greenproof.ops.assessment import VACUOUS
-from greenproof.ops.call import Call, base_name, tensors_in
-from greenproof.ops.dispatch import (
+from greenproof.capture.call import Call
+from greenproof.capture.dispatch import (
     COMPOSITE,
     computes,
     is_composite,
-    kind_of_product,
     numbers_as_tensors,
-    operand_roundoff,
     proceed,
     tensor_positions,
 )
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.judge import VACUOUS
+from greenproof.limits import registry, schema
+from greenproof.limits.registry import Trait
+from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import HOST
 from greenproof.shadow import nonfinite
-from greenproof.shadow.findings import Findings, Sample, operands_of
+from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.origins import Origins
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.unseen import threads
 from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.unseen.compiled import CompiledCode
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
-from greenproof.shadow.unseen.pointers import ALLOCATIONS, Pointers
+from greenproof.shadow.unseen.pointers import Pointers
 
 _C: Any = torch._C
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -48,9 +47,9 @@ def _treatment(op: Any, device_type: str) -> Treatment:
         return "opaque"
     if is_composite(op, device_type):  # autograd does that, unless inference mode is on
         return "decompose"
-    if base_name(op) in ALLOCATIONS:
+    if registry.has(op, Trait.ALLOCATES) and not schema.written_names(op):
         return "allocate"
-    return "pass" if not computes(op) else "product" if kind_of_product(op) else "judge"
+    return "pass" if not computes(op) else "product" if registry.kinds_of_product(op) else "judge"
 
 
 def _devices(call: Call) -> list[torch.device]:
@@ -88,13 +87,12 @@ def _hide_from_dynamo(function: Callable[..., Any]) -> bool:
 class ProgramWatcher(_python_dispatch.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(
-        self, dut: DeviceUnderTest, findings: Findings, report: Callable[[], None]
-    ) -> None:
+    def __init__(self, dut: DeviceUnderTest, ledger: Ledger, report: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.dut, self.findings, self.report = dut, findings, report
+        self.dut, self.ledger, self.report = dut, ledger, report
+        self._recorder = ledger.recorder
         self.is_active, self._device_type, self._calls = True, dut.device.type, 0
-        self._every_call = findings.record.every_call
+        self._every_call = ledger.record.every_call
         self._treatments: dict[int, tuple[Treatment, list[int]]] = {}
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
         self.children, self._compiled = Children(self._note_gap), CompiledCode(self._note_gap)
@@ -118,14 +116,14 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
     def collect(self) -> None:
         """Adds to the record what nothing announces."""
         self.children.collect()
-        record, regions = self.findings.record, self._compiled.regions()
+        record, regions = self.ledger.record, self._compiled.regions()
         record.compiled = sorted({*record.compiled, *regions})
 
     def _note_gap(self, name: str, reason: str) -> None:
         if self.children.is_in_a_fork:
             self.children.note_work_in_a_fork(is_on_host=self.dut.is_host)
         else:
-            self.findings.gap(name, reason, self._origins.current)
+            self.ledger.gap(name, reason, self._origins.current)
 
     def _is_watched(self, device: torch.device) -> bool:
         watched = self.dut.device
@@ -175,7 +173,7 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
             )
             return proceed(call)
         if treatment == "opaque":
-            self.findings.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
+            self.ledger.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
             return op(*args, **kwargs)
         if treatment == "decompose" and all(map(_is_dense, call.tensors)):
             _python_dispatch._push_mode(self)
@@ -183,23 +181,23 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
                 return op._op_dk(COMPOSITE, *args, **kwargs)
             finally:
                 _python_dispatch._pop_mode()
-        roundoff = operand_roundoff(call, self.dut.vendor) if treatment == "product" else 0.0
+        roundoff = treatment == "product" and self._recorder.conventions(call).operand_roundoff
         key = id(op), roundoff, signature((*args, *kwargs.values()) if kwargs else args)
         history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
         with _C.DisableTorchFunction():  # such as the program's default device
-            result = self._watch(call, history, roundoff)
+            result = self._watch(call, history)
             if history.is_foreach:  # whose kernels do this themselves, but not under a mode
                 for tensor in call.written:
                     torch.autograd.graph.increment_version(tensor)
             if self._pointers.unwritten:
                 self._pointers.note_call(call, result)
         self._calls += 1
-        if self.findings.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
+        if self.ledger.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
             self.report()
         return result
 
     def _new_history(self, call: Call) -> History:
-        devices, history = _devices(call), History(base_name(call.op))
+        devices, history = _devices(call), History(call.name)
         history.arithmetic_size = arithmetic_size(call)
         if any(device.type == "meta" for device in devices):
             history.elsewhere = "meta"
@@ -213,16 +211,15 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
             and call.written[0] is call.args[0]
             and len(call.written) == 1
         )
-        is_queued = call.named.get("non_blocking")
-        history.must_wait = bool(is_queued) or type(self.dut.vendor).end_step is not Vendor.end_step
+        history.must_wait = self._recorder.must_wait(call)
         history.may_make_nonfinite = history.name != "_local_scalar_dense"
-        history.is_foreach = call.op._schema.name.startswith("aten::_foreach_")
+        history.is_foreach = schema.is_foreach(call.op)
         return history
 
-    def _watch(self, call: Call, history: History, roundoff: float) -> Any:
+    def _watch(self, call: Call, history: History) -> Any:
         """Most calls are repeats, and for them this is all that the shadow costs."""
         if history.elsewhere:
-            self.findings.elsewhere(history.elsewhere)
+            self.ledger.elsewhere(history.elsewhere)
             if history.elsewhere == HOST:
                 self._host.note_call(call, history.arithmetic_size)
             return proceed(call)
@@ -231,10 +228,10 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
             self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
         ):
             reason = history.reason if history.is_hopeless else "it was recorded into a CUDA graph"
-            self.findings.skip(history.name, reason)
+            self.ledger.skip(history.name, reason)
             return proceed(call)
         if history.calls.take() or self._every_call or history.is_worth_another_try():
-            return self._sample(call, history, roundoff)
+            return self._sample(call, history)
         earlier: dict[int, Tensor] = {}
         try:
             # Which call makes a NaN is known only afterwards, when it has changed its operand.
@@ -248,75 +245,57 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
         result = proceed(call) if call.kwargs else call.op._op(*call.args)
         try:
             if history.must_wait:
-                self._wait()
+                self._recorder.wait()
             if history.may_make_nonfinite and (
                 made := nonfinite.kinds_in(result)
                 if type(result) is Tensor
-                else nonfinite.kinds_among(call.outputs(result))
+                else nonfinite.kinds_among(tensors_in(call.outputs(result)))
             ):
                 values = call.map(lambda t: earlier.get(id(t), t), self.dut.device)
                 is_due = history.nonfinite[nonfinite.kinds_given_to(values), made].take()
                 if is_due and _is_recoverable(call, earlier):
-                    before = copies.download(call, self.dut.device, earlier)
-                    self._review(call, before, result, history, roundoff)
+                    before = self._recorder.before(call, earlier)
+                    self._review(call, before, result, history)
                     return result
-                if is_due and "nan" in made and not self.findings.record.nonfinite:
-                    self.findings.skip(history.name, "it made NaN, and overwrote its operand")
+                if is_due and "nan" in made and not self.ledger.record.nonfinite:
+                    self.ledger.skip(history.name, "it made NaN, and overwrote its operand")
                     return result
             if history.was_judged:
-                self.findings.repeat(history.name)
+                self.ledger.repeat(history.name)
             else:
-                self.findings.skip(history.name, history.reason)
+                self.ledger.skip(history.name, history.reason)
                 history.uninformative += history.reason == VACUOUS
         except Exception as error:  # whatever it is, it is not the program's
             self._give_up(history, error)
         return result
 
-    def _sample(self, call: Call, history: History, roundoff: float) -> Any:
+    def _sample(self, call: Call, history: History) -> Any:
         try:
-            if history.must_wait:
-                self._wait()
-            before = copies.download(call, self.dut.device)
+            before = self._recorder.before(call)
         except Exception as error:
             self._give_up(history, error)
             return proceed(call)
         result = proceed(call)
         try:
-            if history.must_wait:
-                self._wait()
-            self._review(call, before, result, history, roundoff)
+            self._review(call, before, result, history)
         except Exception as error:
             self._give_up(history, error)
         return result
 
-    def _wait(self) -> None:
-        self.dut.end_step()  # or a download would replay the step so far
-        self.dut.synchronize()
-
     def _give_up(self, history: History, error: Exception) -> None:
         history.reason = f"its tensors could not be read ({type(error).__name__})"
-        self.findings.skip(history.name, history.reason)
+        self.ledger.skip(history.name, history.reason)
 
-    def _review(
-        self, call: Call, before: Call, result: object, history: History, roundoff: float
-    ) -> None:
-        slots = copies.on_host(call.slots(result))
-        outputs = tensors_in(slots)
+    def _review(self, call: Call, before: Call, result: object, history: History) -> None:
+        recording = self._recorder.after(call, before, result)
         with self._lock:
-            sample = Sample(
-                before,
-                slots,
-                operands_of(call),
-                self._origins.current(),
-                roundoff,
-                is_first=not history.was_judged,
-                changed_input=copies.changed_input(call, before),
-            )
-            history.reason = self.findings.judge(sample)
+            origin, is_first = self._origins.current(), not history.was_judged
+            history.reason = self.ledger.review(call, recording, origin, is_first=is_first)
             history.was_judged |= not history.reason
             history.uninformative += history.reason == VACUOUS
             if history.was_judged and history.uninformative:
-                self.findings.count_as_repeats(history.name, VACUOUS, history.uninformative)
+                self.ledger.count_as_repeats(history.name, VACUOUS, history.uninformative)
                 history.uninformative = 0
+        outputs = tensors_in(recording.outputs)
         if call.tensors and all(t.element_size() > 1 and not t.count_nonzero() for t in outputs):
             history.calls.hasten()

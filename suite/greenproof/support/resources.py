@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 MOST_JOBS = 8  # more would mostly wait for the one device
@@ -24,6 +25,15 @@ def cores() -> int:
         case [quota, period]:
             return min(visible or 1, math.ceil(quota / period))
     return visible or 1
+
+
+@cache
+def memory() -> float:
+    """In bytes, whether it is free or not."""
+    with suppress(AttributeError, ValueError):
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return min([installed, *_granted("memory.max")])
+    return math.inf
 
 
 def suitable_jobs(checks: int, free_memory: list[int]) -> int:

@@ -1,1 +1,1 @@
-"""The table of ops, and the cases that are drawn for them."""
+"""Tries one op on many cases. `core` and `ops` choose the cases, and `runner` runs them."""

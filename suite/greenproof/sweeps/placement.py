@@ -2,15 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from greenproof.capture.call import HOST, Call
 from greenproof.numerics.measure import same_bits
-from greenproof.ops.call import Call
-from greenproof.ops.judge import HOST
 from greenproof.sweeps.draws import Draw, Shape
 from greenproof.sweeps.layouts import CONTIGUOUS, GUARD, LAYOUTS, SHARED, Layout
 
@@ -48,6 +46,7 @@ class Placement:
         is_aligned: bool = False,
     ) -> None:
         self._call, self._mirrors = call, draw.mirrors
+        self.layouts, self.is_aligned = layouts, is_aligned
         self._views: dict[int, tuple[int, View]] = {}  # by an operand's id
         self._staying: set[int] = set()  # the buffers that are not uploaded
         self.buffers: list[Tensor] = []  # on the host, and never written
@@ -73,8 +72,9 @@ class Placement:
         for (name, _), tensors in shared.items():
             self._share(tensors, is_flat=name == "packed", gap=_ALIGNMENT if is_aligned else 1)
 
-        stay = frozenset(i for i, t in enumerate(call.tensors) if id(t) in draw.host_ids)
-        self.on_host = replace(self.call_on(self.buffers, HOST), on_host=stay)
+        self.on_host = self.call_on(self.buffers, HOST)
+        stay = (i for i, t in enumerate(call.tensors) if id(t) in draw.host_ids)
+        self.on_host.on_host = frozenset(stay)
 
     def _place(self, tensor: Tensor, name: str) -> bool:
         layout = LAYOUTS[name] if tensor.ndim >= LAYOUTS[name].least_dims else CONTIGUOUS

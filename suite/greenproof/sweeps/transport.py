@@ -5,21 +5,19 @@ cases that need it, and for no others.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from greenfit.devices.vendor import describe
+from greenproof.capture import copies
+from greenproof.capture.call import HOST
 from greenproof.numerics.measure import same_bits
-from greenproof.ops import copies
-from greenproof.ops.judge import HOST, Evidence
 from greenproof.sweeps.placement import Placement
 
-_EXPLANATIONS = {
-    "copy": "its tensors do not survive a copy to the device and back",
-    "as_strided": "a write through a view does not reach its base",
-}
+_BAD_COPY = "copy", "its tensors do not survive a copy to the device and back"
+_BAD_VIEW = "as_strided", "a write through a view does not reach its base"  # which ATen's build on
 
 
 def round_trip(tensor: Tensor, device: torch.device) -> Tensor:
@@ -79,15 +77,15 @@ class Transport:
             for view, base in zip(self.written, bases, strict=True)
         )
 
-    def _of_a_wrong_result(self) -> str | None:
-        """The op to blame in place of the case's own. ATen builds its views on `as_strided`."""
+    def blame(self) -> tuple[str, str] | None:
+        """For a wrong result: the op to blame in place of the case's own, and why."""
         if self.device == HOST:
             return None
         with suppress(Exception):  # a control that cannot run shows nothing
             if not self._copies_arrive():
-                return "copy"
+                return _BAD_COPY
         with suppress(Exception):
-            return "as_strided" if self._writes_are_lost() else None
+            return _BAD_VIEW if self._writes_are_lost() else None
         return None
 
     def culprit(self, error: BaseException) -> str | None:
@@ -99,12 +97,3 @@ class Transport:
         except Exception as again:
             return "copy" if describe(again) == describe(error) else None
         return None
-
-    def blamed(self, evidence: Evidence) -> Evidence:
-        """Of a wrong result."""
-        if not (culprit := self._of_a_wrong_result()):
-            return evidence
-        detail = f"{_EXPLANATIONS[culprit]}: {evidence.measurement.detail}"
-        return replace(
-            evidence, measurement=replace(evidence.measurement, detail=detail), culprit=culprit
-        )

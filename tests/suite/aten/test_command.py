@@ -183,7 +183,7 @@ def test_the_core_suite_does_not_load_the_table(acme):
     code = """
     import sys
     def cos(op, *args, **kwargs):
-        assert not {"greenproof.aten.table", "transformers"} & sys.modules.keys()
+        assert not {"greenproof.sweeps.ops.table", "transformers"} & sys.modules.keys()
         return op(*args, **kwargs)
     interceptors["cos"] = cos
     """

@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from greenproof.aten.covering import Covering
+from greenproof.sweeps.ops.covering import Covering
 
 
 def rows_of(axes, seed, is_valid=lambda row: True, is_wanted=lambda a, b: True, rare=()):

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from greenfit import devices
-from greenproof.aten import vast
-from greenproof.aten.axes import Cases
-from greenproof.aten.sweep import Sweep
-from greenproof.aten.table import ENTRIES, SWEPT
-from greenproof.aten.upstream import CORNERS
+from greenproof.sweeps.ops import vast
+from greenproof.sweeps.ops.axes import Cases
+from greenproof.sweeps.runner import Sweep
+from greenproof.sweeps.ops.table import ENTRIES, SWEPT
+from greenproof.sweeps.ops.upstream import CORNERS
 from greenproof.bounds import ball
-from greenproof.ops.call import base_name
-from greenproof.ops.copies import storage_key
-from greenproof.ops.judge import HOST
+from greenproof.limits.schema import base_name
+from greenproof.capture.copies import storage_key
+from greenproof.capture.call import HOST
 
 # They read a tensor's sizes, and reach no kernel.
 METADATA = {"sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", "sym_stride"}

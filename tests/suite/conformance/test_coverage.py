@@ -6,10 +6,10 @@ import re
 import pytest
 
 from greenproof.ops import rules
-from greenproof.ops.call import base_name
+from greenproof.limits.schema import base_name
 from greenproof.records import manifest, specification
 from greenproof.support.settings import SUITES
-from greenproof.sweeps.table import ROWS
+from greenproof.sweeps.core.table import ROWS
 
 
 def test_the_document_states_every_requirement(root):
@@ -50,7 +50,7 @@ def test_every_row_has_a_rule():
 RECORD_OPS = """
 import sys
 from greenproof import emulator, problems
-from greenproof.ops.census import Census
+from greenproof.capture.census import Census
 from greenproof.oracles.kernel import GREENS
 from greenproof.support.settings import Settings
 from greenproof.subjects import Branch

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from greenproof.aten.table import SWEPT
+from greenproof.sweeps.ops.table import SWEPT
 from greenproof.records.selftests import HEALTHY
 from greenproof.selftest.catalogue import VARIANTS
 
@@ -43,7 +43,7 @@ def test_a_missing_op_is_named(acme):
 def test_every_op_of_the_models_is_in_the_ops_suite():
     from greenproof.conformance.test_models import cases
     from greenproof.models.programs import Precision, Setting
-    from greenproof.ops.judge import HOST
+    from greenproof.capture.call import HOST
     from greenproof.shadow import Shadow
 
     with Shadow("cpu") as seen:

@@ -3,9 +3,9 @@ import torch
 
 from greenproof.ops import copies
 from greenproof.ops.assessment import assess
-from greenproof.ops.call import tensors_in
-from greenproof.ops.dispatch import Watcher, computes, proceed
-from greenproof.ops.judge import HOST
+from greenproof.limits.schema import tensors_in
+from greenproof.capture.dispatch import Watcher, computes, proceed
+from greenproof.capture.call import HOST
 
 
 class Recorder(Watcher):

@@ -9,12 +9,13 @@ from torch import nn
 from torch.nn import functional as f
 
 from greenproof.bounds import NoLimit, ball, formula
-from greenproof.bounds.arithmetic import Arithmetic
+from greenproof.limits.arithmetic import Arithmetic
 from greenproof.ops import assessment, shadow
 from greenproof.ops.assessment import assess
-from greenproof.ops.call import Call, base_name
-from greenproof.ops.dispatch import kind_of_product
-from greenproof.ops.judge import HOST
+from greenproof.capture.call import Call
+from greenproof.limits.schema import base_name
+from greenproof.capture.dispatch import kind_of_product
+from greenproof.capture.call import HOST
 
 aten = torch.ops.aten
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]

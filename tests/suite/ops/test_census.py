@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from greenproof.ops import census
-from greenproof.ops.judge import HOST
+from greenproof.capture import census
+from greenproof.capture.call import HOST
 
 TRANSFERS = {
     "x.sum().item()": "read",
@@ -33,7 +33,7 @@ TRANSFERS = {
 def test_the_census_sees_each_kind_of_transfer(shell):
     script = f"""
         import torch
-        from greenproof.ops import census
+        from greenproof.capture import census
         from greenproof import emulator
         emulator.install("sim-cuda")
         host, index = torch.eye(3), torch.tensor([0, 1])

@@ -11,8 +11,8 @@ from torch.nn import functional
 from greenfit.devices.rocm import Rocm
 from greenproof.bounds import ball
 from greenproof.emulator import fused
-from greenproof.ops.call import Call
-from greenproof.ops.dispatch import operand_roundoff
+from greenproof.capture.call import Call
+from greenproof.capture.dispatch import operand_roundoff
 
 aten = torch.ops.aten
 UNUSED = torch.zeros(0)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from greenproof.ops.call import Call
+from greenproof.capture.call import Call
 
 aten = torch.ops.aten
 

@@ -7,14 +7,15 @@ import torch
 
 from greenproof.numerics import tf32
 from greenproof.ops import rules, shadow
-from greenproof.ops.call import Call, base_name
+from greenproof.capture.call import Call
+from greenproof.limits.schema import base_name
 from greenproof.ops.judge import HOST, judge
 from greenproof.records import manifest, specification
-from greenproof.sweeps import axes
-from greenproof.sweeps.axes import OpCase
+from greenproof.sweeps.core import axes
+from greenproof.sweeps.core.axes import Recipe
 from greenproof.sweeps.draws import Draw
 from greenproof.sweeps.execution import build_call
-from greenproof.sweeps.table import ROWS
+from greenproof.sweeps.core.table import ROWS
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ from greenproof.sweeps.table import ROWS
     ids=lambda r: r.name,
 )
 def test_each_op_is_refused_with_12_bits_or_one_wrong_element(row):
-    case = OpCase(row.builds[0], row.sizes.typical[0])
+    case = Recipe(row.builds[0], row.sizes.typical[0])
     call = build_call(row, case, Draw(case.shape, "normal", torch.Generator().manual_seed(1)))
     call = call.map(torch.Tensor.contiguous, HOST)
     first, *rest = call.map(torch.clone, HOST).run_oracle()

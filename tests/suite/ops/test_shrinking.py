@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from greenproof.ops import copies, locations, shadow, shrinking
-from greenproof.ops.call import Call
-from greenproof.ops.judge import HOST
+from greenproof.capture.call import Call
+from greenproof.capture.call import HOST
 
 aten = torch.ops.aten
 

@@ -8,7 +8,7 @@ import torch
 
 from greenproof import problems
 from greenproof.conformance import test_fits, test_solvers
-from greenproof.numerics import limits
+from greenproof.limits import budgets, workload
 from greenproof.oracles import baseline, readout, step
 from greenproof.subjects.reference import Greenfit
 
@@ -42,7 +42,7 @@ def test_random_solves_stay_within_the_limit(method):
 
 
 @pytest.mark.parametrize(
-    ("roundoff", "widest"), [(limits.U, 0.01), (limits.TF32_U, 0.5), (2**-8, 1)]
+    ("roundoff", "widest"), [(budgets.U, 0.01), (budgets.TF32_U, 0.5), (2**-8, 1)]
 )
 def test_step_limits_are_well_below_the_gradients(roundoff, widest):
     problem = problems.fit_problem("tiny", 0)

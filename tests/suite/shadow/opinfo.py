@@ -12,9 +12,10 @@ from itertools import islice
 import torch
 
 from greenproof.ops import assessment, copies
-from greenproof.ops.call import base_name, tensors_in
-from greenproof.ops.dispatch import Watcher, computes, proceed
-from greenproof.ops.judge import HOST
+from greenproof.limits.schema import base_name
+from greenproof.limits.schema import tensors_in
+from greenproof.capture.dispatch import Watcher, computes, proceed
+from greenproof.capture.call import HOST
 
 
 class Survey(Watcher):

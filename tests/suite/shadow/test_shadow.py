@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.numerics.measure import same_bits
-from greenproof.ops.call import base_name
+from greenproof.limits.schema import base_name
 from greenproof.records import shadows
 from greenproof.shadow import Shadow
 from greenproof.support import files

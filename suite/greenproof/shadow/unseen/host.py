@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from greenproof.ops import expectation
-from greenproof.ops.call import Call, base_name
+from greenproof.capture.call import Call
 from greenproof.records.shadows import HOST
 from greenproof.shadow.origins import MODULE_CALL
 from greenproof.shadow.unseen import NoteGap, stack
@@ -21,7 +20,7 @@ _LEAD = 10
 
 def arithmetic_size(call: Call) -> int:
     """The elements that a call computes with. Creating, drawing and moving them do not count."""
-    if expectation.moves(call) or torch.Tag.nondeterministic_seeded in call.op.tags:
+    if call.moves or call.is_random:
         return 0
     return sum(tensor.numel() for tensor in call.tensors)
 
@@ -54,7 +53,7 @@ class HostWork:
         self._on_host.add(size)
         if size > len(call.tensors) and torch._C._current_autograd_node() is not None:
             self._note(HOST, "a backward pass ran on the host")
-        elif base_name(call.op) in _LAYERS | _FUSED_LAYERS and _uses_parameters(call):
+        elif call.name in _LAYERS | _FUSED_LAYERS and _uses_parameters(call):
             self._note(HOST, "a layer of a model ran on the host")
 
     def conclude(self) -> None:

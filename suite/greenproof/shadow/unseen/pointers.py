@@ -18,14 +18,11 @@ import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from greenproof.ops import expectation
-from greenproof.ops.call import Call, base_name, tensors_in
+from greenproof.capture.call import Call
+from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import POINTERS
 from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from, is_in
 
-ALLOCATIONS = frozenset(
-    {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
-)
 # These ask for addresses to find shared weights or to store them, and launch nothing themselves.
 _BOOKKEEPERS = (
     *("accelerate", "diffusers", "greenfit", "greenproof", "huggingface_hub", "peft"),
@@ -85,11 +82,9 @@ class Pointers:
         """After a call that computes, and only if some memory is `unwritten`."""
         if not any(_storage(tensor) in self.unwritten for tensor in call.tensors):
             return
-        name, is_collective = base_name(call.op), "c10d" in call.op.namespace
+        name, is_collective = call.name, "c10d" in call.op.namespace
         written = call.tensors if is_collective else call.written  # their schemas do not say
-        reads = not is_collective and any(
-            _storage(t) in self.unwritten for t in expectation.values_read(call)
-        )
+        reads = not is_collective and any(_storage(t) in self.unwritten for t in call.values_read)
         self.unwritten -= {storage for t in written if (storage := _storage(t)) is not None}
         if not reads:
             return

@@ -1,0 +1,1 @@
+"""Calls as they happen on a device, and their recordings."""

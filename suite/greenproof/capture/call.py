@@ -1,0 +1,185 @@
+"""One call of an op."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.limits import registry, schema
+from greenproof.limits.registry import Trait
+from greenproof.limits.schema import Outputs, base_name, mapped, outputs_in, tensors_in
+
+HOST = torch.device("cpu")
+
+
+@cache
+def type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def _writable(op: Any) -> list[tuple[int, str]]:
+    names = enumerate(schema.bind(op, (), {}))
+    return [(i, name) for i, name in names if name in registry.writable_names(op)]
+
+
+@cache
+def _out_names(op: Any) -> list[str]:
+    return [each.name for each in op._schema.arguments if each.is_out]
+
+
+@cache
+def _new_returns(op: Any) -> list[int]:
+    """The positions of those that are not arguments which it has written to."""
+    returns = enumerate(op._schema.returns)
+    return [i for i, each in returns if not (each.alias_info and each.alias_info.is_write)]
+
+
+@cache
+def output_mask_position(op: Any) -> int | None:
+    """Of the argument by which a backward op is told which gradients are wanted."""
+    names = enumerate(each.name for each in op._schema.arguments)
+    return next((i for i, name in names if name in ("output_mask", "grad_input_mask")), None)
+
+
+@dataclass(slots=True)
+class Call:
+    op: Any  # an overload, or a `Function`
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    # For a copy of a call that ran on a device:
+    on_host: frozenset[int] = frozenset()  # the positions in `tensors` of those that were not there
+    label: str = ""  # the original, in words
+    _named: schema.Named | None = field(default=None, init=False, repr=False, compare=False)
+    _tensors: list[Tensor] | None = field(default=None, init=False, repr=False, compare=False)
+
+    @property
+    def name(self) -> str:
+        return base_name(self.op)
+
+    @property
+    def named(self) -> schema.Named:
+        if self._named is None:
+            self._named = schema.bind(self.op, self.args, self.kwargs)
+        return self._named
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        if self._tensors is None:
+            self._tensors = tensors_in((*self.args, *self.kwargs.values()))
+        return self._tensors
+
+    def has(self, trait: Trait) -> bool:
+        return registry.has(self.op, trait)
+
+    @property
+    def moves(self) -> bool:
+        return registry.moves(self.op, self.named)
+
+    @property
+    def is_random(self) -> bool:
+        return schema.has_tag(self.op, "nondeterministic_seeded")
+
+    @property
+    def written(self) -> list[Tensor]:
+        """The arguments that the op may change."""
+        if not (writable := _writable(self.op)):
+            return []
+        args, kwargs = self.args, self.kwargs
+        return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in writable])
+
+    @property
+    def outs(self) -> list[Tensor]:
+        """The `out=` tensors, under whatever names."""
+        return tensors_in([self.kwargs.get(name) for name in _out_names(self.op)])
+
+    @property
+    def read(self) -> list[Tensor]:
+        """The operands whose values matter. One that is only overwritten may be uninitialised."""
+        unread = self.written if self.has(Trait.OVERWRITES) else self.outs
+        operands = list(self.tensors)
+        for tensor in unread:  # once, since it may be an input as well
+            del operands[next(i for i, each in enumerate(operands) if each is tensor)]
+        return operands
+
+    @property
+    def values_read(self) -> list[Tensor]:
+        """Those of `read` that the result depends on."""
+        if self.name.endswith("_like") or self.name.startswith("new_"):
+            return []
+        # A move or a draw replaces what it writes. With beta = 0, a product ignores what it adds.
+        ignored = self.written if self.moves or self.is_random else []
+        ignored += self.tensors[:1] if self.named.get("beta") == 0 else []
+        return [t for t in self.read if t.numel() and not any(t is each for each in ignored)]
+
+    @property
+    def main_type(self) -> str | None:
+        """Of its first float operand; failing that, of its first operand or its result."""
+        floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
+        dtype = next((each.dtype for each in floats + self.tensors), self.kwargs.get("dtype"))
+        return type_name(dtype) if dtype else None
+
+    @property
+    def output_mask(self) -> list[bool] | None:
+        position = output_mask_position(self.op)
+        return None if position is None else list(self.args[position])
+
+    def map(self, convert: Callable[[Tensor], Tensor], device: torch.device) -> "Call":
+        """The call on converted tensors, and with `device` wherever it names one."""
+        kwargs = {name: mapped(convert, value) for name, value in self.kwargs.items()}
+        if "device" in kwargs:
+            kwargs["device"] = device
+        return Call(self.op, tuple(mapped(convert, self.args)), kwargs, self.on_host, self.label)
+
+    def map_once(self, convert: Callable[[Tensor], Tensor], device: torch.device) -> "Call":
+        """As `map`, but a tensor that is passed twice stays one tensor."""
+        converted = {key: convert(t) for key, t in {id(t): t for t in self.tensors}.items()}
+        return self.map(lambda tensor: converted[id(tensor)], device)
+
+    def with_arguments(self, /, **changes: Any) -> "Call":
+        names = list(self.named)[: len(self.args)]
+        args = tuple(changes.get(name, self.named[name]) for name in names)
+        kwargs = self.kwargs | {name: value for name, value in changes.items() if name not in names}
+        return Call(self.op, args, kwargs, self.on_host, self.label)
+
+    def run(self) -> Outputs:
+        return self.outputs(self.op(*self.args, **self.kwargs))
+
+    def outputs(self, result: object) -> Outputs:
+        """What is returned, and then the arguments that were written to."""
+        if isinstance(result, (bool, int, float)) and self.tensors:
+            dtype = torch.bool if isinstance(result, bool) else self.tensors[0].dtype
+            return [torch.tensor(result, dtype=dtype, device=HOST)]
+        values: Any = result if schema.count_of_returns(self.op) > 1 else [result]
+        mask, outputs = self.output_mask or [], Outputs()
+        for position in _new_returns(self.op):
+            is_wanted = position >= len(mask) or mask[position]  # others may hold anything
+            if position < len(values):
+                outputs += outputs_in(values[position]) if is_wanted else [None]
+        return [*outputs, *self.written]
+
+    @property
+    def arguments(self) -> str:
+        """Those that are no tensors, in words."""
+        named = self.named
+        given = [*list(named)[: len(self.args)], *self.kwargs]
+        others = (
+            n for n in given if n not in ("output_mask", "device") and not tensors_in(named[n])
+        )
+        return ", ".join(f"{name}={named[name]}" for name in others if named[name] is not None)[
+            :300
+        ]
+
+    def __str__(self) -> str:
+        def show(tensor: Tensor) -> str:
+            strides = "" if tensor.is_contiguous() else f" strides {list(tensor.stride())}"
+            offset = f" offset {tensor.storage_offset()}" if tensor.storage_offset() else ""
+            return f"{type_name(tensor.dtype)}{list(tensor.shape)}{strides}{offset}"
+
+        if self.label:
+            return self.label
+        mask = f", output_mask={self.output_mask}" if self.output_mask else ""
+        return f"{self.op}({', '.join(map(show, self.tensors[:6]))}{mask})"

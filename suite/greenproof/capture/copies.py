@@ -1,0 +1,129 @@
+"""Copies of a call's operands, between the device and the host, that keep their layout.
+
+Kernels choose their path by strides and alignment, so a call that is run again must have the same.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.dispatch import proceed
+from greenproof.limits.schema import Outputs
+from greenproof.numerics.measure import same_bits
+
+_C: Any = torch._C
+_ALIGNMENT = 64  # elements
+_MOST_SHARING = 8  # operands, above which none is searched for shared memory
+
+
+def _shortened(gap: int) -> int:
+    """Keeps a gap's alignment, and whether there is one."""
+    return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
+
+
+def zeros_like(like: Tensor, shape: torch.Size) -> Tensor:
+    """On the host, in the layout of a tensor that may be larger."""
+    strides, extent, old_extent = list(like.stride()), 1, 1
+    for axis in sorted(range(like.ndim), key=like.stride):
+        if strides[axis] and like.shape[axis] > 1:
+            strides[axis] = extent + _shortened(max(like.stride(axis) - old_extent, 0))
+            extent = strides[axis] * shape[axis]
+            old_extent = like.stride(axis) * like.shape[axis]
+        elif shape != like.shape and strides[axis]:
+            strides[axis] = extent
+    offset = _shortened(int(like.storage_offset()))
+    buffer = torch.zeros(offset + max(extent, 1), dtype=like.dtype, device=HOST)
+    return buffer.as_strided(shape, strides, offset)
+
+
+def _filled(target: Tensor, values: Tensor) -> Tensor:
+    if all(strides := target.stride()):
+        return target.copy_(values)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    target[once].copy_(values[once])
+    return target
+
+
+def laid_out(values: Tensor, like: Tensor) -> Tensor:
+    """A host copy of `values`, which may be smaller than `like`, in that tensor's layout."""
+    return _filled(zeros_like(like, values.shape), values)
+
+
+def _end(tensor: Tensor) -> int:
+    spans = zip(tensor.shape, tensor.stride(), strict=True)
+    return int(tensor.storage_offset()) + 1 + sum((size - 1) * stride for size, stride in spans)
+
+
+def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Operands that share their memory, as a fused projection's do, unless they lie far apart."""
+    start = min(int(t.storage_offset()) for t in originals) // _ALIGNMENT * _ALIGNMENT
+    extent = max(map(_end, originals)) - start
+    if extent > 2 * sum(t.numel() for t in originals) + _ALIGNMENT:
+        return {}
+    buffer, views = torch.zeros(extent, dtype=originals[0].dtype, device=HOST), {}
+    for t in originals:
+        view = buffer.as_strided(t.shape, t.stride(), t.storage_offset() - start)
+        views[id(t)] = _filled(view, copies[id(t)])
+    # A tracing runtime reports strides that are not those of its memory.
+    return views if all(same_bits(views[key], copies[key]) for key in views) else {}
+
+
+def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
+    """`earlier` has the values, by id, of the operands that have since been written to."""
+    tensors = {id(t): t for t in call.tensors}
+    copies = {
+        k: laid_out((earlier or {}).get(k, t).detach().to(HOST), t) for k, t in tensors.items()
+    }
+    rest = [t for t in tensors.values() if t.numel()] if len(tensors) <= _MOST_SHARING else []
+    while len(rest) > 1:
+        first = rest.pop()
+        if others := [t for t in rest if t.dtype == first.dtype and _C._is_alias_of(t, first)]:
+            copies |= _in_one_buffer([first, *others], copies)
+            rest = [t for t in rest if not any(t is other for other in others)]
+    copy = call.map(lambda t: copies[id(t)], HOST)
+    copy.on_host = frozenset(i for i, t in enumerate(call.tensors) if t.device.type != device.type)
+    copy.label = str(call)
+    return copy
+
+
+def changed_input(call: Call, before: Call) -> int | None:
+    """The position of a float operand that the call had no right to change, and did."""
+    written = call.written
+    for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
+        is_free = not now.is_floating_point() or any(_C._is_alias_of(now, t) for t in written)
+        if not (is_free or same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):
+            return position
+    return None
+
+
+def on_host(outputs: Outputs) -> Outputs:
+    return [output if output is None else output.detach().to(HOST) for output in outputs]
+
+
+def storage_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=HOST).set_(tensor.untyped_storage())
+
+
+def storage_key(tensor: Tensor) -> tuple[int, torch.dtype]:
+    """Equal for operands that are pieces of one buffer."""
+    return tensor.untyped_storage()._cdata, tensor.dtype
+
+
+def upload(call: Call, device: torch.device) -> Call:
+    """A call on the host's operands, which running it leaves as they are."""
+    if device == HOST and not call.written:
+        return call
+    stay = {id(call.tensors[position]) for position in call.on_host}
+    buffers: dict[object, Tensor] = {}
+
+    def placed(tensor: Tensor) -> Tensor:
+        if (key := storage_key(tensor)) not in buffers:
+            options = {"device": HOST if id(tensor) in stay else device}
+            copy = Call(torch.ops.aten._to_copy.default, (storage_of(tensor),), options)
+            buffers[key] = proceed(copy)
+        return buffers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    return call.map_once(placed, device)

@@ -1,0 +1,93 @@
+"""Dispatch modes that also work on tracing runtimes, and what they need to know of an op."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from greenproof.capture.call import Call
+from greenproof.limits import registry
+from greenproof.limits.registry import Trait
+
+_C: Any = torch._C
+COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+class Watcher(TorchDispatchMode):
+    """Sees each op, in the backward pass too."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    def handle(self, call: Call) -> Any:
+        """Return `proceed(call)`, with whatever is to be done around it."""
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(Call(op, args, kwargs or {}))
+
+
+def proceed(call: Call) -> Any:
+    if "device" not in call.kwargs or any(not tensor.is_cpu for tensor in call.tensors):
+        return call.op(*call.args, **call.kwargs)
+    # A mode runs with functionalization off, and a lazy or XLA tensor born so can have no views.
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Functionalize, False):
+        return call.op(*call.args, **call.kwargs)
+
+
+@cache
+def tensor_positions(op: Any) -> list[int]:
+    """Of the arguments for which the op takes a tensor and refuses a number."""
+    if not hasattr(op, "_schema") or _C._should_allow_numbers_as_tensors(op._opname):
+        return []
+    arguments = enumerate(op._schema.arguments)
+    return [i for i, a in arguments if isinstance(a.type, torch.TensorType) and not a.kwarg_only]
+
+
+def numbers_as_tensors(op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The dispatcher unwraps a number that stands for a tensor, and few ops wrap it again."""
+
+    def wrapped(number: float) -> torch.Tensor:
+        other = next((each for each in args if isinstance(each, torch.Tensor)), None)
+        if other is not None:
+            return torch.tensor(number, dtype=torch.result_type(other, number), device="cpu")
+        dtype = torch.float64 if isinstance(number, float) else None
+        return torch.tensor(number, dtype=dtype, device="cpu")
+
+    positions = tensor_positions(op)
+    return tuple(
+        wrapped(each) if isinstance(each, int | float) and i in positions else each
+        for i, each in enumerate(args)
+    )
+
+
+@cache
+def computes(op: Any) -> bool:
+    if op.namespace in ("prim", "profiler") or registry.has(op, Trait.BOOKKEEPING):
+        return False
+    return not (op.is_view or torch.Tag.inplace_view in op.tags)
+
+
+@cache
+def is_composite(op: Any, device_type: str) -> bool:
+    """Whether torch takes the op apart into others, and the device has no kernel for it."""
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), COMPOSITE)):
+        return False
+    keys = _C._dispatch_key_for_device(device_type), "CompositeExplicitAutograd"
+    return not any(has_kernel(op.name(), key) for key in keys)
+
+
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """Plain torch. A backend made of Python modes takes over host ops as well."""
+    modes = [_pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        with _C.DisableTorchFunction():
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)

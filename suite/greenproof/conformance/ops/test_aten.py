@@ -1,0 +1,99 @@
+"""Every op of the table in each of its types; and in the full profile, vast outputs and more."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import pytest
+import torch
+
+from greenproof.capture.recorder import Recorder
+from greenproof.conformance import needs as needed
+from greenproof.conformance.expect import Expect
+from greenproof.conformance.marks import cell, full, needs, op, requirement
+from greenproof.device.under_test import DeviceUnderTest
+from greenproof.diagnose.missing import Missing, is_refusal
+from greenproof.numerics import tf32
+from greenproof.support.settings import Settings
+from greenproof.sweeps.ops import vast
+from greenproof.sweeps.ops.axes import Cases
+from greenproof.sweeps.ops.entry import Entry
+from greenproof.sweeps.ops.table import ENTRIES, FAMILIES
+from greenproof.sweeps.ops.upstream import CORNERS, Corner
+from greenproof.sweeps.runner import Sweep
+
+OPTIONAL_TYPES = ("float64", "float16", "bfloat16")
+
+
+def swept(
+    entry: Entry,
+    name: str,
+    dut: DeviceUnderTest,
+    device: torch.device,
+    seed: int,
+    *,
+    full: bool = False,
+    corner: Corner | None = None,
+) -> Sweep:
+    lacking = {getattr(torch, t) for t in OPTIONAL_TYPES if needed.settle(t, dut).is_lacking}
+    torch.manual_seed(seed)  # for the random ops
+    with tf32.switched_off(dut.vendor):
+        cases = Cases(entry, name, seed, full=full, lacking=lacking, corner=corner)
+        return cases.sweep(Recorder(device, dut.vendor))
+
+
+def ops_and_types() -> Iterator[Any]:
+    for entry in ENTRIES.values():
+        for name in entry.types:
+            is_needed = name == entry.types[0] and "optional" not in entry.traits
+            marks = [requirement("6.1" if is_needed else "6.2"), op(entry.base_name)]
+            marks += [cell(family=entry.family, type=name), needs(*{name} & {*OPTIONAL_TYPES})]
+            yield pytest.param(entry, name, id=f"{entry.name}-{name}", marks=marks)
+
+
+@pytest.mark.parametrize(("entry", "name"), list(ops_and_types()))
+def test_accuracy(expect: Expect, dut: DeviceUnderTest, seed: int, entry: Entry, name: str) -> None:
+    is_full = Settings.from_environment().profile == "full"
+    expect.sweep_is_right(swept(entry, name, dut, dut.device, seed, full=is_full))
+
+
+def corners() -> Iterator[Any]:
+    for corner in CORNERS:
+        for entry in map(ENTRIES.__getitem__, corner.entries.split() if corner.pins else ()):
+            marks = [op(entry.base_name), needs(*{corner.type} & {*OPTIONAL_TYPES})]
+            yield pytest.param(entry, corner, id=f"{entry.name}-{corner.name}", marks=marks)
+
+
+@requirement("6.5")
+@pytest.mark.parametrize(("entry", "corner"), list(corners()))
+def test_upstream(
+    expect: Expect, dut: DeviceUnderTest, seed: int, entry: Entry, corner: Corner
+) -> None:
+    expect.sweep_is_right(swept(entry, corner.type, dut, dut.device, seed, corner=corner))
+
+
+@full
+@requirement("6.3")
+@needs("memory")
+@pytest.mark.parametrize("name", [pytest.param(name, marks=op(name)) for name in vast.CALLS])
+def test_vast(expect: Expect, dut: DeviceUnderTest, seed: int, name: str) -> None:
+    try:
+        with tf32.switched_off(dut.vendor):
+            expect.within(vast.measure(name, dut.device, seed))
+    except Exception as error:
+        raise Missing(error, op=name) if is_refusal(error) else error from None
+    finally:
+        dut.vendor.empty_cache()
+
+
+@full
+@requirement("6.4")
+@needs("second-device")
+@pytest.mark.parametrize("family", FAMILIES, ids=[each.name for each in FAMILIES])
+def test_second_device(expect: Expect, dut: DeviceUnderTest, seed: int, family: Any) -> None:
+    """The first stays the current one, as in a model that is split over both."""
+    other = dut.vendor.device(0 if dut.device.index else 1)
+    for entry in family.entries:
+        sweep = swept(entry, entry.types[0], dut, other, seed)
+        with suppress(Missing):  # which the op's own check reports
+            expect.sweep_is_right(sweep)

@@ -1,0 +1,1 @@
+"""All that needs the live device again: replays, shrinking, reproducers and blame."""

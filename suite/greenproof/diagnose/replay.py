@@ -1,0 +1,93 @@
+"""Operands on which a long sum has a tight limit, to run a real call's signature again.
+
+The worst-case error of n terms is n times that of one, which on real data can hide a fault. Small
+integers leave no room for error, and sparse operands keep n small.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from greenproof.capture import copies
+from greenproof.capture.call import HOST, Call
+from greenproof.limits.registry import Trait
+from greenproof.limits.schema import tensors_in
+
+_TERMS = 4  # in the longest sum, with sparse operands
+_LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
+_LSTM = "mkldnn_rnn_layer_backward"
+
+
+def is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
+    has_sums = (
+        call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION) or call.name == _LSTM
+    )
+    most = _LARGEST_IF_URGENT if is_urgent else _LARGEST
+    has_floats = any(t.is_floating_point() for t in call.tensors)
+    return has_sums and has_floats and max(t.numel() for t in call.tensors) <= most
+
+
+def _zeros(like: Tensor) -> tuple[Tensor, Tensor]:
+    """In that layout, and their buffer. Values are drawn into it, so that no copy is needed."""
+    zeros = copies.zeros_like(like, like.shape)
+    return zeros, copies.storage_of(zeros)
+
+
+def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
+    return call.map(lambda t: values.get(id(t), t), HOST)
+
+
+def _with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
+    def draw(like: Tensor) -> Tensor:
+        values, buffer = _zeros(like)
+        buffer.random_(-2, 3, generator=generator)
+        return values
+
+    if not call.has(Trait.LINEAR):
+        return None
+    return _redrawn(call, {id(t): draw(t) for t in call.tensors if t.is_floating_point()})
+
+
+def _with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Call:
+    def sparse(like: Tensor, terms: int = longest_sum, scale: float = 1) -> Tensor:
+        values, buffer = _zeros(like)
+        if terms <= _TERMS:
+            buffer.normal_(0, scale, generator=generator)
+        else:
+            count = math.ceil(len(buffer) * _TERMS / terms)
+            places = torch.randint(len(buffer), (count,), generator=generator)
+            buffer[places] = buffer.new_empty(count).normal_(0, scale, generator=generator)
+        return values
+
+    def dense(like: Tensor) -> Tensor:
+        return sparse(like, 1)
+
+    floats = [t for t in call.tensors if t.is_floating_point()]
+    if call.has(Trait.ATTENTION) and "backward" not in call.name:
+        query, key, value = floats[:3]
+        drawn = sparse(query, query.shape[-1]), dense(key), sparse(value, value.shape[-2])
+        return _redrawn(call, dict(zip(map(id, floats), drawn, strict=False)))
+    if call.name == _LSTM and (by_output := call.named["grad_output"]) is not None:
+        # Bounds grow with each step back in time, so only the first two steps get a gradient.
+        ends, gradient = (
+            tensors_in([call.named["grad_hy"], call.named["grad_cy"]]),
+            dense(by_output),
+        )
+        gradient[slice(-2) if call.named["reverse"] else slice(2, None)] = 0
+        return _redrawn(call, {id(t): _zeros(t)[0] for t in ends} | {id(by_output): gradient})
+    if not call.has(Trait.LINEAR):
+        return _redrawn(call, {id(floats[0]): sparse(floats[0])})
+    if call.name == "mean":  # which of a few terms would be subnormal in float16
+        scale = min(max(longest_sum, 1), 2**10)
+        return _redrawn(call, {id(floats[0]): sparse(floats[0], scale=scale)})
+    # Of a product's two factors one stays dense, or hardly any of its terms would be left.
+    factors = [call.named.get(each) for each in ("weight", "mat2", "batch2", "vec", "tensor")]
+    factors += [call.named.get("other"), *(floats[1:] if call.has(Trait.CONVOLUTION) else [])]
+    factors += [call.args[0]] if call.name == "linear_backward" else []
+    stay_dense = set(map(id, factors))
+    return _redrawn(call, {id(t): dense(t) if id(t) in stay_dense else sparse(t) for t in floats})
+
+
+# In this order, since dense integers show how long the sums are where real operands may be zero.
+OPERANDS = {"small integer": _with_integers, "sparse": _with_sparse}

@@ -1,0 +1,185 @@
+"""Writes one bad call as a script and its data, fit for a bug report."""
+
+import hashlib
+import io
+from contextlib import suppress
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenproof.capture.copies import storage_key, storage_of
+from greenproof.capture.recorder import Recorder
+from greenproof.diagnose import locations, shrinking
+from greenproof.diagnose.suspect import Suspect
+from greenproof.judge import Judgement, judge
+from greenproof.limits.axes import BLOCK
+from greenproof.limits.schema import tensors_in
+from greenproof.numerics import measure, tf32
+from greenproof.support import files
+from greenproof.support.errors import CommandError
+
+_SCRIPT = Template('''\
+"""Shows one wrong result of $op. Exits with 1 while the fault is there, and 0 after."""
+
+import sys
+import traceback
+from math import inf, nan
+from pathlib import Path
+
+import numpy as np
+import torch
+
+# Any other failure exits with 2, so that it is not taken for the fault.
+sys.excepthook = lambda *error: (traceback.print_exception(*error), sys.exit(2))
+sys.path.append("")  # the device's module may lie in the current folder
+try:
+$preamble
+except Exception as error:
+    print(f"the device cannot be set up ({error!r}). Is it on PYTHONPATH?", file=sys.stderr)
+    sys.exit(2)
+torch.set_default_dtype(torch.float32)
+if torch.empty(0).device.type != "cpu":
+    torch.set_default_device(None)
+data = np.load(Path(__file__).with_suffix(".npz"))
+$switches# Seen on torch $version: $detail
+# Wrong there: $where
+
+
+def operand(name, dtype, shape, strides, offset, on=device):
+    storage = torch.from_numpy(data[name]).view(dtype)
+    if name not in buffers:
+        buffers[name] = storage.to(on, copy=True)
+    view = buffers[name].as_strided(shape, strides, offset)
+    operands.append((name, view, storage.as_strided(shape, strides, offset)))
+    return view
+
+
+def flat(result):
+    if isinstance(result, (list, tuple)):
+        return [each for item in result for each in flat(item)]
+    return [] if result is None else [result]
+
+
+for attempt in range($attempts):
+    operands, buffers = [], {}
+    dirty_blocks = [torch.full((data[name].size,), nan).to(device) for name in data.files]
+    del dirty_blocks  # some faults need memory that has been used
+$operands
+    result = torch.ops.$op($arguments)
+    written = $written
+    outputs = [each for each in flat($returned) if not any(each is w for w in written)] + written
+    for name, view, original in operands:
+        same = torch.allclose(view.cpu().cdouble(), original.cdouble(), 0, 0, equal_nan=True)
+        if not same and not any(view is output for output in outputs):
+            sys.exit(f"the input {name} was changed")
+    actual = outputs[$output]
+    for name, view, original in operands:
+        # Read through its base, which a write must reach. An output that was resized has left it.
+        if view is actual and view.shape == original.shape:
+            place = original.shape, original.stride(), original.storage_offset()
+            actual = buffers[name].cpu().as_strided(*place)
+    actual = actual.cpu() if torch.is_tensor(actual) else torch.tensor(np.array(actual))
+    actual = torch.view_as_real(actual) if actual.is_complex() else actual
+    actual = (actual.double() if actual.is_floating_point() else actual.long()).numpy()
+    expected, allowed = data["expected"], data["allowed"]
+    if actual.shape != expected.shape:
+        sys.exit(f"the shape is {actual.shape}, expected {expected.shape}")
+    with np.errstate(invalid="ignore"):
+        right = (actual == expected) | (abs(actual - expected) <= allowed) | np.isinf(allowed)
+    wrong = ~(right | np.isnan(actual) & ~np.isfinite(expected))
+    if wrong.any():
+        at = tuple(np.argwhere(wrong)[0].tolist())
+        sys.exit(
+            f"call {attempt + 1}: {wrong.sum()} of {wrong.size} elements are wrong; "
+            f"at {at}, {actual[at]} should be {expected[at]}"
+        )
+print("the result is within its limit")
+''')
+
+
+def _source(value: object, names: dict[int, str]) -> str:
+    if isinstance(value, Tensor):
+        return names[id(value)]
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_source(item, names) for item in value)}]"
+    return "device" if isinstance(value, torch.device) else repr(value)
+
+
+def _operand(name: str, buffer: str, tensor: Tensor, *, on_host: bool) -> str:
+    layout = f"{list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset()}"
+    place = ', on="cpu"' if on_host else ""
+    return f'    {name} = operand("{buffer}", {tensor.dtype}, {layout}{place})'
+
+
+def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> Path:
+    """Returns the script, whose name follows from its content."""
+    call, expected = found.recording.call, found.expected
+    assert expected is not None
+    tensors = {id(tensor): tensor for tensor in call.tensors}
+    on_host = {id(call.tensors[position]) for position in call.on_host}
+    names = {key: f"x{number}" for number, key in enumerate(tensors)}
+    buffers: dict[object, str] = {}
+    arrays: dict[str, Any] = {}
+    operands = []
+    for key, tensor in tensors.items():
+        buffer = buffers.setdefault(storage_key(tensor), names[key])
+        arrays[buffer] = measure.as_bytes(storage_of(tensor)).numpy()
+        operands.append(_operand(names[key], buffer, tensor, on_host=key in on_host))
+    arrays["expected"] = (
+        expected.double() if expected.is_floating_point() else expected.long()
+    ).numpy()
+    arrays["allowed"] = np.zeros(()) if found.allowed is None else found.allowed.numpy()
+    # Only the outputs that a backward op was asked for count.
+    wanted = [f"result[{i}]" for i, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
+    keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
+    script = _SCRIPT.substitute(
+        op=call.op,
+        preamble="\n".join(f"    {line}" for line in set_up),
+        version=torch.__version__,
+        switches="".join(f"{line}\n" for line in tf32.set_up_code()),
+        detail=ascii(found.measurement.detail.replace("±", "+-")),
+        where=locations.describe(found.wrong),
+        attempts=attempts,
+        operands="\n".join(operands),
+        arguments=", ".join([*(_source(value, names) for value in call.args), *keywords]),
+        written=_source(call.written, names),
+        returned=f"[{', '.join(wanted)}]" if wanted else "result",
+        output=len(tensors_in(found.recording.outputs[: found.output])),
+    )
+    packed = io.BytesIO()
+    np.savez_compressed(packed, **arrays)
+    digest = hashlib.sha256(script.encode()).hexdigest()[:8]
+    path = folder / f"{call.name.replace('::', '_')}-{digest}.py"
+    files.write_atomically(path.with_suffix(".npz"), packed.getvalue())
+    files.write_atomically(path, script)
+    return path
+
+
+def draft(
+    suspect: Suspect, recorder: Recorder, folder: Path, preamble: list[str]
+) -> tuple[Path, Judgement] | None:
+    """The script for the smallest call that still fails, if the fault is in its values."""
+    recording = suspect.judgement.recording
+
+    def whole() -> Judgement | None:
+        found = judge(recording, suspect.policy.standalone())
+        return found if found.status == "wrong" and found.expected is not None else None
+
+    def smaller() -> Judgement | None:
+        return shrinking.smallest(recording.call, recorder, suspect.policy)
+
+    if any(each.numel() > BLOCK for each in recording.call.tensors):
+        found = smaller() or whole()  # which needs float64 copies of all of it
+    elif found := whole():
+        found = smaller() or found
+    if not found:
+        return None
+    device = f"device = torch.device({str(recorder.device)!r})"
+    set_up = [*preamble, *recorder.vendor.set_up_code(), device, "torch.zeros(1).to(device)"]
+    with suppress(CommandError):  # a full disk must not hide the failure itself
+        return _write(found, 2000 if suspect.repeats > 1 else 3, folder, set_up), found
+    return None

@@ -1,0 +1,16 @@
+"""judge(recording, policy): a pure function, which needs no device."""
+
+from greenproof.judge.judgement import VACUOUS, Coverage, Judgement
+from greenproof.judge.judging import judge
+from greenproof.judge.policy import CORE, DEFAULT, KEEPS_SUBNORMALS, Policy
+
+__all__ = [
+    "CORE",
+    "DEFAULT",
+    "KEEPS_SUBNORMALS",
+    "VACUOUS",
+    "Coverage",
+    "Judgement",
+    "Policy",
+    "judge",
+]

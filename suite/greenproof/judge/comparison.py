@@ -1,0 +1,207 @@
+"""Compares the outputs of a block with one limit."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenproof.capture.call import Call
+from greenproof.capture.recording import Recording
+from greenproof.judge import expectation
+from greenproof.judge.blocks import Block
+from greenproof.judge.expectation import Expected
+from greenproof.judge.judgement import VACUOUS, Judgement
+from greenproof.limits import registry, schema
+from greenproof.limits.arithmetic import Arithmetic, Shortcut, finfo
+from greenproof.limits.ball import require_memory
+from greenproof.limits.registry import NoLimit, Trait
+from greenproof.numerics import measure
+from greenproof.numerics.measure import Measurement
+
+_ENOUGH = 2**15  # elements, to tell whether a limit says much
+_LEAST = 2.0**-1000  # in place of a limit of 0, which a share divides by
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _beyond_the_type(
+    actual: Tensor, expected: Expected, dtype: torch.dtype, arithmetic: Arithmetic
+) -> Expected:
+    """A result past the type's largest number is an infinity, and one near it may be."""
+    (value, allowed), kind = expected, finfo(dtype)
+    overflows = value.abs() - allowed > kind.max * (1 + kind.eps)
+    is_open = (value.abs() + allowed >= kind.max) & (actual == value.sign() * math.inf)
+    if arithmetic.admits(Shortcut.OVERFLOW):
+        is_open |= overflows & (actual == value.sign() * kind.max)
+    allowed = allowed.where(~(is_open & value.isfinite()), math.inf)
+    return Expected(value.where(~overflows, value * math.inf), allowed)
+
+
+def _where_nan_may_differ(
+    call: Call, actual: Tensor, value: Tensor, arithmetic: Arithmetic
+) -> Tensor:
+    """Reordered arithmetic may swap an infinity and NaN, and shortcuts may make or lose one."""
+    is_lost, admits = ~actual.isfinite(), arithmetic.admits
+    is_open = is_lost & ~value.isfinite() & (actual.isnan() | value.isnan())
+    # With alpha = 0, BLAS skips its product.
+    if admits(Shortcut.LOST_NAN) and (
+        not call.has(Trait.CARRIES_NAN) or call.named.get("alpha") == 0
+    ):
+        is_open |= value.isnan()
+    exponent = call.named.get("exponent")
+    if admits(Shortcut.FAST_FUNCTIONS) and isinstance(exponent, float) and abs(exponent) == 0.5:
+        is_open |= (call.args[0] == 0) | (call.args[0] == -math.inf)  # where a root differs from it
+    if admits(Shortcut.TRANSFORMS) and call.has(Trait.CONVOLUTION) and call.has(Trait.LINEAR):
+        is_open |= is_lost & (not all(t.isfinite().all() for t in call.tensors))
+    is_primitive = registry.definition(call.op).rule is not None and not call.has(Trait.REORDERS)
+    if admits(Shortcut.OVERFLOW) and schema.has_tag(call.op, "pointwise") and not is_primitive:
+        is_open |= is_lost & value.isfinite() & (4 * value.abs() > finfo(arithmetic.dtype).max)
+    return is_open
+
+
+def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
+    """Whether the limit would refuse zeros for at least half of the elements that are not zero."""
+    value = _real(expected.value)
+    if value.dtype == torch.float64 and value.numel() <= _ENOUGH:  # which mostly settles it
+        refused = np.count_nonzero(expected.allowed.numpy() < np.abs(value.numpy()))
+        if 2 * refused > value.numel() and math.isfinite(value.sum()):
+            return True
+    step = 1 + value.numel() // _ENOUGH * 2  # odd, so as not to follow a column
+    size, allowed = (
+        value.flatten()[::step].abs(),
+        expected.allowed.expand_as(value).flatten()[::step],
+    )
+    counted = ((size.to(dtype).to(size.dtype) > 0) & size.isfinite()) | allowed.isinf()
+    return 2 * int((counted & (allowed < size)).sum()) >= int(counted.sum())
+
+
+def _if_within(
+    what: str, actual: Tensor, expected: Expected, kept: dict[int, Tensor] | None
+) -> Measurement | None:
+    """The usual case, in few passes: every element is finite and within its limit."""
+    values = actual.double().numpy(), expected.value.numpy(), expected.allowed.numpy()
+    with np.errstate(all="ignore"):
+        shares = np.abs(values[0] - values[1]) / np.maximum(values[2], _LEAST)
+    flat = int(shares.argmax())  # which finds a NaN first
+    return (
+        measure.at_element(what, flat, share, values, kept)
+        if (share := shares.item(flat)) <= 1
+        else None
+    )
+
+
+@dataclass(slots=True)
+class _Comparison:
+    recording: Recording
+    block: Block
+    arithmetic: Arithmetic
+    is_exact: bool
+    lost_value: float | None = None
+
+    def of_output(self, what: str, index: int, actual: Tensor, expected: Expected) -> Judgement:
+        recording, value, kept = self.recording, expected.value, self.block.kept.get(index)
+        if self.is_exact and value is self.block.outputs[index]:
+            self._note_a_cast(actual)
+            return Judgement(recording, "right", Measurement(0, 1, f"{what} is exact"))
+        value = _real(value)
+        if actual.shape != value.shape:
+            shapes = f"has shape {list(actual.shape)}, expected {list(value.shape)}"
+            return replace(Judgement.of_fault(recording, f"{what} {shapes}"), expected=value)
+        if self.is_exact and actual.dtype != value.dtype:
+            return Judgement.of_fault(
+                recording, f"{what} has type {actual.dtype}, expected {value.dtype}"
+            )
+        allowed = expected.allowed
+        if not actual.is_floating_point():
+            wrong = (actual != value) & (allowed < 1)
+            worst = measure.compare_exactly(what, actual.where(wrong, value), value, kept)
+        elif (
+            not self.is_exact
+            and actual.numel()
+            and (usual := _if_within(what, actual, Expected(value, allowed), kept))
+        ):
+            return Judgement(recording, "right", usual)
+        else:
+            require_memory(actual.numel())
+            value, allowed = self._with_nonfinite(index, actual, Expected(value.double(), allowed))
+            actual = actual.double()
+            share = measure.shares(actual, value, allowed)
+            share.masked_fill_(allowed.isinf() | (actual.isnan() & value.isnan()), 0)
+            worst, wrong = measure.worst(what, share, actual, value, allowed, kept), share > 1
+        if worst.within:
+            return Judgement(recording, "right", worst)
+        return Judgement(recording, "wrong", worst, wrong=wrong, expected=value, allowed=allowed)
+
+    def _with_nonfinite(self, index: int, actual: Tensor, expected: Expected) -> Expected:
+        arithmetic, dtype, actual, value = (
+            self.arithmetic,
+            actual.dtype,
+            actual.double(),
+            expected.value,
+        )
+        # The last step may be a move, of a constant that has yet to be rounded.
+        rounding = (value.to(dtype).double() - value).abs_()
+        is_finite = math.isfinite(actual.sum()) and math.isfinite(rounding.sum())
+        allowed = rounding.nan_to_num_(0, 0).maximum(expected.allowed)
+        if is_finite and not arithmetic.has_overflowed:
+            return Expected(value, allowed)
+        is_padding = allowed.isinf() & bool(index)
+        self._note_loss(value[~actual.isfinite() & ~is_padding].abs())
+        if self.is_exact:
+            return Expected(value, allowed)
+        value, allowed = _beyond_the_type(actual, Expected(value, allowed), dtype, arithmetic)
+        is_open = _where_nan_may_differ(self.block.call, actual, value, arithmetic)
+        if arithmetic.has_overflowed:
+            # An infinity may turn into a number again, as in 1/√∞. float16 gets no such excuse.
+            is_excused = value.isfinite() & (~actual.isfinite() | (dtype != torch.float16))
+            is_open |= is_excused & self._reached_by_overflow(index)
+        return Expected(value, allowed.where(~is_open, math.inf))
+
+    def _reached_by_overflow(self, index: int) -> Tensor:
+        """The elements that follow from a step too large for the op's type."""
+        tracing = replace(self.arithmetic, traces_overflow=True)
+        traced = expectation.of(self.block.call, self.block.outputs, tracing, exact=False)[index]
+        assert traced
+        return _real(traced.value).isnan() | traced.allowed.isinf()
+
+    def _note_a_cast(self, actual: Tensor) -> None:
+        if self.block.call.name in ("_to_copy", "copy") and actual.is_floating_point():
+            source = schema.either(self.block.call.named, "src", "self")
+            if source.is_floating_point() and not math.isfinite((wide := actual.float()).sum()):
+                self._note_loss(source.double().expand(actual.shape)[~wide.isfinite()].abs())
+
+    def _note_loss(self, lost: Tensor) -> None:
+        if len(lost) and self.lost_value is None:
+            finite = lost[lost.isfinite()]
+            self.lost_value = float(finite.max()) if len(finite) else math.nan
+
+
+def compare(
+    recording: Recording, label: str, block: Block, arithmetic: Arithmetic, *, exact: bool
+) -> Judgement:
+    """Of the worst output: right or wrong by this limit, or unjudged if the limit says nothing."""
+    comparison = _Comparison(recording, block, arithmetic, exact)
+    expectations = expectation.of(block.call, block.outputs, arithmetic, exact=exact)
+    worst, says_much = None, None
+    for index, (output, expected) in enumerate(zip(block.outputs, expectations, strict=False)):
+        if output is None or expected is None:
+            continue
+        position, actual = block.positions[index], _real(output)
+        what = f"{label}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
+        found = comparison.of_output(what, index, actual, expected)
+        found.output = position
+        if worst is None or found.measurement.share > worst.measurement.share:
+            worst = found
+        # Beside its first output, an op has statistics that say little of it, unless it has lists.
+        if says_much is None or (not says_much and isinstance(block.call.args[0], list | tuple)):
+            says_much = exact or found.status == "wrong" or _says_much(expected, actual.dtype)
+    if worst is None:
+        raise NoLimit("its formula gives none of its outputs")
+    if worst.status == "right" and not says_much:
+        worst.status, worst.reason = "unjudged", VACUOUS
+    worst.longest_sum, worst.lost_value = arithmetic.longest_sum, comparison.lost_value
+    return worst

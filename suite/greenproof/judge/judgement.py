@@ -1,0 +1,76 @@
+"""What the judge found."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from greenproof.capture.recording import Recording
+from greenproof.numerics.measure import Measurement
+from greenproof.support.statuses import SEVERITY, Status
+
+VACUOUS = "its limit is as large as its result"
+_NOTHING = Measurement(0, 1, "")
+
+
+@dataclass(slots=True)
+class Judgement:
+    recording: Recording
+    status: Status
+    # Of the worst element: by the legal limit if the call is wrong, and else by the precise one.
+    measurement: Measurement = _NOTHING
+    reason: str = ""  # why it is unjudged
+    is_error: bool = False  # that reason is a mistake in a user's formula
+    is_sampled: bool = False
+    longest_sum: int = 0
+    # If an output is not finite where the float64 result is: the largest such result. NaN if that
+    # result is not finite either.
+    lost_value: float | None = None
+    # Of the worst output, if it is outside a limit:
+    output: int = 0
+    wrong: Tensor | None = None  # which elements are, unless it was sampled
+    expected: Tensor | None = None  # these two under a standalone policy alone
+    allowed: Tensor | None = None
+
+    @classmethod
+    def of_fault(cls, recording: Recording, what: str) -> "Judgement":
+        """For one that has no size, such as a wrong shape."""
+        return cls(recording, "wrong", Measurement(math.inf, 1, what))
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return SEVERITY.index(self.status), self.measurement.share
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.status == "wrong" and self.measurement.share == math.inf
+
+    @property
+    def was_compared(self) -> bool:
+        """With a limit, if only with one that says nothing."""
+        return self.status != "unjudged" or self.reason == VACUOUS
+
+    def described(self, detail: str) -> "Judgement":
+        return replace(self, measurement=replace(self.measurement, detail=detail))
+
+
+@dataclass
+class Coverage:
+    """Which ops were judged, of many calls."""
+
+    judged: set[str] = field(default_factory=set)
+    not_judged: set[tuple[str, str]] = field(default_factory=set)  # with the reason
+
+    def add(self, found: Judgement) -> None:
+        if found.status == "unjudged":
+            self.not_judged.add((found.recording.call.name, found.reason))
+        else:
+            self.judged.add(found.recording.call.name)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A limit that says nothing is a gap only if no other call of its op was judged."""
+        gaps = (
+            each for each in self.not_judged if each[1] != VACUOUS or each[0] not in self.judged
+        )
+        return [f"{name} ({why})" for name, why in sorted(gaps)]

@@ -1,0 +1,31 @@
+"""How strictly a call is judged, and how much of it."""
+
+from dataclasses import dataclass, replace
+
+from greenproof.limits.arithmetic import Shortcut
+from greenproof.support.statuses import Status
+
+
+@dataclass(frozen=True)
+class Policy:
+    precise: Shortcut = Shortcut.FLUSHED_RESULTS  # a result that these explain is right
+    legal: Shortcut = ~Shortcut.NONE  # one that these do not explain is wrong
+    between: Status = "imprecise"
+    # A call with a larger tensor than this is judged on a sample, which `seed` chooses.
+    sample: int | None = None
+    seed: int = 0
+    # For a reproducer: the expected values are of the whole call, and rest on none of its outputs.
+    is_standalone: bool = False
+
+    def sampling(self, size: int, seed: int = 0) -> "Policy":
+        return Policy(self.precise, self.legal, self.between, size, seed)
+
+    def standalone(self) -> "Policy":
+        return replace(self, sample=None, is_standalone=True)
+
+
+DEFAULT = Policy()
+# The core suite knows no imprecise result. Flushed operands are tried second, as they cost time.
+_ROUNDING = Shortcut.FLUSHED_RESULTS | Shortcut.ROUNDED_INTERMEDIATES
+CORE = Policy(_ROUNDING, _ROUNDING | Shortcut.FLUSHED_OPERANDS, between="right")
+KEEPS_SUBNORMALS = Policy(Shortcut.NONE, Shortcut.NONE)

@@ -1,0 +1,123 @@
+"""What a correct device may do while it computes one op."""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from greenproof.limits import budgets
+
+finfo = cache(torch.finfo)
+
+
+class Shortcut(enum.Flag):
+    """A way to trade accuracy for speed, which a limit may admit."""
+
+    NONE = 0
+    FLUSHED_RESULTS = enum.auto()  # a subnormal float32 or bfloat16 result is zero
+    FLUSHED_OPERANDS = enum.auto()  # so is a subnormal operand, and a float16 result
+    ROUNDED_INTERMEDIATES = enum.auto()  # a split sum's parts, or a sigmoid's steps, have 16 bits
+    NARROW_SUMS = enum.auto()  # terms are rounded to 16 bits, and in a linear op each partial sum
+    TRUNCATION = enum.auto()  # in place of rounding to nearest
+    FAST_FUNCTIONS = enum.auto()
+    ONE_PASS_VARIANCE = enum.auto()
+    TRANSFORMS = enum.auto()  # Winograd's and Fourier's, in a convolution
+    OVERFLOW = enum.auto()  # of a step inside the op; or saturation of its result
+    LOST_NAN = enum.auto()
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a device's settings and libraries let a call do, beside any shortcut."""
+
+    operand_roundoff: float = 0.0  # of a product's operands, while TF32 or the like is on
+    log_sum_exp_in_base_2: bool = False  # fused attention may save it so
+
+
+@dataclass(slots=True)
+class Arithmetic:
+    dtype: torch.dtype  # the coarsest type that the op works in
+    shortcuts: Shortcut = Shortcut.FLUSHED_RESULTS
+    conventions: Conventions = field(default_factory=Conventions)
+    outputs: Sequence[Tensor | None] = ()  # the device's
+    may_use_outputs: bool = True  # False for a limit that must also hold for another run
+    traces_overflow: bool = False  # a step too large for `dtype` gives NaN, to show what it reaches
+    has_wide_steps: bool = False  # which cannot overflow
+    # From the op's traits:
+    is_linear: bool = False
+    multiplies_out: bool = False
+    # What the analysis met:
+    longest_sum: int = 0
+    has_overflowed: bool = False
+
+    def admits(self, shortcut: Shortcut) -> bool:
+        return shortcut in self.shortcuts
+
+    def output(self, index: int) -> Tensor | None:
+        return self.outputs[index] if index < len(self.outputs) else None
+
+    @property
+    def unit(self) -> float:
+        """The roundoff of each step. In float64 the oracle rounds as much as the device."""
+        return 2.0**-52 if self.dtype == torch.float64 else budgets.U
+
+    @property
+    def coarse(self) -> float:
+        """The roundoff of a 16-bit type, to which any intermediate may be rounded or cut."""
+        if self.dtype.itemsize > 2:
+            return 0.0
+        return budgets.unit_roundoff(self.dtype) * (1 + self.admits(Shortcut.TRUNCATION))
+
+    @property
+    def underflow(self) -> float:
+        """The absolute error of a tiny result. Flushing float16 loses values that models use."""
+        if self.dtype == torch.float16:
+            return finfo(self.dtype).tiny * finfo(self.dtype).eps
+        return self.wide_underflow
+
+    @property
+    def wide_underflow(self) -> float:
+        """That of a step in float32 or wider, as a product's terms are."""
+        kind = finfo(torch.float32 if self.dtype == torch.float16 else self.dtype)
+        return kind.tiny * (1 if self.admits(Shortcut.FLUSHED_RESULTS) else kind.eps)
+
+    def flushing(self, mid: Tensor, radius: Tensor) -> Tensor:
+        """`radius`, widened where a subnormal value may count as zero."""
+        if not self.admits(Shortcut.FLUSHED_OPERANDS):
+            return radius
+        size = mid.abs()
+        return torch.where(size - radius < finfo(self.dtype).tiny, size.maximum(radius), radius)
+
+    def overflowing(self, error: Tensor, size: Tensor) -> Tensor:
+        """The `error` of a step of this size; or NaN, to trace what its overflow reaches."""
+        if not self.admits(Shortcut.OVERFLOW) or self.has_wide_steps:
+            return error
+        is_too_large = size.isfinite() & (size > finfo(self.dtype).max)
+        self.has_overflowed |= bool(is_too_large.any())
+        return torch.where(is_too_large, math.nan, error) if self.traces_overflow else error
+
+    @contextmanager
+    def wider_than_float16(self) -> Iterator[None]:
+        """For the steps that no kernel may keep in that type."""
+        before, self.has_wide_steps = self.has_wide_steps, self.dtype == torch.float16
+        try:
+            yield
+        finally:
+            self.has_wide_steps = before
+
+
+IN_FORCE: ContextVar[Arithmetic] = ContextVar("arithmetic")
+
+
+@cache
+def coarsest(dtypes: frozenset[torch.dtype]) -> torch.dtype:
+    """Of the float types among them. Nothing computes in float8."""
+    floats = {each.to_real() for each in dtypes if each.is_floating_point or each.is_complex}
+    usable = (each for each in floats if each.itemsize > 1)
+    return max(usable, key=budgets.unit_roundoff, default=torch.float32)

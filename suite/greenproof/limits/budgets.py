@@ -1,0 +1,26 @@
+"""What one step of a computation may err by, in unit roundoffs u. One ULP is at most 2u."""
+
+from functools import cache
+
+import torch
+
+U = 2.0**-24
+TF32_U = 2.0**-10  # admits truncation as well as rounding
+TINY = 2.0**-126  # below this, float32 may be flushed to zero
+EXACT_INTEGERS = 2.0**24
+
+ARITHMETIC = 4  # a scalar's conversion, a product and a sum, with one to spare
+ELEMENTARY = 8  # 4 ULP: exp, log, cos, sqrt, division
+PRODUCT = 16  # two operands cut to 22 bits, inside a matrix product
+SIGMOID = 2 * ELEMENTARY  # an exponential and a division
+ELIMINATION = PRODUCT + ELEMENTARY  # a product and a division or root
+SPECIAL = 64  # 32 ULP, for Bessel, gamma and like functions, which are built from several others
+FAST_MATH = 8  # times a function's budget, for a fast version of it
+INTERMEDIATES = 2  # further roundings to a 16-bit type, of a split sum's parts or inside a sigmoid
+DRAW = 4  # times its type's epsilon, for a random draw that is scaled and shifted
+RANDOM_SUM = 4  # times √n: seven standard deviations of n independent roundings
+
+
+@cache
+def unit_roundoff(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps / 2

@@ -1,0 +1,113 @@
+"""Solves, determinants, spectra and Fourier transforms, by their normwise backward errors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.limits import schema
+from greenproof.limits.arithmetic import IN_FORCE
+from greenproof.limits.ball import Ball, mids, rounded
+from greenproof.limits.budgets import ELEMENTARY, ELIMINATION
+from greenproof.limits.registry import NoLimit, Trait, primitive
+from greenproof.limits.schema import Named, either
+
+
+def _backward_error(matrix: Tensor) -> float:
+    """‖ΔA‖₂ / ‖A‖₂ of elimination with pivoting, or of Householder's reflections."""
+    arithmetic, order = IN_FORCE.get(), max(matrix.shape[-2:])
+    products = 2 * arithmetic.conventions.operand_roundoff
+    return math.sqrt(order) * ((order + ELIMINATION) * arithmetic.unit + products)
+
+
+def _condition(matrix: Tensor) -> Tensor:
+    if not matrix.numel():
+        raise NoLimit("its matrix is empty")
+    singular = torch.linalg.svdvals(matrix)
+    condition: Tensor = singular[..., 0] / singular[..., -1]
+    return condition
+
+
+def exact_operands(named: Named) -> Named:
+    if any(isinstance(each, Ball) and (each.radius > 1e-30).any() for each in named.values()):
+        raise NoLimit("a factorisation of rounded values has no formula")
+    return mids(named)
+
+
+def _solution(x: Tensor, matrix: Tensor, trailing: int) -> Ball:
+    """‖Δx‖ ≤ 2κε‖x‖, for as long as κε is below a half."""
+    share = _condition(matrix) * _backward_error(matrix)
+    share = share.where(share < 0.5, math.inf).reshape(*share.shape, *[1] * trailing)
+    norms = torch.linalg.vector_norm(x, dim=list(range(-trailing, 0)), keepdim=True)
+    return rounded(x, (2 * share * norms).expand_as(x))
+
+
+@primitive("_linalg_solve_ex", Trait.MATMUL)
+def _solve(op: Any, named: Named) -> list[Tensor | None]:
+    named = exact_operands(named)
+    x, _, _, info = schema.invoke(op, named)
+    is_vector = x.ndim == named["A"].ndim - 1
+    return [_solution(x, named["A"], 1 if is_vector else 2), None, None, info]
+
+
+@primitive("linalg_inv_ex", Trait.MATMUL)
+def _inverse(op: Any, named: Named) -> list[Tensor]:
+    named = exact_operands(named)
+    inverse, info = schema.invoke(op, named)
+    return [_solution(inverse, named["A"], 2), info]
+
+
+@primitive("cholesky_inverse", Trait.MATMUL)
+def _cholesky_inverse(op: Any, named: Named) -> Ball:
+    inverse = schema.invoke(op, exact_operands(named))
+    return _solution(inverse, inverse, 2)
+
+
+@primitive("triangular_solve", Trait.MATMUL)
+def triangular_solve(op: Any, named: Named) -> Any:
+    named = exact_operands(named)
+    matrix, x = either(named, "A", "self"), schema.invoke(op, named)
+    matrix = matrix.triu() if named["upper"] else matrix.tril()
+    if named["unitriangular"]:
+        matrix.diagonal(0, -2, -1).fill_(1)
+    return _solution(x, matrix, 2) if isinstance(x, Tensor) else [_solution(x[0], matrix, 2)]
+
+
+@primitive("_linalg_det _linalg_slogdet", Trait.MATMUL)
+def _determinant(op: Any, named: Named) -> list[Tensor]:
+    """Each singular value moves by at most ε‖A‖, and so the product by nκε of itself."""
+    matrix = exact_operands(named)["A"]
+    share = matrix.shape[-1] * _condition(matrix) * _backward_error(matrix)
+    share = share.where(share < 0.5, math.inf)
+    first, second, *_ = op(matrix)
+    if "slog" not in op._schema.name:
+        return [rounded(first, 2 * share * first.abs())]
+    logarithms = torch.linalg.svdvals(matrix).log().abs().sum(-1)
+    of_sum = (matrix.shape[-1] + ELEMENTARY) * IN_FORCE.get().unit * logarithms
+    return [Ball(first, share.where(share.isinf(), 0)), rounded(second, 2 * share + of_sum)]
+
+
+@primitive("_linalg_eigh _linalg_svd", Trait.MATMUL)
+def _spectrum(op: Any, named: Named) -> list[Tensor | None]:
+    """By Weyl's inequality. The vectors are not unique, and are left unjudged."""
+    named, position = exact_operands(named), "svd" in op._schema.name
+    values = schema.invoke(op, named | ({"driver": None} if position else {}))[position]
+    if not values.numel():
+        raise NoLimit("its matrix is empty")
+    radius = _backward_error(named["A"]) * values.abs().amax(-1, keepdim=True)
+    return [*[None] * position, rounded(values, radius.expand_as(values))]
+
+
+@primitive("_fft_c2c _fft_c2r _fft_r2c")
+def _fourier(op: Any, named: Named) -> Ball:
+    """Each of the log₂ n passes errs by a product and a sum, relative to the result's 2-norm."""
+    x, dims, arithmetic = exact_operands(named)["self"], named["dim"], IN_FORCE.get()
+    y = schema.invoke(op, named, self=x.to(torch.complex128) if x.is_complex() else x)
+    passes = math.log2(max(math.prod(max(x.shape[d], y.shape[d]) for d in dims), 2))
+    # Bluestein's algorithm, for any length, makes three transforms of up to four times the size.
+    each = 3 * (passes + 2) * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)
+    radius = (each * torch.linalg.vector_norm(y, dim=dims, keepdim=True)).expand(y.shape)
+    if y.is_complex():
+        y, radius = torch.view_as_real(y), radius[..., None]
+    return rounded(y, radius.expand_as(y))

@@ -1,0 +1,158 @@
+"""Judges the calls that were sampled, and keeps the worst of each op."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from greenproof.capture.call import Call, type_name
+from greenproof.capture.recorder import Recorder
+from greenproof.capture.recording import Recording
+from greenproof.diagnose import locations, replay, reproducer
+from greenproof.diagnose.suspect import Suspect
+from greenproof.judge import DEFAULT, VACUOUS, Judgement, judge
+from greenproof.records.runs import UNBOUNDED
+from greenproof.records.shadows import (
+    Gap,
+    Operand,
+    OpResult,
+    Origin,
+    Reproducer,
+    Shadowed,
+    WorstCall,
+)
+from greenproof.shadow import nonfinite
+from greenproof.support.text import anonymous, printable
+
+_OPERANDS_KEPT = 12
+_REASONS_KEPT = 5  # for each name of a gap
+# Elements in each tensor of the sample that is judged.
+_SIZE_OF_A_FIRST, _SIZE_OF_A_REPLAY, _SIZE_OF_A_REPEAT = 2**20, 2**18, 2**14
+
+
+def _one_line(reason: str) -> str:
+    return printable(anonymous(reason))[:200]
+
+
+def _operands_of(call: Call) -> list[Operand]:
+    return [
+        Operand(type_name(t.dtype), list(t.shape), list(t.stride()), int(t.storage_offset()))
+        for t in call.tensors[:_OPERANDS_KEPT]
+    ]
+
+
+class Ledger:
+    def __init__(self, record: Shadowed, recorder: Recorder) -> None:
+        self.record, self.recorder = record, recorder
+        self.suspects: dict[str, Suspect] = {}  # each wrong op's worst call
+        self.has_news = False  # a finding that must not wait to be stored
+        self._ops: dict[str, OpResult] = {}
+        self._ranks: dict[str, tuple[int, float]] = {}
+        self._nonfinite = nonfinite.Explainer(record.nonfinite)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def op(self, name: str) -> OpResult:
+        if name not in self._ops:
+            self.record.ops.append(self._ops.setdefault(name, OpResult(name)))
+        return self._ops[name]
+
+    def skip(self, name: str, reason: str) -> None:
+        result = self.op(name)
+        result.calls += 1
+        result.skipped += 1
+        result.reasons[reason] = result.reasons.get(reason, 0) + 1
+
+    def repeat(self, name: str) -> None:
+        result = self._ops[name]
+        result.calls += 1
+        result.repeats += 1
+
+    def count_as_repeats(self, name: str, reason: str, count: int) -> None:
+        """Skipped calls, once another with their signature has been judged."""
+        result = self._ops[name]
+        result.skipped -= count
+        result.repeats += count
+        result.reasons[reason] -= count
+        if not result.reasons[reason]:
+            del result.reasons[reason]
+
+    def gap(self, name: str, reason: str, origin: Callable[[], Origin]) -> None:
+        reason = _one_line(reason)
+        known = [gap.reason for gap in self.record.unseen if gap.name == name]
+        if reason not in known and len(known) < _REASONS_KEPT:
+            place = origin()
+            self.record.unseen.append(Gap(name, reason, place if place.source else None))
+            self.has_news = True
+
+    def elsewhere(self, device: str) -> None:
+        if device != "meta":  # where nothing is computed
+            self.record.other_devices[device] = self.record.other_devices.get(device, 0) + 1
+
+    def _judge(self, recording: Recording, size: int, seed: int = 0) -> Judgement:
+        return judge(recording, DEFAULT if self.record.every_call else DEFAULT.sampling(size, seed))
+
+    def _with_replays(self, real: Judgement) -> tuple[str | None, Judgement]:
+        """The worst, with how its operands were drawn. The program's own are the best witness."""
+        worst: tuple[str | None, Judgement] = None, real
+        longest_sum = real.longest_sum
+        for operands, draw in replay.OPERANDS.items():
+            try:
+                if not (call := draw(real.recording.call, longest_sum, self._generator)):
+                    continue
+                found = self._judge(self.recorder.replay(call), _SIZE_OF_A_REPLAY)
+            except RuntimeError:  # as when there is no memory for a second copy
+                break
+            longest_sum = max(longest_sum, found.longest_sum)
+            worst = (operands, found) if found.rank[0] > worst[1].rank[0] else worst
+            del call, found  # before the next is drawn
+        return worst
+
+    def review(self, call: Call, recording: Recording, origin: Origin, *, is_first: bool) -> str:
+        """`is_first` is of the call's signature. Returns why it was skipped, if it was."""
+        name, result = call.name, self.op(call.name)
+        size = _SIZE_OF_A_FIRST if is_first else _SIZE_OF_A_REPEAT
+        operands, worst = None, (real := self._judge(recording, size, result.judged))
+        # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
+        is_urgent = real.status == "imprecise" or (is_first and real.reason == VACUOUS)
+        is_open = is_urgent or (is_first and real.status == "right")
+        if is_open and replay.is_worthwhile(recording.call, is_urgent=is_urgent):
+            operands, worst = self._with_replays(real)
+        self.has_news |= self._nonfinite.review(real, origin, is_wrong=worst.status == "wrong")
+        if real.is_error and not any(e.startswith(f"{name}: ") for e in self.record.errors):
+            self.record.errors.append(f"{name}: {_one_line(real.reason)}")
+        if worst.status == "unjudged":
+            self.skip(name, reason := _one_line(real.reason))
+            return reason
+        result.calls += 1
+        result.judged += 1
+        result.in_part += worst.is_sampled or real.status == "unjudged"
+        result.imprecise += worst.status == "imprecise"
+        result.wrong += worst.status == "wrong"
+        if worst.rank > self._ranks.get(name, (0, 0.0)):
+            self.has_news |= worst.status not in ("right", result.status)
+            self._ranks[name], result.status = worst.rank, worst.status
+            result.worst = WorstCall(
+                overload=str(call.op),
+                operands=_operands_of(call),
+                arguments=recording.call.arguments,
+                origin=origin,
+                share=min(worst.measurement.share, UNBOUNDED),
+                detail=worst.measurement.detail,
+                where=None if worst.wrong is None else locations.describe(worst.wrong),
+                replayed_with=operands,
+            )
+            if worst.status == "wrong":
+                self.suspects[name] = Suspect(
+                    replace(worst, recording=worst.recording.kept()), DEFAULT
+                )
+        return ""
+
+    def draft_reproducers(self, folder: Path, preamble: list[str]) -> None:
+        """Runs smaller calls on the device, and so waits until the program has ended."""
+        for name, suspect in self.suspects.items():
+            if drafted := reproducer.draft(suspect, self.recorder, folder, preamble):
+                script, found = drafted
+                call, where = str(found.recording.call), locations.describe(found.wrong)
+                self._ops[name].reproducer = Reproducer(script.name, call, where)
+        self.suspects.clear()

@@ -1,0 +1,13 @@
+"""What the judge can find, for it and for the records that are read without it."""
+
+import math
+from typing import Literal
+
+Status = Literal["unjudged", "right", "imprecise", "wrong"]
+SEVERITY: tuple[Status, ...] = ("unjudged", "right", "imprecise", "wrong")
+
+
+def share_of_limit(measured: float, limit: float) -> float:
+    if math.isnan(measured):
+        return math.inf
+    return measured / limit if limit else math.inf if measured else 0.0

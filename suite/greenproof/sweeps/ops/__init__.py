@@ -1,0 +1,1 @@
+"""The ops suite's table of every op, and the cases that try each."""

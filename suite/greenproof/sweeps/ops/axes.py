@@ -1,0 +1,151 @@
+"""The axes that every op shares, and which of their values must meet."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+import torch
+
+from greenproof.capture.recorder import Recorder
+from greenproof.judge import DEFAULT
+from greenproof.sweeps.case import Case
+from greenproof.sweeps.ops import building
+from greenproof.sweeps.ops.covering import Choice, Covering, Value
+from greenproof.sweeps.ops.entry import Entry
+from greenproof.sweeps.ops.operands import regimes_of
+from greenproof.sweeps.ops.shapes import Shapes
+from greenproof.sweeps.ops.table import SWEPT
+from greenproof.sweeps.ops.upstream import Corner, corners_of
+from greenproof.sweeps.runner import Sweep
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+I64, I32, BOOL = torch.int64, torch.int32, torch.bool
+
+# For each number type of the table: the first operand's dtype, and the others' if that differs.
+DTYPES: dict[str, list[tuple[torch.dtype, torch.dtype | None]]] = {
+    "float32": [(F32, None)],
+    "float16": [(F16, None)],
+    "bfloat16": [(BF16, None)],
+    "float64": [(torch.float64, None)],
+    "int64": [(I64, None)],
+    "int32": [(I32, None)],
+    "small-int": [(torch.uint8, None), (torch.int8, None), (torch.int16, None)],
+    "bool": [(BOOL, None)],
+    "mixed": [
+        *((F32, I64), (I64, F32), (I32, I64), (I64, I32), (F32, BOOL), (BOOL, F32), (BOOL, I64)),
+        *((F32, F16), (F16, F32), (BF16, F32), (F16, BF16), (F16, I32), (torch.uint8, I32)),
+    ],
+}
+LAYOUTS = ("contiguous", "transposed", "sliced", "packed", "broadcast", "channels-last", "chunks")
+# Kernels often handle operands that all match, and miss one that differs.
+WHICH = ("all", "first", "others")
+_LEAST_RANKS: dict[object, int] = {"transposed": 2, "channels-last": 4}
+_OF_THE_ELEMENTS = {"values", "layout", "laid out"}  # of which a degenerate shape has too few
+_OF_THE_MEMORY = {"shape", "layout", "laid out", "form", "gradients"}
+# Elements in a tensor, above which a call is judged on a sample.
+_QUICK_SAMPLE, _FULL_SAMPLE = 2**14, 2**20
+
+
+class _Finished(Exception):
+    """No further case could make a sweep's result worse."""
+
+
+class Cases:
+    """Of one op in one type: those outside its upstream corners, or those inside `corner`.
+
+    In the op's main type, and in the full profile, every two values meet. In the others, each
+    value is tried, and `_is_wanted` adds the pairs on which that type depends most.
+    """
+
+    def __init__(
+        self,
+        entry: Entry,
+        type_name: str,
+        seed: int,
+        *,
+        full: bool,
+        lacking: set[torch.dtype],
+        corner: Corner | None = None,
+    ) -> None:
+        pins = dict(corner.pins or {}) if corner else {}
+        if "shape" in pins:
+            entry = replace(entry, shapes=Shapes(tuple(pins["shape"])))
+        self.entry, self._generator = entry, torch.Generator().manual_seed(seed)
+        self._corner, self._corners = corner, corners_of(entry.name)
+        dtypes = [pair for pair in DTYPES[type_name] if not lacking & set(pair)]
+        regimes = list(regimes_of(dtypes[0][0]))
+        if "finite" in entry.traits:
+            regimes = [each for each in regimes if "NaN" not in each]
+        shapes, self._lacking = entry.shapes, lacking
+        rare = [*shapes.degenerate, *shapes.large, *(shapes.full if full else ())]
+        rare += shapes.longest if full and type_name == entry.types[0] else ()
+        learns = dtypes[0][0].is_floating_point and "forward" not in entry.traits
+        self.axes: dict[str, Sequence[Any]] = {
+            "types": dtypes,
+            "shape": [*shapes.usual, *rare],
+            "values": regimes[:1] if "structured" in entry.traits else regimes,
+            "layout": LAYOUTS,
+            "laid out": WHICH,
+            "form": list(entry.forms),
+            "gradients": ("none", *WHICH) if learns else ("none",),
+            **{f"argument {name}": choices for name, choices in entry.choices.items()},
+            **pins,
+        }
+        self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
+        self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
+        self.covering = Covering(
+            {axis: len(values) for axis, values in self.axes.items()},
+            self._is_wanted,
+            [("shape", index) for index in range(len(shapes.usual), len(self.axes["shape"]))],
+            Random(seed),
+        )
+
+    def _is_wanted(self, *values: Value) -> bool:
+        pair, shapes = {axis: self.axes[axis][index] for axis, index in values}, self.entry.shapes
+        shape = pair.get("shape", shapes.usual[0])
+        if "shape" in pair and len(shape) < _LEAST_RANKS.get(pair.get("layout"), 0):
+            return False
+        if shape in shapes.degenerate:
+            return self._in_pairs and not pair.keys() & _OF_THE_ELEMENTS
+        if shape not in shapes.usual:
+            is_an_argument = any(axis.startswith("argument") for axis in pair)
+            return self._full and shape in shapes.large and (is_an_argument or "layout" in pair)
+        if (
+            len(self.axes["types"]) > 1
+            and "types" in pair
+            and pair.keys() - _OF_THE_MEMORY != {"types"}
+        ):
+            return self._in_pairs or not (self._is_mixed and "values" in pair)
+        if pair.keys() == {"layout", "laid out"}:
+            # 16-bit kernels load several elements at once, and so depend most on alignment.
+            return self._in_pairs or self._is_half or pair["laid out"] == "all"
+        return self._in_pairs
+
+    def build(self, choice: Choice) -> Case | None:
+        picked = {axis: self.axes[axis][index] for axis, index in choice.items()}
+        if not (case := building.build(self.entry, picked, self._generator, self._lacking)):
+            return None
+        if self._corner:
+            return case if self._corner.holds(case) else None
+        return None if any(corner.holds(case) for corner in self._corners) else case
+
+    def sweep(self, recorder: Recorder) -> Sweep:
+        policy = DEFAULT.sampling(_FULL_SAMPLE if self._full else _QUICK_SAMPLE)
+        sweep = Sweep(recorder, policy, () if self._full else SWEPT)
+
+        def attempt(choice: Choice) -> bool:
+            if not (case := self.build(choice)):
+                return False
+            is_valid = sweep.attempt(case)
+            if not sweep.is_device_alive:
+                raise _Finished
+            recorder.vendor.end_step(recorder.device)
+            if sweep.worst and sweep.worst.judgement.is_unbounded:
+                raise _Finished
+            return is_valid
+
+        with suppress(_Finished):
+            self.covering.run(attempt)
+        return sweep

@@ -1,0 +1,108 @@
+"""The case that one choice on each axis makes."""
+
+from typing import Any
+
+import torch
+
+from greenproof.capture.call import HOST, Call
+from greenproof.diagnose.missing import is_refusal
+from greenproof.limits import schema
+from greenproof.limits.schema import tensors_in
+from greenproof.sweeps.case import Case
+from greenproof.sweeps.layouts import GUARD
+from greenproof.sweeps.ops.entry import Entry
+from greenproof.sweeps.ops.operands import Operands
+from greenproof.sweeps.placement import Placement
+
+
+def _learners(call: Call, draw: Operands, which: str) -> list[int]:
+    floats = [
+        position
+        for position, tensor in enumerate(call.tensors)
+        if tensor.is_floating_point() and id(tensor) not in draw.host_ids | draw.constant_ids
+    ]
+    return {"none": [], "first": floats[:1], "others": floats[1:] or floats}.get(which, floats)
+
+
+def _call(entry: Entry, draw: Operands, form: str) -> Call:
+    op, plain = entry.forms[form], entry.op
+    declared = [each for each in plain._schema.arguments if each.name in draw.chosen]
+    named = {each.name: draw[each.name] for each in declared}
+    keywords = {each.name: named[each.name] for each in declared if each.kwarg_only}
+    call = Call(plain, tuple(schema.unbind(plain, schema.bind(plain, (), named))[0]), keywords)
+    if form != "out":
+        return Call(op, call.args, keywords)
+    outputs = tensors_in(call.map_once(torch.clone, HOST).run())
+    stale = (torch.full(each.shape, GUARD).to(each.dtype) for each in outputs)
+    keywords = {k: v for k, v in keywords.items() if k in schema.bind(op, (), {})}
+    return Call(op, call.args, keywords | dict(zip(schema.written_names(op), stale, strict=False)))
+
+
+def _build(
+    entry: Entry, picked: dict[str, Any], generator: torch.Generator, lacking: set[torch.dtype]
+) -> Case | None:
+    arguments = {name: picked[f"argument {name}"] for name in entry.choices}
+    (dtype, other), layout = picked["types"], picked["layout"]
+    draw = Operands(picked["shape"], picked["values"], generator, dtype)
+    draw.other_dtype, draw.chosen = other, arguments
+    call = _call(entry, draw, picked["form"])
+    operands = call.read if call.outs else call.tensors  # a copy's target is not read
+    is_on_host = [id(tensor) in draw.host_ids for tensor in operands]
+    if (is_on_host and all(is_on_host)) or draw.host_ids.intersection(map(id, call.written)):
+        return None  # it would run on the host
+    layouts = {"first": (layout, "contiguous"), "others": ("contiguous", layout)}.get(
+        picked["laid out"], (layout,)
+    )
+    traits = entry.traits
+    placement = Placement(
+        call,
+        draw,
+        layouts,
+        is_structured="structured" in traits,
+        is_aligned="aligned" in traits,
+    )
+    is_usual = draw.shape in entry.shapes.usual and call.tensors
+    if is_usual and layout != "contiguous" and not placement.has_a_layout:
+        return None
+    if not is_usual and draw.shape and call.tensors and not any(t.ndim for t in call.tensors):
+        return None  # the shape was not used
+    # Dense, since torch's own kernels are not safe in every layout.
+    trial = placement.on_host.map_once(
+        lambda t: t.clone(memory_format=torch.contiguous_format), HOST
+    )
+    try:
+        outputs = tensors_in(trial.run())
+    except Exception as error:
+        if not is_refusal(error) or "implemented" not in str(error):
+            raise
+        outputs = []  # the host lacks this kernel, and the device may have it
+    if [t.shape for t in trial.tensors] != [t.shape for t in call.tensors]:
+        return None  # an output was resized
+    dtypes = {t.dtype for t in trial.tensors + outputs}
+    if entry.name in ("batch_norm", "instance_norm") and not call.tensors[0].numel():
+        dtypes.add(torch.float64)  # in which torch itself allocates an empty batch's statistics
+    if dtypes & lacking:
+        return None
+    can_learn = picked["form"] == "plain" and "NaN" not in draw.regime
+    can_learn &= any(t.is_floating_point() for t in outputs)
+    learners = _learners(call, draw, picked["gradients"]) if can_learn else []
+    # A gradient has the case's values where those make sums exact.
+    gradient = draw.shaped if draw.regime in ("small integers", "sparse") else draw.normal_of
+    return Case(
+        placement,
+        draw,
+        is_usual=draw.shape in entry.shapes.usual,
+        may_be_invalid=True,
+        learners=learners,
+        gradient=gradient,
+    )
+
+
+def build(
+    entry: Entry, picked: dict[str, Any], generator: torch.Generator, lacking: set[torch.dtype]
+) -> Case | None:
+    """None for a combination that the op does not take, which the host's own op tells."""
+    try:
+        return _build(entry, picked, generator, lacking)
+    except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
+        return None

@@ -1,0 +1,97 @@
+"""Chooses few cases that between them hold every wanted value, and every wanted pair of values."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import combinations_with_replacement, takewhile
+from random import Random
+
+Value = tuple[str, int]  # an axis, and a position on it
+Pair = tuple[Value, Value]  # a value on its own is paired with itself.
+Choice = dict[str, int]  # a position on each axis
+
+# An op refuses many combinations, such as an axis that a shape lacks.
+_TRIES_FOR_A_VALUE, _TRIES_FOR_A_PAIR = 12, 3
+
+
+class Covering:
+    """`axes` has the number of values on each. `is_wanted` says which pairs are to be met.
+
+    A `rare` value is used only where it is wanted, and says nothing about the rest of its case: an
+    empty tensor tries no layout.
+    """
+
+    def __init__(
+        self,
+        axes: Mapping[str, int],
+        is_wanted: Callable[[Value, Value], bool],
+        rare: Sequence[Value],
+        random: Random,
+    ) -> None:
+        values = sorted((axis, index) for axis, size in axes.items() for index in range(size))
+        pairs = [
+            (a, b)
+            for a, b in combinations_with_replacement(values, 2)
+            if a == b or (a[0] != b[0] and is_wanted(a, b))
+        ]
+        random.shuffle(pairs)
+        self._targets = sorted(pairs, key=lambda pair: (pair[0] != pair[1], pair[0] in rare))
+        self._rare, self._random = set(rare), random
+        self._unmet: dict[Value, set[Value]] = {value: set() for value in values}
+        for a, b in pairs:
+            self._unmet[a].add(b)
+            self._unmet[b].add(a)
+        self._usual = {a: [v for v in values if v[0] == a and v not in rare] for a in axes}
+        self._valid: list[Choice] = []
+        self.impossible: list[Value] = []  # no valid case was found with them
+
+    def _greedy(self, target: Pair) -> Choice:
+        chosen = set(target)
+
+        def gain(value: Value) -> float:
+            unmet = self._unmet[value]
+            return len(unmet & chosen) + (value in unmet) + self._random.random()
+
+        axes = [axis for axis in self._usual if axis not in dict(target)]
+        for axis in self._random.sample(axes, len(axes)):
+            chosen.add(max(self._usual[axis], key=gain))
+        return dict(sorted(chosen))
+
+    def _candidates(self, target: Pair) -> Iterator[Choice]:
+        yield self._greedy(target)
+        is_single = target[0] == target[1]
+        for attempt in range(1, _TRIES_FOR_A_VALUE if is_single else _TRIES_FOR_A_PAIR):
+            if attempt == 3 or not self._valid:  # the first value of each axis is its plainest
+                other = dict.fromkeys(self._usual, 0)
+            else:
+                other = self._random.choice(self._valid)
+            if attempt > 3:
+                axis = self._random.choice(list(self._usual))
+                other = other | dict([self._random.choice(self._usual[axis])])
+            yield other | dict(target)
+
+    def run(self, attempt: Callable[[Choice], bool]) -> None:
+        """`attempt` tries a case, and says whether it was a valid one."""
+        singles = (pair for pair in self._targets if pair[0] == pair[1])
+        # Until one valid case is known, a value may fail for another's sake.
+        for target in takewhile(lambda _: not self._valid, singles):
+            self._seek(target, attempt)
+        for a, b in self._targets:
+            if b not in self._unmet[a] or a in self.impossible or b in self.impossible:
+                continue
+            if not self._seek((a, b), attempt) and a == b:
+                self.impossible.append(a)
+                usual = self._usual[a[0]]
+                usual[:] = [each for each in usual if each != a] or usual
+            self._meet([a], [b])
+
+    def _seek(self, target: Pair, attempt: Callable[[Choice], bool]) -> bool:
+        if choice := next(filter(attempt, self._candidates(target)), None):
+            rare = self._rare.intersection(choice.items())
+            self._meet(rare or choice.items(), choice.items())
+            self._valid += [] if rare else [choice]
+        return bool(choice)
+
+    def _meet(self, values: Collection[Value], others: Collection[Value]) -> None:
+        for value in values:
+            self._unmet[value].difference_update(others)
+        for other in others:
+            self._unmet[other].difference_update(values)

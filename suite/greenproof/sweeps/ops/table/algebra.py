@@ -1,0 +1,152 @@
+"""Products, factorisations and Fourier transforms."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.sweeps.ops import shapes
+from greenproof.sweeps.ops.entry import FLOATS, Family
+from greenproof.sweeps.ops.operands import Operands
+from greenproof.sweeps.ops.table.arguments import Make, scalar
+
+_TYPES = f"{FLOATS} int64 int32"
+
+
+def _sized(*axes: int | str) -> Make:
+    """Each axis is the product's rows (0), inner size (1) or columns (2), or an argument."""
+    return lambda d: d.shaped(tuple(d.shape[a] if isinstance(a, int) else d[a] for a in axes))
+
+
+def _gram(d: Operands) -> Tensor:
+    return d.mirror(d["self"]) if d.shape[0] < 1000 else d.values(*d.shape[1:])
+
+
+_SCALES: dict[str, Any] = {"beta": (1, 0, -2, 0.5), "alpha": (1, 3, 0.5, 0)}
+_STARTS = (_sized(2), _sized(0, 2), scalar, lambda d: d.values(d.shape[0], 1))
+_BATCHES: dict[str, Any] = {"_batch": (2, 1, 5), "batch1": _sized("_batch", 0, 1)}
+_BATCHES |= dict.fromkeys(("batch2", "mat2"), _sized("_batch", 1, 2))
+
+products = Family("products", shapes.PRODUCTS)
+products("mm", _TYPES, self=_sized(0, 1), mat2=(_sized(1, 2), _gram))
+products("addmm", _TYPES, self=_STARTS, mat1=_sized(0, 1), mat2=_sized(1, 2), **_SCALES)
+products("bmm", _TYPES, self=_sized("_batch", 0, 1), **_BATCHES)
+products("baddbmm", _TYPES, self=(*_STARTS, _sized("_batch", 0, 2)), **_BATCHES, **_SCALES)
+products("addbmm", FLOATS, self=_STARTS, **_BATCHES, **_SCALES)
+products(
+    "_int_mm",
+    "small-int",
+    "aligned optional",
+    shapes.Shapes(((17, 8, 8), (18, 16, 24), (32, 32, 16), (67, 64, 40))),  # as CUDA demands them
+    self=lambda d: d.dense(_sized(0, 1)(d)),
+    mat2=_sized(1, 2),
+)
+products("mv", _TYPES, self=_sized(0, 1), vec=_sized(1))
+products("addmv", _TYPES, self=(_sized(0), scalar), mat=_sized(0, 1), vec=_sized(1), **_SCALES)
+products("dot vdot", _TYPES, self=_sized(1), tensor=_sized(1), other=_sized(1))
+products("addr", _TYPES, self=_STARTS, vec1=_sized(0), vec2=_sized(2), **_SCALES)
+products(
+    "linear",
+    FLOATS,
+    input=(_sized(0, 1), _sized("_batch", 0, 1), _sized(1), _sized("_batch", "_batch", 0, 1)),
+    weight=_sized(2, 1),
+    bias=(_sized(2), None),
+    _batch=(2, 1),
+)
+products(
+    "matmul",
+    FLOATS,
+    self=(_sized("_batch", 0, 1), _sized(1), _sized("_batch", "_one", "_batch", 0, 1)),
+    other=(_sized(1, 2), _sized(1), _sized("_batch", "_one", 1, 2)),
+    _batch=2,
+    _one=1,
+)
+products(
+    "linalg_cross",
+    f"{FLOATS} int64",
+    self=lambda d: d.values(d.shape[0], 3, 3),
+    other=(lambda d: d.values(d.shape[0], 3, 3), lambda d: d.values(1, 3, 3)),
+    dim=(-1, 1),
+)
+_POINTS = shapes.Shapes(((5, 3, 7), (27, 9, 31), (9, 33, 1)), ((1, 1, 1),), ((3, 1025, 2),))
+products(
+    "_cdist_forward _pdist_forward",
+    "float32",
+    "finite",
+    _POINTS,
+    self=lambda d: d.dense(_sized(0, 1)(d)),
+    x1=_sized("_batch", 0, 1),
+    x2=_sized("_batch", 2, 1),
+    _batch=(1, 2),
+    p=(2.0, 1.0, math.inf, 3.0),
+    compute_mode=(None, 2),
+)
+
+
+def _invertible(d: Operands) -> Tensor:
+    """Well conditioned, and with rows out of order, so that elimination must pivot."""
+    *batch, n, _ = d.shape
+    matrix = torch.eye(n) + d.normal(*batch, n, n) / (4 * math.sqrt(n))
+    return matrix[..., d.normal(n).argsort(), :].to(d.dtype)
+
+
+def _triangle(d: Operands) -> Tensor:
+    factor = d.lower_factor()
+    return factor.mT.contiguous() if d["upper"] else factor
+
+
+def _complex(d: Operands) -> Tensor:
+    return torch.complex(d.values(), d.values())
+
+
+def _half_spectrum(d: Operands) -> Tensor:
+    spectrum: Tensor = torch.fft.rfftn(d.values(), dim=d["dim"])
+    return spectrum.contiguous()
+
+
+def _axes(*axes: int) -> Make:
+    return lambda d: [range(len(d.shape))[axis] for axis in axes]
+
+
+_STRUCTURED = "forward structured"
+linalg = Family("linalg", shapes.SYSTEMS)
+linalg(
+    "_linalg_solve_ex linalg_inv_ex _linalg_det _linalg_slogdet",
+    "float32",
+    _STRUCTURED,
+    A=_invertible,
+    left=True,
+)
+linalg(
+    "linalg_cholesky_ex _linalg_eigh",
+    "float32",
+    _STRUCTURED,
+    **dict.fromkeys(("self", "A"), Operands.positive_definite),
+    UPLO=("L", "U"),
+)
+linalg("_linalg_svd", "float32", _STRUCTURED)
+linalg("cholesky_solve", "float32", _STRUCTURED, input2=_triangle)
+linalg("cholesky_inverse", "float32", _STRUCTURED, self=_triangle)
+linalg(
+    "linalg_solve_triangular",
+    "float32",
+    _STRUCTURED,
+    self=_triangle,
+    B=lambda d: d.values() if d["left"] else d.values().mT.contiguous(),
+)
+_TRANSFORM: dict[str, Any] = {
+    "dim": (_axes(-1), _axes(0), _axes(-2, -1)),
+    "normalization": (0, 1, 2),
+}
+linalg("_fft_r2c", "float32", "forward finite", shapes.ARRAYS, **_TRANSFORM)
+linalg("_fft_c2c", "float32", "forward finite", shapes.ARRAYS, self=_complex, **_TRANSFORM)
+linalg(
+    "_fft_c2r",
+    "float32",
+    "forward finite structured",
+    shapes.ARRAYS,
+    self=_half_spectrum,
+    last_dim_size=lambda d: d.shape[d["dim"][-1]],
+    **_TRANSFORM,
+)

@@ -1,0 +1,152 @@
+"""Corners in which torch's own CPU kernels are wrong. tools/torch_cpu_faults.py shows each kind.
+
+No program can rely on them, so they are swept apart from their ops, under an advisory requirement.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from greenproof.sweeps.case import Case
+
+_FLOAT16_COUNTS = 65504
+
+
+class Corner(NamedTuple):
+    name: str
+    entries: str
+    holds: Callable[[Case], object]
+    # The values to which its own sweep keeps some axes. None: it can crash, and is never tried.
+    pins: Mapping[str, Sequence[Any]] | None
+    type: str = "float32"
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    """Some kernels go by the stride of an axis of size 1, which `is_contiguous` passes over."""
+    return tensor.stride() != torch.empty(tensor.shape, device="meta").stride()
+
+
+def _has_a_strided_out(case: Case) -> bool:
+    return any(map(_is_strided, case.call.outs))
+
+
+def _has_one_strided_element(case: Case) -> bool:
+    return _has_a_strided_out(case) and case.call.outs[0].numel() == 1
+
+
+def _has_an_out_and_strides(case: Case) -> object:
+    return case.call.outs and any(map(_is_strided, case.call.tensors))
+
+
+def _sorts_by_radix_into_strides(case: Case) -> bool:
+    x = case.call.args[0]
+    is_long = x.ndim == 1 and len(x) >= 2**15
+    return is_long and not x.is_floating_point() and _has_a_strided_out(case)
+
+
+def _reduces_into_an_out(case: Case) -> object:
+    return case.call.outs and case.call.named["reduction"]
+
+
+def _scales_16_bits_by_zero(case: Case) -> object:
+    return case.call.named["alpha"] == 0 and case.draw.dtype in (torch.bfloat16, torch.float16)
+
+
+def _learns_in_float64(case: Case) -> object:
+    return case.learners and case.draw.dtype == torch.float64
+
+
+def _counts_past_float16(case: Case) -> object:
+    return case.draw.dtype == torch.float16 and case.call.named["steps"] > _FLOAT16_COUNTS
+
+
+def _sums_past_float16(case: Case) -> object:
+    x, dim = case.call.args[:2]
+    return x.dtype == torch.float16 and x.ndim and x.shape[dim] > _FLOAT16_COUNTS
+
+
+def _repeats_along_dim(case: Case) -> object:
+    x = case.call.args[0]
+    return x.ndim and not x.stride(case.call.named["dim"])
+
+
+def _repeats_a_row(case: Case) -> bool:
+    return any(not each.stride(0) for each in case.call.args[:2])
+
+
+def _has_an_empty_matrix(case: Case) -> bool:
+    return not case.call.named["mat"].numel()
+
+
+def _gets_a_channels_last_gradient(case: Case) -> object:
+    return case.learners and case.placement.layouts[-1] == "channels-last"
+
+
+def _learns_with_strided_statistics(case: Case) -> object:
+    x, named = case.call.args[0], case.call.named
+    vectors = (named[name] for name in ("weight", "running_mean", "running_var"))
+    is_strided = any(each is not None and _is_strided(each) for each in vectors)
+    return case.learners and is_strided and (x.stride(1) == 1 or x.shape[2:].numel() == 1)
+
+
+def _has_a_frozen_channels_last_input(case: Case) -> object:
+    x = case.call.args[0]
+    return case.learners and 0 not in case.learners and x.ndim > 3 and x.stride(1) == 1
+
+
+def _learns_from_less_than_a_stride(case: Case) -> object:
+    x, named = case.call.args[0], case.call.named
+    axes = zip(x.shape[2:], named["stride"], named["padding"], strict=True)
+    is_narrow = any(size < stride and padding for size, stride, padding in axes)
+    return case.learners and is_narrow and x.dtype == torch.bfloat16 and not named["transposed"]
+
+
+def _transforms_a_sliced_plane(case: Case) -> object:
+    return len(case.call.named["dim"]) > 1 and case.call.args[0].stride(-1) == 2
+
+
+_ASSUME_A_DENSE_OUT = """
+    _log_softmax _softmax _upsample_bicubic2d_aa _upsample_bilinear2d_aa adaptive_max_pool3d
+    avg_pool3d col2im gelu im2col linear log_sigmoid matmul max_pool3d_with_indices
+    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d tril triu
+"""
+_OUT: dict[str, Sequence[Any]] = {"form": ["out"]}
+_STRIDED = _OUT | {"layout": ["sliced", "transposed", "channels-last"]}
+_LONG: dict[str, Sequence[Any]] = {"shape": [(2**17 + 3,)], "layout": ["sliced"]}
+_LEARNING: dict[str, Sequence[Any]] = {"form": ["plain"], "gradients": ["all"], "laid out": ["all"]}
+
+# fmt: off
+CORNERS = (
+    Corner("strided-out", _ASSUME_A_DENSE_OUT, _has_a_strided_out, _STRIDED),
+    Corner("strided-out", "cat stack", _has_one_strided_element,
+           _STRIDED | {"shape": [(1,), (1, 1)]}),
+    Corner("strided-out", "_native_batch_norm_legit.no_stats", _has_an_out_and_strides, _STRIDED),
+    Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, _STRIDED | _LONG,
+           "int64"),
+    Corner("strided-out", "max_pool2d_with_indices", _has_a_strided_out, None),
+    Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out, _OUT),
+    Corner("alpha-zero", "addmv baddbmm", _scales_16_bits_by_zero, {"argument alpha": [0]},
+           "bfloat16"),
+    Corner("short-constant", "hardsigmoid", _learns_in_float64, _LEARNING, "float64"),
+    Corner("long", "linspace", _counts_past_float16, _LONG, "float16"),
+    Corner("long", "_log_softmax", _sums_past_float16,
+           _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
+    Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim,
+           {"layout": ["broadcast"], "laid out": ["all"], "argument dim": [0]}),
+    Corner("broadcast", "_int_mm", _repeats_a_row, {"layout": ["broadcast"]}, "small-int"),
+    Corner("empty", "addmv", _has_an_empty_matrix, {"shape": [(0, 3, 2)], "form": ["plain"]}),
+    Corner("gradient-layout", "instance_norm", _gets_a_channels_last_gradient,
+           _LEARNING | {"layout": ["channels-last"], "laid out": ["others"]}),
+    Corner("strided-statistics", "batch_norm", _learns_with_strided_statistics,
+           _LEARNING | {"shape": [(19, 4)], "layout": ["sliced"], "laid out": ["first", "others"]}),
+    Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
+    Corner("narrow-input", "convolution", _learns_from_less_than_a_stride, None),
+    Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, None),
+)
+# fmt: on
+
+
+def corners_of(entry: str) -> list[Corner]:
+    return [corner for corner in CORNERS if entry in corner.entries.split()]
