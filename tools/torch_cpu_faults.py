@@ -76,14 +76,13 @@ def frozen_input() -> None:
     functional.group_norm(x, 1, torch.ones(6, requires_grad=True)).sum().backward()
 
 
-def narrow_input() -> None:
-    """On a CPU with AMX. The first and last taps meet only padding, so their gradient is 0."""
-    x, weight = torch.ones(1, 4, 1).bfloat16(), torch.ones(3, 4, 3).bfloat16().requires_grad_()
+def narrow() -> None:
+    """On a CPU with AMX, the kernels read and write outside their tensors."""
+    x, weight = torch.ones(2, 6, 5, 1).bfloat16(), torch.ones(2, 3, 1, 3).bfloat16()
     for _ in range(100):
-        torch.full((10_000,), 1e20)  # which the kernel then reads
-        y = functional.conv1d(x, weight, stride=2, padding=1)
-        if torch.autograd.grad(y.sum(), weight)[0][..., ::2].any():
-            sys.exit("narrow_input is WRONG")
+        torch.full((10_000,), 1e20)
+        if functional.conv2d(x, weight, None, (1, 3), (0, 1), groups=2).ne(3).any():
+            sys.exit("narrow is WRONG")
 
 
 def sliced() -> None:
@@ -96,7 +95,7 @@ FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
     *(broadcast, empty, gradient_layout, strided_statistics),
 ]
-CRASHES = {each.__name__: each for each in (frozen_input, narrow_input, sliced)}
+CRASHES = {each.__name__: each for each in (frozen_input, narrow, sliced)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

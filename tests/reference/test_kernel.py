@@ -9,8 +9,8 @@ from greenfit.backends import base
 from greenfit.blocks import Blocking
 from greenfit.operators import OPERATORS
 from greenproof import problems
-from greenproof.numerics import measure
 from greenproof.capture.census import Census
+from greenproof.numerics import measure
 from greenproof.oracles import kernel as oracle
 from greenproof.subjects.reference import Greenfit
 

@@ -3,8 +3,16 @@ from pathlib import Path
 from textwrap import dedent
 
 import pytest
+import torch
 
 import greenproof
+from greenfit.devices import vendor_of
+from greenproof.capture.call import HOST
+from greenproof.capture.recorder import Recorder, RecordingMode
+from greenproof.capture.recording import Recording
+from greenproof.judge import judge
+from greenproof.limits.arithmetic import Conventions
+from greenproof.limits.schema import tensors_in
 from greenproof.records import manifest, runs, specification
 from greenproof.records.runs import Check, Device, Run, Suite
 from greenproof.records.timings import TimedCase, Timings
@@ -141,3 +149,42 @@ def damage():
             data[key] = draw.choice(junk)
 
     return damage
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def recorder():
+    return Recorder(HOST, vendor_of(HOST))
+
+
+@pytest.fixture
+def calls_of(recorder):
+    """Each call, with its outputs, that a function makes forward and backward."""
+
+    def calls_of(function, *inputs):
+        inputs = [x.requires_grad_(x.is_floating_point()) for x in inputs]
+        with (mode := RecordingMode(recorder)):
+            outputs = [y for y in tensors_in(function(*inputs)) if y.requires_grad]
+        gradients = [torch.randn_like(y) for y in outputs]
+        with mode:
+            torch.autograd.backward(outputs, gradients)
+        return [(each.call, each.outputs) for each in mode.recordings]
+
+    return calls_of
+
+
+@pytest.fixture
+def status(recorder):
+    """Of a call with these outputs."""
+
+    def status(call, *outputs, operand_roundoff=None):
+        conventions = (
+            Conventions(operand_roundoff) if operand_roundoff else recorder.conventions(call)
+        )
+        return judge(Recording(call, [*outputs], conventions)).status
+
+    return status

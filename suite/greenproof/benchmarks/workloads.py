@@ -179,7 +179,7 @@ def kernel_work(
     z = case.inputs["z"].to(dut.device, copy=True).requires_grad_(backward)
     upstream = case.upstream.to(dut.device)
 
-    def run() -> tuple[Tensor, ...]:
+    def run(upstream: Tensor = upstream) -> tuple[Tensor, ...]:
         with torch.set_grad_enabled(backward):
             phi = module(z, path=path)
             inputs = z, *module.parameters()
@@ -190,8 +190,13 @@ def kernel_work(
         inputs = case.inputs | {"z": case.inputs["z"][rows]}
         few: KernelCase = replace(case, inputs=inputs, upstream=case.upstream[rows])
         expected = kernel_oracle.expectations(few)
-        found = zip(("phi", "z"), run(), strict=False)  # these two go by rows
-        return Answer(all(measure.compare(n, v.cpu()[rows], *expected[n]).within for n, v in found))
+        # With no gradient for the other rows, the parameters' are those of the judged ones.
+        is_judged = torch.arange(len(upstream))[:, None] < _JUDGED_ROWS
+        values = [each.cpu() for each in run((case.upstream * is_judged).to(dut.device))]
+        found = dict(zip(("phi", "z"), (each[rows] for each in values[:2]), strict=False))
+        if isinstance(module, greenfit.GreenKernel):  # a peer has parameters of its own
+            found |= zip(dict(module.named_parameters()), values[2:], strict=False)
+        return Answer(all(measure.compare(n, v, *expected[n]).within for n, v in found.items()))
 
     return Work(run, judge)
 

@@ -55,11 +55,6 @@ class Function:
         results = _resolved(self.results, values)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def returned(self, result: object, inputs: Sequence[Tensor]) -> Any:
-        """The result of a kernel for this function, in the form that the function gives it."""
-        tensors = [each for each in outputs_in(result) if each is not None]
-        return tensors if len(self.results) != 1 or len(tensors) != 1 else tensors[0]
-
     def __str__(self) -> str:
         return self.name
 

@@ -14,7 +14,7 @@ from greenproof.capture.recording import Recording
 from greenproof.limits import registry
 from greenproof.limits.arithmetic import Conventions
 from greenproof.limits.registry import Trait
-from greenproof.limits.schema import Outputs
+from greenproof.limits.schema import Outputs, tensors_in
 from greenproof.numerics import tf32
 
 _NONE = Conventions()
@@ -84,7 +84,11 @@ class Recorder:
         call = Call(function.trace(reference, inputs), inputs)
         before = self.before(call)
         result = kernel(*inputs)
-        return result, self.after(call, before, call.op.returned(result, inputs))
+        given, count = tensors_in(result), len(call.op.results)
+        recording = self.after(call, before, [*given, *[None] * count][:count])
+        if len(given) != count:
+            recording.side_effect = f"gives {len(given)} outputs, expected {count}"
+        return result, recording
 
     def replay(self, before: Call) -> Recording:
         """Runs a call whose operands are on the host."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
+from greenproof.capture.function import Function
 from greenproof.limits import ball, registry, schema, stepwise
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, coarsest, finfo
 from greenproof.limits.registry import BrokenFormula, NoLimit, Trait
@@ -33,6 +34,8 @@ def is_exact(call: Call, outputs: Outputs) -> bool:
 
 def working_type(call: Call, outputs: Outputs) -> torch.dtype:
     """The coarsest float type that the op may compute in. Operands are widened to the result's."""
+    if isinstance(call.op, Function):  # whose steps state their own types
+        return torch.float64 if call.main_type == "float64" else torch.float32
     named = call.named
     is_widened = (
         schema.has_tag(call.op, "pointwise") or named.get("dtype") or named.get("half_to_float")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from greenproof.capture.call import Call
 from greenproof.capture.dispatch import without_modes
+from greenproof.capture.function import Function
 from greenproof.capture.recording import Recording
 from greenproof.judge import blocks, distributions, expectation
 from greenproof.judge.blocks import Block
@@ -34,7 +35,8 @@ def _missing_output(call: Call, outputs: Outputs) -> str | None:
 def _wrong_type(block: Block) -> str | None:
     """The op itself says which is right. On any backend, a statistic may be float32."""
     call, operands = block.call, {each.dtype for each in block.call.tensors}
-    if call.written or call.op.namespace != "aten":
+    is_function = isinstance(call.op, Function)
+    if not is_function and (call.written or call.op.namespace != "aten"):
         return None
 
     def is_in_doubt(index: int, output: Tensor) -> bool:
@@ -47,7 +49,9 @@ def _wrong_type(block: Block) -> str | None:
         )
 
     doubtful = [
-        (i, y.dtype) for i, y in enumerate(block.outputs) if y is not None and is_in_doubt(i, y)
+        (i, y.dtype)
+        for i, y in enumerate(block.outputs)
+        if y is not None and (is_function or is_in_doubt(i, y))
     ]
     with suppress(Exception):  # an op that the host lacks
         right = expectation.on_the_host(call) if doubtful else []

@@ -103,7 +103,7 @@ def rule_of(op: Any) -> Rule | None:
 
 def has_formula(op: Any) -> bool:
     """Of its own, and not only a decomposition of torch's."""
-    return rule_of(schema.functional(op)) is not None
+    return bool(rule_of(op) or rule_of(schema.functional(op)))
 
 
 def define(names: str, traits: Trait = Trait.NONE, **facts: Any) -> None:

@@ -130,7 +130,7 @@ def functional(op: Any) -> Any:
     """The overload that returns what an in-place or `out=` form writes. Else the op itself."""
     if not written_names(op):
         return op
-    name = op.overloadpacket.__name__.removesuffix("_")
+    name = op._schema.name.partition("::")[2].removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
     inputs = _inputs(op)

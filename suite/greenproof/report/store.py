@@ -178,6 +178,11 @@ def _rank(result: object) -> int:
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 
+def _each_has_a_failure(new: Result, earlier: Result) -> bool:
+    """And the new one has not tried again what failed in the earlier."""
+    return _rank(new) <= _rank(earlier) and run_folder.leaves_out_a_failure(new, earlier)
+
+
 def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path, Result]:
     """A stored failure yields only to a later result that tried the same work."""
     kept = dict(incoming)
@@ -187,7 +192,7 @@ def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path
                 stored = _READERS[place.name](folder / place)
                 is_later = stored.date > new.date
                 is_wider = run_folder.leaves_out_a_failure(new, stored)
-                if is_wider and _rank(new) <= _rank(stored):  # each has a failure of its own
+                if _each_has_a_failure(new, stored):
                     kept[_apart(place, new)] = kept.pop(place)
                 elif _rank(stored) < _rank(new) and (is_later or is_wider):
                     why = "is later" if is_later else "failed in work that was not repeated"
@@ -221,6 +226,8 @@ def prepare(paths: Sequence[Path]) -> dict[Path, Result]:
         for place, result in _from_archive(path) if path.is_file() else _from_folder(path):
             place = _apart(place, result) if run_folder.is_partial(result) else place
             earlier = incoming.get(place)
+            if earlier and _each_has_a_failure(result, earlier):
+                place, earlier = _apart(place, result), None
             # Two runners with one kind of card share a place, and nothing may hide a failure.
             if not (keeps := earlier and _rank(earlier) < _rank(result)):
                 incoming[place] = result

@@ -21,6 +21,7 @@ _C: Any = torch._C
 MODULE_CALL = nn.Module._call_impl.__code__
 _HIDDEN = tuple(f"{Path(str(package.__file__)).parent}/" for package in (torch, greenproof))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_TYPED_IN = "<stdin>", "<python-input", "<ipython-input"
 _FORWARD_CALLS_KEPT = 2**16
 
 
@@ -40,7 +41,8 @@ def _owner(filename: str) -> tuple[Literal["user", "library", None], str]:
 
 
 def is_a_users_file(filename: str) -> bool:
-    return _owner(filename)[0] == "user" and not filename.startswith("<")
+    is_generated = filename.startswith("<") and not filename.startswith(_TYPED_IN)
+    return _owner(filename)[0] == "user" and not is_generated
 
 
 def short_name(filename: str, line: int) -> str:

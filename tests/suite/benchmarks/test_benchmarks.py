@@ -21,7 +21,7 @@ from greenproof.benchmarks import (
     workloads,
 )
 from greenproof.benchmarks.plan import Benchmark, Plan
-from greenproof.device.under_test import open_dut
+from greenproof.device.under_test import find_dut, open_dut
 from greenproof.records.timings import TimedCase, read_timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -76,6 +76,18 @@ def test_a_wrong_answer_or_an_error_gets_no_timing(shell, monkeypatch):
     [case] = harness.run(Settings("cpu", imports=("spoiled",)), few).cases
     assert (case.wrong, [*case.failed], [*case.seconds]) == (["device"], ["lstsq"], ["hybrid"])
     assert case.median("hybrid")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_gradients_of_a_timed_kernels_parameters_are_judged(sign):
+    def build(operator, inputs):
+        module = workloads._our_kernel(operator, inputs)
+        module.anchors.register_hook(lambda gradient: sign * gradient)
+        return module
+
+    dut = find_dut(Settings("cpu"))
+    work = workloads.kernel_work(dut, "small", "fast", backward=True, build=build)
+    assert work.judge()[0] is (sign == 1)
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,8 @@ from greenproof.records import manifest, specification
     ("path", "old", "new", "changes"),
     [
         ("oracles/readout.py", "weights, allowed)", "weights, 1000 * allowed)", True),
-        (
-            "ops/judge.py",
-            "append((result, budget))",
-            "append((result, budget * 1000 if budget is not None else None))",
-            True,
-        ),
-        ("ops/rules.py", "import math\n", "import math, os\n", False),
+        ("judge/expectation.py", "value.mid, value.radius)", "value.mid, 2 * value.radius)", True),
+        ("limits/formulas/sums.py", "import math\n", "import math, os\n", False),
     ],
     ids=["readout", "judge", "import"],
 )

@@ -5,8 +5,6 @@ import re
 
 import pytest
 
-from greenproof.ops import rules
-from greenproof.limits.schema import base_name
 from greenproof.records import manifest, specification
 from greenproof.support.settings import SUITES
 from greenproof.sweeps.core.table import ROWS
@@ -41,10 +39,6 @@ def test_every_requirement_has_checks_and_every_check_a_requirement(shell, profi
     assert set(numbers) == set(specification.of_suite("core")) - compiled
     # Unique, free of white space, and so fit for -k.
     assert len({each for each in ids if re.fullmatch(r"[\w.\[\]-]+", each)}) == len(ids)
-
-
-def test_every_row_has_a_rule():
-    assert [row.name for row in ROWS if not rules.has_rule(base_name(row.op))] == []
 
 
 RECORD_OPS = """

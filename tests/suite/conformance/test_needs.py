@@ -13,7 +13,7 @@ from greenfit import devices
 from greenfit.devices.capabilities import FEATURES, _capabilities
 from greenproof import emulator
 from greenproof.conformance.expect import Expect
-from greenproof.conformance.test_probes import test_feature
+from greenproof.conformance.core.test_probes import test_feature
 from greenproof.support.settings import Settings
 from greenproof.device.under_test import open_dut
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from greenproof.sweeps.ops.table import SWEPT
 from greenproof.records.selftests import HEALTHY
 from greenproof.selftest.catalogue import VARIANTS
+from greenproof.sweeps.ops.table import SWEPT
 
 MODELS = ("--suite", "models")
 
@@ -41,9 +41,9 @@ def test_a_missing_op_is_named(acme):
 
 @pytest.mark.models
 def test_every_op_of_the_models_is_in_the_ops_suite():
-    from greenproof.conformance.test_models import cases
-    from greenproof.models.programs import Precision, Setting
     from greenproof.capture.call import HOST
+    from greenproof.conformance.models.test_models import cases
+    from greenproof.models.programs import Precision, Setting
     from greenproof.shadow import Shadow
 
     with Shadow("cpu") as seen:

@@ -8,7 +8,7 @@ import torch
 
 from greenproof import problems
 from greenproof.conformance import test_fits, test_solvers
-from greenproof.limits import budgets, workload
+from greenproof.limits import budgets
 from greenproof.oracles import baseline, readout, step
 from greenproof.subjects.reference import Greenfit
 

@@ -78,12 +78,26 @@ def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):
     assert [run_folder.supersedes(new, wrong) for new in later] == [True, False, False]
 
 
-def test_the_report_keeps_two_failures_of_different_work(whole_run, failed_run, save, tmp_path):
+@pytest.mark.parametrize("together", [False, True])
+def test_the_report_keeps_two_failures_of_different_work(
+    whole_run, failed_run, save, tmp_path, together
+):
     other_seed = whole_run({COS: {"status": "fail", "measured": 3}}, seed=7)
-    for run in other_seed, failed_run, whole_run():
-        report.write(tmp_path / "results", tmp_path / "REPORT.md", [save(tmp_path, run=run)])
+    each = other_seed, failed_run, whole_run()
+    a, b, c = (save(tmp_path / str(n), run=run) for n, run in enumerate(each))
+    for added in [[a, b], [c]] if together else [[a], [b], [c]]:
+        report.write(tmp_path / "results", tmp_path / "REPORT.md", added)
     found = store.load(tmp_path / "results").runs
     assert (7, "not-conformant") in [(run.seed, run.verdict) for run in found]
+
+
+def test_a_rank_that_did_not_start_is_no_pass(whole_run, stored, tmp_path):
+    publish(whole_run(), tmp_path)
+    run_folder.store(
+        shadows.read(stored / "format-2/shadow.json"), tmp_path / "rank-0", shadows.FILE
+    )
+    run_folder.set_aside(tmp_path / "rank-0", shadows.FILE)
+    assert cli.main(["show", str(tmp_path)]) == 4
 
 
 def test_a_kept_pass_never_stands_in_for_the_latest_run(whole_run, tmp_path, monkeypatch):

@@ -11,30 +11,30 @@ from itertools import islice
 
 import torch
 
-from greenproof.ops import assessment, copies
-from greenproof.limits.schema import base_name
-from greenproof.limits.schema import tensors_in
-from greenproof.capture.dispatch import Watcher, computes, proceed
+from greenfit.devices import vendor_of
 from greenproof.capture.call import HOST
+from greenproof.capture.recorder import Recorder, RecordingMode
+from greenproof.judge import DEFAULT, judge
+from greenproof.limits.schema import tensors_in
 
 
-class Survey(Watcher):
+def is_dense(call):
+    return all(t.layout == torch.strided for t in call.tensors)
+
+
+class Survey(RecordingMode):
     def __init__(self):
-        super().__init__()
+        super().__init__(Recorder(HOST, vendor_of(HOST)), is_dense)
         self.worst, self.reasons = {}, defaultdict(set)
 
-    def handle(self, call):
-        if not computes(call.op) or any(t.layout != torch.strided for t in call.tensors):
-            return proceed(call)
-        before = copies.download(call, HOST)
-        result = proceed(call)
-        slots = call.slots(result)
-        if any(t.is_floating_point() for t in call.tensors + tensors_in(slots)):
-            found, name = assessment.assess(before, copies.on_host(slots)), base_name(call.op)
+    def keep(self, recording):
+        if any(
+            t.is_floating_point() for t in recording.call.tensors + tensors_in(recording.outputs)
+        ):
+            found, name = judge(recording, DEFAULT.sampling(2**20)), recording.call.name
             self.worst[name] = max(found, self.worst.get(name, found), key=lambda each: each.rank)
             if found.reason:
                 self.reasons[name].add(found.reason)
-        return result
 
 
 def survey(dtype, names=(), samples=40):
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     seen = survey(getattr(torch, sys.argv[1]), sys.argv[2:])
     for _, found in sorted(seen.worst.items()):
         if found.status in ("wrong", "imprecise"):
-            print(found.status, f"{found.rank[1]:.3g}", found.evidence.measurement.detail)
+            print(found.status, f"{found.rank[1]:.3g}", found.measurement.detail)
     for name, reasons in sorted(seen.reasons.items()):
         print(
             "some calls of" if seen.worst[name].status != "unjudged" else "all calls of",

@@ -182,6 +182,26 @@ def test_the_main_thread_is_a_gap_for_a_block_in_another():
         assert executor.submit(gaps_of, int).result()[0] == {"threads"}
 
 
+def test_a_thread_that_runs_a_model_is_a_gap_though_none_of_its_code_is_the_users():
+    may_end, model = threading.Event(), torch.nn.Module()
+    model.forward = may_end.wait
+    (thread := threading.Thread(target=model)).start()
+    assert gaps_of(may_end.set)[0] == {"threads"}
+    thread.join()
+
+
+def test_shadows_that_overlap_do_not_pass(shell):
+    script = """
+        import torch
+        from greenproof.shadow import Shadow
+        blocks = Shadow("cpu").__enter__(), Shadow("cpu").__enter__()
+        for each in blocks:
+            torch.ones(3).exp(), each.__exit__(None, None, None)
+            print([gap.name for gap in each.result.unseen])
+    """
+    assert shell.python(shell.write("p.py", script)).out == "['threads']\n" * 2
+
+
 def test_workers_that_outlive_the_block_or_precede_it_are_gaps():
     has_started, may_end = threading.Event(), multiprocessing.Event()
     thread = threading.Thread(target=lambda: has_started.set() or may_end.wait())

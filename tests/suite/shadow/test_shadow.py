@@ -11,8 +11,8 @@ from torch.nn import functional
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenproof.numerics.measure import same_bits
 from greenproof.limits.schema import base_name
+from greenproof.numerics.measure import same_bits
 from greenproof.records import shadows
 from greenproof.shadow import Shadow
 from greenproof.support import files

@@ -68,9 +68,10 @@ def _radii(named: Named) -> Named:
     Trait.MOVES,
 )
 def _view(op: Any, named: Named) -> Any:
-    x, *rest = named.values()
+    (x, *rest), options = schema.unbind(op, named)
     x = x if isinstance(x, Ball) else as_ball(x)
-    view, error = op(x.numbers, *rest), None if x.error is None else op(x.error, *rest)
+    view = op(x.numbers, *rest, **options)
+    error = None if x.error is None else op(x.error, *rest, **options)
     if isinstance(view, Tensor):
         return Ball(view, error)
     return list(map(Ball, view, error or [None] * len(view)))

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from multiprocessing import pool
 from typing import Any
 
+from torch import nn
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,6 +20,7 @@ from greenproof.shadow import origins
 from greenproof.shadow.unseen import NoteGap, before_each_call, stack
 
 _POOL_WORKER = pool.worker.__code__  # type: ignore[attr-defined]
+_open_blocks: list[NoteGap] = []  # of all shadows, in the order in which they were entered
 
 
 def is_watched_by(mode: TorchDispatchMode) -> bool:
@@ -38,12 +40,19 @@ def _under(mode: TorchDispatchMode) -> Iterator[None]:
         _python_dispatch._pop_mode()
 
 
+def _runs_a_model(thread: threading.Thread) -> bool:
+    """As `Thread(target=model.generate)` does, with no frame from the user's files."""
+    target = getattr(thread, "_target", None)
+    return isinstance(getattr(target, "__self__", target), nn.Module)
+
+
 def _at_work() -> Iterator[threading.Thread]:
-    """Those that run the user's code, or wait for some. A notebook and pytest have others."""
+    """Those that run the user's code or model, or wait for some. Notebooks have others."""
     frames = sys._current_frames()
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         codes = [each.f_code for each in stack(frames.get(thread.ident or 0))]
-        if _POOL_WORKER in codes or any(origins.is_a_users_file(c.co_filename) for c in codes):
+        is_a_users = any(origins.is_a_users_file(each.co_filename) for each in codes)
+        if is_a_users or _runs_a_model(thread) or {_POOL_WORKER, origins.MODULE_CALL} & set(codes):
             yield thread
 
 
@@ -72,7 +81,14 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
         overridden(executors._WorkItem, "run", _under(mode)(executors._WorkItem.run)),
         overridden(asyncio.Handle, "_run", _under(mode)(asyncio.Handle._run)),
     ):
-        yield
+        _open_blocks.append(note)
+        try:
+            yield
+        finally:
+            # Modes and patches come off in the reverse order, whoever put them on.
+            for each in _open_blocks if _open_blocks[-1] != note else ():
+                each(THREADS, "two shadows overlapped, and neither enclosed the other")
+            _open_blocks.remove(note)
     for thread in set(_at_work()) - earlier:
         if not thread.daemon:  # which would end with the program
             note(THREADS, f"the thread {thread.name} was still running when the shadow ended")

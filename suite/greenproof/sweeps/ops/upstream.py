@@ -96,11 +96,14 @@ def _has_a_frozen_channels_last_input(case: Case) -> object:
     return case.learners and 0 not in case.learners and x.ndim > 3 and x.stride(1) == 1
 
 
-def _learns_from_less_than_a_stride(case: Case) -> object:
+def _is_narrower_than_two_strides(case: Case) -> object:
+    """The gradient of a transposed convolution is a plain one, whose output is this one's input."""
     x, named = case.call.args[0], case.call.named
-    axes = zip(x.shape[2:], named["stride"], named["padding"], strict=True)
-    is_narrow = any(size < stride and padding for size, stride, padding in axes)
-    return case.learners and is_narrow and x.dtype == torch.bfloat16 and not named["transposed"]
+    stride, padding, dilation = (named[name][-1] for name in ("stride", "padding", "dilation"))
+    room = x.shape[-1] + 2 * padding - dilation * (named["weight"].shape[-1] - 1)
+    has_one_column = x.shape[-1] == 1 if named["transposed"] else room <= stride
+    is_narrow = has_one_column or (case.learners and padding and x.shape[-1] < stride)
+    return x.dtype == torch.bfloat16 and stride > 1 and is_narrow
 
 
 def _transforms_a_sliced_plane(case: Case) -> object:
@@ -142,7 +145,7 @@ CORNERS = (
     Corner("strided-statistics", "batch_norm", _learns_with_strided_statistics,
            _LEARNING | {"shape": [(19, 4)], "layout": ["sliced"], "laid out": ["first", "others"]}),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
-    Corner("narrow-input", "convolution", _learns_from_less_than_a_stride, None),
+    Corner("narrow", "convolution", _is_narrower_than_two_strides, None),
     Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, None),
 )
 # fmt: on

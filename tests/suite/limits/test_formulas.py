@@ -8,14 +8,12 @@ import torch
 from torch import nn
 from torch.nn import functional as f
 
-from greenproof.bounds import NoLimit, ball, formula
-from greenproof.limits.arithmetic import Arithmetic
-from greenproof.ops import assessment, shadow
-from greenproof.ops.assessment import assess
 from greenproof.capture.call import Call
-from greenproof.limits.schema import base_name
-from greenproof.capture.dispatch import kind_of_product
-from greenproof.capture.call import HOST
+from greenproof.capture.recording import Recording
+from greenproof.judge import CORE, judge
+from greenproof.limits import ball
+from greenproof.limits.arithmetic import Arithmetic
+from greenproof.limits.registry import kinds_of_product
 
 aten = torch.ops.aten
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
@@ -60,21 +58,21 @@ ORDINARY = {
 def test_ordinary_code_is_judged_and_a_fault_in_it_refused(calls_of, status, name, dtype):
     function, *shapes = ORDINARY[name]
     error = {torch.float32: 2e-4, torch.float64: 1e-11}.get(dtype, 0.5)
-    for call, slots in calls_of(function, *(torch.randn(shape).to(dtype) for shape in shapes)):
-        assert status(call, *slots) in ("right", "imprecise"), call
-        index, y = next((i, y) for i, y in enumerate(slots) if y is not None)
+    for call, recorded in calls_of(function, *(torch.randn(shape).to(dtype) for shape in shapes)):
+        assert status(call, *recorded) in ("right", "imprecise"), call
+        index, y = next((i, y) for i, y in enumerate(recorded) if y is not None)
         if y.dtype == dtype and y.nan_to_num(0, 0, 0).any():
-            spoiled = [*slots[:index], y * (1 + error), *slots[index + 1 :]]
+            spoiled = [*recorded[:index], y * (1 + error), *recorded[index + 1 :]]
             assert status(call, *spoiled) in ("wrong", "imprecise"), call
             assert dtype.itemsize == 2 or status(call, *spoiled) == "wrong", call
 
 
 @pytest.mark.parametrize("name", ORDINARY)
-def test_the_core_shadow_copes_with_ordinary_code(calls_of, name):
+def test_the_cores_policy_copes_with_ordinary_code(calls_of, name):
     function, *shapes = ORDINARY[name]
-    for call, slots in calls_of(function, *map(torch.randn, shapes)):
+    for call, recorded in calls_of(function, *map(torch.randn, shapes)):
         if all(each.isfinite().all() for each in call.tensors):
-            assert shadow.evidence_of(call, slots).measurement.within, call
+            assert judge(Recording(call, recorded), CORE).status == "right", call
 
 
 STEPS = [
@@ -124,15 +122,9 @@ def test_each_tensor_of_an_optimizer_step_is_judged(calls_of, status, make):
         each.grad = torch.randn_like(each)
     optimizer = make(parameters)
     steps = calls_of(lambda: [optimizer.step() for _ in range(2)])
-    with_lists = [(c, slots) for c, slots in steps if len(slots) > 1]
-    assert {status(call, *slots) for call, slots in steps} == {"right"}
+    with_lists = [(c, recorded) for c, recorded in steps if len(recorded) > 1]
+    assert {status(call, *recorded) for call, recorded in steps} == {"right"}
     assert {status(c, s[0], s[1] + 0.01, *s[2:]) for c, s in with_lists} == {"wrong"}
-
-
-def test_the_type_of_a_result_is_the_ops_own(status):
-    call = Call(aten.div.Tensor, (torch.arange(5), 2))
-    assert status(call, torch.arange(5) / 2) == "right"
-    assert status(call, (torch.arange(5) / 2).half()) == "wrong"
 
 
 def test_an_integer_operand_may_overflow_the_float_type_that_it_is_converted_to(status):
@@ -166,56 +158,10 @@ def test_logic_on_a_nan_has_a_limit(status, op):
     assert status(Call(op.default, (a, b)), ~op(a, b)) == "wrong"
 
 
-def test_an_exact_op_may_take_a_subnormal_for_zero_and_nothing_larger(status):
-    x = torch.tensor([1e-45, 2e-38])
-    for op in aten.sign.default, aten.logical_not.default:
-        flushed, zeroed = op(x * torch.tensor([0, 1])), op(x * 0)
-        assert [status(Call(op, (x,)), y) for y in (flushed, zeroed)] == ["imprecise", "wrong"]
-
-
 def test_cholesky_may_fail_only_within_rounding_of_singular(status):
     for gap, expected in (1e-7, "unjudged"), (1e-2, "wrong"):
         call = Call(aten.linalg_cholesky_ex.default, (torch.ones(2, 2) + gap * torch.eye(2),))
         assert status(call, call.run()[0], torch.tensor(2, dtype=torch.int32)) == expected
-
-
-def test_integers_are_exact(status):
-    call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
-    assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]
-
-
-X = torch.tensor([1.0, 3.0, 3.0, 2.0])
-
-
-@pytest.mark.parametrize(
-    ("call", "outputs", "expected"),
-    [
-        (Call(aten.argmax.default, (X,)), [2], "right"),
-        (Call(aten.argmax.default, (X,)), [3], "wrong"),
-        (Call(aten.argmax.default, (X,)), [7], "wrong"),
-        (Call(aten.gt.Scalar, (X, 3 - 1e-9)), [[False, True, True, False]], "right"),
-        (Call(aten.gt.Scalar, (X, 3.0)), [[False, True, True, False]], "wrong"),
-        (Call(aten.max.dim, (X, 0)), [3.0, 2], "right"),
-        (Call(aten.max.dim, (X, 0)), [2.0, 3], "wrong"),
-        (Call(aten.topk.default, (X, 2)), [[3.0, 3.0], [2, 1]], "right"),
-        (Call(aten.topk.default, (X, 2)), [[3.0, 3.0], [1, 1]], "wrong"),
-        (Call(aten.topk.default, (X, 3)), [[2.0, 3.0, 3.0], [3, 2, 1]], "wrong"),
-        (Call(aten.topk.default, (X, 3, 0, True, False)), [[2.0, 3.0, 3.0], [3, 2, 1]], "right"),
-        (Call(aten.sort.default, (X,)), [[1.0, 2, 3, 3], [0, 3, 2, 1]], "right"),
-        (Call(aten.sort.stable, (X,), {"stable": True}), [[1.0, 2, 3, 3], [0, 3, 2, 1]], "wrong"),
-        (Call(aten.scatter.src, (X, 0, torch.tensor([0, 0]), X + 4)), [[5.0, 3, 3, 2]], "right"),
-        (Call(aten.scatter.src, (X, 0, torch.tensor([0, 0]), X + 4)), [[5.0, 3, 3, 0]], "wrong"),
-    ],
-)
-def test_a_tie_may_fall_either_way(status, call, outputs, expected):
-    assert status(call, *map(torch.tensor, outputs)) == expected
-
-
-def test_a_pool_may_pick_an_equal_element_only_from_its_own_window(status):
-    call = Call(aten.max_pool2d_with_indices.default, (torch.zeros(1, 2, 6), [2, 2]))
-    values = torch.zeros(1, 1, 3)
-    found = [status(call, values, torch.tensor([[[first, 2, 4]]])) for first in (7, 5)]
-    assert found == ["right", "wrong"]
 
 
 def test_tf32_is_right_only_while_it_is_switched_on(status):
@@ -235,18 +181,12 @@ def test_torchs_sums_in_16_bits_are_imprecise(calls_of, status, dtype):
         Call(aten.embedding_dense_backward.default, (ones, rows, 1, -1, False)),
         Call(aten.native_layer_norm_backward.default, arguments),
     ):
-        slots = call.slots(call.op(*call.args))
-        if slots[-1].max() < 4096:  # with many threads, each has a sum of its own
-            assert slots[-1].max() % stalls_at == 0
-            assert status(call, *slots) == "imprecise"
-        assert status(call, *slots[:-1], torch.full_like(slots[-1], 4096)) == "right"
-        assert status(call, *slots[:-1], torch.full_like(slots[-1], stalls_at)) == "imprecise"
-
-
-def test_a_limit_as_large_as_the_result_judges_nothing():
-    x = torch.tensor([1e4, 1e-3, -1e4])
-    found = assess(Call(aten.sum.default, (x,)), [x.sum()])
-    assert (found.status, found.reason) == ("unjudged", assessment.VACUOUS)
+        recorded = call.run()
+        if recorded[-1].max() < 4096:  # with many threads, each has a sum of its own
+            assert recorded[-1].max() % stalls_at == 0
+            assert status(call, *recorded) == "imprecise"
+        assert status(call, *recorded[:-1], torch.full_like(recorded[-1], 4096)) == "right"
+        assert status(call, *recorded[:-1], torch.full_like(recorded[-1], stalls_at)) == "imprecise"
 
 
 def test_flushing_float16_is_imprecise(status):
@@ -255,43 +195,11 @@ def test_flushing_float16_is_imprecise(status):
     assert [status(call, y) for y in (x / 2, 0 * x, 8 * x)] == ["right", "imprecise", "wrong"]
 
 
-def test_overflow_is_right_where_the_type_ends_and_wrong_before(status):
-    x = torch.tensor([300.0, 200.0]).half()
-    call, inf = Call(aten.mul.Tensor, (x, x)), math.inf
-    outputs = [inf, 4e4], [inf, inf], [-inf, 4e4], [6e4, 4e4], [65504, 4e4]
-    found = [status(call, torch.tensor(y).half()) for y in outputs]
-    assert found == ["right", "wrong", "wrong", "wrong", "imprecise"]
-
-
 def test_a_layer_norm_may_not_square_in_float16(status):
     x = (400 * torch.randn(2, 8)).half()
     call = Call(aten.native_layer_norm.default, (x, [8], None, None, 1e-5))
     y, *statistics = call.run()
     assert [status(call, each, *statistics) for each in (y, y * math.nan)] == ["right", "wrong"]
-
-
-def test_a_mask_excuses_no_nan(status):
-    x = torch.tensor([[0.5, -math.inf, 1.0]])
-    assert status(Call(aten._softmax.default, (x, 1, False)), x * math.nan) == "wrong"
-
-
-def test_one_nan_excuses_no_other_and_a_sum_must_carry_it(status):
-    x = torch.ones(3, 3).index_fill(0, torch.tensor(0), math.nan)
-    assert status(Call(aten._softmax.default, (x, 1, False)), x * math.nan) == "wrong"
-    assert status(Call(aten.sum.default, (x,)), torch.tensor(6.0)) == "wrong"
-    assert status(Call(aten.relu.default, (x,)), x.nan_to_num()) == "imprecise"
-
-
-def test_a_gradient_that_was_asked_for_must_be_there(calls_of, status):
-    *_, (call, slots) = calls_of(f.conv1d, torch.randn(1, 2, 5), torch.randn(2, 2, 3))
-    assert [status(call, *slots), status(call, slots[0], None, None)] == ["right", "wrong"]
-
-
-def test_dropout_must_agree_with_its_mask_and_the_mask_with_p(status):
-    call = Call(aten.native_dropout.default, (torch.randn(999), 0.5, True))
-    y, mask = call.run()
-    outputs = (y, mask), (y / 2, mask), (0 * y, mask & False)
-    assert [status(call, *each) for each in outputs] == ["right", "wrong", "wrong"]
 
 
 def winograd(x, weight):
@@ -340,79 +248,11 @@ def test_welford_is_right_and_a_one_pass_variance_imprecise(status):
     assert status(call, x.square().mean(0) - x.mean(0).square()) == "imprecise"
 
 
-@pytest.mark.parametrize(
-    ("call", "spoil"),
-    [
-        (Call(aten.randn.default, ([9999],)), lambda x: 1.3 * x),
-        (Call(aten.uniform_.default, (torch.zeros(9), -1.0, 2.0)), lambda x: x - 3),
-        (Call(aten.bernoulli_.float, (torch.zeros(999), 0.9)), torch.zeros_like),
-        (Call(aten.randint.low, (3, 9, [999])), lambda x: x.clamp(max=6)),
-        (Call(aten.randperm.default, (99,)), lambda x: x.clamp(min=1)),
-    ],
-)
-def test_random_ops_are_judged_by_their_distribution(status, call, spoil):
-    [draws] = call.map(torch.clone, HOST).run()
-    assert [status(call, draws), status(call, spoil(draws))] == ["right", "wrong"]
-
-
-def test_a_vendor_registers_a_formula_for_its_own_op(status):
-    @torch.library.custom_op("acme_test::bias_gelu", mutates_args=())
-    def bias_gelu(x: torch.Tensor, bias: torch.Tensor, gain: float = 1.0) -> torch.Tensor:
-        return f.gelu(x + bias) * gain
-
-    x, bias = torch.randn(2, 9)
-    call, y = Call(torch.ops.acme_test.bias_gelu.default, (x, bias)), bias_gelu(x, bias)
-    assert assess(call, [y]).reason == "no formula for acme_test::bias_gelu"
-    formula(bias_gelu)(lambda x, bias, gain: f.gelu(x + bias) * gain)
-    assert [status(call, y), status(call, y * 1.0001)] == ["right", "wrong"]
-
-    def declines(*_):
-        raise NoLimit("not for this shape")
-
-    formula("acme_test::bias_gelu")(declines)
-    assert assess(call, [y]).reason == "not for this shape"
-    formula(torch.ops.acme_test.bias_gelu)(lambda x: x)
-    assert "could not be derived (TypeError" in assess(call, [y]).reason
-
-
-LARGE = {
-    "pointwise": (lambda x, y: f.gelu(x * y).softmax(1).square().sum(1), (40, 9, 30), (9, 1)),
-    "products": (lambda x, w: f.linear(x, w, w[:, 0]) @ w, (50, 20), (60, 20)),
-    "layer norm": (lambda x, w: f.layer_norm(x, (24,), w, w), (5, 20, 24), (24,)),
-    "group norm": (lambda x, w: f.group_norm(x, 8, w, w), (3, 16, 5, 5), (16,)),
-    "batch norm": (with_statistics, (4, 30, 9), (30,)),
-    "convolution": (lambda x, w: f.conv2d(x, w, w[:, 0, 0, 0]), (5, 9, 6, 6), (12, 9, 3, 3)),
-    "pooling": (lambda x: f.interpolate(f.avg_pool2d(x, 2), scale_factor=2), (6, 12, 8, 8)),
-    "attention": (
-        lambda q, k: f.scaled_dot_product_attention(q, k, k, enable_gqa=True),
-        (5, 8, 6, 8),
-        (5, 4, 6, 8),
-    ),
-}
-
-
-@pytest.mark.parametrize("name", LARGE)
-def test_a_part_of_a_large_call_is_judged_as_the_whole_would_be(calls_of, name):
-    function, *shapes = LARGE[name]
-    found = []
-    for call, slots in calls_of(function, *map(torch.randn, shapes)):
-        found.append(assess(call, slots, size=200))
-        assert found[-1].status == "right", (str(call), found[-1].reason)
-        for index, y in enumerate(slots):
-            if y is not None and y.ndim and (index == 0 or "backward" in base_name(call.op)):
-                spoiled = y.clone()
-                spoiled[(-1,) * y.ndim] += 1
-                miss = assess(call, [*slots[:index], spoiled, *slots[index + 1 :]], size=200)
-                assert f"{[size - 1 for size in y.shape]} is" in miss.evidence.measurement.detail
-                assert miss.status == "wrong"
-    assert any(each.in_part for each in found)
-
-
 def test_the_fast_path_of_an_encoder_layer_is_judged(calls_of, status):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval().requires_grad_(False)
     x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
     seen = calls_of(lambda: [layer(x, src_key_padding_mask=padding), layer.self_attn(x, x, x)])
-    fused = [(call, slots) for call, slots in seen if len(call.tensors) > 5]
+    fused = [(call, recorded) for call, recorded in seen if len(call.tensors) > 5]
     assert len(fused) == 2
     for call, (y, *rest) in fused:
         assert [status(call, y, *rest), status(call, y * 1.1, *rest)] == ["right", "wrong"]
@@ -425,23 +265,8 @@ def test_a_factorisation_keeps_its_hand_written_rule(status):
     assert [status(call, factor * gain, info) for gain in (1, 1.0001)] == ["right", "wrong"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_an_overflow_inside_an_op_excuses_only_the_outputs_that_it_reaches(status, dtype):
-    x = torch.tensor([[3e30, 1.0], [3.0, 4.0]], dtype=dtype)
-    call = Call(aten.linalg_vector_norm.default, (x, 2, [1]))
-    outputs = [3e30, 5], [math.inf, 5], [math.inf, 6], [3e30, math.nan]
-    found = [status(call, torch.tensor(y, dtype=dtype)) for y in outputs]
-    assert found == ["right", "imprecise", "wrong", "wrong"]
-
-
 def test_only_products_may_use_tf32():
     products = aten.addbmm, aten.baddbmm, aten.mv, aten._cdist_forward, aten.linear_backward
     others = aten.lgamma, aten.cummax, aten.upsample_bilinear2d, aten.upsample_linear1d
-    assert {kind_of_product(op.default) for op in products} == {"matmul"}
-    assert {kind_of_product(op.default) for op in others} == {None}
-
-
-def test_any_most_frequent_value_is_a_mode(status):
-    call = Call(aten.mode.default, (torch.tensor([1, 1, 2, 2, 3]),))
-    found = [status(call, *torch.tensor(pair)) for pair in ([1, 1], [2, 2], [3, 4], [2, 0])]
-    assert found == ["right", "right", "wrong", "wrong"]
+    assert [kinds_of_product(op.default) for op in products] == [["matmul"]] * 5
+    assert not any(kinds_of_product(op.default) for op in others)

@@ -1,23 +1,26 @@
 """A reproducer is small, keeps the layout that the fault needs, and says where it is wrong."""
 
-import random
-
 import pytest
 import torch
 
-from greenproof.ops import copies, locations, shadow, shrinking
-from greenproof.capture.call import Call
-from greenproof.capture.call import HOST
+from greenfit.devices import vendor_of
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.recorder import Recorder
+from greenproof.diagnose import locations, shrinking
+from greenproof.judge import CORE
 
 aten = torch.ops.aten
 
 
 def smallest(call, is_faulty):
-    def judge(call, slots):
-        return shadow.evidence_of(call, [slots[0] + is_faulty(*call.tensors), *slots[1:]])
+    class Faulty(Recorder):
+        def replay(self, call):
+            recording = super().replay(call)
+            recording.outputs[0] += is_faulty(*call.tensors)
+            return recording
 
-    found = shrinking.smallest(call, HOST, judge)
-    return found and [list(t.shape) for t in found.call.tensors]
+    found = shrinking.smallest(call, Faulty(HOST, vendor_of(HOST)), CORE)
+    return found and [list(t.shape) for t in found.recording.call.tensors]
 
 
 def test_the_smallest_failing_sizes_are_found():
@@ -37,21 +40,6 @@ def test_the_smallest_failing_sizes_are_found():
 def test_an_out_tensor_shrinks_with_its_input():
     call = Call(aten.silu.out, (torch.randn(9, 257),), {"out": torch.empty(9, 257)})
     assert smallest(call, lambda x, out: x.shape[-1] > 64) == [[1, 65], [1, 65]]
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_a_copy_keeps_values_order_gaps_and_alignment(seed):
-    draw = random.Random(seed)
-    x = torch.randn(7, 90, 5).permute(draw.sample(range(3), 3))
-    x = x[tuple(slice(draw.randrange(3), None, draw.randint(1, 2)) for _ in range(3))]
-    x = x[:, :1].expand(-1, 4, -1) if draw.random() < 0.3 else x
-    copy = copies.laid_out(x, x)
-    assert torch.equal(copy, x)
-    assert copy.is_contiguous() == x.is_contiguous()
-    assert sorted(range(3), key=copy.stride) == sorted(range(3), key=x.stride)
-    assert [s % 64 for s in (*copy.stride(), copy.storage_offset())] == [
-        s % 64 for s in (*x.stride(), x.storage_offset())
-    ]
 
 
 @pytest.mark.parametrize(

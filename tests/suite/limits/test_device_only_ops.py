@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 from greenfit.devices.rocm import Rocm
-from greenproof.bounds import ball
-from greenproof.emulator import fused
 from greenproof.capture.call import Call
-from greenproof.capture.dispatch import operand_roundoff
+from greenproof.capture.recorder import Recorder
+from greenproof.emulator import fused
+from greenproof.limits import registry
 
 aten = torch.ops.aten
 UNUSED = torch.zeros(0)
@@ -24,11 +24,15 @@ def check(status):
         """Right as they are, and wrong with one of them off."""
         call = Call(op.default, tuple(args), kwargs)
         outputs = [y if y is None else y.detach() for y in outputs]
-        slots = outputs + [None] * (len(op.default._schema.returns) - len(outputs)) + call.written
-        assert status(call, *slots) == "right"
+        recorded = (
+            outputs + [None] * (len(op.default._schema.returns) - len(outputs)) + call.written
+        )
+        assert status(call, *recorded) == "right"
         for index, y in [*enumerate(outputs)][:: 1 + len(outputs) // 4]:
             if y is not None:
-                assert status(call, *slots[:index], y * 1.01, *slots[index + 1 :]) == "wrong", index
+                assert (
+                    status(call, *recorded[:index], y * 1.01, *recorded[index + 1 :]) == "wrong"
+                ), index
 
     return check
 
@@ -106,8 +110,9 @@ def test_mi200_takes_float16_gradients_through_bfloat16(
     def is_right(op, *args, factor=1):
         call = Call(op.default, args)
         cut = call.map(lambda t: t.bfloat16().float(), x.device)
-        slots = [y if y is None else (y * factor).half() for y in cut.slots(op(*cut.args))]
-        return status(call, *slots, operand_roundoff=operand_roundoff(call, Rocm())) == "right"
+        recorded = [y if y is None else (y * factor).half() for y in cut.run()]
+        roundoff = Recorder(x.device, Rocm()).conventions(call).operand_roundoff
+        return status(call, *recorded, operand_roundoff=roundoff) == "right"
 
     gradient = aten.convolution_backward, by_y, x, weight, None, *geometry, wanted
     assert is_right(aten.convolution, x, weight, None, *geometry) == forward
@@ -175,8 +180,8 @@ def test_fused_rms_norm_as_torch_2_8_declares_it(check, monkeypatch):
     library = torch.library.Library("torch_2_8", "DEF")
     arguments = "Tensor input, int normalized_shape_ndim, Tensor weight, float eps"
     library.define(f"_fused_rms_norm({arguments}) -> Tensor")
-    rule = ball._RULES["aten::_fused_rms_norm"]
-    monkeypatch.setitem(ball._RULES, "torch_2_8::_fused_rms_norm", rule)
+    known = registry._DEFINITIONS["_fused_rms_norm"]
+    monkeypatch.setitem(registry._DEFINITIONS, "torch_2_8::_fused_rms_norm", known)
     x, weight = torch.randn(3, 2, 8), torch.randn(2, 8)
     y = functional.rms_norm(x, [2, 8], weight, 1e-6)
     check(torch.ops.torch_2_8._fused_rms_norm, [x, 2, weight, 1e-6], [y])

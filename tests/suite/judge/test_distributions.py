@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from greenproof.capture.call import Call
+from greenproof.capture.call import HOST, Call
 
 aten = torch.ops.aten
 
@@ -51,3 +51,25 @@ def test_dirichlet_draws_as_mixup_makes_them(status, shapes):
     call = Call(aten._sample_dirichlet.default, (torch.tensor(shapes).repeat(2000, 1),))
     flat = torch._sample_dirichlet(call.args[0] + 2)
     assert [status(call, y) for y in (*call.run(), flat)] == ["right", "wrong"]
+
+
+def test_dropout_must_agree_with_its_mask_and_the_mask_with_p(status):
+    call = Call(aten.native_dropout.default, (torch.randn(999), 0.5, True))
+    y, mask = call.run()
+    outputs = (y, mask), (y / 2, mask), (0 * y, mask & False)
+    assert [status(call, *each) for each in outputs] == ["right", "wrong", "wrong"]
+
+
+@pytest.mark.parametrize(
+    ("call", "spoil"),
+    [
+        (Call(aten.randn.default, ([9999],)), lambda x: 1.3 * x),
+        (Call(aten.uniform_.default, (torch.zeros(9), -1.0, 2.0)), lambda x: x - 3),
+        (Call(aten.bernoulli_.float, (torch.zeros(999), 0.9)), torch.zeros_like),
+        (Call(aten.randint.low, (3, 9, [999])), lambda x: x.clamp(max=6)),
+        (Call(aten.randperm.default, (99,)), lambda x: x.clamp(min=1)),
+    ],
+)
+def test_random_ops_are_judged_by_their_distribution(status, call, spoil):
+    [draws] = call.map(torch.clone, HOST).run()
+    assert [status(call, draws), status(call, spoil(draws))] == ["right", "wrong"]

@@ -7,15 +7,15 @@ import pytest
 import torch
 
 from greenfit import devices
+from greenproof.capture.call import HOST
+from greenproof.capture.copies import storage_key
+from greenproof.capture.recorder import Recorder
+from greenproof.limits import registry
+from greenproof.limits.schema import base_name
 from greenproof.sweeps.ops import vast
 from greenproof.sweeps.ops.axes import Cases
-from greenproof.sweeps.runner import Sweep
 from greenproof.sweeps.ops.table import ENTRIES, SWEPT
 from greenproof.sweeps.ops.upstream import CORNERS
-from greenproof.bounds import ball
-from greenproof.limits.schema import base_name
-from greenproof.capture.copies import storage_key
-from greenproof.capture.call import HOST
 
 # They read a tensor's sizes, and reach no kernel.
 METADATA = {"sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", "sym_stride"}
@@ -24,7 +24,7 @@ METADATA = {"sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", 
 def sweep(name, dtype=None, seed=0, device=HOST):
     entry = ENTRIES[name]
     cases = Cases(entry, dtype or entry.types[0], seed, full=False, lacking=set())
-    return Sweep(cases, device, devices.vendor_of(HOST)).run()
+    return cases.sweep(Recorder(device, devices.vendor_of(HOST)))
 
 
 def cases_of(name, dtype):
@@ -94,7 +94,11 @@ def test_every_choice_of_gradients_is_tried():
 )
 def test_a_backward_op_is_judged_with_its_forward_one(name, dtype, backward):
     found = sweep(name, dtype)
-    assert (found.worst.status != "wrong", found.error, backward in found.judged) == (
+    assert (
+        found.worst.judgement.status != "wrong",
+        found.error,
+        backward in found.coverage.judged,
+    ) == (
         True,
         None,
         True,
@@ -103,8 +107,8 @@ def test_a_backward_op_is_judged_with_its_forward_one(name, dtype, backward):
 
 def test_a_result_on_another_device_index_is_wrong():
     """A mock of a second device: the CPU takes an index, and its tensors forget it."""
-    found = sweep("neg", device=torch.device("cpu", 1)).worst
-    assert (found.status, "left its result on cpu" in found.evidence.measurement.detail) == (
+    found = sweep("neg", device=torch.device("cpu", 1)).worst.judgement
+    assert (found.status, "left its result on cpu" in found.measurement.detail) == (
         "wrong",
         True,
     )
@@ -120,11 +124,14 @@ def test_a_vast_output_repeats_its_first_block(name, monkeypatch):
 @pytest.mark.slow
 def test_every_choice_is_possible_and_every_call_has_a_limit():
     judged = set()
-    for name, entry in ENTRIES.items():
-        found = sweep(name)
-        judged |= found.judged
-        impossible = [v for v in found.cases.covering.impossible if v[0].startswith("argument")]
-        unjudged = [each for each in found.not_judged if "as large as its result" not in each[1]]
+    for entry in ENTRIES.values():
+        cases = Cases(entry, entry.types[0], 0, full=False, lacking=set())
+        found = cases.sweep(Recorder(HOST, devices.vendor_of(HOST)))
+        judged |= found.coverage.judged
+        impossible = [v for v in cases.covering.impossible if v[0].startswith("argument")]
+        unjudged = [
+            each for each in found.coverage.not_judged if "as large as its result" not in each[1]
+        ]
         assert (impossible, unjudged, found.error) == ([], [], None), replace(entry, arguments={})
     assert {base_name(op) for op in core_ops() if "backward" in str(op)} <= judged
     print(len(judged), "ops were judged")
@@ -143,6 +150,6 @@ def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
 
 
 def test_an_op_that_is_never_judged_is_no_pass(monkeypatch):
-    monkeypatch.delitem(ball._RULES, "aten::_fft_r2c")
+    monkeypatch.setattr(registry.definition(torch.ops.aten._fft_r2c.default), "rule", None)
     found = sweep("_fft_r2c")
     assert (found.is_judged, found.count > 0) == (False, True)
