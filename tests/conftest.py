@@ -10,6 +10,8 @@ import pytest
 
 # Tests run side by side, where threads that spin would starve each other.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Hundreds of processes start, and each would compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -1,6 +1,6 @@
 """Dispatch modes that also work on tracing runtimes, and what they need to know of an op."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -16,11 +16,25 @@ _C: Any = torch._C
 COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
+def _hide_from_dynamo(function: Callable[..., Any]) -> bool:
+    """Keeps torch.compile out of a function and all that it calls, if this torch can."""
+    frames = _C._dynamo.eval_frame
+    if can := hasattr(frames, "set_code_exec_strategy"):
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return can
+
+
 class Watcher(TorchDispatchMode):
     """Sees each op, in the backward pass too."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """That imports it, and wraps each call. `_hide_from_dynamo` does the same once."""
+        return not _hide_from_dynamo(cls.__torch_dispatch__)
 
     def handle(self, call: Call) -> Any:
         """Return `proceed(call)`, with whatever is to be done around it."""

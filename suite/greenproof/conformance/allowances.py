@@ -18,11 +18,12 @@ from torch import Tensor
 from greenproof import problems
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.recording import Recording
-from greenproof.judge import CORE, DEFAULT, KEEPS_SUBNORMALS, expectation, judge
+from greenproof.judge import CORE, DEFAULT, KEEPS_SUBNORMALS, Policy, expectation, judge
 from greenproof.limits import budgets, workload
-from greenproof.limits.arithmetic import Arithmetic
+from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.formulas.products import linear_backward
-from greenproof.limits.schema import Outputs, base_name, tensors_in
+from greenproof.limits.registry import Trait
+from greenproof.limits.schema import Outputs, base_name, is_foreach
 from greenproof.models import oracle
 from greenproof.numerics import measure
 from greenproof.oracles import adamw, baseline, kernel, readout, step
@@ -54,20 +55,24 @@ class _PortableDraw(Draw):
         return torch.tensor(self.random.randint(high, size=shape, dtype=np.int64))
 
 
-def _of_case(row: Row, case: Recipe) -> Iterator[float]:
-    """For each output, replaced by zeros: the inverse of its share, and what is allowed."""
-    draw = _PortableDraw(case.shape, case.regime, torch.Generator(), case.dtype)
-    call = building.build_call(row, case, draw)
-    policy = (KEEPS_SUBNORMALS if case.regime == "subnormal" else CORE).standalone()
+def _allowed(call: Call, outputs: Outputs, shortcuts: Shortcut) -> Iterator[float]:
+    """The sum of the errors that each output is allowed."""
+    dtype = expectation.working_type(call, outputs)
+    with torch.inference_mode():
+        expected = expectation.of(call, outputs, Arithmetic(dtype, shortcuts), exact=False)
+    return (float(each.allowed.sum()) for each in expected if each)
+
+
+def _of_case(row: Row, recipe: Recipe, policy: Policy = CORE) -> Iterator[float]:
+    draw = _PortableDraw(recipe.shape, recipe.regime, torch.Generator(), recipe.dtype)
+    call = building.build_call(row, recipe, draw)
     is_whole = call.name == "linear_backward"  # for which the host has no kernel
-    outputs = tensors_in(
-        linear_backward(*call.args) if is_whole else call.map(torch.clone, HOST).run()
-    )
-    for index, output in enumerate(outputs):
-        spoiled: Outputs = [*outputs[:index], torch.zeros_like(output), *outputs[index + 1 :]]
-        found = judge(Recording(call, spoiled), policy)
-        if found.status == "wrong" and found.allowed is not None:
-            yield from (1 / found.measurement.share, float(found.allowed.sum()))
+    outputs = [*linear_backward(*call.args)] if is_whole else call.map(torch.clone, HOST).run()
+    # A `_foreach_` op has the limit of its plain one.
+    if not (
+        expectation.is_exact(call, outputs) or call.has(Trait.ALLOCATES) or is_foreach(call.op)
+    ):
+        yield from _allowed(call, outputs, policy.precise)
 
 
 def _of_op(row: Row) -> Iterator[float]:
@@ -78,6 +83,15 @@ def _of_op(row: Row) -> Iterator[float]:
         cases += [replace(usual, regime=regime) for regime in ("integers", "sparse")]
     for case in cases:
         yield from _of_case(row, case)
+
+
+def _of_the_judge() -> Iterator[float]:
+    """Each policy's view of a result that is right, one that is 1% off, and one that is flushed."""
+    for x, gain in (1.5, 1), (1.5, 1.01), (2.0**-127, 0):
+        call = Call(torch.ops.aten.mul.Tensor, (torch.tensor([x]), 1025.1))
+        recording = Recording(call, [call.args[0] * 1025.1 * gain])
+        for policy in CORE, KEEPS_SUBNORMALS, DEFAULT:
+            yield judge(recording, policy).measurement.share
 
 
 def _of_steps() -> Iterator[float]:
@@ -96,7 +110,7 @@ def _cases() -> Iterator[tuple[str, list[float]]]:
             yield f"op {row.name}", values
     for row in SUBNORMAL_ROWS:
         [case] = axes.with_subnormals(row, torch.float32)
-        yield f"subnormal {row.name}", list(_of_case(row, case))
+        yield f"subnormal {row.name}", list(_of_case(row, case, KEEPS_SUBNORMALS))
     for operator in kernel.GREENS:
         expected = kernel.expectations(
             problems.kernel_case(operator, problems.KernelShape(5, 3, 2, 2), 0)
@@ -117,6 +131,7 @@ def _cases() -> Iterator[tuple[str, list[float]]]:
         [float(v) for name, v in (vars(budgets) | vars(workload)).items() if name.isupper()],
     )
     yield "comparison", [measure.compare("", torch.ones(1), torch.zeros(1), 0.5).share]
+    yield "judge", list(_of_the_judge())
 
 
 def _agree(found: list[float], known: list[float]) -> bool:
@@ -131,13 +146,7 @@ def _derived(op: Any, shapes: list[Shape], rest: list[Any]) -> Iterator[float]:
     ):
         draw = _PortableDraw((), "normal", torch.Generator())
         call = Call(op, (*(draw.normal(*shape).to(dtype) for shape in shapes), *rest))
-        with torch.inference_mode():
-            outputs = [call.tensors[0]] * len(op._schema.returns)
-            expected = expectation.of(call, [*outputs], Arithmetic(dtype, shortcuts), exact=False)[
-                0
-            ]
-        assert expected
-        yield float(expected.allowed.sum())
+        yield next(_allowed(call, [call.tensors[0]] * len(op._schema.returns), shortcuts))
 
 
 def _derived_cases() -> Iterator[tuple[str, list[float]]]:
@@ -155,6 +164,7 @@ def _derived_cases() -> Iterator[tuple[str, list[float]]]:
     for op, shapes, rest in cases:
         yield f"op {base_name(op)}", list(_derived(op, shapes, rest))
     types = torch.float32, torch.float16, torch.bfloat16
+    yield "judge", list(_of_the_judge())
     yield "end to end", [workload.STEP * oracle.noise(dtype) for dtype in types]
 
 

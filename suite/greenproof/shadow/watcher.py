@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch
 from greenproof.capture.call import Call
 from greenproof.capture.dispatch import (
     COMPOSITE,
+    Watcher,
     computes,
     is_composite,
     numbers_as_tensors,
@@ -75,20 +76,11 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> bool:
-    """Keeps torch.compile out of a function and all that it calls, if this torch can."""
-    frames = _C._dynamo.eval_frame
-    if can := hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(function.__code__, strategy)
-    return can
-
-
-class ProgramWatcher(_python_dispatch.TorchDispatchMode):
+class ProgramWatcher(Watcher):
     supports_higher_order_operators = True
 
     def __init__(self, dut: DeviceUnderTest, ledger: Ledger, report: Callable[[], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.dut, self.ledger, self.report = dut, ledger, report
         self._recorder = ledger.recorder
         self.is_active, self._device_type, self._calls = True, dut.device.type, 0
@@ -136,11 +128,6 @@ class ProgramWatcher(_python_dispatch.TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         """Or torch.compile would give up, and the program's results would change."""
         return True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """That wraps each call. `_hide_from_dynamo` does the same once."""
-        return not _hide_from_dynamo(cls.__torch_dispatch__)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -36,6 +36,11 @@ def _dirty_the_allocator(buffers: Iterable[Tensor], device: torch.device) -> Non
     del dirty_blocks
 
 
+def _may_be_fused(call: Call) -> bool:
+    """A backend may take such a composite op apart in a way of its own."""
+    return call.has(Trait.LINEAR | Trait.ATTENTION | Trait.RNN) and has_formula(call.op)
+
+
 @dataclass
 class Sweep:
     """The fields after `swept` hold what was found."""
@@ -173,11 +178,9 @@ class Sweep:
         found = [self._judge(each) for each in parts]
         yield from found
         is_judged = bool(found) and all(each.status != "unjudged" for each in found)
-        # A backend may take these composite ops apart in a way of its own.
-        is_own = whole.call.has(Trait.LINEAR | Trait.ATTENTION | Trait.RNN) and has_formula(
-            whole.call.op
-        )
-        if not has_parts or (is_own and all(each.status != "imprecise" for each in found)):
+        if not has_parts or (
+            _may_be_fused(whole.call) and all(x.status != "imprecise" for x in found)
+        ):
             yield (overall := self._judge(whole))
             is_judged |= overall.status != "unjudged"
         if whole.side_effect:
