@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from greenproof import problems
-from greenproof.conformance import test_fits, test_solvers
+from greenproof.conformance.core import test_fits, test_solvers
 from greenproof.limits import budgets
 from greenproof.oracles import baseline, readout, step
 from greenproof.subjects.reference import Greenfit
