@@ -19,7 +19,7 @@ from greenproof.capture.dispatch import Watcher, proceed
 from greenproof.limits.schema import base_name, tensors_in
 from greenproof.numerics import tf32
 
-Kind = Literal["device", "read", "upload", "host"]
+EventKind = Literal["device", "read", "upload", "host"]
 
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "linear", "linear_backward"})
 _MATMULS = {*MATRIX_PRODUCTS, "baddbmm", "mv", "addmv", "linalg_solve_triangular"}
@@ -32,7 +32,7 @@ _TORCH_FOLDER = str(Path(torch.__file__).parent)
 @dataclass(frozen=True)
 class Event:
     op: Any
-    kind: Kind
+    kind: EventKind
     site: str
     shapes: tuple[tuple[int, ...], ...]
     dtypes: frozenset[torch.dtype]  # of the tensors on the device
@@ -64,7 +64,7 @@ def call_site() -> str:
     return "the backward pass"  # which may have a thread of its own
 
 
-def _kind(call: Call, outputs: list[Tensor], device_type: str) -> Kind | None:
+def _kind(call: Call, outputs: list[Tensor], device_type: str) -> EventKind | None:
     """None for what is free: scalars and index bookkeeping on the host."""
 
     def here(tensor: Tensor) -> bool:

@@ -18,7 +18,7 @@ _PRODUCTS = Trait.MATMUL | Trait.CONVOLUTION | Trait.RNN
 
 
 @dataclass(frozen=True)
-class Value:
+class Reference:
     """Stands for a tensor. The inputs are numbered first, and then each step's outputs."""
 
     number: int
@@ -27,7 +27,7 @@ class Value:
 def _resolved(argument: Any, values: Sequence[Tensor | None]) -> Any:
     if isinstance(argument, list | tuple):
         return [_resolved(item, values) for item in argument]
-    return values[argument.number] if isinstance(argument, Value) else argument
+    return values[argument.number] if isinstance(argument, Reference) else argument
 
 
 class Function:
@@ -36,11 +36,11 @@ class Function:
     namespace, tags, is_view, _overloadname = "function", (), False, "default"
 
     def __init__(
-        self, name: str, steps: list[Call], results: list[Value], is_written: list[bool]
+        self, name: str, steps: list[Call], results: list[Reference], writes: list[bool]
     ) -> None:
-        """`is_written` says of each input whether the function changes it."""
-        self.name, self.steps, self.results, self.is_written = name, steps, results, is_written
-        inputs = (f"Tensor{f'(a{n}!)' * writes} x{n}" for n, writes in enumerate(is_written))
+        """`writes` says of each input whether the function changes it."""
+        self.name, self.steps, self.results, self.writes = name, steps, results, writes
+        inputs = (f"Tensor{f'(a{n}!)' * each} x{n}" for n, each in enumerate(writes))
         signature = f"({', '.join(inputs)}) -> ({', '.join(['Tensor'] * len(results))})"
         self._schema = torch._C.parse_schema(f"function::{name}{signature}")
         self.definition = Definition(rule=stepwise.rule(self), is_in_place=name.endswith("_"))
@@ -64,23 +64,23 @@ class _Tracer(Watcher):
         super().__init__()
         self.steps: list[Call] = []
         self.values: list[Tensor | None] = []  # which keeps them alive, and so their ids apart
-        self.numbers: dict[int, Value] = {}
+        self.numbers: dict[int, Reference] = {}
         self.written: list[Tensor] = []
         self._number(inputs)
 
     def _number(self, result: object) -> None:
         for tensor in outputs_in(result):
-            self.numbers[id(tensor)] = Value(len(self.values))
+            self.numbers[id(tensor)] = Reference(len(self.values))
             self.values.append(tensor)
 
-    def value_of(self, tensor: Tensor) -> Any:
+    def reference_to(self, tensor: Tensor) -> Any:
         if id(tensor) not in self.numbers:  # a constant, which a later step may write to
             self.steps.append(Call(torch.ops.aten.clone.default, (tensor.detach().clone(),)))
             self._number(tensor)
         return self.numbers[id(tensor)]
 
     def handle(self, call: Call) -> Any:
-        self.steps.append(call.map(self.value_of, HOST))
+        self.steps.append(call.map(self.reference_to, HOST))
         self.written += call.written
         result = call.op(*call.args, **call.kwargs)
         self._number(result)
@@ -94,12 +94,12 @@ def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Function:
     with without_modes(), torch.no_grad():
         with tracer:
             result = function(*copies)
-        results = [mapped(tracer.value_of, y) for y in outputs_in(result) if y is not None]
-    is_written = [any(_C._is_alias_of(x, w) for w in tracer.written) for x in copies]
+        results = [mapped(tracer.reference_to, y) for y in outputs_in(result) if y is not None]
+    writes = [any(_C._is_alias_of(x, w) for w in tracer.written) for x in copies]
     name = getattr(function, "__name__", type(function).__name__)
     return Function(
         name if name.isidentifier() and name.isascii() else "anonymous",
         tracer.steps,
         results,
-        is_written,
+        writes,
     )

@@ -7,7 +7,8 @@ import io
 import math
 import re
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.function import Function, Value
+from greenproof.capture.function import Function, Reference
 from greenproof.capture.recording import Recording
 from greenproof.limits.arithmetic import Conventions
 from greenproof.support import files
@@ -31,174 +32,134 @@ _SETTINGS = torch.dtype, torch.layout, torch.memory_format
 _BY_NAME = {str(value): value for value in vars(torch).values() if isinstance(value, _SETTINGS)}
 
 
-@dataclass
-class _StoredTensor:
-    buffer: int
-    dtype: str
-    shape: list[int]
-    strides: list[int]
-    offset: int
-
-
-@dataclass
-class _StoredCall:
-    op: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-
-
-@dataclass
-class _StoredFunction:
-    steps: list[_StoredCall]
-    results: list[int]
-    is_written: list[bool]
-
-
 @dataclass(kw_only=True)
-class _Index:
+class _Description:
+    """Whatever JSON has no type for is a table with one key, which names its kind."""
+
     schema: Literal[1] = 1
-    call: _StoredCall
-    function: _StoredFunction | None = None
-    on_host: list[int]
-    label: str
+    call: Any
     outputs: list[Any]
+    default_dtype: Any
     conventions: Conventions
     side_effect: str | None = None
-    default_dtype: str
-    tensors: list[_StoredTensor] = field(default_factory=list)
-
-
-class _Encoder:
-    def __init__(self) -> None:
-        self.tensors: dict[int, tuple[int, Tensor]] = {}  # by id, so one passed twice stays one
-        self.buffers: dict[int, tuple[int, torch.UntypedStorage]] = {}
-
-    def value(self, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [self.value(item) for item in value]
-        if isinstance(value, Tensor):
-            entry = len(self.tensors), value.resolve_conj().resolve_neg()
-            return {"tensor": self.tensors.setdefault(id(value), entry)[0]}
-        if isinstance(value, Value):
-            return {"value": value.number}
-        if isinstance(value, _SETTINGS):
-            return {"setting": str(value)}
-        if isinstance(value, torch.device):
-            return {"device": "host"}
-        if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
-            return {type(value).__name__: str(value)}
-        # The judge has no use for a generator's state.
-        return None if isinstance(value, torch.Generator) else value
-
-    def call(self, call: Call) -> _StoredCall:
-        kwargs = {name: self.value(value) for name, value in call.kwargs.items()}
-        return _StoredCall(str(call.op), self.value(call.args), kwargs)
-
-    def layout(self, tensor: Tensor) -> _StoredTensor:
-        storage = tensor.untyped_storage()
-        number = self.buffers.setdefault(storage._cdata, (len(self.buffers), storage))[0]
-        place = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset())
-        return _StoredTensor(number, str(tensor.dtype), *place)
+    tensors: list[Any]  # each as its buffer, type, shape, strides and offset
 
 
 def save(recording: Recording, path: Path) -> None:
-    encoder, call, function = _Encoder(), recording.call, None
-    if isinstance(call.op, Function):
-        steps, results = map(encoder.call, call.op.steps), call.op.results
-        function = _StoredFunction([*steps], [y.number for y in results], call.op.is_written)
-    index = _Index(
-        call=encoder.call(call),
-        function=function,
-        on_host=sorted(call.on_host),
-        label=call.label,
-        outputs=encoder.value(recording.outputs),
+    tensors: dict[int, Tensor] = {}  # by id, so that one which is passed twice stays one
+    buffers: dict[int, torch.UntypedStorage] = {}
+
+    def encoded(value: Any) -> Any:
+        match value:
+            case list() | tuple():
+                return [*map(encoded, value)]
+            case Tensor():
+                tensors.setdefault(id(value), value.resolve_conj().resolve_neg())
+                return {"tensor": [*tensors].index(id(value))}
+            case Call(op, args, kwargs, on_host, label):
+                keywords = {name: encoded(each) for name, each in kwargs.items()}
+                return {"call": [encoded(op), encoded(args), keywords, sorted(on_host), label]}
+            case Function():
+                return {"function": encoded([value.name, value.steps, value.results, value.writes])}
+            case Reference(number):
+                return {"reference": number}
+            case torch._ops.OpOverload():
+                return {"op": str(value)}
+            case torch.device():
+                return {"device": "host"}
+            case torch.Generator():  # whose state the judge has no use for
+                return None
+        if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
+            return {type(value).__name__: str(value)}
+        return {"setting": str(value)} if isinstance(value, _SETTINGS) else value
+
+    def layout(x: Tensor) -> Any:
+        buffers.setdefault(key := x.untyped_storage()._cdata, x.untyped_storage())
+        return encoded([[*buffers].index(key), x.dtype, x.shape, x.stride(), x.storage_offset()])
+
+    description = _Description(
+        call=encoded(recording.call),
+        outputs=encoded(recording.outputs),
+        default_dtype=encoded(recording.default_dtype),
         conventions=recording.conventions,
         side_effect=recording.side_effect,
-        default_dtype=str(recording.default_dtype),
+        tensors=[*map(layout, tensors.values())],
     )
-    index.tensors = [encoder.layout(tensor) for _, tensor in encoder.tensors.values()]
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_INDEX), files.to_json(index))
-        for number, storage in encoder.buffers.values():
-            data = torch.empty(0, dtype=torch.uint8, device=HOST).set_(storage)
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_INDEX), files.to_json(description, indented=False))
+        for number, buffer in enumerate(buffers.values()):
+            data = torch.empty(0, dtype=torch.uint8, device=HOST).set_(buffer)
             archive.writestr(zipfile.ZipInfo(str(number)), data.numpy().tobytes())
     files.write_atomically(path, content.getvalue())
 
 
 def _op(name: str) -> Any:
-    found = _OP_NAME.fullmatch(name)
+    namespace, packet, overload = found.groups() if (found := _OP_NAME.fullmatch(name)) else "???"
     try:
-        assert found
-        schema = torch._C._get_schema(f"{found[1]}::{found[2]}", found[3].removeprefix("default"))
-    except (AssertionError, RuntimeError):
+        schema = torch._C._get_schema(f"{namespace}::{packet}", overload.removeprefix("default"))
+    except RuntimeError:
         raise CommandError(
             f"this torch has no op {name!r:.80}. Import the module that defines it, or use the "
             "torch that made the recording."
         ) from None
-    # The judge runs an exact op on the host.
     if any(each.name == "filename" for each in schema.arguments):
-        raise ValueError(f"{name} opens a file")
-    return getattr(getattr(getattr(torch.ops, found[1]), found[2]), found[3])
-
-
-def _decoded(value: Any, tensors: list[Tensor]) -> Any:
-    match value:
-        case list():
-            return [_decoded(item, tensors) for item in value]
-        case {"tensor": int(number)}:
-            return tensors[number]
-        case {"value": int(number)}:
-            return Value(number)
-        case {"setting": str(name)}:
-            return _BY_NAME[name]
-        case {"device": "host"}:
-            return HOST
-        case {"float": str(text)}:
-            return float(text)
-        case {"complex": str(text)}:
-            return complex(text)
-        case dict():
-            raise ValueError(f"{value!r:.60} is no argument")
-    return value
-
-
-def _tensors(index: _Index, archive: zipfile.ZipFile) -> list[Tensor]:
-    buffers = {
-        number: torch.from_numpy(np.frombuffer(archive.read(str(number)), np.uint8).copy())
-        for number in {each.buffer for each in index.tensors}
-    }
-
-    def tensor(stored: _StoredTensor) -> Tensor:
-        dtype, data = _BY_NAME[stored.dtype], buffers[stored.buffer]
-        if math.prod(stored.shape) > _MOST_ELEMENTS:
-            raise ValueError(f"a tensor has over {_MOST_ELEMENTS:,} elements")
-        whole = torch.empty(0, dtype=dtype, device=HOST).set_(data.untyped_storage())  # type: ignore[arg-type]
-        return whole.as_strided(stored.shape, stored.strides, stored.offset)
-
-    return [tensor(each) for each in index.tensors]
+        raise ValueError(f"{name} opens a file")  # and the judge runs an exact op on the host
+    return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
 
 def _recording(archive: zipfile.ZipFile, path: Path) -> Recording:
     if any(each.compress_type != zipfile.ZIP_STORED for each in archive.infolist()):
         raise ValueError("it is compressed, and could unpack to any size")
-    index = files.parse_record(_Index, archive.read(_INDEX), str(path), SCHEMA)
-    tensors = _tensors(index, archive)
+    stored = files.parse_record(_Description, archive.read(_INDEX), str(path), SCHEMA)
 
-    def call(stored: _StoredCall, op: Any = None) -> Call:
-        kwargs = {name: _decoded(value, tensors) for name, value in stored.kwargs.items()}
-        return Call(op or _op(stored.op), tuple(_decoded(stored.args, tensors)), kwargs)
+    @cache
+    def buffer(number: int) -> Any:
+        data = np.frombuffer(archive.read(str(number)), np.uint8)
+        return torch.from_numpy(data.copy()).untyped_storage()
 
-    op = None
-    if function := index.function:
-        steps, results = [*map(call, function.steps)], [*map(Value, function.results)]
-        op = Function(index.call.op, steps, results, function.is_written)
-    before = call(index.call, op)
-    before.on_host, before.label = frozenset(index.on_host), index.label
-    outputs, dtype = _decoded(index.outputs, tensors), _BY_NAME[index.default_dtype]
-    if not isinstance(dtype, torch.dtype) or any(not isinstance(y, Tensor | None) for y in outputs):
-        raise ValueError("an output or its default type is of the wrong kind")
-    return Recording(before, outputs, index.conventions, index.side_effect, dtype)
+    @cache
+    def tensor(number: int) -> Tensor:
+        which, dtype, shape, strides, offset = decoded(stored.tensors[number])
+        if math.prod(map(int, shape)) > _MOST_ELEMENTS:
+            raise ValueError(f"a tensor has over {_MOST_ELEMENTS:,} elements")
+        whole = torch.empty(0, dtype=dtype, device=HOST).set_(buffer(which))
+        return whole.as_strided(shape, strides, offset)
+
+    def decoded(value: Any) -> Any:
+        match value:
+            case list():
+                return [*map(decoded, value)]
+            case {"tensor": int(number)}:
+                return tensor(number)
+            case {
+                "call": [{"op": _} | {"function": _} as op, args, dict(kwargs), on_host, str(label)]
+            }:
+                keywords = {name: decoded(each) for name, each in kwargs.items()}
+                return Call(decoded(op), tuple(decoded(args)), keywords, frozenset(on_host), label)
+            case {"function": [str(name), [*steps], [*results], [*writes]]}:
+                if not all(isinstance(each, dict) and "call" in each for each in steps):
+                    raise ValueError("a function's step is no call")
+                return Function(name, decoded(steps), decoded(results), [*map(bool, writes)])
+            case {"reference": int(number)}:
+                return Reference(number)
+            case {"op": str(name)}:
+                return _op(name)
+            case {"device": "host"}:
+                return HOST
+            case {"setting": str(name)}:
+                return _BY_NAME[name]
+            case {"float": str(text)} | {"complex": str(text)}:
+                return (float if "float" in value else complex)(text)
+            case dict():
+                raise ValueError(f"{value!r:.60} is of no known kind")
+        return value
+
+    match decoded([stored.call, stored.outputs, stored.default_dtype]):
+        case [Call() as call, outputs, torch.dtype() as dtype] if all(
+            isinstance(each, Tensor | None) for each in outputs
+        ):
+            return Recording(call, outputs, stored.conventions, stored.side_effect, dtype)
+    raise ValueError("its call, an output or its default type is of the wrong kind")
 
 
 def load(path: Path) -> Recording:
@@ -209,14 +170,9 @@ def load(path: Path) -> Recording:
             return _recording(archive, path)
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror or error}.") from None
-    except (
-        zipfile.BadZipFile,
-        EOFError,
-        LookupError,
-        RuntimeError,
-        TypeError,
-        ValueError,
-    ) as error:
+    except Exception as error:  # zipfile and torch each have many kinds for bad data
+        if isinstance(error, CommandError):
+            raise
         raise CommandError(
             f"{path} is no recording, or is damaged: {error!s:.200}. Produce it again."
         ) from None

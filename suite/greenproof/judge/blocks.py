@@ -14,11 +14,11 @@ from torch import Tensor
 from greenproof.capture.call import Call
 from greenproof.limits import axes, registry, schema
 from greenproof.limits.axes import Axis
-from greenproof.limits.schema import Named, Outputs, either, mapped, tensors_in
+from greenproof.limits.schema import Named, Outputs, either, tensors_in
 
-Dims = dict[Any, int]  # of one axis: in the inputs by name, and in the outputs by position
+Places = dict[Any, int]  # of one axis: in the inputs by name, and in the outputs by position
 # From the length of an axis, how many positions to keep and the outputs along it, to their sets.
-Chooser = Callable[[int, int, list[tuple[Tensor, int]]], Iterator[Tensor | slice]]
+Chooser = Callable[[int, int, list[tuple[Tensor, int]]], Iterator[Tensor]]
 
 _LEAST_OF_A_LIST = 64  # elements that are sampled from each tensor
 
@@ -84,18 +84,18 @@ def _sampler(seed: int) -> Chooser:
     return choose
 
 
-def _all_in_turn(length: int, count: int, _: object) -> Iterator[slice]:
+def _all_in_turn(length: int, count: int, _: object) -> Iterator[Tensor]:
     pieces = math.ceil(length / max(count, 2))
-    return (slice(n * length // pieces, (n + 1) * length // pieces) for n in range(pieces))
+    return (torch.arange(n * length // pieces, (n + 1) * length // pieces) for n in range(pieces))
 
 
-def _along(values: dict[Any, Any], dims: Dims) -> list[tuple[Any, Tensor, int]]:
+def _along(values: dict[Any, Any], dims: Places) -> list[tuple[Any, Tensor, int]]:
     present = ((key, t, dim) for key, dim in dims.items() for t in tensors_in(values.get(key)))
     return [(key, t, dim) for key, t, dim in present if t.shape[dim] > 1]
 
 
 def _cut(
-    values: dict[Any, Any], kept: dict[Any, Any], dims: list[Dims], size: int, choose: Chooser
+    values: dict[Any, Any], kept: dict[Any, Any], dims: list[Places], size: int, choose: Chooser
 ) -> Iterator[tuple[dict[Any, Any], dict[Any, Any]]]:
     if not dims:
         yield values, kept
@@ -112,20 +112,17 @@ def _cut(
     later = math.prod(max(t.shape[d] for _, t, d in _along(values, each)) / 2 for each in dims[1:])
     count = int(length / max(excess ** (1 / len(dims)), excess / later))
     outputs = [(t, dim) for key, t, dim in tensors if isinstance(key, int)]
-    for chosen in choose(length, count, outputs):
-        positions = (
-            chosen if isinstance(chosen, Tensor) else torch.arange(chosen.start, chosen.stop)
-        )
+    for positions in choose(length, count, outputs):
         shorter, places = dict(values), dict(kept)
         for key, tensor, dim in tensors:
             each = tensor.shape[dim] // length
             indices = (positions[:, None] * each + torch.arange(each)).flatten()
             places[key] = places.get(key, {}) | {dim: indices}
-            if isinstance(chosen, Tensor):
-                cut = tensor.index_select(dim, indices)
+            if choose is _all_in_turn:  # a view, since later axes may shorten it further
+                cut = tensor.narrow(dim, int(indices[0]), len(indices))
             else:
-                cut = tensor.narrow(dim, chosen.start * each, len(indices))
-            shorter[key] = mapped(lambda _, cut=cut: cut, values[key])  # type: ignore[misc]
+                cut = tensor.index_select(dim, indices)
+            shorter[key] = cut if values[key] is tensor else [cut]
         if is_grouped:
             shorter["group"] = len(positions)
         yield from _cut(shorter, places, dims[1:], size, choose)

@@ -47,10 +47,8 @@ def _where_nan_may_differ(
     """Reordered arithmetic may swap an infinity and NaN, and shortcuts may make or lose one."""
     is_lost, admits = ~actual.isfinite(), arithmetic.admits
     is_open = is_lost & ~value.isfinite() & (actual.isnan() | value.isnan())
-    # With alpha = 0, BLAS skips its product.
-    if admits(Shortcut.LOST_NAN) and (
-        not call.has(Trait.CARRIES_NAN) or call.named.get("alpha") == 0
-    ):
+    carries_nan = call.has(Trait.CARRIES_NAN) and call.named.get("alpha") != 0  # or BLAS skips it
+    if admits(Shortcut.LOST_NAN) and not carries_nan:
         is_open |= value.isnan()
     exponent = call.named.get("exponent")
     if admits(Shortcut.FAST_FUNCTIONS) and isinstance(exponent, float) and abs(exponent) == 0.5:
@@ -71,10 +69,8 @@ def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
         if 2 * refused > value.numel() and math.isfinite(value.sum()):
             return True
     step = 1 + value.numel() // _ENOUGH * 2  # odd, so as not to follow a column
-    size, allowed = (
-        value.flatten()[::step].abs(),
-        expected.allowed.expand_as(value).flatten()[::step],
-    )
+    size = value.flatten()[::step].abs()
+    allowed = expected.allowed.expand_as(value).flatten()[::step]
     counted = ((size.to(dtype).to(size.dtype) > 0) & size.isfinite()) | allowed.isinf()
     return 2 * int((counted & (allowed < size)).sum()) >= int(counted.sum())
 
@@ -83,15 +79,12 @@ def _if_within(
     what: str, actual: Tensor, expected: Expected, kept: dict[int, Tensor] | None
 ) -> Measurement | None:
     """The usual case, in few passes: every element is finite and within its limit."""
-    values = actual.double().numpy(), expected.value.numpy(), expected.allowed.numpy()
+    values = actual.double().numpy(), expected.value.double().numpy(), expected.allowed.numpy()
     with np.errstate(all="ignore"):
         shares = np.abs(values[0] - values[1]) / np.maximum(values[2], _LEAST)
     flat = int(shares.argmax())  # which finds a NaN first
-    return (
-        measure.at_element(what, flat, share, values, kept)
-        if (share := shares.item(flat)) <= 1
-        else None
-    )
+    share = shares.item(flat)
+    return measure.at_element(what, flat, share, values, kept) if share <= 1 else None
 
 
 @dataclass(slots=True)
@@ -110,11 +103,12 @@ class _Comparison:
         value = _real(value)
         if actual.shape != value.shape:
             shapes = f"has shape {list(actual.shape)}, expected {list(value.shape)}"
-            return replace(Judgement.of_fault(recording, f"{what} {shapes}"), expected=value)
-        if self.is_exact and actual.dtype != value.dtype:
-            return Judgement.of_fault(
-                recording, f"{what} has type {actual.dtype}, expected {value.dtype}"
+            return Judgement(
+                recording, "wrong", Measurement(math.inf, 1, f"{what} {shapes}"), expected=value
             )
+        if self.is_exact and actual.dtype != value.dtype:
+            types = f"has type {actual.dtype}, expected {value.dtype}"
+            return Judgement.of(recording, Measurement(math.inf, 1, f"{what} {types}"))
         allowed = expected.allowed
         if not actual.is_floating_point():
             wrong = (actual != value) & (allowed < 1)
@@ -181,7 +175,7 @@ class _Comparison:
 
 
 def compare(
-    recording: Recording, label: str, block: Block, arithmetic: Arithmetic, *, exact: bool
+    recording: Recording, block: Block, arithmetic: Arithmetic, *, exact: bool
 ) -> Judgement:
     """Of the worst output: right or wrong by this limit, or unjudged if the limit says nothing."""
     comparison = _Comparison(recording, block, arithmetic, exact)
@@ -191,7 +185,7 @@ def compare(
         if output is None or expected is None:
             continue
         position, actual = block.positions[index], _real(output)
-        what = f"{label}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
+        what = f"{recording.call}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
         found = comparison.of_output(what, index, actual, expected)
         found.output = position
         if worst is None or found.measurement.share > worst.measurement.share:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from greenproof.capture.recording import Recording
 from greenproof.numerics.measure import Measurement
-from greenproof.support.statuses import SEVERITY, Status
+from greenproof.support.statuses import SEVERITY, CallStatus
 
 VACUOUS = "its limit is as large as its result"
 _NOTHING = Measurement(0, 1, "")
@@ -16,7 +16,7 @@ _NOTHING = Measurement(0, 1, "")
 @dataclass(slots=True)
 class Judgement:
     recording: Recording
-    status: Status
+    status: CallStatus
     # Of the worst element: by the legal limit if the call is wrong, and else by the precise one.
     measurement: Measurement = _NOTHING
     reason: str = ""  # why it is unjudged
@@ -34,8 +34,12 @@ class Judgement:
 
     @classmethod
     def of_fault(cls, recording: Recording, what: str) -> "Judgement":
-        """For one that has no size, such as a wrong shape."""
-        return cls(recording, "wrong", Measurement(math.inf, 1, what))
+        """For one that has no size. `what` follows the call, as in "gives no output"."""
+        return cls(recording, "wrong", Measurement(math.inf, 1, f"{recording.call} {what}"))
+
+    @classmethod
+    def of(cls, recording: Recording, measurement: Measurement) -> "Judgement":
+        return cls(recording, "right" if measurement.within else "wrong", measurement)
 
     @property
     def rank(self) -> tuple[int, float]:

@@ -3,21 +3,21 @@
 from dataclasses import dataclass, replace
 
 from greenproof.limits.arithmetic import Shortcut
-from greenproof.support.statuses import Status
+from greenproof.support.statuses import CallStatus
 
 
 @dataclass(frozen=True)
 class Policy:
     precise: Shortcut = Shortcut.FLUSHED_RESULTS  # a result that these explain is right
     legal: Shortcut = ~Shortcut.NONE  # one that these do not explain is wrong
-    between: Status = "imprecise"
+    between: CallStatus = "imprecise"
     # A call with a larger tensor than this is judged on a sample, which `seed` chooses.
     sample: int | None = None
     seed: int = 0
     # For a reproducer: the expected values are of the whole call, and rest on none of its outputs.
     is_standalone: bool = False
 
-    def sampling(self, size: int, seed: int = 0) -> "Policy":
+    def sampling(self, size: int | None, seed: int = 0) -> "Policy":
         return Policy(self.precise, self.legal, self.between, size, seed)
 
     def standalone(self) -> "Policy":

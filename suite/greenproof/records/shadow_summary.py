@@ -8,7 +8,7 @@ from greenproof.records import shadows
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import Gap, NonFinite, OpResult, Origin, Shadowed
 from greenproof.support.errors import Exit
-from greenproof.support.statuses import Status
+from greenproof.support.statuses import CallStatus
 from greenproof.support.text import as_lines, counted, highlighted, listed, printable
 
 _MARGINS_SHOWN = 3
@@ -169,7 +169,7 @@ def render(record: Shadowed, out: Path | None) -> str:
         shares = [(op.worst.share, op) for op in ops if op.worst]
         return sorted(shares, key=lambda each: -each[0])
 
-    def findings(status: Status) -> list[str]:
+    def findings(status: CallStatus) -> list[str]:
         ranked = enumerate(by_share(record.having(status)), start=1)
         return [line for number, (_, op) in ranked for line in _finding(number, op, out)]
 

@@ -7,7 +7,7 @@ from typing import Literal
 from greenproof.records.runs import Device, Suite
 from greenproof.support import files
 from greenproof.support.errors import Exit
-from greenproof.support.statuses import Status
+from greenproof.support.statuses import CallStatus
 from greenproof.support.text import counted
 
 SCHEMA = 2
@@ -63,7 +63,7 @@ class OpResult:
     """`calls` is the sum of `judged`, `repeats` and `skipped`."""
 
     name: str
-    status: Status = "unjudged"
+    status: CallStatus = "unjudged"
     calls: int = 0
     judged: int = 0
     repeats: int = 0  # left out by sampling, as a call with their signature was judged
@@ -135,7 +135,7 @@ class Shadowed:
     def partial(self) -> bool:
         return self.ending != "finished" or not self.total("judged")
 
-    def having(self, status: Status) -> list[OpResult]:
+    def having(self, status: CallStatus) -> list[OpResult]:
         return [op for op in self.ops if op.status == status]
 
     def total(self, count: str) -> int:

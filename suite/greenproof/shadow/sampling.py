@@ -37,7 +37,7 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
 
 
 @dataclass(slots=True)
-class Schedule:
+class Backoff:
     growth: int
     always: int = 1  # how many calls at the start are all judged
     count: int = 0
@@ -71,10 +71,10 @@ class History:
     was_judged: bool = False
     reason: str = ""  # why the latest attempt was skipped
     uninformative: int = 0  # the calls that were skipped since their values left nothing to judge
-    calls: Schedule = field(default_factory=lambda: Schedule(_GROWTH))
+    calls: Backoff = field(default_factory=lambda: Backoff(_GROWTH))
     # Of the calls with a NaN or an infinity in an output, by the kinds in inputs and outputs.
-    nonfinite: dict[Hashable, Schedule] = field(
-        default_factory=lambda: defaultdict(lambda: Schedule(2, 4))
+    nonfinite: dict[Hashable, Backoff] = field(
+        default_factory=lambda: defaultdict(lambda: Backoff(2, 4))
     )
 
     def is_worth_another_try(self) -> bool:

@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-Status = Literal["unjudged", "right", "imprecise", "wrong"]
-SEVERITY: tuple[Status, ...] = ("unjudged", "right", "imprecise", "wrong")
+CallStatus = Literal["unjudged", "right", "imprecise", "wrong"]
+SEVERITY: tuple[CallStatus, ...] = ("unjudged", "right", "imprecise", "wrong")
 
 
 def share_of_limit(measured: float, limit: float) -> float:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Shape = tuple[int, ...]
+from greenproof.sweeps.draws import Shape
 
 # Fills the cells around a view, so that reading one shows and writing one is noticed.
 GUARD = 77

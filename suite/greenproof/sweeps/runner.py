@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -120,7 +120,7 @@ class Sweep:
             return
         culprit, call = None, found.recording.call
         if found.status == "wrong" and found.is_sampled:  # to say which elements are wrong
-            whole = judge(found.recording, replace(self.policy, sample=None))
+            whole = judge(found.recording, self.policy.sampling(None))
             found = whole if whole.status == "wrong" else found
         inputs = f"inputs: {case.draw.regime}" + f", call {self._repeats}" * (self._repeats > 1)
         detail = f"{found.measurement.detail} ({'; '.join(filter(None, [call.arguments, inputs]))})"
@@ -129,10 +129,7 @@ class Sweep:
         self.worst = Suspect(found.described(detail), self.policy, culprit, self._repeats)
 
     def _judge(self, recording: Recording) -> Judgement:
-        policy = self.policy
-        found = judge(
-            recording, policy.sampling(policy.sample, self.count) if policy.sample else policy
-        )
+        found = judge(recording, self.policy.sampling(self.policy.sample, self.count))
         self.coverage.add(found)
         return found
 
@@ -184,7 +181,7 @@ class Sweep:
             yield (overall := self._judge(whole))
             is_judged |= overall.status != "unjudged"
         if whole.side_effect:
-            yield Judgement.of_fault(whole, f"{whole.call} {whole.side_effect}")
+            yield Judgement.of_fault(whole, whole.side_effect)
         self.is_judged |= is_judged and case.is_usual
 
     def _misplaced(self, results: list[Tensor]) -> str | None:

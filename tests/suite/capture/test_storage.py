@@ -4,6 +4,7 @@ import json
 import math
 import random
 import zipfile
+from operator import setitem
 
 import pytest
 import torch
@@ -130,16 +131,20 @@ def rewritten(path, change, **options):
             archive.writestr(name, content)
 
 
+def as_op(index, name):
+    index["call"]["call"][0]["op"] = name
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda index: index["call"].update(op="os.system"), "has no op"),
-        (lambda index: index["call"].update(op="aten.exp.__class__"), "has no op"),
-        (lambda index: index["call"].update(op="acme.gelu.default"), "Import the module"),
-        (lambda index: index["call"].update(op="aten.from_file.default"), "opens a file"),
-        (lambda index: index["call"].update(args=[{"setting": "torch.load"}]), "damaged"),
-        (lambda index: index["tensors"][0].update(offset=99), "damaged"),
-        (lambda index: index["tensors"][0].update(shape=[2**40], strides=[0]), "elements"),
+        (lambda index: as_op(index, "os.system"), "has no op"),
+        (lambda index: as_op(index, "aten.exp.__class__"), "has no op"),
+        (lambda index: as_op(index, "acme.gelu.default"), "Import the module"),
+        (lambda index: as_op(index, "aten.from_file.default"), "opens a file"),
+        (lambda index: index["outputs"].append({"setting": "torch.load"}), "damaged"),
+        (lambda index: setitem(index["tensors"][0], 4, 99), "damaged"),
+        (lambda index: setitem(index["tensors"][0], slice(2, 4), [[2**40], [0]]), "elements"),
         (lambda index: index.update(schema=2), "Upgrade"),
     ],
 )

@@ -14,7 +14,7 @@ from greenproof.limits.registry import Distribution, ImpossibleDraw, NoLimit, de
 from greenproof.limits.schema import Named, Outputs, either
 
 Sampled = Callable[[Tensor | float], Tensor]  # a parameter's value for each draw that is tested
-Family = Callable[[Named, Tensor, Sampled], Distribution]
+Law = Callable[[Named, Tensor, Sampled], Distribution]
 
 _MOST_DRAWS = 2**20
 _UNLIKE_ANY_PROGRAMS = 0x9E3779B9  # a seed, whose draws must not follow those under test
@@ -29,8 +29,8 @@ def _sampler(draws: Tensor) -> Sampled:
     return each
 
 
-def _distribution(names: str) -> Callable[[Family], Family]:
-    def register(family: Family) -> Family:
+def _distribution(names: str) -> Callable[[Law], Law]:
+    def register(family: Law) -> Law:
         def of(op: Any, named: Named, outputs: Outputs) -> Distribution:
             draws = axes.first(outputs)
             return family(named, draws, _sampler(draws))

@@ -21,7 +21,7 @@ from greenproof.limits.budgets import (
 from greenproof.limits.registry import Tie, Trait, formula, primitive
 from greenproof.limits.schema import Named
 
-Operand = Tensor | float
+TensorOrNumber = Tensor | float
 
 _ELEMENTARY = """
     acos acosh asin asinh atan atan2 atanh cos cosh erf exp exp2 expm1 hypot log log10 log1p log2
@@ -73,27 +73,27 @@ def _sum_of_two(a: Ball, b: Ball, sign: int) -> Ball:
     return rounded(y, radius)
 
 
-def _scaled(x: Operand, factor: float) -> Ball:
+def _scaled(x: TensorOrNumber, factor: float) -> Ball:
     return as_ball(x) if factor == 1 else _mul(x, factor)
 
 
 @formula("add", Trait.CARRIES_NAN)
-def _add(a: Operand, b: Operand, alpha: float = 1) -> Ball:
+def _add(a: TensorOrNumber, b: TensorOrNumber, alpha: float = 1) -> Ball:
     return _sum_of_two(as_ball(a), _scaled(b, alpha), 1)
 
 
 @formula("sub", Trait.CARRIES_NAN)
-def _sub(a: Operand, b: Operand, alpha: float = 1) -> Ball:
+def _sub(a: TensorOrNumber, b: TensorOrNumber, alpha: float = 1) -> Ball:
     return _sum_of_two(as_ball(a), _scaled(b, alpha), -1)
 
 
 @formula("rsub")
-def _rsub(a: Operand, b: Operand, alpha: float = 1) -> Ball:
+def _rsub(a: TensorOrNumber, b: TensorOrNumber, alpha: float = 1) -> Ball:
     return _sub(b, a, alpha)
 
 
 @formula("mul", Trait.CARRIES_NAN)
-def _mul(a: Operand, b: Operand) -> Ball:
+def _mul(a: TensorOrNumber, b: TensorOrNumber) -> Ball:
     a, b, arithmetic = as_ball(a), as_ball(b), IN_FORCE.get()
     y = a.mid * b.mid
     size = y.abs()
@@ -106,7 +106,7 @@ def _mul(a: Operand, b: Operand) -> Ball:
 
 
 @formula("div", Trait.CARRIES_NAN)
-def _div(a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
+def _div(a: TensorOrNumber, b: TensorOrNumber, rounding_mode: str | None = None) -> Tensor:
     a, b, arithmetic = as_ball(a), as_ball(b), IN_FORCE.get()
     y = a.mid / b.mid
     size = y.abs()
@@ -143,7 +143,7 @@ def _addcdiv(x: Tensor, a: Tensor, b: Tensor, value: float) -> Ball:
 
 
 @formula("lerp", Trait.REORDERS)
-def _lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+def _lerp(start: Tensor, end: Tensor, weight: TensorOrNumber) -> Tensor:
     """From the nearer end, as torch documents."""
     if isinstance(weight, Tensor):
         is_far = weight.abs() >= 0.5
@@ -287,13 +287,16 @@ def _classification(op: Any, named: Named) -> Any:
 
 
 @formula("fmod")
-def _fmod(a: Operand, b: Operand) -> Tensor:
+def _fmod(a: TensorOrNumber, b: TensorOrNumber) -> Tensor:
     return _remainder(a, b, torch.fmod, "trunc")
 
 
 @formula("remainder")
 def _remainder(
-    a: Operand, b: Operand, function: Callable[..., Tensor] = torch.remainder, mode: str = "floor"
+    a: TensorOrNumber,
+    b: TensorOrNumber,
+    function: Callable[..., Tensor] = torch.remainder,
+    mode: str = "floor",
 ) -> Tensor:
     """Exact in C's library. A fast one takes a − b · floor(a / b), with its jumps."""
     a, b, arithmetic = as_ball(a), as_ball(b), IN_FORCE.get()

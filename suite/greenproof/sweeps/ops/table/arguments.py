@@ -8,7 +8,7 @@ from torch import Tensor
 from greenproof.sweeps.ops.operands import Operands
 
 Make = Callable[[Operands], Any]
-Change = Callable[[Tensor], Tensor]
+Transform = Callable[[Tensor], Tensor]
 
 
 def shape(d: Operands) -> list[int]:
@@ -45,7 +45,7 @@ FIRST = (Operands.values, Operands.values, scalar, host_scalar)
 OTHER = (Operands.values, row, column, scalar, host_scalar, itself, stacked)
 
 
-def changed(choices: tuple[Make, ...], change: Change) -> tuple[Make, ...]:
+def changed(choices: tuple[Make, ...], change: Transform) -> tuple[Make, ...]:
     """The same choices, with values from the op's domain."""
 
     def with_change(make: Make) -> Make:

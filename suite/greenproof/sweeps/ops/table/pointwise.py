@@ -13,8 +13,8 @@ from greenproof.sweeps.ops.table.arguments import (
     FIRST,
     MASKS,
     OTHER,
-    Change,
     Make,
+    Transform,
     changed,
     nonzero,
     row,
@@ -166,11 +166,11 @@ def _tensors(d: Operands) -> list[Tensor]:
     return [d.shaped(d.shape[-1:]), *(d.values() for _ in range(count))]
 
 
-def _each(change: Change) -> Make:
+def _each(change: Transform) -> Make:
     return lambda d: list(map(change, _tensors(d)))
 
 
-def _dense(change: Change = torch.clone) -> Make:
+def _dense(change: Transform = torch.clone) -> Make:
     return lambda d: list(map(d.dense, _each(change)(d)))
 
 

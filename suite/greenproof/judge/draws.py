@@ -4,31 +4,19 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from greenproof.capture.call import Call
+from greenproof.capture.recording import Recording
+from greenproof.limits import registry
 from greenproof.limits.budgets import DRAW
-from greenproof.limits.registry import Distribution, NoLimit
+from greenproof.limits.registry import Distribution, ImpossibleDraw, NoLimit, UnknownOp
+from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import Measurement
 
 _FALSE_ALARM = 1e-12  # the chance that a healthy generator fails one call
 
 
-def wrong_form(call: Call, draws: Tensor) -> str | None:
-    """By the op's meta kernel, which leaves every generator as it is."""
-    meta = torch.device("meta")
-    call = call.map(lambda tensor: tensor.to(meta), meta)
-    try:
-        right = (call.with_arguments(device=meta) if "device" in call.named else call).run()[0]
-    except (RuntimeError, TypeError):
-        return None
-    if right is None or (draws.shape, draws.dtype) == (right.shape, right.dtype):
-        return None
-    found, expected = (f"{t.dtype}{list(t.shape)}" for t in (draws, right))
-    return f"gives {found}, expected {expected}"
-
-
-def measure(call: Call, drawn: Distribution, dtype: torch.dtype) -> Measurement:
+def _distance(call: Call, drawn: Distribution, dtype: torch.dtype) -> Measurement:
     """The Kolmogorov-Smirnov distance, limited by the Dvoretzky-Kiefer-Wolfowitz inequality."""
     x, low, high = drawn.draws, drawn.lowest, drawn.highest
     rounding = DRAW * torch.finfo(dtype).eps if dtype.is_floating_point else 2.0**-50
@@ -48,3 +36,17 @@ def measure(call: Call, drawn: Distribution, dtype: torch.dtype) -> Measurement:
     allowed = math.sqrt(math.log(2 / _FALSE_ALARM) / (2 * count)) + rounding + drawn.error
     detail = f"its draws are {distance:.2g} from their distribution, allowed {allowed:.2g}"
     return Measurement(distance / allowed, 1, f"{call}: {detail}")
+
+
+def measure(recording: Recording) -> Measurement:
+    call, draws = recording.call, tensors_in(recording.outputs)[-1]
+    if not ((family := registry.definition(call.op).distribution) or registry.has_formula(call.op)):
+        raise UnknownOp("its distribution is not known")
+    if draws.is_complex():
+        raise NoLimit("complex arithmetic has no limit")
+    try:
+        if family and draws.numel() and (drawn := family(call.op, call.named, recording.outputs)):
+            return _distance(call, drawn, draws.dtype)
+    except ImpossibleDraw as what:
+        return Measurement(math.inf, 1, f"{call} drew {what}")
+    return Measurement(0, 1, f"{call} draws nothing")
