@@ -13,7 +13,7 @@ from greenproof.judge import expectation
 from greenproof.limits import budgets, workload
 from greenproof.limits.schema import tensors_in
 from greenproof.models import attention
-from greenproof.models.programs import Precision, Program, Results, Setting
+from greenproof.models.programs import Precision, Program, ProgramOutputs, Setting
 
 _SAMPLES = 3
 
@@ -50,7 +50,7 @@ def expectations(
     program: Program, precision: Precision, seed: int
 ) -> dict[str, tuple[Tensor, float]]:
     """Each result, and the 2-norm of the error that it is allowed."""
-    setting, disturbed = Setting(HOST, precision, seed, is_oracle=True), list[Results]()
+    setting, disturbed = Setting(HOST, precision, seed, is_oracle=True), list[ProgramOutputs]()
     with attention.only("math"):
         exact = program(setting)()
         for sample in range(_SAMPLES):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-Results = dict[str, Tensor]
+ProgramOutputs = dict[str, Tensor]
 
 _VOCABULARY = 203
 _LOSS_SCALE = 1024  # as a loss scaler would, to keep float16 gradients off the subnormals
@@ -57,7 +57,7 @@ class Setting:
 
 
 # Builds the models on the host, and returns the work that is to be watched.
-Program = Callable[[Setting], Callable[[], Results]]
+Program = Callable[[Setting], Callable[[], ProgramOutputs]]
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -105,7 +105,7 @@ def _generate(model: Any, prompt: Tensor, mask: Tensor, tokens: Tensor) -> Tenso
     return _joined(list(generated.logits))
 
 
-def lora(setting: Setting) -> Callable[[], Results]:
+def lora(setting: Setting) -> Callable[[], ProgramOutputs]:
     """Two steps of fine-tuning on padded batches; then merging, and generation."""
     model, generator = setting.place(_adapted_llama(setting.seed)), torch.Generator()
     tokens = torch.randint(3, _VOCABULARY, (3, 21), generator=generator.manual_seed(setting.seed))
@@ -119,7 +119,7 @@ def lora(setting: Setting) -> Callable[[], Results]:
         each.data = each.data.float() if each.ndim > 1 else each.data
     initial = _joined(learning)
 
-    def work() -> Results:
+    def work() -> ProgramOutputs:
         # With the usual eps, an update would follow only the sign of a gradient that is noise.
         optimizer, found = torch.optim.AdamW(learning, lr=0.05, eps=0.01), {}
         for step in (1, 2):
@@ -165,7 +165,7 @@ def _unet_and_vae(seed: int) -> tuple[nn.Module, nn.Module]:
     return unet.eval(), vae.eval()
 
 
-def diffusion(setting: Setting) -> Callable[[], Results]:
+def diffusion(setting: Setting) -> Callable[[], ProgramOutputs]:
     """Three guided denoising steps, whose noise levels stay on the host, and a VAE's decoding."""
     import diffusers
 
@@ -177,7 +177,7 @@ def diffusion(setting: Setting) -> Callable[[], Results]:
     scheduler = diffusers.EulerDiscreteScheduler(beta_end=0.004)
     scheduler.set_timesteps(3, setting.device)
 
-    def denoise() -> Results:
+    def denoise() -> ProgramOutputs:
         latents = noise * scheduler.init_noise_sigma
         for step in scheduler.timesteps:
             both = scheduler.scale_model_input(torch.cat([latents] * 2), step)
@@ -188,7 +188,7 @@ def diffusion(setting: Setting) -> Callable[[], Results]:
         found = {"predicted noise": guided, "latents": latents, "image": image}
         return {name: _joined([tensor]) for name, tensor in found.items()}
 
-    def work() -> Results:
+    def work() -> ProgramOutputs:
         with torch.no_grad():
             if setting.is_oracle or not precision.autocast:
                 return denoise()

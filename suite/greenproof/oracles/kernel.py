@@ -12,16 +12,16 @@ from greenproof.problems import KernelCase
 
 FLOOR = 1e-8
 
-Function = Callable[[Tensor, Tensor], Tensor]
+GreenPart = Callable[[Tensor, Tensor], Tensor]  # of t and σ
 
 
 class Green(NamedTuple):
     """G(t, σ) = exp(−exponent) · factor."""
 
-    exponent: Function = lambda t, sigma: 0 * t * sigma
-    factor: Function = lambda t, sigma: 0 * t * sigma + 1
+    exponent: GreenPart = lambda t, sigma: 0 * t * sigma
+    factor: GreenPart = lambda t, sigma: 0 * t * sigma + 1
     floor: float = 0.0  # of |factor|, where the workload takes its logarithm
-    cancelling: Function = lambda t, sigma: 0 * t * sigma  # size of what the factor subtracts
+    cancelling: GreenPart = lambda t, sigma: 0 * t * sigma  # size of what the factor subtracts
     steepness: float = 0.0  # scales `cancelling` to the factor's derivative
 
 

@@ -21,7 +21,7 @@ from greenproof.selftest import device_faults as kernels
 from greenproof.selftest import healthy, op_faults, subject_faults
 from greenproof.selftest.device_faults import on_inputs, on_result
 
-Outcome = Literal["not-conformant", "warn", "unavailable", "conformant"]
+ExpectedOutcome = Literal["not-conformant", "warn", "unavailable", "conformant"]
 
 PLAIN = "sim-plain"  # an emulated plug-in, of which no feature is known beforehand
 
@@ -35,7 +35,7 @@ class Variant:
     plant: Callable[[], object]
     device: str = "sim-cuda"
     op: str | None = None  # what the summary must name first
-    expected: Outcome = "not-conformant"
+    expected: ExpectedOutcome = "not-conformant"
     selection: str | None = None  # spares checks that cannot meet the fault
     suite: str = "core"
 

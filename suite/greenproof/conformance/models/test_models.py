@@ -11,7 +11,7 @@ from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import needs, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.models import attention, oracle, programs
-from greenproof.models.programs import Precision, Program, Results, Setting
+from greenproof.models.programs import Precision, Program, ProgramOutputs, Setting
 from greenproof.numerics import tf32
 from greenproof.numerics.measure import Measurement
 from greenproof.shadow import Shadow
@@ -53,7 +53,7 @@ def setting(dut: DeviceUnderTest, precision: Precision | None) -> Setting:
 @contextmanager
 def prepared(
     program: Program, setting: Setting, backend: str | None, dut: DeviceUnderTest
-) -> Iterator[Callable[[], Results]]:
+) -> Iterator[Callable[[], ProgramOutputs]]:
     with tf32.switched_off(dut.vendor), attention.only(backend) if backend else nullcontext():
         yield program(setting)
 
