@@ -1,43 +1,11 @@
 """AdamW updates, with each element's error budget."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from greenproof.limits import budgets, workload
 
-
-class Moments(NamedTuple):
-    parameter: Tensor
-    mean: Tensor
-    square: Tensor
-
-
-def update(
-    before: Moments,
-    gradient: Tensor,
-    step: float,
-    *,
-    lr: float,
-    beta1: float = 0.9,
-    beta2: float = 0.999,
-    weight_decay: float = 0.01,
-    eps: float = 1e-8,
-) -> tuple[Moments, Moments]:
-    """The state after the update, and its allowed error in unit roundoffs."""
-    mean = beta1 * before.mean + (1 - beta1) * gradient
-    square = beta2 * before.square + (1 - beta2) * gradient**2
-    rate = lr / (1 - beta1**step) / ((square / (1 - beta2**step)).sqrt() + eps)
-    parameter = before.parameter * (1 - lr * weight_decay) - rate * mean
-
-    magnitude = before.mean.abs() + (1 - beta1) * gradient.abs()
-    return Moments(parameter, mean, square), Moments(
-        budgets.ARITHMETIC * before.parameter.abs()
-        + workload.adamw_budget(beta1, beta2) * rate * magnitude,
-        budgets.ARITHMETIC * magnitude + gradient.abs(),
-        2 * budgets.ARITHMETIC * square + gradient**2,
-    )
+_BETA1, _BETA2, _WEIGHT_DECAY, _EPS = 0.9, 0.999, 0.01, 1e-8
 
 
 class Follower:
@@ -58,11 +26,15 @@ class Follower:
         for name, parameter in parameters.items():
             gradient, zero = clip * gradients[name].double(), torch.zeros_like(parameter)
             mean, magnitude, square = self._moments.get(name, (zero, zero, zero))
-            after, _ = update(Moments(parameter, mean, square), gradient, self.steps, lr=self.lr)
+            mean = _BETA1 * mean + (1 - _BETA1) * gradient
+            square = _BETA2 * square + (1 - _BETA2) * gradient**2
+            denominator = (square / (1 - _BETA2**self.steps)).sqrt() + _EPS
+            rate = self.lr / (1 - _BETA1**self.steps) / denominator
+            after = parameter * (1 - self.lr * _WEIGHT_DECAY) - rate * mean
+
             # Earlier errors in the mean scale with its terms, which may since have cancelled.
-            absolute, budget = update(
-                Moments(parameter, magnitude, square), gradient.abs(), self.steps, lr=self.lr
-            )
-            self._moments[name] = after.mean, absolute.mean, after.square
-            expected[name] = after.parameter, budgets.U * budget.parameter
+            new_term = (1 - _BETA1) * gradient.abs()
+            of_update = workload.adamw_budget(_BETA1, _BETA2) * rate * (magnitude + new_term)
+            expected[name] = after, budgets.U * (budgets.ARITHMETIC * parameter.abs() + of_update)
+            self._moments[name] = mean, _BETA1 * magnitude + new_term, square
         return expected
