@@ -1,5 +1,6 @@
 """What a check declares about itself. The run, the manifest and the audit follow these marks."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,14 @@ child = pytest.mark.child
 cell = pytest.mark.cell
 
 needs_device_solver = needs("cholesky_ex", "solve_triangular")
+
+
+def each_shape_of(
+    quick: Mapping[str, object], full_only: Mapping[str, object]
+) -> pytest.MarkDecorator:
+    shapes = [pytest.param(shape, id=name) for name, shape in quick.items()]
+    shapes += [pytest.param(shape, id=name, marks=full) for name, shape in full_only.items()]
+    return pytest.mark.parametrize("shape", shapes)
 
 
 def check_id(item: pytest.Item) -> str:

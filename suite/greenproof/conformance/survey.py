@@ -19,10 +19,8 @@ from greenproof.support.errors import CommandError
 
 
 def _entry(item: pytest.Item) -> ListedCheck:
-    needs, limit = (
-        needs_of(item) + needs_of(item, "needs_to_pass"),
-        item.get_closest_marker("limit"),
-    )
+    needs = needs_of(item) + needs_of(item, "needs_to_pass")
+    limit = item.get_closest_marker("limit")
     if unknown := [name for name in needs if name not in ALL_NEEDS]:
         raise CommandError(
             f"{check_id(item)} needs {unknown[0]!r}. Add that to conformance/needs.py."

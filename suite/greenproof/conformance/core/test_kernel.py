@@ -1,14 +1,13 @@
 """The Green kernel on both paths, against the float64 formula."""
 
 import zlib
-from typing import Any
 
 import pytest
 import torch
 
 from greenproof import problems
 from greenproof.conformance.expect import Expect
-from greenproof.conformance.marks import full, needs, requirement
+from greenproof.conformance.marks import each_shape_of, full, needs, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.oracles import kernel as oracle
 from greenproof.problems import KernelCase, KernelShape
@@ -27,16 +26,8 @@ FULL = {
     "long": KernelShape(32771, 3, 2, 2),
 }
 
-
-def shapes() -> list[Any]:
-    return [
-        pytest.param(shape, id=name, marks=[full] if name in FULL else [])
-        for name, shape in (QUICK | FULL).items()
-    ]
-
-
 pytestmark = pytest.mark.parametrize("operator", oracle.GREENS)
-each_shape = pytest.mark.parametrize("shape", shapes())
+each_shape = each_shape_of(QUICK, FULL)
 PATHS = ("reference", "fast")
 
 

@@ -11,7 +11,13 @@ from torch import Tensor
 import greenfit
 from greenproof import problems
 from greenproof.conformance.expect import Expect
-from greenproof.conformance.marks import full, limit, needs, needs_device_solver, requirement
+from greenproof.conformance.marks import (
+    each_shape_of,
+    limit,
+    needs,
+    needs_device_solver,
+    requirement,
+)
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.limits import workload
 from greenproof.oracles import readout as oracle
@@ -52,13 +58,7 @@ def solve(subject: Subject, dut: DeviceUnderTest, case: SolveCase, method: str) 
     return weights, bool(ok.cpu())
 
 
-each_shape = pytest.mark.parametrize(
-    "shape",
-    [
-        pytest.param(shape, id=name, marks=[full] if name in FULL else [])
-        for name, shape in (QUICK | FULL).items()
-    ],
-)
+each_shape = each_shape_of(QUICK, FULL)
 DEVICE = pytest.param("device", marks=[requirement("2.4"), needs_device_solver])
 
 
