@@ -132,8 +132,5 @@ def get_device(order: str | Sequence[str] = "auto", *, deep: bool = False) -> to
             warnings.warn(message, CpuFallbackWarning, stacklevel=2)
         return device
     reasons = "; ".join(refusal.reason for refusal in refusals)
-    raise DeviceUnavailableError(reasons or "no plug-in is loaded", _first_remedy(refusals))
-
-
-def _first_remedy(refusals: list[DeviceUnavailableError]) -> str:
-    return refusals[0].remedy if refusals else "Import the vendor's module first"
+    remedy = refusals[0].remedy if refusals else "Import the vendor's module first"
+    raise DeviceUnavailableError(reasons or "no plug-in is loaded", remedy)

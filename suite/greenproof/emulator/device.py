@@ -107,7 +107,7 @@ class Emulator:
         ]
         host_kwargs = {key: to_host(value, host_allowed=False) for key, value in kwargs.items()}
         from_device, onto_device = self._ends(name, args, kwargs)
-        kernel = op if from_device == onto_device else self._crossing(op, name, onto_device)
+        kernel = op if from_device == onto_device else self._crossing(name, onto_device)
         if self.personality.tf32 and name in _MATMUL_OPERANDS and tf32.is_allowed():
             for position in _MATMUL_OPERANDS[name]:
                 host_args[position] = tf32.keep_mantissa_bits(host_args[position])
@@ -135,7 +135,7 @@ class Emulator:
             return self.owns(args[0]), target.type == self.personality.device_type
         return True, True
 
-    def _crossing(self, op: Any, name: str, upload: bool) -> Callable[..., Tensor]:
+    def _crossing(self, name: str, upload: bool) -> Callable[..., Tensor]:
         def copy_(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             self.transfer(destination, source, upload=upload, wait=not non_blocking)
             return destination

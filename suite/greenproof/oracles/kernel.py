@@ -161,10 +161,8 @@ def _allowed_errors(case: KernelCase, gradients: bool) -> dict[str, Tensor]:
             + drift(by_exponent)
             + slope_error / size
         )
-        magnitude, jump = (
-            weight * (by_exponent.abs() + of_factor),
-            weight * of_factor * on_the_floor,
-        )
+        magnitude = weight * (by_exponent.abs() + of_factor)
+        jump = weight * of_factor * on_the_floor
         allowed |= {name: summed(sensitivity, magnitude, over, jump) for name, over in sums.items()}
 
     allowed["anchor_logits"] = summed(weighted * relative, weighted, (0, 2))

@@ -33,9 +33,9 @@ def _judge(variant: Variant, profile: str) -> runs.Run | str:
 def _trial(variant: Variant, profile: str = "quick") -> Trial:
     run = _judge(variant, profile)
     caught: list[runs.Check] = []
-    if isinstance(run, str) and "selects no check" in run and profile == "quick":
-        return _trial(variant, "full")
     if isinstance(run, str):
+        if profile == "quick" and "selects no check" in run:
+            return _trial(variant, "full")
         outcome = run
     else:
         failed = [check for check in run.checks if check.failed]
