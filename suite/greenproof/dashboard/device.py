@@ -6,7 +6,7 @@ from typing import Any
 
 from greenproof.dashboard import charts
 from greenproof.records import history, specification
-from greenproof.records.history import Outcome, Point, SuiteResult
+from greenproof.records.history import Point, PoolOutcome, SuiteResult
 from greenproof.records.margins import Standing
 
 STALE = timedelta(days=8)  # more than a week, so that a weekly pool is never stale
@@ -16,17 +16,17 @@ _SHOWN_APART = {"EMULATED", "ON THE HOST", "UNKNOWN HARDWARE", "QUICK PROFILE"}
 
 
 @dataclass
-class Device:
+class DeviceView:
     name: str
     page: str
     latest: Point
     reported: Point | None  # the latest that has a result
     timed: Point | None
-    recent: list[tuple[str, Outcome]]
+    recent: list[tuple[str, PoolOutcome]]
     has_history: bool
 
     @classmethod
-    def of(cls, name: str, page: str, points: list[Point], *, has_history: bool) -> "Device":
+    def of(cls, name: str, page: str, points: list[Point], *, has_history: bool) -> "DeviceView":
         return cls(
             name,
             page,

@@ -10,7 +10,7 @@ import jinja2
 
 import greenproof
 from greenproof.dashboard import asv_pages, charts, site_folder, sources
-from greenproof.dashboard.device import Device
+from greenproof.dashboard.device import DeviceView
 from greenproof.records import history
 from greenproof.records.history import POOL_NAME, Point
 from greenproof.support import files
@@ -63,14 +63,14 @@ def _write(given: Sources, folder: Path) -> int:
     for asset in (*(_HERE / "static").iterdir(), plotly):
         files.write_atomically(folder / asset.name, asset.read_bytes())
     has_asv = bool(given.asv and asv_pages.publish(given.asv, folder / "asv", given.asv_flags))
-    templates, devices = _templates(has_asv=has_asv), list[Device]()
+    templates, devices = _templates(has_asv=has_asv), list[DeviceView]()
 
     def render(template: str, page: str = "", **values: object) -> None:
         text = templates.get_template(template).render(values)
         files.write_atomically(folder / (page or template), text)
 
     for name, page, points, has_history in _pools(given):
-        devices.append(device := Device.of(name, page, points, has_history=has_history))
+        devices.append(device := DeviceView.of(name, page, points, has_history=has_history))
         data = {
             "margins": charts.margins(device.reported) if device.reported else [],
             "ratios": device.timed.ratios if device.timed else {},

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from greenproof.fleet import receipt
 from greenproof.records import history, runs, waivers
-from greenproof.records.history import Outcome, Point
+from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.timings import Timings
 from greenproof.report import store
 from greenproof.report.store import ResultFolder
@@ -18,7 +18,7 @@ from greenproof.support.text import listed
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
     verdicts = {run.verdict for run in found}
-    outcome: Outcome = "incomplete" if "incomplete" in verdicts else "passed"
+    outcome: PoolOutcome = "incomplete" if "incomplete" in verdicts else "passed"
     point = history.point(name, found, timings, outcome=outcome)
     if point.faults:
         point.reasons.append(listed("timings: wrong or failed", list(point.faults)))

@@ -17,7 +17,7 @@ from greenproof.records import (
     view,
     waivers,
 )
-from greenproof.records.history import Outcome, Point
+from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.run_folder import folder_of
 from greenproof.records.runs import Device, Run
 from greenproof.records.timings import Timings, read_timings
@@ -43,7 +43,7 @@ class Judged:
     is_skipped: bool = False
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> PoolOutcome:
         if self.is_skipped:
             return "skipped"
         if self.failures:

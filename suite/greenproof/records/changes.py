@@ -14,15 +14,15 @@ GROSS, GROSS_GROWTH = 1e4, 1e3
 # as a number give that, and the next ones may be any number, or a NaN.
 STRAY = 1e20
 
-Kind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
-REGRESSIONS: tuple[Kind, ...] = ("new failure", "newly missing", "error grew")
-KINDS: tuple[Kind, ...] = (*REGRESSIONS, "fixed", "changed")
+ChangeKind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
+REGRESSIONS: tuple[ChangeKind, ...] = ("new failure", "newly missing", "error grew")
+KINDS: tuple[ChangeKind, ...] = (*REGRESSIONS, "fixed", "changed")
 
 
 @dataclass(frozen=True)
 class Change:
     id: str
-    kind: Kind
+    kind: ChangeKind
     before: Check | None  # None: it did not run
     after: Check | None
 
@@ -66,7 +66,7 @@ class _Baseline:
         self.wrong = {c.cause for c in run.checks if _is_wrong(c) and c.cause}
         self.raising = {c.cause for c in run.checks if c.status == "error" and c.cause}
 
-    def _of_a_fault(self, old: Check | None, new: Check) -> Kind | None:
+    def _of_a_fault(self, old: Check | None, new: Check) -> ChangeKind | None:
         is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
         if old and (old.status, new.status) == ("waived", "fail"):
             return "new failure"
@@ -88,7 +88,7 @@ class _Baseline:
                 return "changed"
         return "changed" if new.status == "waived" else "new failure"
 
-    def kind(self, old: Check | None, new: Check) -> Kind | None:
+    def kind(self, old: Check | None, new: Check) -> ChangeKind | None:
         was_bad = bool(old and (old.missing or _is_faulty(old)))
         if _is_faulty(new):
             return self._of_a_fault(old, new)

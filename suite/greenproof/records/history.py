@@ -25,7 +25,7 @@ DATE = "%Y-%m-%dT%H:%M:%SZ"
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
 _RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
 
-Outcome = Literal["passed", "failed", "incomplete", "no result", "skipped"]
+PoolOutcome = Literal["passed", "failed", "incomplete", "no result", "skipped"]
 Fault = Literal["wrong answer", "failed"]
 
 
@@ -35,7 +35,7 @@ def now() -> datetime:
 
 
 @dataclass
-class Miss:
+class FindingSummary:
     """The checks that one cause made miss."""
 
     kind: str
@@ -52,7 +52,7 @@ class SuiteResult:
     profile: str
     tally: str
     caveats: list[str]
-    misses: list[Miss]
+    misses: list[FindingSummary]
     further_misses: int
     missing_ops: list[str]
     requirements: dict[str, Standing]
@@ -67,7 +67,7 @@ class Point:
     # By the gate's clock, and it orders the points. Release 0.3.0 did not keep it.
     recorded: str | None = field(default=None, compare=False)
     commit: str | None = None  # of the repository whose CI ran
-    outcome: Outcome
+    outcome: PoolOutcome
     reasons: list[str] = field(default_factory=list)
     # These are absent if the pool gave no result.
     target: str | None = None
@@ -100,7 +100,7 @@ def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
     found = [(kind, finding) for kind, group in shown.findings.items() for finding in group]
     misses = [
-        Miss(
+        FindingSummary(
             kind,
             finding.headline,
             len(finding.checks),
@@ -149,7 +149,7 @@ def point(
     runs: Sequence[Run],
     timings: Timings | None,
     *,
-    outcome: Outcome,
+    outcome: PoolOutcome,
     reasons: Sequence[str] = (),
     commit: str | None = None,
     date: str = "",

@@ -6,7 +6,7 @@ from greenproof.benchmarks import advice
 from greenproof.benchmarks.plan import ANCHORS, CONTENDERS, RIDGES, SOLVERS, USUAL_ANCHORS
 from greenproof.records.timings import Timings
 from greenproof.report.annex import Annex
-from greenproof.report.plot import Chart, Mark, Point
+from greenproof.report.plot import Chart, DataPoint, Mark
 from greenproof.report.store import ResultFolder, Results
 from greenproof.support.text import markdown
 
@@ -60,7 +60,7 @@ def section(results: Results) -> Iterator[str]:
 def _ratios(timings: Timings) -> Chart:
     cases = [case for case in timings.of("solve") if case.size in ANCHORS]
     series = {
-        solver: [Point(float(c.size), r.median, r[1:]) for c in cases if (r := c.ratio(solver))]
+        solver: [DataPoint(float(c.size), r.median, r[1:]) for c in cases if (r := c.ratio(solver))]
         for solver in CONTENDERS[1:]
     }
     return Chart("Time of a step's solve, over device's", "anchors, R", series, is_ratio=True)
@@ -73,7 +73,7 @@ def _errors(timings: Timings) -> Chart:
     is_recent = any(each.name == "solve_error" for each in timings.tracked)
     figure = "solve_error" if is_recent else "error"
     series = {
-        s: [Point(x, timings.value(figure, l2, s) or 0) for l2, x in conditions.items()]
+        s: [DataPoint(x, timings.value(figure, l2, s) or 0) for l2, x in conditions.items()]
         for s in SOLVERS
     }
     marks = []

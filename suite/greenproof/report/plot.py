@@ -16,7 +16,7 @@ _DASHES = {"lstsq": "2 3", "device": "none", "hybrid": "7 5", "device64": "10 3 
 Scale = Callable[[float], float]
 
 
-class Point(NamedTuple):
+class DataPoint(NamedTuple):
     x: float
     y: float
     interval: tuple[float, ...] = ()  # its two ends
@@ -34,7 +34,7 @@ class Mark(NamedTuple):
 class Chart:
     title: str
     across: str
-    series: dict[str, list[Point]]
+    series: dict[str, list[DataPoint]]
     is_ratio: bool = False  # ticks at each x, and around a line at 1
     upper_axis: tuple[str, dict[float, str]] | None = None  # its name, and labels by x
     marks: list[Mark] = field(default_factory=list)
@@ -67,7 +67,7 @@ def _text(x: float, y: float, words: str, anchor: str = "middle", colour: str = 
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{hypertext(words)}</text>'
 
 
-def _line(place: int, name: str, points: list[Point], x: Scale, y: Scale) -> Iterator[str]:
+def _line(place: int, name: str, points: list[DataPoint], x: Scale, y: Scale) -> Iterator[str]:
     key, line = _LEFT + 88 * place, " ".join(f"{x(p.x)},{y(p.y)}" for p in sorted(points))
     yield f'<g stroke="{_COLOURS[name]}" fill="none" stroke-width="2">'
     yield f'<g stroke-dasharray="{_DASHES[name]}"><path d="M{key} 36h26"/>'
@@ -93,7 +93,7 @@ def _notes(chart: Chart, x: Scale) -> Iterator[str]:
         yield _text(_LEFT, 57, chart.key, "start")
 
 
-def _elements(chart: Chart, series: dict[str, list[Point]]) -> Iterator[str]:
+def _elements(chart: Chart, series: dict[str, list[DataPoint]]) -> Iterator[str]:
     points = [point for each in series.values() for point in each]
     xs = [point.x for point in points] + [mark.x for mark in chart.marks]
     ys = [value for point in points for value in (point.y, *point.interval)]

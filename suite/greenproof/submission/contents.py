@@ -22,7 +22,7 @@ _ROOM = archive.LARGEST_ARCHIVE - 6 * archive.LARGEST_TEXT
 
 
 @dataclass(kw_only=True)
-class Index:
+class Checksums:
     schema: Literal[1] = 1
     packed_by: Suite
     sha256: dict[str, str]
@@ -97,7 +97,7 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     members |= derived(run, timings, members)
     if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
         raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
-    index = Index(
+    index = Checksums(
         packed_by=Suite(greenproof.__version__, code=provenance.code_digest()),
         sha256={name: checksum(content) for name, content in members.items()},
     )
@@ -110,7 +110,7 @@ def _require_replaceable(out: Path, run: Run) -> None:
         return
     try:
         members = archive.read(out)
-        files.parse_record(Index, members.get(INDEX, b""), INDEX, SCHEMA)
+        files.parse_record(Checksums, members.get(INDEX, b""), INDEX, SCHEMA)
         earlier = files.parse_record(Run, members.get(RUN, b""), RUN, runs.SCHEMA)
     except CommandError:
         raise CommandError(

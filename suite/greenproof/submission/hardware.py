@@ -44,7 +44,7 @@ class Stage:
 
 
 @dataclass(kw_only=True)
-class Index(contents.Index):
+class Index(contents.Checksums):
     date: str
     device: str
     time_limit: float

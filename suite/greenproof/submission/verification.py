@@ -8,7 +8,7 @@ from greenproof.records import audit, provenance, runs, terminal, view
 from greenproof.records.runs import Run
 from greenproof.records.timings import TIMINGS_SCHEMA, Timings
 from greenproof.submission import archive, contents, flags
-from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Index
+from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Checksums
 from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import as_lines, counted, highlighted, listed
@@ -73,7 +73,7 @@ class Verification:
         return f"{as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
 
 
-def checksum_faults(index: Index, members: dict[str, bytes], own_name: str) -> Iterator[str]:
+def checksum_faults(index: Checksums, members: dict[str, bytes], own_name: str) -> Iterator[str]:
     found = {name: contents.checksum(each) for name, each in members.items() if name != own_name}
     for what, names in (
         ("a bad checksum", [n for n in found if index.sha256.get(n, found[n]) != found[n]]),
@@ -84,7 +84,7 @@ def checksum_faults(index: Index, members: dict[str, bytes], own_name: str) -> I
             yield listed(what, names)
 
 
-def _compare_members(found: Verification, index: Index, members: dict[str, bytes]) -> None:
+def _compare_members(found: Verification, index: Checksums, members: dict[str, bytes]) -> None:
     run = found.run
     reproducers = {name for names in contents.reproducers(run) for name in names}
     if strays := sorted(members.keys() - {INDEX, RUN, TIMINGS, PAGE, WAIVERS} - reproducers):
@@ -116,7 +116,7 @@ def of_members(members: dict[str, bytes], path: str) -> Verification:
         raise kinds.refusal(path, kinds.HARDWARE, "a submission")
     if INDEX not in members:
         raise CommandError(f"{path} has no {INDEX}. Make a submission with `greenproof pack`.")
-    index = files.parse_record(Index, members[INDEX], f"{INDEX} in {path}", contents.SCHEMA)
+    index = files.parse_record(Checksums, members[INDEX], f"{INDEX} in {path}", contents.SCHEMA)
     objections = list(checksum_faults(index, members, INDEX))
     try:
         if RUN not in members:
