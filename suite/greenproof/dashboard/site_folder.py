@@ -2,8 +2,6 @@
 
 import hashlib
 import re
-import shutil
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,19 +12,10 @@ from greenproof.support.errors import CommandError
 from greenproof.support.text import listed
 
 LISTING = "greenproof-files.txt"  # a line for each file that a build wrote: its digest and name
-_STAGING = ".greenproof-staging-"
 # Release 0.3.0 kept no listing. Its pages are known by their names and their footer.
 _PAGE = re.compile(r"(index|compare|pool-.*|result-.*)\.html")
 _FOOTER = b"<footer>Built by greenproof "
 _ASSETS = "greenproof.css", "greenproof.js", "asv-defaults.js", "plotly.min.js"
-
-
-@contextmanager
-def _writing(out: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise files.cannot_write(out, error) from None
 
 
 def _line(folder: Path, name: str) -> str:
@@ -99,11 +88,9 @@ def staged(out: Path) -> Iterator[Path]:
     """An empty folder to build in. Only if that succeeds do its files move into `out`."""
     out = out.resolve()
     with run_folder.writable(out), files.locked(out):
-        for abandoned in out.glob(f"{_STAGING}*"):  # by a build that was killed
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with _writing(out):
-            staging = tempfile.TemporaryDirectory(prefix=_STAGING, dir=out)
+        with run_folder.writing_to(out):
+            staging = run_folder.staging_in(out)
         with staging as site:
             yield Path(site)
-            with _writing(out):
+            with run_folder.writing_to(out):
                 _publish(Path(site), out)

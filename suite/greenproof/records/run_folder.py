@@ -45,16 +45,23 @@ _READERS: dict[str, Callable[[Path], Result]] = {
 
 
 @contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    """Turns an OSError into a refusal that names the folder."""
+    try:
+        yield
+    except OSError as error:
+        raise files.cannot_write(out, error) from None
+
+
+@contextmanager
 def writable(out: Path) -> Iterator[None]:
     """Makes the folder, or refuses it. A new one is removed again if nothing was put into it."""
     is_new = False
     try:
-        try:
+        with writing_to(out):
             is_new = not out.exists()
             out.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=out).close()
-        except OSError as error:
-            raise files.cannot_write(out, error) from None
         yield
     finally:
         if is_new:
@@ -127,12 +134,16 @@ def _back_up(path: Path) -> None:
     note(f"Note: {path} was not as greenproof writes it, so it is kept as {backup.name}.")
 
 
-def _replace(folder: Path, contents: dict[str, bytes | Path]) -> None:
-    """Writes every file first, and then only renames them, in the order given."""
+def staging_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
     for stale in folder.glob(f"{_STAGING}*"):  # of a command that was killed while it held the lock
         shutil.rmtree(stale, ignore_errors=True)
+    return tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder)
+
+
+def _replace(folder: Path, contents: dict[str, bytes | Path]) -> None:
+    """Writes every file first, and then only renames them, in the order given."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=_STAGING, dir=folder) as staging:
+    with staging_in(folder) as staging:
         for name, content in contents.items():
             content = content.read_bytes() if isinstance(content, Path) else content
             files.write_durably(Path(staging, Path(name).name), content)
@@ -240,12 +251,9 @@ def _drop_superseded(out: Path, name: str, new: Result) -> None:
 
 @contextmanager
 def _changing(out: Path) -> Iterator[None]:
-    try:
-        with files.locked(out):
-            yield
-            _remove_ours(out / LAST_WHOLE_RUN / JUNIT)  # which greenproof 0.3 left there
-    except OSError as error:
-        raise files.cannot_write(out, error) from None
+    with writing_to(out), files.locked(out):
+        yield
+        _remove_ours(out / LAST_WHOLE_RUN / JUNIT)  # which greenproof 0.3 left there
 
 
 def store(
