@@ -137,8 +137,8 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
         code, reason = gate.code, f"against its baseline, {gate.outcome}"
         if not (code or run.is_whole):
             code, reason = Exit.INCOMPLETE, "some checks did not run, here or in its baseline"
-    elif failures := view.of(run).findings.get("Failures"):
-        reason = listed(reason, [finding.title for finding in failures])
+    elif failing := view.of(run).failing:
+        reason = listed(reason, failing)
     if code and (lost := _no_longer_waived(reported, run)):
         reason += listed("; waived by the job, and not by the pool's waivers today", lost)
     if code:

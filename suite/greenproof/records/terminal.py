@@ -12,9 +12,8 @@ from greenproof.records.view import RunView
 from greenproof.support.settings import Settings
 from greenproof.support.text import aligned, as_lines, highlighted, listed, printable, shortened
 
-_IN_DETAIL = (
-    3  # findings. The next few get a line each, so that missing ops share the first screen.
-)
+# Findings. The next few get a line each, so that missing ops share the first screen.
+_IN_DETAIL = 3
 _WAIVED_SHOWN = 12
 _MARGINS_SHOWN = 3
 _NAMED_WITH_THE_VERDICT = 8
@@ -83,7 +82,7 @@ def _sections(run: Run, shown: RunView, out: Path | None, whole: bool) -> dict[s
 
 def _causes(run: Run, shown: RunView) -> Iterator[str]:
     """Again beside the verdict, since a long summary scrolls past."""
-    failing = [each.title.removeprefix("op ") for each in shown.findings.get("Failures", [])]
+    failing = [title.removeprefix("op ") for title in shown.failing]
     for what, names in ("Failing", failing), ("Missing", [op.name for op in run.missing_ops]):
         if names:
             yield listed(what, names, _NAMED_WITH_THE_VERDICT)
@@ -111,7 +110,7 @@ def render(run: Run, out: Path | None, *, whole: bool = False) -> str:
     for heading, section in _sections(run, shown, out, whole).items():
         lines += ["", heading, *section] if section else []
     lines += waiver_lines(run)
-    verdict = highlighted(shown.verdict.upper(), good=not runs.EXIT_CODES[run.verdict])
+    verdict = highlighted(run.verdict.upper(), good=not runs.EXIT_CODES[run.verdict])
     place = f"results in {out}" if out else "NOT STORED"
     tally = f"{shown.tally} in {run.seconds:.0f} s ({run.profile}, seed {run.seed}); {place}"
     headline = f"Verdict: {verdict} on {printable(shown.device)}, for {shown.covers}"

@@ -16,7 +16,6 @@ _LABELS: dict[runs.Evidence, str] = {
     "real runtime, no hardware": ", on the host",
     "emulated": ", EMULATED",
 }
-_SECTIONS = {"Failures": ("fail", "error"), "Waived failures": ("waived",), "Advisories": ("warn",)}
 MISSING_HEADING = ["Checks blocked", "Op", "Types", "Schema"]
 _SUITES = {"core": "the Cholesky workload", "ops": "each ATen op", "models": "LoRA and diffusion"}
 _LEFT_TO_FULL = {
@@ -27,7 +26,6 @@ _LEFT_TO_FULL = {
 
 @dataclass(frozen=True)
 class RunView:
-    verdict: str
     covers: str
     device: str
     tally: str
@@ -37,6 +35,11 @@ class RunView:
     left_out: list[str]
     missing: list[list[str]]  # a row for each op, under MISSING_HEADING
     scorecard: list[list[str]]  # a heading and rows, or nothing
+
+    @property
+    def failing(self) -> list[str]:
+        """The causes of its failures, the worst first."""
+        return [finding.title for finding in self.findings.get("Failures", [])]
 
 
 def describe_device(device: Device) -> str:
@@ -128,21 +131,17 @@ def _left_out(run: Run) -> Iterator[str]:
         yield f"Calls not judged{place}: {', '.join(map(str, calls))}"
 
 
-def _missing(op: runs.MissingOp) -> list[str]:
-    return [str(op.checks), op.name, ", ".join(op.types), "; ".join(op.schemas)]
-
-
 def of(run: Run) -> RunView:
     counts = Counter(check.status for check in run.checks).most_common()
+    warned = [check for check in run.checks if check.status == "warn"]
     missed = {
-        title: [c for c in run.checks if c.status in kind] for title, kind in _SECTIONS.items()
+        "Failures": [check for check in run.checks if check.status in ("fail", "error")],
+        "Waived failures": [check for check in run.checks if check.status == "waived"],
+        "Imprecise results": [check for check in warned if check.rule.has_two_limits],
+        "Advisories": [check for check in warned if not check.rule.has_two_limits],
     }
-    warned = missed.pop("Advisories")
-    missed["Imprecise results"] = [check for check in warned if check.rule.has_two_limits]
-    missed["Advisories"] = [check for check in warned if not check.rule.has_two_limits]
     passed = [c for c in run.checks if c.status == "pass" and c.share and not c.rule.is_count]
     return RunView(
-        verdict=run.verdict,
         covers=f"the {run.covers} suite ({_SUITES[run.covers]})",
         device=describe_device(run.device),
         tally=", ".join(f"{count} {status}" for status, count in counts) or "no checks",
@@ -150,6 +149,9 @@ def of(run: Run) -> RunView:
         findings={heading: by_cause(checks) for heading, checks in missed.items() if checks},
         closest=sorted(passed, key=lambda check: -(check.share or 0)),
         left_out=list(_left_out(run)),
-        missing=list(map(_missing, run.missing_ops)),
+        missing=[
+            [str(op.checks), op.name, ", ".join(op.types), "; ".join(op.schemas)]
+            for op in run.missing_ops
+        ],
         scorecard=scorecard.table(run),
     )

@@ -33,7 +33,7 @@ def _identity(run: Run, submitted: bool) -> list[object]:
 
 
 def _worst(run: Run) -> str:
-    failing = [each.title.removeprefix("op ") for each in view.of(run).findings.get("Failures", [])]
+    failing = [title.removeprefix("op ") for title in view.of(run).failing]
     faults = [listed("", failing).removeprefix(": ")] if failing else []
     faults += [counted(len(run.missing_ops), "missing op")] if run.missing_ops else []
     faults += [f"NOT AS SPECIFIED: {run.objections[0]:.80}"] if run.objections else []

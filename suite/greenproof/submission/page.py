@@ -39,7 +39,7 @@ def _folded(title: str, content: str, is_open: bool = False) -> str:
 
 def _top(run: Run, shown: RunView, flags: Sequence[str]) -> Iterator[str]:
     yield _element("h1", shown.device)
-    yield _element("p", shown.verdict.replace("-", " "), f"verdict {shown.verdict}")
+    yield _element("p", run.verdict.replace("-", " "), f"verdict {run.verdict}")
     yield _element(
         "p",
         f"For {shown.covers}: {shown.tally}. Specification {run.specification}, "

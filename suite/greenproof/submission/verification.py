@@ -31,7 +31,7 @@ class Verification:
         timed = [listed("wrong or failed when timed", faults)] if faults else []
         if runs.EXIT_CODES[self.run.verdict] == Exit.CONFORMANT:
             return timed
-        causes = [finding.title for finding in view.of(self.run).findings.get("Failures", ())]
+        causes = view.of(self.run).failing
         missing = sorted({str(c.cause) for c in self.run.checks if c.missing and c.failed})
         return [
             f"the verdict is {self.run.verdict}",
