@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
-from greenproof.records import history
+from greenproof.records import history, runs
 from greenproof.records.history import Point
 from greenproof.records.specification import requirement
 
@@ -95,7 +95,7 @@ def _dates(points: list[Point]) -> list[str]:
     times, now = [min(p.time, p.recorded_time or p.time) for p in points], history.now()
     first = min(times)
     rising = accumulate((first if time > now else time for time in times), max)
-    return [f"{time:{history.DATE}}" for time in rising]
+    return [f"{time:{runs.DATE}}" for time in rising]
 
 
 def drift(points: list[Point]) -> dict[str, Any]:

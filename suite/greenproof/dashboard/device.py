@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any
 
 from greenproof.dashboard import charts
-from greenproof.records import history, specification
+from greenproof.records import history, runs, specification
 from greenproof.records.history import Point, PoolOutcome, SuiteResult
 from greenproof.records.margins import Standing
 
@@ -67,7 +67,7 @@ class DeviceView:
         """For the browser, as a site may outlive its last build. A stored result does not age."""
         if self.is_old or not self.has_history:
             return ""
-        return f"{self.latest.time + STALE:{history.DATE}}"
+        return f"{self.latest.time + STALE:{runs.DATE}}"
 
     @property
     def is_old(self) -> bool:

@@ -101,7 +101,7 @@ def _require_run(pool: Pool, suite: str, run: Run) -> None:
 def _judge_date(found: Judged, part: str, date: str) -> None:
     """A result with this CI run's id is this job's, so its failures count whatever its date."""
     try:
-        distance = abs(datetime.strptime(date, history.DATE) - history.now())
+        distance = abs(datetime.strptime(date, runs.DATE) - history.now())
     except ValueError:
         raise CommandError(f"{date!r:.40} is not the date of a result.") from None
     if distance > (_FRESH_BY_ID if found.run_id else _FRESH):

@@ -19,8 +19,7 @@ from greenproof.support.text import counted, listed
 
 _FIRST = "1.0"  # its runs have no digests of their code, and hold any subject to greenfit's bits
 _BEFORE_CAPABILITIES = (_FIRST, "1.1")  # their runs record only part of what was found
-_STRICT_BACKENDS = {"cuda", "mps"}
-_STRICT_DEVICES = {*_STRICT_BACKENDS, "rocm", "sim-cuda", "sim-mps"}
+_STRICT_DEVICES = {"cuda", "mps", "rocm", "sim-cuda", "sim-mps"}
 _AN_ERRORS_DETAIL = re.compile(
     r"^(the worker (was|exited)|no answer within|[\w.]+\(.*\) raised \w+:) |\(at \S+:\d+\)$"
 )
@@ -29,7 +28,7 @@ _AN_ERRORS_DETAIL = re.compile(
 def _is_date(text: str) -> bool:
     """As `provenance.now` writes it, since expiry is decided by comparing such texts."""
     try:
-        return datetime.strptime(text, "%Y-%m-%dT%H:%M:%SZ").isoformat() + "Z" == text
+        return datetime.strptime(text, runs.DATE).isoformat() + "Z" == text
     except ValueError:
         return False
 
@@ -47,7 +46,7 @@ def _labels(run: Run, known: Manifest) -> Iterator[str]:
         yield f"the run's limit formulas are not those of specification {known.specification}"
     if isinstance(choices, dict) and run.subject == runs.REFERENCE_SUBJECT:
         names.add(str(choices.get("backend")))
-    if (strict := names & _STRICT_DEVICES) and device.backend not in _STRICT_BACKENDS:
+    if (strict := names & _STRICT_DEVICES) and Level.RESIDENT.is_advisory(device.backend):
         yield (
             f"the backend is given as {device.backend!r:.40} in a run on {min(strict)}, "
             "which would make residency advisory"

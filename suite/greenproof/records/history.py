@@ -11,7 +11,7 @@ from typing import Literal
 
 from greenproof.records import margins, view
 from greenproof.records.margins import Standing
-from greenproof.records.runs import Evidence, Run, Verdict
+from greenproof.records.runs import DATE, Evidence, Run, Verdict
 from greenproof.records.timings import Timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -21,7 +21,6 @@ SCHEMA = 1
 # Names become jobs, artifacts, folders and pages, so they keep to what all of those allow.
 POOL_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
 _MOST_MISSES, _LONGEST_DETAIL = 20, 300  # the run itself has them all
-DATE = "%Y-%m-%dT%H:%M:%SZ"
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
 _RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
 
@@ -156,8 +155,8 @@ def point(
 ) -> Point:
     """`date` is for a pool that has no run to be dated by."""
     date = max((run.date for run in runs), default=date)
-    made = Point(pool=pool, date=date, outcome=outcome, reasons=[*map(anonymous, reasons)])
-    made.commit = commit
+    reasons = [anonymous(reason) for reason in reasons]
+    made = Point(pool=pool, date=date, commit=commit, outcome=outcome, reasons=reasons)
     if runs:
         device, suite = runs[0].device, runs[0].suite
         made.target, made.device, made.evidence = device.target, device.name, device.evidence

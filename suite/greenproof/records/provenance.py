@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 import greenproof
-from greenproof.records.runs import Suite
+from greenproof.records.runs import DATE, Suite
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError
 
@@ -71,4 +71,4 @@ def code_digest() -> str:
 
 
 def now() -> str:
-    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return datetime.now(timezone.utc).strftime(DATE)

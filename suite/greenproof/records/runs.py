@@ -15,6 +15,7 @@ from greenproof.support.settings import Settings
 from greenproof.support.statuses import share_of_limit
 
 SCHEMA = 1
+DATE = "%Y-%m-%dT%H:%M:%SZ"  # the format of a stored date
 REFERENCE_SUBJECT = "greenfit"
 OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.

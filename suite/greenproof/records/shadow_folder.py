@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from greenproof.records import history, reproducers, run_folder
+from greenproof.records import reproducers, run_folder, runs
 from greenproof.records.run_folder import REPRODUCERS, SHADOWS_PREFIX
 from greenproof.records.shadows import FILE, Reproducer, Shadowed
 from greenproof.support import files
@@ -30,7 +30,7 @@ def why_not_one_job(ranks: Sequence[Shadowed]) -> str | None:
     if len({(each.program, each.rank and each.rank.world_size) for each in ranks}) > 1:
         return "its ranks ran different programs, or in jobs of different sizes"
     try:
-        starts = [datetime.strptime(each.date, history.DATE) for each in ranks]
+        starts = [datetime.strptime(each.date, runs.DATE) for each in ranks]
     except ValueError:
         return "a rank's date is no date"
     leads = ((max(starts) - start).total_seconds() for start in starts)

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from greenproof.records import audit, history, runs
+from greenproof.records.runs import DATE
 
 ROOT = Path(__file__).parents[3]
 POOL = """
@@ -176,7 +177,7 @@ def result(whole_run):
     def result(age=0, name="Stand-in H100", driver="550.1", share=0.1, **fields):
         status = "pass" if share <= 1 else "fail"
         change = {"measured": share, "status": status, "cause": None if share <= 1 else "mm"}
-        date = f"{now - timedelta(days=age):{history.DATE}}"
+        date = f"{now - timedelta(days=age):{DATE}}"
         run = whole_run({"ops.accuracy[mm-sizes]": change}, name=name, date=date, **fields)
         run = replace(run, device=replace(run.device, facts={"driver": driver}))
         assert not audit.objections(run, runs.manifest_of(run))

@@ -10,13 +10,14 @@ import pytest
 from greenproof.dashboard import charts
 from greenproof.records import history
 from greenproof.records.history import Point
+from greenproof.records.runs import DATE
 from greenproof.support import files
 
 NOW = history.now()
 
 
 def point(outcome, age=0, **fields):
-    date = f"{NOW - timedelta(days=age):{history.DATE}}"
+    date = f"{NOW - timedelta(days=age):{DATE}}"
     return Point(pool="a", date=date, outcome=outcome, **fields)
 
 
