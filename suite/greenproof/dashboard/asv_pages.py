@@ -72,15 +72,15 @@ def publish(configuration: Path, out: Path, flags: Sequence[str] = ()) -> bool:
     settings, beside = asv_results.read_json(configuration), configuration.resolve().parent
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        if not asv_results.copy(
-            beside / settings.get("results_dir", "results"), scratch / "results"
-        ):
+        results = beside / settings.get("results_dir", "results")
+        if not asv_results.copy(results, scratch / "results"):
             return False
         settings |= {
             "repo": str(beside / settings.get("repo", ".")),
             "project_url": "../index.html",
+            "results_dir": "results",
+            "html_dir": str(out),
         }
-        settings |= {"results_dir": "results", "html_dir": str(out)}
         (scratch / "asv.conf.json").write_text(json.dumps(settings))
         command = processes.python("asv", "publish", "--no-pull", *flags)
         if (done := processes.run(command, timeout=1800, folder=scratch)).code:

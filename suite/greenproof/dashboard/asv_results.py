@@ -43,12 +43,11 @@ def copy(source: Path, target: Path) -> bool:
     results = {path.relative_to(source): read_json(path) for path in paths}
     setups: dict[Path, list[str]] = {}  # by machine, the latest first
     for place, result in sorted(results.items(), key=lambda item: -item[1]["date"]):
-        known = setups.setdefault(place.parent, [])
-        known += [] if _setup(result) in known else [_setup(result)]
-        age = known.index(_setup(result))
-        result["params"] = _inert(result["params"]) | {
-            "setup": f"earlier {age}" if age else "current"
-        }
+        known, setup = setups.setdefault(place.parent, []), _setup(result)
+        if setup not in known:
+            known.append(setup)
+        label = f"earlier {age}" if (age := known.index(setup)) else "current"
+        result["params"] = _inert(result["params"]) | {"setup": label}
         files.write_atomically(target / place, json.dumps(result))
     for machine in setups:
         about = _inert(read_json(source / machine / "machine.json"))

@@ -1,12 +1,11 @@
 """What the pages say of one pool, once its history has been read."""
 
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from greenproof.dashboard import charts
 from greenproof.records import history, runs, specification
-from greenproof.records.history import Point, PoolOutcome, SuiteResult
+from greenproof.records.history import Point, SuiteResult
 from greenproof.records.margins import Standing
 
 STALE = timedelta(days=8)  # more than a week, so that a weekly pool is never stale
@@ -15,29 +14,14 @@ _RECENT = 20
 _SHOWN_APART = {"EMULATED", "ON THE HOST", "UNKNOWN HARDWARE", "QUICK PROFILE"}
 
 
-@dataclass
 class DeviceView:
-    name: str
-    page: str
-    latest: Point
-    reported: Point | None  # the latest that has a result
-    timed: Point | None
-    recent: list[tuple[str, PoolOutcome]]
-    has_history: bool
-
-    @classmethod
-    def of(cls, name: str, page: str, points: list[Point], *, has_history: bool) -> "DeviceView":
-        return cls(
-            name,
-            page,
-            latest=points[-1],
-            reported=next((point for point in reversed(points) if point.suites), None),
-            timed=next(
-                (point for point in reversed(points) if point.seconds or point.faults), None
-            ),
-            recent=[(point.date, point.outcome) for point in points[-_RECENT:]],
-            has_history=has_history,
-        )
+    def __init__(self, name: str, page: str, points: list[Point], *, has_history: bool) -> None:
+        self.name, self.page, self.has_history = name, page, has_history
+        self.latest = points[-1]
+        # The latest that has a result, and the latest that was timed.
+        self.reported = next((point for point in reversed(points) if point.suites), None)
+        self.timed = next((p for p in reversed(points) if p.seconds or p.faults), None)
+        self.recent = [(point.date, point.outcome) for point in points[-_RECENT:]]
 
     @property
     def suites(self) -> dict[str, SuiteResult]:

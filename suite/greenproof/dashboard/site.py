@@ -70,7 +70,7 @@ def _write(given: Sources, folder: Path) -> int:
         files.write_atomically(folder / (page or template), text)
 
     for name, page, points, has_history in _pools(given):
-        devices.append(device := DeviceView.of(name, page, points, has_history=has_history))
+        devices.append(device := DeviceView(name, page, points, has_history=has_history))
         data = {
             "margins": charts.margins(device.reported) if device.reported else [],
             "ratios": device.timed.ratios if device.timed else {},
