@@ -158,5 +158,9 @@ def read_timings(path: Path) -> Timings:
     return files.read_record(Timings, path, TIMINGS_SCHEMA)
 
 
+def parse_timings(content: bytes, name: str) -> Timings:
+    return files.parse_record(Timings, content, name, TIMINGS_SCHEMA)
+
+
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:,.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"

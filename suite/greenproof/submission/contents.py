@@ -9,7 +9,7 @@ from typing import Literal
 import greenproof
 from greenproof.records import provenance, run_folder, runs, waivers
 from greenproof.records.runs import Run, Suite
-from greenproof.records.timings import TIMINGS_SCHEMA, Timings
+from greenproof.records.timings import Timings, parse_timings
 from greenproof.submission import archive, flags, page
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -84,9 +84,7 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
     if (folder / TIMINGS).exists():
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
-        timings = files.parse_record(
-            Timings, members[TIMINGS], f"{folder / TIMINGS}", TIMINGS_SCHEMA
-        )
+        timings = parse_timings(members[TIMINGS], str(folder / TIMINGS))
         if not same_device(run, timings):
             raise CommandError(
                 f"{folder / TIMINGS} is from {timings.device.target} ({timings.device.name}), and "

@@ -7,7 +7,7 @@ from typing import Literal
 
 from greenproof.records import runs
 from greenproof.records.runs import Run
-from greenproof.records.timings import TIMINGS_SCHEMA, Timings
+from greenproof.records.timings import Timings, parse_timings
 from greenproof.submission import archive, contents, verification
 from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError, Exit
@@ -96,7 +96,7 @@ def _results(members: dict[str, bytes], path: Path) -> Iterator[Run | Timings]:
     # A run without a check shows only that the device was tried, which needs saying once.
     yield from [run for run in found if run.checks] or found[:1]
     if content := members.get(contents.TIMINGS):
-        yield files.parse_record(Timings, content, f"{contents.TIMINGS} in {path}", TIMINGS_SCHEMA)
+        yield parse_timings(content, f"{contents.TIMINGS} in {path}")
 
 
 def results(path: Path) -> list[Run | Timings]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from greenproof.records import audit, provenance, runs, terminal, view
 from greenproof.records.runs import Run
-from greenproof.records.timings import TIMINGS_SCHEMA, Timings
+from greenproof.records.timings import Timings, parse_timings
 from greenproof.submission import archive, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Checksums
 from greenproof.support import files, kinds
@@ -124,8 +124,7 @@ def of_members(members: dict[str, bytes], path: str) -> Verification:
         run = files.parse_record(Run, members[RUN], f"{RUN} in {path}", runs.SCHEMA)
         known, timings = runs.manifest_of(run), None
         if TIMINGS in members:
-            name = f"{TIMINGS} in {path}"
-            timings = files.parse_record(Timings, members[TIMINGS], name, TIMINGS_SCHEMA)
+            timings = parse_timings(members[TIMINGS], f"{TIMINGS} in {path}")
     except CommandError:
         if objections:  # which is then the cause
             raise refusal(path, objections) from None
