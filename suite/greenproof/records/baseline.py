@@ -40,10 +40,8 @@ class Baseline:
 
     def require_settings(self, settings: Settings) -> None:
         """Errors can be compared only on the same inputs."""
-        for name, found in (
-            ("suite", self.run.covers),
-            *((name, getattr(self.run, name)) for name in ("subject", "profile", "seed")),
-        ):
+        for name in "suite", "subject", "profile", "seed":
+            found = getattr(self.run.settings, name)
             if found != (wanted := getattr(settings, name)):
                 raise self.refusal(f"of the {name} {found}, and this run is of {wanted}")
 

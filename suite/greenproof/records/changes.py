@@ -1,7 +1,7 @@
 """How each check changed between two runs, and which changes are regressions."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from greenproof.records import runs
 from greenproof.records.runs import Check, Run
@@ -16,7 +16,6 @@ STRAY = 1e20
 
 ChangeKind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
 REGRESSIONS: tuple[ChangeKind, ...] = ("new failure", "newly missing", "error grew")
-KINDS: tuple[ChangeKind, ...] = (*REGRESSIONS, "fixed", "changed")
 
 
 @dataclass(frozen=True)
@@ -121,4 +120,4 @@ def between(before: Run, after: Run) -> list[Change]:
         if kind or (old and old.status != check.status):
             found.append(Change(check.id, kind or "changed", old, check))
     found += [Change(check.id, "changed", check, None) for check in earlier.values()]
-    return sorted(found, key=lambda change: KINDS.index(change.kind))
+    return sorted(found, key=lambda change: get_args(ChangeKind).index(change.kind))

@@ -165,17 +165,17 @@ def _verdict(record: Shadowed) -> str:
 def render(record: Shadowed, out: Path | None) -> str:
     """`out` is the folder in which the record is stored, if it is."""
 
-    def by_share(ops: list[OpResult]) -> list[tuple[float, OpResult]]:
-        shares = [(op.worst.share, op) for op in ops if op.worst]
+    def by_share(status: Status) -> list[tuple[float, OpResult]]:
+        shares = [(op.worst.share, op) for op in record.having(status) if op.worst]
         return sorted(shares, key=lambda each: -each[0])
 
     def findings(status: Status) -> list[str]:
-        ranked = enumerate(by_share(record.having(status)), start=1)
+        ranked = enumerate(by_share(status), start=1)
         return [line for number, (_, op) in ranked for line in _finding(number, op, out)]
 
     # Margins under an incomplete verdict would read like a pass.
     is_incomplete = shadows.exit_code(record) == Exit.INCOMPLETE
-    closest = [] if is_incomplete else by_share(record.having("right"))[:_MARGINS_SHOWN]
+    closest = [] if is_incomplete else by_share("right")[:_MARGINS_SHOWN]
     accepted = [gap for gap in shadows.gaps(record) if gap.name in record.allow_unjudged]
     sections = {
         "Not judged": list(_open_gaps(record)),

@@ -191,14 +191,11 @@ def _use(waiver: Waiver, run: Run) -> WaiverUse:
     waived = [
         check.id for check in covered if check.waivable and _is_under_the_ceiling(waiver, check)
     ]
-    state: WaiverState
     if waived:
         return WaiverUse(waiver, "used", waived)
     if pending or any(check.failed for check in covered):
-        state = "idle"
-    else:
-        state = "unneeded" if covered else "unmatched"
-    return WaiverUse(waiver, state)
+        return WaiverUse(waiver, "idle")
+    return WaiverUse(waiver, "unneeded" if covered else "unmatched")
 
 
 def _unwaived(check: Check) -> Status:

@@ -12,12 +12,7 @@ from greenproof import submission
 from greenproof.records import changes, view
 from greenproof.records.audit import read_run
 from greenproof.records.runs import Run
-from greenproof.records.timings import (
-    TimedCase,
-    Timings,
-    milliseconds,
-    read_timings,
-)
+from greenproof.records.timings import TimedCase, Timings, milliseconds, read_timings
 from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError
 from greenproof.support.text import aligned, counted, flattened, printable, shortened

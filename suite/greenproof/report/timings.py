@@ -25,6 +25,7 @@ _OTHER_ROWS = {
     "compiled_epoch": ("epoch, {}", "eager", "compiled"),
     "compiled_kernel": ("{} kernel and its gradients, medium", "fast", "compiled"),
 }
+_SAME_BITS = {True: "; bit-identical", False: "; results differ bitwise", None: ""}
 _FIGURES = {
     "transfers": "host transfers per epoch",
     "ops": "ops per step",
@@ -45,16 +46,10 @@ def _solver_rows(timings: Timings) -> Iterator[list[object]]:
 def _other_rows(timings: Timings) -> Iterator[list[object]]:
     for name, (title, *variants) in _OTHER_ROWS.items():
         for case in timings.of(name):
-            bits = {True: "; bit-identical", False: "; results differ bitwise", None: ""}[
-                case.same_bits
-            ]
             times = [f"{variant}: {markup.time_of(case, variant)}" for variant in variants]
             compiling = f" (compiling: {words})" if (words := case.compile_time()) else ""
-            yield [
-                title.format(case.size) + compiling,
-                *times,
-                f"{case.ratio(*variants) or ''}{bits}",
-            ]
+            ratio = f"{case.ratio(*variants) or ''}{_SAME_BITS[case.same_bits]}"
+            yield [title.format(case.size) + compiling, *times, ratio]
 
 
 def _figure_row(figure: Tracked) -> list[object]:
