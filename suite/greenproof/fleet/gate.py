@@ -17,7 +17,7 @@ from greenproof.records import (
     view,
     waivers,
 )
-from greenproof.records.history import Outcome, Point
+from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.run_folder import folder_of
 from greenproof.records.runs import Device, Run
 from greenproof.records.timings import Timings, read_timings
@@ -43,7 +43,7 @@ class Judged:
     is_skipped: bool = False
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> PoolOutcome:
         if self.is_skipped:
             return "skipped"
         if self.failures:
@@ -101,7 +101,7 @@ def _require_run(pool: Pool, suite: str, run: Run) -> None:
 def _judge_date(found: Judged, part: str, date: str) -> None:
     """A result with this CI run's id is this job's, so its failures count whatever its date."""
     try:
-        distance = abs(datetime.strptime(date, history.DATE) - history.now())
+        distance = abs(datetime.strptime(date, runs.DATE) - history.now())
     except ValueError:
         raise CommandError(f"{date!r:.40} is not the date of a result.") from None
     if distance > (_FRESH_BY_ID if found.run_id else _FRESH):
@@ -137,8 +137,8 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
         code, reason = gate.code, f"against its baseline, {gate.outcome}"
         if not (code or run.is_whole):
             code, reason = Exit.INCOMPLETE, "some checks did not run, here or in its baseline"
-    elif failures := view.of(run).findings.get("Failures"):
-        reason = listed(reason, [finding.title for finding in failures])
+    elif failing := view.of(run).failing:
+        reason = listed(reason, failing)
     if code and (lost := _no_longer_waived(reported, run)):
         reason += listed("; waived by the job, and not by the pool's waivers today", lost)
     if code:

@@ -1,7 +1,7 @@
 """How each check changed between two runs, and which changes are regressions."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from greenproof.records import runs
 from greenproof.records.runs import Check, Run
@@ -14,15 +14,14 @@ GROSS, GROSS_GROWTH = 1e4, 1e3
 # as a number give that, and the next ones may be any number, or a NaN.
 STRAY = 1e20
 
-Kind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
-REGRESSIONS: tuple[Kind, ...] = ("new failure", "newly missing", "error grew")
-KINDS: tuple[Kind, ...] = (*REGRESSIONS, "fixed", "changed")
+ChangeKind = Literal["new failure", "newly missing", "error grew", "fixed", "changed"]
+REGRESSIONS: tuple[ChangeKind, ...] = ("new failure", "newly missing", "error grew")
 
 
 @dataclass(frozen=True)
 class Change:
     id: str
-    kind: Kind
+    kind: ChangeKind
     before: Check | None  # None: it did not run
     after: Check | None
 
@@ -66,7 +65,7 @@ class _Baseline:
         self.wrong = {c.cause for c in run.checks if _is_wrong(c) and c.cause}
         self.raising = {c.cause for c in run.checks if c.status == "error" and c.cause}
 
-    def _of_a_fault(self, old: Check | None, new: Check) -> Kind | None:
+    def _of_a_fault(self, old: Check | None, new: Check) -> ChangeKind | None:
         is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
         if old and (old.status, new.status) == ("waived", "fail"):
             return "new failure"
@@ -88,7 +87,7 @@ class _Baseline:
                 return "changed"
         return "changed" if new.status == "waived" else "new failure"
 
-    def kind(self, old: Check | None, new: Check) -> Kind | None:
+    def kind(self, old: Check | None, new: Check) -> ChangeKind | None:
         was_bad = bool(old and (old.missing or _is_faulty(old)))
         if _is_faulty(new):
             return self._of_a_fault(old, new)
@@ -121,4 +120,4 @@ def between(before: Run, after: Run) -> list[Change]:
         if kind or (old and old.status != check.status):
             found.append(Change(check.id, kind or "changed", old, check))
     found += [Change(check.id, "changed", check, None) for check in earlier.values()]
-    return sorted(found, key=lambda change: KINDS.index(change.kind))
+    return sorted(found, key=lambda change: get_args(ChangeKind).index(change.kind))

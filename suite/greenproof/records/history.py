@@ -11,7 +11,7 @@ from typing import Literal
 
 from greenproof.records import margins, view
 from greenproof.records.margins import Standing
-from greenproof.records.runs import Evidence, Run, Verdict
+from greenproof.records.runs import DATE, Evidence, Run, Verdict
 from greenproof.records.timings import Timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -21,11 +21,10 @@ SCHEMA = 1
 # Names become jobs, artifacts, folders and pages, so they keep to what all of those allow.
 POOL_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
 _MOST_MISSES, _LONGEST_DETAIL = 20, 300  # the run itself has them all
-DATE = "%Y-%m-%dT%H:%M:%SZ"
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
 _RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
 
-Outcome = Literal["passed", "failed", "incomplete", "no result", "skipped"]
+PoolOutcome = Literal["passed", "failed", "incomplete", "no result", "skipped"]
 Fault = Literal["wrong answer", "failed"]
 
 
@@ -35,7 +34,7 @@ def now() -> datetime:
 
 
 @dataclass
-class Miss:
+class FindingSummary:
     """The checks that one cause made miss."""
 
     kind: str
@@ -52,7 +51,7 @@ class SuiteResult:
     profile: str
     tally: str
     caveats: list[str]
-    misses: list[Miss]
+    misses: list[FindingSummary]
     further_misses: int
     missing_ops: list[str]
     requirements: dict[str, Standing]
@@ -67,7 +66,7 @@ class Point:
     # By the gate's clock, and it orders the points. Release 0.3.0 did not keep it.
     recorded: str | None = field(default=None, compare=False)
     commit: str | None = None  # of the repository whose CI ran
-    outcome: Outcome
+    outcome: PoolOutcome
     reasons: list[str] = field(default_factory=list)
     # These are absent if the pool gave no result.
     target: str | None = None
@@ -100,7 +99,7 @@ def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
     found = [(kind, finding) for kind, group in shown.findings.items() for finding in group]
     misses = [
-        Miss(
+        FindingSummary(
             kind,
             finding.headline,
             len(finding.checks),
@@ -149,15 +148,15 @@ def point(
     runs: Sequence[Run],
     timings: Timings | None,
     *,
-    outcome: Outcome,
+    outcome: PoolOutcome,
     reasons: Sequence[str] = (),
     commit: str | None = None,
     date: str = "",
 ) -> Point:
     """`date` is for a pool that has no run to be dated by."""
     date = max((run.date for run in runs), default=date)
-    made = Point(pool=pool, date=date, outcome=outcome, reasons=[*map(anonymous, reasons)])
-    made.commit = commit
+    reasons = [anonymous(reason) for reason in reasons]
+    made = Point(pool=pool, date=date, commit=commit, outcome=outcome, reasons=reasons)
     if runs:
         device, suite = runs[0].device, runs[0].suite
         made.target, made.device, made.evidence = device.target, device.name, device.evidence

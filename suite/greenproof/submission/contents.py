@@ -9,7 +9,7 @@ from typing import Literal
 import greenproof
 from greenproof.records import provenance, run_folder, runs, waivers
 from greenproof.records.runs import Run, Suite
-from greenproof.records.timings import TIMINGS_SCHEMA, Timings
+from greenproof.records.timings import Timings, parse_timings
 from greenproof.submission import archive, flags, page
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -22,7 +22,7 @@ _ROOM = archive.LARGEST_ARCHIVE - 6 * archive.LARGEST_TEXT
 
 
 @dataclass(kw_only=True)
-class Index:
+class Checksums:
     schema: Literal[1] = 1
     packed_by: Suite
     sha256: dict[str, str]
@@ -84,9 +84,7 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
     if (folder / TIMINGS).exists():
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
-        timings = files.parse_record(
-            Timings, members[TIMINGS], f"{folder / TIMINGS}", TIMINGS_SCHEMA
-        )
+        timings = parse_timings(members[TIMINGS], str(folder / TIMINGS))
         if not same_device(run, timings):
             raise CommandError(
                 f"{folder / TIMINGS} is from {timings.device.target} ({timings.device.name}), and "
@@ -97,7 +95,7 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     members |= derived(run, timings, members)
     if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
         raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
-    index = Index(
+    index = Checksums(
         packed_by=Suite(greenproof.__version__, code=provenance.code_digest()),
         sha256={name: checksum(content) for name, content in members.items()},
     )
@@ -110,7 +108,7 @@ def _require_replaceable(out: Path, run: Run) -> None:
         return
     try:
         members = archive.read(out)
-        files.parse_record(Index, members.get(INDEX, b""), INDEX, SCHEMA)
+        files.parse_record(Checksums, members.get(INDEX, b""), INDEX, SCHEMA)
         earlier = files.parse_record(Run, members.get(RUN, b""), RUN, runs.SCHEMA)
     except CommandError:
         raise CommandError(

@@ -114,6 +114,8 @@ class Placement:
 
     def damage(self, after: Sequence[Tensor]) -> str | None:
         """What a call did to its buffers beside its outputs. `after` has them on the host."""
+        if any(now.shape != old.shape for now, old in zip(after, self.buffers, strict=True)):
+            return "changed the shape of an operand"
         restored, written = list(after), [self._views[id(t)] for t in self._call.written]
         for index, view in written:
             restored[index] = restored[index].clone()
