@@ -24,7 +24,7 @@ from greenproof.records import audit, provenance, run_folder, view
 from greenproof.records.runs import EXIT_CODES, Device
 from greenproof.records.timings import read_timings
 from greenproof.submission import contents, hardware
-from greenproof.submission.hardware import Outcome, Stage
+from greenproof.submission.hardware import StageOutcome, Stage
 from greenproof.support import commands, files, processes
 from greenproof.support.errors import CommandError, Exit, require_model_libraries
 from greenproof.support.text import (
@@ -139,7 +139,7 @@ class Session:
                 time.sleep(0.05)
             return code
 
-    def _collect_doctor(self, output: Path) -> tuple[Outcome, str]:
+    def _collect_doctor(self, output: Path) -> tuple[StageOutcome, str]:
         found = publishable(json.loads(files.read_bytes(output, _LONGEST_LOG * 10)))
         self.members[hardware.DOCTOR] = files.encoded(json.dumps(found, indent=1) + "\n")
         if problems := found["problems"]:
@@ -148,7 +148,7 @@ class Session:
         usable = [name for name, device in found["devices"].items() if device["usable"]]
         return "finished", f"usable: {', '.join(usable)}; auto chooses {best}"
 
-    def _collect_timings(self, folder: Path) -> tuple[Outcome, str]:
+    def _collect_timings(self, folder: Path) -> tuple[StageOutcome, str]:
         timings = read_timings(folder / contents.TIMINGS)
         self.members[contents.TIMINGS] = files.encoded(files.to_json(timings))
         self._identify(timings.device, timings.environment.get("torch"))
@@ -160,10 +160,13 @@ class Session:
             return "unfinished", f"{timed}{noise} {omission}"
         return "finished", f"{timed}{noise}"
 
-    def _collect_run(self, folder: Path) -> tuple[Outcome, str]:
+    def _collect_run(self, folder: Path) -> tuple[StageOutcome, str]:
         run = audit.read_run(folder / contents.RUN)
         self._identify(run.device, run.environment.get("torch"))
-        outcomes: dict[Exit, Outcome] = {Exit.CONFORMANT: "finished", Exit.NOT_CONFORMANT: "failed"}
+        outcomes: dict[Exit, StageOutcome] = {
+            Exit.CONFORMANT: "finished",
+            Exit.NOT_CONFORMANT: "failed",
+        }
         left = f"; {counted(len(run.not_run), 'check')} did not run" if run.not_run else ""
         detail = f"{run.verdict}: {view.of(run).tally}{left}"
         outcome = outcomes.get(EXIT_CODES[run.verdict], "unfinished")

@@ -36,7 +36,6 @@ from greenproof.sweeps.draws import Draw, Shape
 
 # Builds of torch round the cases differently, by far less than this.
 _AGREEMENT = 1e-3
-_TYPES = {"half": (torch.float16, torch.bfloat16), "float64": (torch.float64,)}
 
 
 @dataclass
@@ -77,8 +76,7 @@ def _of_case(row: Row, recipe: Recipe, policy: Policy = CORE) -> Iterator[float]
 
 def _of_op(row: Row) -> Iterator[float]:
     usual = Recipe(row.builds[0], row.sizes.typical[0])
-    others = (dtype for trait, dtypes in _TYPES.items() if trait in row.traits for dtype in dtypes)
-    cases = [usual, *(replace(usual, dtype=dtype) for dtype in others)]
+    cases = [usual, *(replace(usual, dtype=getattr(torch, name)) for name in row.other_types)]
     if "sums" in row.traits and "structured" not in row.traits:
         cases += [replace(usual, regime=regime) for regime in ("integers", "sparse")]
     for case in cases:

@@ -44,9 +44,7 @@ class _Dispatched(Watcher):
 
 def _of_core() -> Iterator[Use]:
     for row in (row for row in ROWS if "host" not in row.traits):
-        types = ["float32", *(["float16", "bfloat16"] if "half" in row.traits else [])]
-        types += ["float64"] if "float64" in row.traits else []
-        yield from ((op, types, row.is_needed) for op in row.ops)
+        yield from ((op, ["float32", *row.other_types], row.is_needed) for op in row.ops)
 
 
 def _dispatched(entry: Entry) -> set[Any]:

@@ -20,7 +20,7 @@ INDEX, SUMMARY, DOCTOR = kinds.HARDWARE_INDEX, "summary.txt", "doctor.json"
 _LARGEST_SUBMISSION = 3 * 10**6  # four of them leave 3 MB for the timings and the logs
 _ROOM_FOR_REPRODUCERS = 2 * 10**6
 
-Outcome = Literal["finished", "failed", "unfinished", "not run", "skipped"]
+StageOutcome = Literal["finished", "failed", "unfinished", "not run", "skipped"]
 _ENDINGS = {
     Exit.CONFORMANT: "PASSED: every stage that was asked for finished, and none failed.",
     Exit.NOT_CONFORMANT: "FAILED: a stage found a fault.",
@@ -33,7 +33,7 @@ _ENDINGS = {
 @dataclass
 class Stage:
     name: str
-    outcome: Outcome
+    outcome: StageOutcome
     detail: str
     seconds: float = 0
     code: int | None = None  # with which its command exited

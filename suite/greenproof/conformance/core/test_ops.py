@@ -79,7 +79,7 @@ def test_accuracy(sweep: RunSweep, seed: int, row: Row, axis: Any) -> None:
         pytest.param(row, name, id=f"{row.name}-{name}", marks=marks_of(row, name))
         for name in TYPES
         for row in ROWS
-        if ("float64" if name == "float64" else "half") in row.traits
+        if name in row.other_types
     ],
 )
 def test_other_type(sweep: RunSweep, seed: int, row: Row, name: str) -> None:

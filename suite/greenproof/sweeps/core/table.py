@@ -50,6 +50,11 @@ class Row:
         return not self.traits & {"optional", "host", "whole-linear"}
 
     @property
+    def other_types(self) -> list[str]:
+        """Beside float32."""
+        return ["float16", "bfloat16"] * ("half" in self.traits) + [*self.traits & {"float64"}]
+
+    @property
     def inplace_op(self) -> Any:
         return getattr(getattr(aten, f"{self.op.overloadpacket.__name__}_"), self.op._overloadname)
 
