@@ -24,7 +24,7 @@ from greenproof.records import audit, provenance, run_folder, view
 from greenproof.records.runs import EXIT_CODES, Device
 from greenproof.records.timings import read_timings
 from greenproof.submission import contents, hardware
-from greenproof.submission.hardware import StageOutcome, Stage
+from greenproof.submission.hardware import Stage, StageOutcome
 from greenproof.support import commands, files, processes
 from greenproof.support.errors import CommandError, Exit, require_model_libraries
 from greenproof.support.text import (

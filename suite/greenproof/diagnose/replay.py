@@ -11,6 +11,7 @@ from torch import Tensor
 
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
+from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 
@@ -44,7 +45,7 @@ def _with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> 
         buffer.random_(-2, 3, generator=generator)
         return values
 
-    if not call.has(Trait.LINEAR):
+    if not call.has(Trait.LINEAR) or longest_sum > EXACT_INTEGERS:  # whose sums would round
         return None
     return _redrawn(call, {id(t): draw(t) for t in call.tensors if t.is_floating_point()})
 
