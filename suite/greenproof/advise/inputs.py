@@ -16,7 +16,7 @@ from torch import Tensor
 
 from greenproof.support.errors import CommandError
 
-Array = npt.NDArray[Any] | Tensor
+ArrayOrTensor = npt.NDArray[Any] | Tensor
 
 _BLOCK = 2**21  # elements
 _REMEDY = "Save one array of real numbers with numpy.save, or one tensor with torch.save."
@@ -68,7 +68,7 @@ def _why_unreadable(path: Path) -> str:
     )
 
 
-def mapped(option: str, path: Path) -> Array:
+def mapped(option: str, path: Path) -> ArrayOrTensor:
     """Only its header has been read, unless it has torch's legacy format."""
     if path.suffix.lower() not in (".npy", ".pt", ".pth"):
         raise CommandError(f"{option} {path} is no .npy or .pt file. {_REMEDY}")
@@ -93,7 +93,7 @@ def mapped(option: str, path: Path) -> Array:
     raise CommandError(f"{option} {path} holds {kind}, but no dense real numbers. {_REMEDY}")
 
 
-def as_matrices(phi: Array, y: Array) -> tuple[Array, Array]:
+def as_matrices(phi: ArrayOrTensor, y: ArrayOrTensor) -> tuple[ArrayOrTensor, ArrayOrTensor]:
     if phi.ndim != 2 or 0 in phi.shape:
         raise CommandError(f"--phi has the shape {list(phi.shape)}. It needs [rows, anchors].")
     if y.ndim not in (1, 2) or 0 in y.shape or len(y) != len(phi):
@@ -104,25 +104,25 @@ def as_matrices(phi: Array, y: Array) -> tuple[Array, Array]:
     return phi, y[:, None] if y.ndim == 1 else y
 
 
-def _floating_type(array: Array) -> torch.dtype:
+def _floating_type(array: ArrayOrTensor) -> torch.dtype:
     """One that holds its numbers, since `greenfit.solve` answers for them as they are given."""
     is_float = array.is_floating_point() if isinstance(array, Tensor) else array.dtype.kind == "f"
     return torch.float32 if array.itemsize <= (4 if is_float else 2) else torch.float64
 
 
-def bytes_needed(array: Array) -> int:
+def bytes_needed(array: ArrayOrTensor) -> int:
     """For `as_floats`, and for the solvers' float32 copy of what is wider."""
     return math.prod(array.shape) * (4 if _floating_type(array) == torch.float32 else 12)
 
 
-def _is_usable_in_place(array: Array) -> bool:
+def _is_usable_in_place(array: ArrayOrTensor) -> bool:
     if isinstance(array, Tensor):
         return array.dtype == _floating_type(array) and array.is_contiguous()
     is_plain = array.dtype in (np.float32, np.float64)
     return bool(is_plain and array.flags.c_contiguous and array.flags.aligned)
 
 
-def as_floats(option: str, array: Array) -> Tensor:
+def as_floats(option: str, array: ArrayOrTensor) -> Tensor:
     in_place, dtype = _is_usable_in_place(array), _floating_type(array)
     whole = torch.as_tensor(array) if in_place else torch.empty(array.shape, dtype=dtype)
     for rows in blocks(*array.shape):

@@ -21,7 +21,7 @@ from greenproof.records.timings import with_interval
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note, printable
 
-Work = Callable[[], object]
+SolverCall = Callable[[], object]
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 30, 2.0
 _STEP_ELEMENTS = 2**23  # of Φ, in a step's inner batch
@@ -43,7 +43,7 @@ def require_memory(
             )
 
 
-def _in_turns(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, list[float]]:
+def _in_turns(works: dict[str, SolverCall], dut: DeviceUnderTest) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in works}
     deadline = time.monotonic() + _SECONDS
     for number in range(_MOST_ROUNDS):
@@ -54,14 +54,14 @@ def _in_turns(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, list[fl
     return seconds
 
 
-def _behind_a_queue(works: dict[str, Work], dut: DeviceUnderTest) -> dict[str, list[float]]:
+def _behind_a_queue(works: dict[str, SolverCall], dut: DeviceUnderTest) -> dict[str, list[float]]:
     """What each adds to a long product that is queued before it. The CPU has no queue."""
     if dut.is_host or not works:
         return _in_turns(works, dut)
     longest = max(min(workloads.timed(work, dut) for _ in range(2)) for work in works.values())
     matrix = workloads.ballast(dut, 2 * longest)
 
-    def behind(work: Work) -> object:
+    def behind(work: SolverCall) -> object:
         product = matrix @ matrix
         dut.end_step()
         return product, work()
@@ -112,8 +112,8 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
     phi, y = _placed(phi, dut), _placed(y, dut)
     batch = phi[:step_rows].float(), y[:step_rows].float()
     found = {name: Solver(name, _obstacle(name, dut, phi)) for name in plan.SOLVERS}
-    alone: dict[str, Work] = {}
-    in_a_step: dict[str, Work] = {}
+    alone: dict[str, SolverCall] = {}
+    in_a_step: dict[str, SolverCall] = {}
     note("Trying each solver")
     for name, solver in found.items():
         if solver.obstacle:
@@ -150,7 +150,9 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
     )
 
 
-def of_files(dut: DeviceUnderTest, phi: inputs.Array, y: inputs.Array, l2: float) -> Findings:
+def of_files(
+    dut: DeviceUnderTest, phi: inputs.ArrayOrTensor, y: inputs.ArrayOrTensor, l2: float
+) -> Findings:
     data_bytes = inputs.bytes_needed(phi) + inputs.bytes_needed(y)
     require_memory(dut, len(phi), phi.shape[1], y.shape[1], data_bytes)
     targets = inputs.as_floats("--y", y)

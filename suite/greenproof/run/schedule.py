@@ -19,7 +19,7 @@ class Planned:
 
 
 @dataclass
-class Result:
+class FinishedCheck:
     check: Check
     observed: dict[str, Any] = field(default_factory=dict)
     death: str | None = None  # how it cost its worker
@@ -28,7 +28,7 @@ class Result:
 class Schedule:
     def __init__(self, plan: list[Planned]) -> None:
         self._unreleased, self._handed_out = {each.id: each for each in plan}, set[str]()
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, FinishedCheck] = {}
 
     @property
     def first(self) -> Planned | None:
@@ -49,10 +49,10 @@ class Schedule:
     def put_back(self, check: Planned) -> None:
         self._handed_out.remove(check.id)
 
-    def finish(self, result: Result) -> None:
+    def finish(self, result: FinishedCheck) -> None:
         self._results[result.check.id] = result
 
-    def release(self, *, past_gaps: bool = False) -> Result | None:
+    def release(self, *, past_gaps: bool = False) -> FinishedCheck | None:
         """The next result in the planned order. Each is given once."""
         for name in self._unreleased:
             if name in self._results:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof.records.runs import Check, Device, SettledNeed
-from greenproof.run.schedule import DIGESTS, VAST, Planned, Result, Schedule
+from greenproof.run.schedule import DIGESTS, VAST, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
 from greenproof.support.channel import Worker, WorkerDied
 from greenproof.support.errors import CommandError, Exit, is_out_of_memory
@@ -226,7 +226,9 @@ class Supervisor:
                 if check["status"] not in ("pass", "unsupported"):
                     check["output"] = job.worker.output(job.printed or 0, end)
                 death = None if message["is_usable"] else "an error left the device unusable"
-                self._finish(job, Result(files.convert(Check, check), message["observed"], death))
+                self._finish(
+                    job, FinishedCheck(files.convert(Check, check), message["observed"], death)
+                )
             case {"event": "unusable"}:
                 raise WorkerDied("an error left the device unusable")
 
@@ -253,7 +255,7 @@ class Supervisor:
             self.jobs = max(workers, 1)
             note(printable(f"Note: going on with {counted(self.jobs, 'worker')}, as {reason}."))
 
-    def _finish(self, job: _Job, result: Result) -> None:
+    def _finish(self, job: _Job, result: FinishedCheck) -> None:
         assert self._schedule
         assert job.check
         planned, job.check, check = job.check, None, result.check
@@ -269,7 +271,7 @@ class Supervisor:
             self._record(released)
             self._stop_if_failing_fast(self._schedule.first)
 
-    def _record(self, result: Result) -> None:
+    def _record(self, result: FinishedCheck) -> None:
         for name, value in result.observed.items():
             earlier = self.observed.get(name)
             self.observed[name] = sorted({*earlier, *value}) if isinstance(earlier, list) else value
@@ -309,7 +311,7 @@ class Supervisor:
         elif job.check and job.printed is not None:
             check = Check(job.check.id, job.check.requirement, "error", cause=job.check.cause)
             check.detail, check.crashed, check.output = how, True, output
-            self._finish(job, Result(check, death=how))
+            self._finish(job, FinishedCheck(check, death=how))
             return
         elif job.check:
             self._schedule.put_back(job.check)

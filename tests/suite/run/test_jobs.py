@@ -2,7 +2,7 @@
 
 import pytest
 
-from greenproof.run.schedule import Planned, Result, Schedule
+from greenproof.run.schedule import FinishedCheck, Planned, Schedule
 from greenproof.support import resources
 
 FEW = " or ".join(f"accuracy[{op}-" for op in ("neg", "cos", "sin", "sqrt", "mm"))
@@ -127,7 +127,7 @@ def test_the_checks_of_a_group_never_run_side_by_side(make_run):
     first, second = make_run().checks
     schedule = Schedule([Planned(each, "1.2", None, "mm") for each in (first.id, second.id)])
     assert (schedule.take([]).id, schedule.take(["mm"])) == (first.id, None)
-    schedule.finish(Result(second))
+    schedule.finish(FinishedCheck(second))
     assert schedule.release() is None
-    schedule.finish(Result(first))
+    schedule.finish(FinishedCheck(first))
     assert [schedule.release().check, schedule.release().check] == [first, second]
