@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from greenproof.support.channel import Worker, WorkerDied
-from greenproof.support.errors import CommandError, Exit
+from greenproof.support.errors import CommandError, Exit, failed_to_open
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable
 
@@ -53,11 +53,7 @@ class Timer:
             try:
                 self._about = self._answer()
             except (WorkerDied, WorkFailed) as failure:
-                raise CommandError(
-                    f"{self._settings.device} is unavailable: while opening it, {failure}. "
-                    "`greenproof doctor` may say more.",
-                    Exit.UNAVAILABLE,
-                ) from None
+                raise failed_to_open(self._settings.device, failure) from None
         return self._about
 
     def require_real_device(self) -> None:

@@ -5,12 +5,7 @@ import json
 from greenproof.device import doctor
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, add_imports
-from greenproof.support.errors import (
-    Exit,
-    require_dependency,
-    require_model_libraries,
-    require_torch,
-)
+from greenproof.support.errors import Exit, require_model_libraries, require_torch_and_pytest
 from greenproof.support.settings import SUITES
 from greenproof.support.text import aligned, counted, say
 
@@ -22,8 +17,7 @@ def _doctor(arguments: Arguments) -> int:
 
 
 def _ops(arguments: Arguments) -> int:
-    require_torch()
-    require_dependency("pytest")
+    require_torch_and_pytest()
     suites = SUITES if arguments.suite == "all" else (arguments.suite,)
     if "models" in suites:
         require_model_libraries()

@@ -37,9 +37,8 @@ from greenproof.support.commands import (
 from greenproof.support.errors import (
     CommandError,
     Exit,
-    require_dependency,
     require_model_libraries,
-    require_torch,
+    require_torch_and_pytest,
 )
 from greenproof.support.settings import PROFILES, SUITES, Settings
 from greenproof.support.text import listed, note, printable, say
@@ -219,8 +218,7 @@ def _digests(arguments: Arguments) -> int:
 
 
 def _selftest(arguments: Arguments) -> int:
-    require_torch()
-    require_dependency("pytest")
+    require_torch_and_pytest()
     from greenproof.selftest import trial
 
     run_folder.require_writable(arguments.out)

@@ -4,7 +4,7 @@ from greenproof import submission
 from greenproof.records import manifest, run_folder, specification
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
-from greenproof.support.errors import CommandError, require_dependency, require_torch
+from greenproof.support.errors import CommandError, require_torch_and_pytest
 from greenproof.support.settings import SUITES
 from greenproof.support.text import listed, note, printable, say
 
@@ -41,8 +41,7 @@ def _verify(arguments: Arguments) -> int:
 
 
 def _manifest(arguments: Arguments) -> int:
-    require_torch()
-    require_dependency("pytest")
+    require_torch_and_pytest()
     from greenproof.conformance import survey
 
     version = specification.VERSION

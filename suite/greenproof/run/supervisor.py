@@ -12,7 +12,7 @@ from greenproof.records.runs import Check, Device, SettledNeed
 from greenproof.run.schedule import DIGESTS, VAST, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
 from greenproof.support.channel import Worker, WorkerDied
-from greenproof.support.errors import CommandError, Exit, is_out_of_memory
+from greenproof.support.errors import CommandError, failed_to_open, is_out_of_memory
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, counted, note, printable
 
@@ -298,11 +298,7 @@ class Supervisor:
     def _after_crash(self, job: _Job, how: str, output: str | None) -> None:
         if not self._schedule:
             if self.planned is None:
-                raise CommandError(
-                    f"{self.settings.device} is unavailable: while opening it, {how}. "
-                    "`greenproof doctor` may say more.",
-                    Exit.UNAVAILABLE,
-                )
+                raise failed_to_open(self.settings.device, how)
         elif job.had_company and not job.is_open:
             self._go_on_with_fewer(
                 len(self._on_device), f"one more could not open the device ({how})"

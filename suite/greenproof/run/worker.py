@@ -9,7 +9,7 @@ from typing import Any
 from greenproof.records.runs import SettledNeed
 from greenproof.support import files
 from greenproof.support.channel import Channel
-from greenproof.support.errors import CommandError, require_dependency, require_torch
+from greenproof.support.errors import CommandError, require_torch_and_pytest
 from greenproof.support.settings import Settings
 
 
@@ -60,8 +60,7 @@ def main() -> None:
     faulthandler.enable()
     channel = Channel()
     try:
-        require_torch()
-        require_dependency("pytest")
+        require_torch_and_pytest()
         _run(channel, **next(channel.requests()))
     except CommandError as error:
         channel.send("refused", message=str(error), code=error.code)

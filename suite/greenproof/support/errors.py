@@ -24,6 +24,13 @@ class CommandError(Exception):
         self.code = code
 
 
+def failed_to_open(device: str, how: object) -> CommandError:
+    return CommandError(
+        f"{device} is unavailable: while opening it, {how}. `greenproof doctor` may say more.",
+        Exit.UNAVAILABLE,
+    )
+
+
 def is_out_of_memory(error: str) -> bool:
     """As runtimes word it. The kernel ends a process that takes too much with SIGKILL."""
     signs = "memoryerror|out.of.(device.|host.)?memory|alloc_failed|t allocate memory|by killed"
@@ -42,7 +49,7 @@ def require_model_libraries() -> None:
     require_libraries("the models suite", "models", MODEL_LIBRARIES)
 
 
-def require_dependency(name: str) -> None:
+def _require_dependency(name: str) -> None:
     """Without this, its absence would show as a worker that cannot open the device."""
     if not find_spec(name):
         raise CommandError(f"{name} is not installed. Install it with `pip install {name}`.")
@@ -56,4 +63,9 @@ def require_torch() -> None:
             f"torch does not import ({type(error).__name__}: {error}). `greenproof doctor` helps.",
             Exit.UNAVAILABLE,
         ) from None
-    require_dependency("numpy")
+    _require_dependency("numpy")
+
+
+def require_torch_and_pytest() -> None:
+    require_torch()
+    _require_dependency("pytest")
