@@ -85,12 +85,11 @@ def _holds_to(timings: Timings, figure: str, solver: str) -> str | None:
 def _reach(timings: Timings, solver: str | None) -> str:
     sizes = [case.size for case in timings.of("solve") if case.seconds]
     reach = f"Timed up to R = {sizes[-1]}. " if sizes else ""
-    step, once = (_holds_to(timings, f, solver or "device") for f in ("step_error", "solve_error"))
+    solver = solver or "device"
+    step, once = (_holds_to(timings, f, solver) for f in ("step_error", "solve_error"))
     if not (step and once):
         return f"{reach}Its reach in conditioning was not measured."
-    reach += (
-        f"{solver or 'device'} converges in a training step up to a condition of {step}, and in a "
-    )
+    reach += f"{solver} converges in a training step up to a condition of {step}, and in a "
     reach += f"one-off solve up to {once}."
     if solver == "device64":
         return reach

@@ -1,7 +1,6 @@
 """Keeps `bench` to its time by leaving cases out. Those that stay get all their samples."""
 
 import time
-from dataclasses import dataclass, field
 
 from greenproof.benchmarks.plan import Benchmark, Plan
 from greenproof.benchmarks.sampling import Sampler
@@ -15,19 +14,14 @@ def by_priority(plan: Plan) -> list[tuple[Benchmark, str]]:
     return sorted(cases, key=lambda case: case[0].sizes.index(case[1]) / len(case[0].sizes))
 
 
-@dataclass
 class Budget:
-    deadline: float
-    timing_deadline: float
-    start_up: float = 0  # seconds, of one process
-    samplers: list[Sampler] = field(default_factory=list)
-    omitted: list[str] = field(default_factory=list)
-    _too_slow: set[str] = field(default_factory=set)  # benchmarks, at any larger size
-
-    @classmethod
-    def starting_now(cls, plan: Plan) -> "Budget":
+    def __init__(self, plan: Plan) -> None:
         now, share = time.monotonic(), 1 - _SHARE_FOR_TRACKING if plan.tracked else 1
-        return cls(now + plan.budget, now + share * plan.budget)
+        self.deadline, self.timing_deadline = now + plan.budget, now + share * plan.budget
+        self.start_up = 0.0  # seconds, of one process
+        self.samplers: list[Sampler] = []
+        self.omitted: list[str] = []
+        self._too_slow: set[str] = set()  # benchmarks, at any larger size
 
     def estimate(self, processes: int) -> float:
         """The seconds that so many more processes will take."""

@@ -160,7 +160,7 @@ def _under_contention(share: float, threads: int | None) -> dict[str, str]:
 
 
 def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) -> Timings:
-    budget, load_before, meter = Budget.starting_now(plan), load.average(), load.Meter()
+    budget, load_before, meter = Budget(plan), load.average(), load.Meter()
     variables = with_threads(threads) if threads else {}
     if contention := load.contention():
         variables = _under_contention(contention, threads)

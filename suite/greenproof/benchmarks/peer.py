@@ -62,7 +62,7 @@ def _kernel(
 ) -> Work | None:
     work = partial(workloads.kernel_work, dut, size, backward=backward, operator=operator)
     if subject == COMPILED:
-        return work(COMPILED) if workloads.can_compile(dut) else None
+        return work(COMPILED)
     if subject == "greenfit":
         return work("fast")
     from greenproof.subjects.igl import kernel_module
@@ -70,12 +70,8 @@ def _kernel(
     return work("fast", build=kernel_module)
 
 
-def beside_forward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
-    return _kernel(operator, dut, size, subject, backward=False)
-
-
-def beside_backward(operator: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
-    return _kernel(operator, dut, size, subject, backward=True)
+beside_forward = partial(_kernel, backward=False)
+beside_backward = partial(_kernel, backward=True)
 
 
 class _EpochOver(Exception):

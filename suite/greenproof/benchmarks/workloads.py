@@ -170,8 +170,10 @@ def kernel_work(
     backward: bool,
     operator: str = "gaussian",
     build: Callable[[str, Tensors], torch.nn.Module] = _our_kernel,
-) -> Work:
+) -> Work | None:
     """Φ for an inner batch, and with `backward` the gradient of each input."""
+    if path == COMPILED and not can_compile(dut):
+        return None
     of = problems.SIZES[size]
     shape = KernelShape(of.inner_batch, of.anchors, of.scales, of.latent_dim)
     case = problems.kernel_case(operator, shape, 0)
@@ -201,12 +203,8 @@ def kernel_work(
     return Work(run, judge)
 
 
-def kernel(dut: DeviceUnderTest, size: str, path: str) -> Work:
-    return kernel_work(dut, size, path, backward=False)
-
-
-def kernel_backward(dut: DeviceUnderTest, size: str, path: str) -> Work:
-    return kernel_work(dut, size, path, backward=True)
+kernel = partial(kernel_work, backward=False)
+kernel_backward = partial(kernel_work, backward=True)
 
 
 def can_compile(dut: DeviceUnderTest) -> bool:
@@ -217,8 +215,6 @@ def can_compile(dut: DeviceUnderTest) -> bool:
 
 def compiled_kernel(dut: DeviceUnderTest, operator: str, path: str) -> Work | None:
     """With its gradients, at the medium size."""
-    if path == COMPILED and not can_compile(dut):
-        return None
     return kernel_work(dut, "medium", path, backward=True, operator=operator)
 
 
