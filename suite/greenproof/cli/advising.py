@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from contextlib import suppress
 
 from greenproof.advise import findings
 from greenproof.support.commands import AddCommand, Arguments, add_device, path, whole_number
@@ -20,11 +21,9 @@ def _count(text: str) -> int:
 
 
 def _ridge(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= (value := float(text)) <= 1e12:
             return math.fabs(value)
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1e12")
 
 

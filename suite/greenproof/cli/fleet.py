@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from greenproof.fleet import gate, job, pools, summary
 from greenproof.records import history
@@ -107,12 +106,12 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_dashboard(parser: argparse.ArgumentParser) -> None:
-    add, out = parser.add_argument, Path("greenproof-site")
+    add = parser.add_argument
     add("--history", metavar="DIR", type=path, help="as `fleet gate --record` fills it")
     add("--results", metavar="DIR", type=path, help="a run's folder, or one with several")
     add("--asv", metavar="FILE", type=path, help="an asv.conf.json, to add asv's pages")
     add("--asv-flag", metavar="FLAG", action="append", default=[], help="for `asv publish`")
-    add("--out", metavar="DIR", type=path, default=out, help=f"default: {out}")
+    add_out(parser, "greenproof-site")
 
 
 def register(command: AddCommand) -> None:

@@ -243,24 +243,14 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add = parser.add_argument
     add("--vendor", metavar="NAME", type=word, help="exit 3 if the device is another vendor's")
-    add(
-        "--subject",
-        metavar="NAME",
-        type=word,
-        default="greenfit",
-        help="judge igl, or module:attribute",
-    )
+    purpose = "judge igl, or module:attribute"
+    add("--subject", metavar="NAME", type=word, default="greenfit", help=purpose)
     add("--suite", choices=[*SUITES, "all"], default="core", help="default: core")
     add("--profile", choices=PROFILES, default="quick", help="default: quick")
     add("--seed", metavar="N", type=whole_number, default=0, help="default: 0")
     timeout = runner.Options.timeout
-    add(
-        "--timeout",
-        metavar="SECONDS",
-        type=seconds,
-        default=timeout,
-        help=f"per check; default: {timeout}",
-    )
+    purpose = f"per check; default: {timeout}"
+    add("--timeout", metavar="SECONDS", type=seconds, default=timeout, help=purpose)
     purpose = "worker processes; default: one per core, up to 8, as memory allows"
     add("--jobs", metavar="N", type=_jobs, default=0, help=purpose)
     add("--soak", metavar="SECONDS", type=seconds, default=0, help="then rerun, on new seeds")
@@ -308,15 +298,8 @@ def register(command: AddCommand) -> None:
     show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
     show.add_argument("--all", action="store_true", help="list every failed or advisory check")
     _add_baseline(show)
-    _add_selftest(
-        command("selftest", _selftest, "check that planted faults are caught", "--only always-tf32")
-    )
-    _add_digests(
-        command(
-            "digests",
-            _digests,
-            "check that the CPU code path gives its recorded bits",
-            "--launcher 'qemu-x86_64 -cpu Haswell'",
-            "--record 'first run on this torch build'",
-        )
-    )
+    purpose = "check that planted faults are caught"
+    _add_selftest(command("selftest", _selftest, purpose, "--only always-tf32"))
+    purpose = "check that the CPU code path gives its recorded bits"
+    examples = "--launcher 'qemu-x86_64 -cpu Haswell'", "--record 'first run on this torch build'"
+    _add_digests(command("digests", _digests, purpose, *examples))

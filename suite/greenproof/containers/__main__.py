@@ -36,7 +36,13 @@ def _image(name: str) -> Image:
 
 
 def _engine(arguments: Arguments) -> Engine:
-    return (engine.find_or_assume if arguments.dry_run else engine.find)(arguments.engine)
+    try:
+        return engine.find(arguments.engine)
+    except CommandError:
+        if not arguments.dry_run:  # which must also work on a machine that has none
+            raise
+    assumed = arguments.engine or engine.NAMES[0]
+    return Engine(assumed, assumed)
 
 
 def _announce(command: list[str], arguments: Arguments) -> bool:

@@ -68,11 +68,3 @@ def find(requested: str | None) -> Engine:
         "is there, start its daemon and join the group docker. Without --container, a "
         "conformance session needs no engine."
     )
-
-
-def find_or_assume(requested: str | None) -> Engine:
-    """For a dry run, which must also work on a machine that has none."""
-    try:
-        return find(requested)
-    except CommandError:
-        return Engine(requested or NAMES[0], requested or NAMES[0])

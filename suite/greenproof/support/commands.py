@@ -5,6 +5,7 @@ import math
 import signal
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -22,11 +23,9 @@ class AddCommand(Protocol):
 
 
 def seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < (value := float(text)) < math.inf:
             return value
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
@@ -77,11 +76,8 @@ def add_digests(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--digests", metavar="DIR", type=path, help=purpose)
 
 
-def add_out(parser: argparse.ArgumentParser) -> None:
-    default = Path("greenproof-run")
-    parser.add_argument(
-        "--out", metavar="DIR", type=path, default=default, help=f"default: {default}"
-    )
+def add_out(parser: argparse.ArgumentParser, name: str = "greenproof-run") -> None:
+    parser.add_argument("--out", metavar="DIR", type=path, default=name, help=f"default: {name}")
 
 
 def exit_code(command: Callable[[], int]) -> int:
