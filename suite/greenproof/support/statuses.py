@@ -1,10 +1,10 @@
 """What the judge can find, for it and for the records that are read without it."""
 
 import math
-from typing import Literal, get_args
+from typing import Literal
 
 Status = Literal["unjudged", "right", "imprecise", "wrong"]
-SEVERITY: tuple[Status, ...] = get_args(Status)  # from the least severe to the most
+SEVERITY: tuple[Status, ...] = ("unjudged", "right", "imprecise", "wrong")
 
 
 def share_of_limit(measured: float, limit: float) -> float:
