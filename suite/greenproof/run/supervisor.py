@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof.records.runs import Check, Device, SettledNeed
-from greenproof.run.schedule import DIGESTS, VAST, Planned, Result, Schedule
+from greenproof.run.schedule import DIGESTS, VAST, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
 from greenproof.support.channel import Worker, WorkerDied
-from greenproof.support.errors import CommandError, Exit, is_out_of_memory
+from greenproof.support.errors import CommandError, failed_to_open, is_out_of_memory
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, counted, note, printable
 
@@ -226,7 +226,9 @@ class Supervisor:
                 if check["status"] not in ("pass", "unsupported"):
                     check["output"] = job.worker.output(job.printed or 0, end)
                 death = None if message["is_usable"] else "an error left the device unusable"
-                self._finish(job, Result(files.convert(Check, check), message["observed"], death))
+                self._finish(
+                    job, FinishedCheck(files.convert(Check, check), message["observed"], death)
+                )
             case {"event": "unusable"}:
                 raise WorkerDied("an error left the device unusable")
 
@@ -253,7 +255,7 @@ class Supervisor:
             self.jobs = max(workers, 1)
             note(printable(f"Note: going on with {counted(self.jobs, 'worker')}, as {reason}."))
 
-    def _finish(self, job: _Job, result: Result) -> None:
+    def _finish(self, job: _Job, result: FinishedCheck) -> None:
         assert self._schedule
         assert job.check
         planned, job.check, check = job.check, None, result.check
@@ -269,7 +271,7 @@ class Supervisor:
             self._record(released)
             self._stop_if_failing_fast(self._schedule.first)
 
-    def _record(self, result: Result) -> None:
+    def _record(self, result: FinishedCheck) -> None:
         for name, value in result.observed.items():
             earlier = self.observed.get(name)
             self.observed[name] = sorted({*earlier, *value}) if isinstance(earlier, list) else value
@@ -296,11 +298,7 @@ class Supervisor:
     def _after_crash(self, job: _Job, how: str, output: str | None) -> None:
         if not self._schedule:
             if self.planned is None:
-                raise CommandError(
-                    f"{self.settings.device} is unavailable: while opening it, {how}. "
-                    "`greenproof doctor` may say more.",
-                    Exit.UNAVAILABLE,
-                )
+                raise failed_to_open(self.settings.device, how)
         elif job.had_company and not job.is_open:
             self._go_on_with_fewer(
                 len(self._on_device), f"one more could not open the device ({how})"
@@ -309,7 +307,7 @@ class Supervisor:
         elif job.check and job.printed is not None:
             check = Check(job.check.id, job.check.requirement, "error", cause=job.check.cause)
             check.detail, check.crashed, check.output = how, True, output
-            self._finish(job, Result(check, death=how))
+            self._finish(job, FinishedCheck(check, death=how))
             return
         elif job.check:
             self._schedule.put_back(job.check)
