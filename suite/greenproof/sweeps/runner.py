@@ -18,7 +18,7 @@ from greenproof.diagnose import missing
 from greenproof.diagnose.missing import Missing, Raised
 from greenproof.diagnose.suspect import Suspect
 from greenproof.judge import Coverage, Judgement, Policy, judge
-from greenproof.limits.registry import Trait, has_formula
+from greenproof.limits.registry import has_formula
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import same_bits
 from greenproof.sweeps.case import Case
@@ -34,11 +34,6 @@ def _dirty_the_allocator(buffers: Iterable[Tensor], device: torch.device) -> Non
     sizes = {buffer.numel() for buffer in buffers} | {1, 1024}
     dirty_blocks = [torch.full((size,), math.nan).to(device) for size in sizes]
     del dirty_blocks
-
-
-def _may_be_fused(call: Call) -> bool:
-    """A backend may take such a composite op apart in a way of its own."""
-    return call.has(Trait.LINEAR | Trait.ATTENTION | Trait.RNN) and has_formula(call.op)
 
 
 @dataclass
@@ -175,9 +170,9 @@ class Sweep:
         found = [self._judge(each) for each in parts]
         yield from found
         is_judged = bool(found) and all(each.status != "unjudged" for each in found)
-        if not has_parts or (
-            _may_be_fused(whole.call) and all(x.status != "imprecise" for x in found)
-        ):
+        # A backend may take a composite op apart in a way of its own.
+        is_open = has_formula(whole.call.op) and all(each.status != "imprecise" for each in found)
+        if is_open or not has_parts:
             yield (overall := self._judge(whole))
             is_judged |= overall.status != "unjudged"
         if whole.side_effect:
