@@ -44,6 +44,7 @@ FORMULAS = {
     "batch norm": lambda x: f.batch_norm(x[0], None, None, training=True),
     "attention": lambda x: f.scaled_dot_product_attention(x / 4, x / 4, x + 3),
     "cross entropy": lambda x: f.cross_entropy(x[0, 0], torch.arange(8)),
+    "resizing": lambda x: f.interpolate(x + 3, scale_factor=1.7, mode="bilinear"),
     "a list": lambda x: torch.stack(torch._foreach_exp([x, x / 2])),
     "its type's own epsilon": lambda x: x.abs() + 100 * torch.finfo(x.dtype).eps,
     "a buffer": into_a_buffer,

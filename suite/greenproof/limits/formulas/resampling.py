@@ -91,8 +91,8 @@ define(
 @primitive(" ".join(f"{n} {n}_backward" for n in _INTERPOLATIONS.split()), axes=axes.planes)
 def _interpolation(op: Any, named: Named) -> Any:
     """A weight follows from a coordinate in float32, so its error is absolute and grows with it."""
-    if op._overloadname == "vec":
-        return NotImplemented
+    if op._overloadname == "vec":  # by torch's kernel, as its decomposition has exact coordinates
+        return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *named.values())
     (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), schema.spatial_dims(op)
     y = schema.invoke(op, named, **{name: x.mid})
     is_backward, is_linear = name == "grad_output", "linear" in op._schema.name
