@@ -46,7 +46,7 @@ def render(results: Results, annex: Annex) -> str:
     blocks = [
         f"{NOTICE}\n# greenproof report",
         *answers.section(results),
-        *verdicts.matrix_section(results),
+        *verdicts.verdicts_section(results),
         *answers.plots_section(results, annex),
         "## Details",
         _details(results, annex),

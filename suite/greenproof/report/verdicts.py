@@ -46,7 +46,7 @@ def _judged(stored: Results) -> list[tuple[Run, bool]]:
     return sorted(judged, key=lambda pair: get_args(Evidence).index(pair[0].device.evidence))
 
 
-def matrix_section(stored: Results) -> Iterator[str]:
+def verdicts_section(stored: Results) -> Iterator[str]:
     ours = [pair for pair in _judged(stored) if pair[0].subject == REFERENCE_SUBJECT]
     present = {run.device.target for run, _ in ours}
     targets = matrix.packaged().targets.items()
