@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.call import Call
+from greenproof.judge.judgement import WrongCount
 from greenproof.limits import axes, registry, schema
-from greenproof.limits.axes import Axis
+from greenproof.limits.axes import Axis, Splits
+from greenproof.limits.registry import Trait
 from greenproof.limits.schema import Named, Outputs, either, tensors_in
 
 Places = dict[Any, int]  # of one axis: in the inputs by name, and in the outputs by position
@@ -53,14 +55,10 @@ def _each_of_the_lists(call: Call, outputs: Outputs) -> list[Block]:
     else:
         return [Block(call, outputs, range(count))]
     if count % len(calls):
-        raise MissingOutputs
+        raise WrongCount
     return [
         Block(c, outputs[i :: len(calls)], range(i, count, len(calls))) for i, c in enumerate(calls)
     ]
-
-
-class MissingOutputs(Exception):
-    """A list is shorter or longer than the op's operands."""
 
 
 def _first_nonfinite(y: Tensor, dim: int, length: int) -> Tensor:
@@ -140,6 +138,22 @@ def _split(whole: Block, split: list[Axis], size: int, choose: Chooser) -> Itera
         yield replace(whole, call=shorter, outputs=[cut.get(i) for i in range(count)], kept=kept)
 
 
+def _splits_of(whole: Block) -> Splits:
+    """None if they would pass over an output that matters, as over one with too few axes."""
+    call, outputs = whole.call, whole.outputs
+    default = axes.elementwise if schema.has_tag(call.op, "pointwise") else None
+    if not (call.tensors and (independent := registry.definition(call.op).axes or default)):
+        return []
+    splits = independent(call.op, call.named, outputs)
+    reached = [
+        y.numel() and any(all(index in axis.outputs for axis in split) for split in splits)
+        for index, y in enumerate(outputs)
+        if y is not None
+    ]
+    has_notes = not ("backward" in call.name or call.has(Trait.SELECTS))  # for its backward op
+    return splits if all(reached[:1] if has_notes else reached) else []
+
+
 def of(call: Call, outputs: Outputs, size: float, seed: int | None) -> Iterator[Iterator[Block]]:
     """Groups of blocks with about `size` elements in a tensor. Each group has outputs of its own.
 
@@ -148,11 +162,8 @@ def of(call: Call, outputs: Outputs, size: float, seed: int | None) -> Iterator[
     wholes = _each_of_the_lists(call, outputs)
     size = size if seed is None else max(size / len(wholes), _LEAST_OF_A_LIST)
     for whole in wholes:
-        op, splits = whole.call.op, []
-        if max(map(Tensor.numel, whole.call.tensors + tensors_in(whole.outputs))) > size:
-            default = axes.elementwise if schema.has_tag(op, "pointwise") else None
-            if whole.call.tensors and (independent := registry.definition(op).axes or default):
-                splits = independent(op, whole.call.named, whole.outputs)
+        largest = max(map(Tensor.numel, whole.call.tensors + tensors_in(whole.outputs)))
+        splits = _splits_of(whole) if largest > size else []
         choose = _all_in_turn if seed is None else _sampler(seed)
         yield from (_split(whole, split, int(size), choose) for split in splits)
         if not splits:

@@ -174,6 +174,11 @@ class _Comparison:
             self.lost_value = float(finite.max()) if len(finite) else math.nan
 
 
+def _must_give_all(call: Call) -> bool:
+    """A forward op may leave out its notes to the backward op, and a mask says what is wanted."""
+    return call.op.namespace != "aten" or ("backward" in call.name and not call.output_mask)
+
+
 def compare(
     recording: Recording, block: Block, arithmetic: Arithmetic, *, exact: bool
 ) -> Judgement:
@@ -182,9 +187,12 @@ def compare(
     expectations = expectation.of(block.call, block.outputs, arithmetic, exact=exact)
     worst, says_much = None, None
     for index, (output, expected) in enumerate(zip(block.outputs, expectations, strict=False)):
+        position = block.positions[index]
+        if expected and recording.outputs[position] is None and _must_give_all(block.call):
+            return Judgement.of_fault(recording, f"gives no output {position}")
         if output is None or expected is None:
             continue
-        position, actual = block.positions[index], _real(output)
+        actual = _real(output)
         what = f"{recording.call}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
         found = comparison.of_output(what, index, actual, expected)
         found.output = position

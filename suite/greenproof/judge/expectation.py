@@ -9,6 +9,7 @@ from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.function import Function
+from greenproof.judge.judgement import WrongCount
 from greenproof.limits import ball, registry, schema, stepwise
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, coarsest, finfo
 from greenproof.limits.registry import BrokenFormula, NoLimit, Trait
@@ -81,7 +82,8 @@ def on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] | None = None) -
 
 
 def _by_the_host(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expected | None]:
-    values = on_the_host(call)
+    if len(values := on_the_host(call)) != len(outputs):
+        raise WrongCount
     right, actual = tensors_in(values), tensors_in(outputs)
     if len(right) == len(actual) and all(map(same_bits, right, actual)):
         return [y if y is None else Expected(y) for y in outputs]
@@ -141,12 +143,11 @@ def of(
     if exact:
         return _by_the_host(call, outputs, arithmetic)
     call, tensors = _without_outs(call), tensors_in(outputs)
-    if not (largest := max(each.numel() for each in tensors)):
+    is_aten, largest = call.op.namespace == "aten", max(each.numel() for each in tensors)
+    if is_aten and not largest:
         # Beside the first, a forward op has notes in which backends differ.
         return _by_the_host(call, outputs, arithmetic)[: None if call.output_mask else 1]
     ball.require_memory(largest)
-    if call.op.namespace == "aten" and any(
-        y.is_floating_point() and y.element_size() == 1 for y in tensors
-    ):
+    if is_aten and any(y.is_floating_point() and y.element_size() == 1 for y in tensors):
         raise NoLimit("arithmetic in float8 has no limit")
     return _derived(call, outputs, arithmetic)

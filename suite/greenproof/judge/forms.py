@@ -1,12 +1,11 @@
 """Faults in the form of a call's outputs: one that is missing, or has the wrong shape or type."""
 
-from contextlib import suppress
-
 import torch
 
 from greenproof.capture.call import Call
 from greenproof.capture.function import Function
 from greenproof.judge import expectation
+from greenproof.limits.arithmetic import coarsest, finfo
 from greenproof.limits.schema import Outputs, tensors_in
 
 
@@ -19,25 +18,35 @@ def missing_output(call: Call, outputs: Outputs) -> str | None:
     return None
 
 
-def wrong_type(call: Call, outputs: Outputs) -> str | None:
-    """Where a type is in doubt, the op itself says which is right."""
+def _types_in_doubt(call: Call, outputs: Outputs) -> dict[int, torch.dtype]:
+    new = enumerate(outputs[: len(outputs) - len(call.written)])
+    types = {index: y.dtype for index, y in new if y is not None}
+    if call.op.namespace != "aten":
+        return types if isinstance(call.op, Function) else {}
+    # The first has the type of all operands. On any backend, a statistic may be float32.
     operands = {each.dtype for each in call.tensors}
-    doubtful = {index: y.dtype for index, y in enumerate(outputs) if y is not None}
-    if not isinstance(call.op, Function):
-        if call.written or call.op.namespace != "aten":
-            return None
-        # The first has the type of all operands. On any backend, a statistic may be float32.
-        first = set() if len(operands) > 1 or call.named.get("dtype") else operands
-        doubtful = {
-            index: dtype
-            for index, dtype in doubtful.items()
-            if dtype.is_floating_point
-            and dtype not in ({*operands, torch.float32} if index else first)
-        }
-    with suppress(Exception):  # an op that the host lacks
-        for index, right in enumerate(expectation.on_the_host(call) if doubtful else ()):
-            if right is not None and doubtful.get(index, right.dtype) != right.dtype:
-                return f"gives output {index} of type {doubtful[index]}, expected {right.dtype}"
+    first = set() if len(operands) > 1 or call.named.get("dtype") else operands
+    first = {given} if (given := call.named.get("input_dtype")) else first  # as CUDA has it
+    return {
+        index: dtype
+        for index, dtype in types.items()
+        if dtype.is_floating_point and dtype not in ({*operands, torch.float32} if index else first)
+    }
+
+
+def wrong_type(call: Call, outputs: Outputs) -> str | None:
+    """The op itself says which is right. If the host lacks it, no type may be needlessly coarse."""
+    if not (doubtful := _types_in_doubt(call, outputs)):
+        return None
+    try:
+        right = {i: y.dtype for i, y in enumerate(expectation.on_the_host(call)) if y is not None}
+    except Exception:
+        types = [x.dtype for x in call.tensors] + [*call.named.values()]
+        least = coarsest(frozenset(each for each in types if isinstance(each, torch.dtype)))
+        right = {i: least for i, dtype in doubtful.items() if finfo(dtype).eps > finfo(least).eps}
+    for index, dtype in doubtful.items():
+        if right.get(index, dtype) != dtype:
+            return f"gives output {index} of type {dtype}, expected {right[index]}"
     return None
 
 

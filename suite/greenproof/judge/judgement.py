@@ -13,6 +13,10 @@ VACUOUS = "its limit is as large as its result"
 _NOTHING = Measurement(0, 1, "")
 
 
+class WrongCount(Exception):
+    """A list of outputs is too short or too long."""
+
+
 @dataclass(slots=True)
 class Judgement:
     recording: Recording

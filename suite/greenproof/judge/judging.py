@@ -12,7 +12,7 @@ from greenproof.capture.recording import Recording
 from greenproof.judge import blocks, draws, expectation, forms
 from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
-from greenproof.judge.judgement import VACUOUS, Judgement
+from greenproof.judge.judgement import VACUOUS, Judgement, WrongCount
 from greenproof.judge.policy import DEFAULT, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
@@ -108,16 +108,16 @@ def _of_call(recording: Recording, policy: Policy) -> Judgement:
     if policy.sample and expectation.is_exact(call, outputs):  # which costs little
         policy = policy.sampling(None)
     size = math.inf if policy.is_standalone else policy.sample or axes.BLOCK
-    worst = None
-    try:
-        for group in blocks.of(call, outputs, size, policy.seed if policy.sample else None):
+    worst, gap = None, None
+    for group in blocks.of(call, outputs, size, policy.seed if policy.sample else None):
+        try:
             if found := _of_group(recording, group, policy):
                 worst = _worse(worst, found)
-    except blocks.MissingOutputs:
-        return Judgement.of_fault(recording, f"gives {len(outputs)} outputs")
-    if worst is None:
-        raise NoLimit("its formula gives none of its outputs")
-    return worst
+        except NoLimit as why:  # which must not hide a fault in another output
+            gap = why
+    if worst and (worst.status == "wrong" or not gap):
+        return worst
+    raise gap or NoLimit("its formula gives none of its outputs")
 
 
 def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
@@ -129,6 +129,8 @@ def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
         # Without autograd in the way, a composite op reaches its own rule before it is decomposed.
         with without_modes(), torch.inference_mode(), torch._C._DisableAutocast():
             found = _of_call(recording, policy)
+    except WrongCount:
+        return Judgement.of_fault(recording, f"gives {len(recording.outputs)} outputs")
     except UnknownOp as why:
         return Judgement(recording, "unjudged", reason=str(why))
     except NoLimit as why:

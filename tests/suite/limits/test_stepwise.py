@@ -86,6 +86,12 @@ def test_a_formula_may_quantise(status):
     assert found == ["right", "wrong", "wrong"]
 
 
+def test_an_output_that_is_empty_or_absent_is_wrong(status):
+    call = Call(op_for(lambda x: (x * 2, x + 1), 2), (torch.randn(8),))
+    outputs = call.run(), [torch.zeros(0)] * 2, [call.run()[0], None]
+    assert [status(call, *each) for each in outputs] == ["right", "wrong", "wrong"]
+
+
 def test_a_formula_leaves_its_operands_and_the_generator_as_they_are():
     x, state = torch.ones(3, dtype=torch.float64), torch.get_rng_state()
     assert judge(Recording(Call(op_for(lambda x: x.add_(1)), (x,)), [x + 1])).status == "right"

@@ -33,6 +33,13 @@ def log_sigmoid(x: Tensor) -> list[Tensor]:
     return [x.clamp(max=0) - (-x.abs()).exp().log1p()]
 
 
+@formula("log_sigmoid_backward", Trait.REORDERS)
+def _log_sigmoid_backward(gradient: Tensor, x: Tensor, _: Tensor) -> Tensor:
+    """The forward op's note is not trusted."""
+    share = (small := (-x.abs()).exp()) / (1 + small)
+    return gradient * (1 - share).where(x < 0, share)
+
+
 @formula("hardswish_backward")
 def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
     """At its two kinks, torch's releases differ on which side's slope to take."""

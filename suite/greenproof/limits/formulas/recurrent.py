@@ -50,11 +50,11 @@ def _lstm_cell(x: Tensor, h: Tensor, cell: Tensor, x_bias: Any, h_bias: Any) -> 
 
 @formula("_thnn_fused_lstm_cell_backward_impl")
 def _lstm_cell_backward(
-    by_hidden: Any, by_cell: Any, old_cell: Tensor, cell: Tensor, gates: Tensor, _: bool
-) -> list[Tensor]:
+    by_hidden: Any, by_cell: Any, old_cell: Tensor, cell: Tensor, gates: Tensor, has_bias: bool
+) -> list[Tensor | None]:
     by_hidden = torch.zeros_like(cell) if by_hidden is None else by_hidden
     by_scores, by_old = _Step(list(gates.chunk(4, -1)), old_cell, cell).backward(by_hidden, by_cell)
-    return [by_scores, by_old, by_scores.sum(0)]
+    return [by_scores, by_old, by_scores.sum(0) if has_bias else None]
 
 
 @formula("_thnn_fused_gru_cell")
@@ -66,13 +66,13 @@ def _gru_cell(x: Tensor, h: Tensor, old: Tensor, x_bias: Any, h_bias: Any) -> li
 
 
 @formula("_thnn_fused_gru_cell_backward")
-def _gru_cell_backward(gradient: Tensor, saved: Tensor, _: bool) -> list[Tensor]:
+def _gru_cell_backward(gradient: Tensor, saved: Tensor, has_bias: bool) -> list[Tensor]:
     reset, keep, new, old, h_n = saved.chunk(5, 1)
     by_new = gradient * (1 - keep) * (1 - new * new)
     by_reset = by_new * h_n * reset * (1 - reset)
     by_keep = gradient * (old - new) * keep * (1 - keep)
     by_x, by_h = (torch.cat([by_reset, by_keep, last], 1) for last in (by_new, by_new * reset))
-    return [by_x, by_h, gradient * keep, by_x.sum(0), by_h.sum(0)]
+    return [by_x, by_h, gradient * keep, *([by_x.sum(0), by_h.sum(0)] if has_bias else [])]
 
 
 class _Direction:
