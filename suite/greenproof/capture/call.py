@@ -148,12 +148,21 @@ class Call:
     def run(self) -> Outputs:
         return self.outputs(self.op(*self.args, **self.kwargs))
 
+    def _as_tensor(self, value: object) -> object:
+        if not isinstance(value, (bool, int, float)):
+            return value
+        floats = (t.dtype for t in self.tensors if t.is_floating_point() and t.element_size() > 1)
+        dtype = next(floats, torch.float32) if isinstance(value, float) else None
+        return torch.tensor(value, dtype=dtype, device=HOST)
+
     def outputs(self, result: object) -> Outputs:
         """What is returned, and then the arguments that were written to."""
         if isinstance(result, (bool, int, float)) and self.tensors:
             dtype = torch.bool if isinstance(result, bool) else self.tensors[0].dtype
             return [torch.tensor(result, dtype=dtype, device=HOST)]
         values: Any = result if schema.count_of_returns(self.op) > 1 else [result]
+        if self.op.namespace != "aten":  # ATen's numbers beside tensors are private notes
+            values = [*map(self._as_tensor, values)]
         mask, outputs = self.output_mask or [], Outputs()
         for position in _new_returns(self.op):
             is_wanted = position >= len(mask) or mask[position]  # others may hold anything

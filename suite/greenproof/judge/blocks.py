@@ -150,7 +150,8 @@ def _splits_of(whole: Block) -> Splits:
         for index, y in enumerate(outputs)
         if y is not None
     ]
-    has_notes = not ("backward" in call.name or call.has(Trait.SELECTS))  # for its backward op
+    # Beside its first output, a forward op may have notes for its backward op, in any shape.
+    has_notes = call.has(Trait.MULTIPLIES_OUT | Trait.ATTENTION) and "backward" not in call.name
     return splits if all(reached[:1] if has_notes else reached) else []
 
 

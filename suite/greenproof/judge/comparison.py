@@ -174,11 +174,6 @@ class _Comparison:
             self.lost_value = float(finite.max()) if len(finite) else math.nan
 
 
-def _must_give_all(call: Call) -> bool:
-    """A forward op may leave out its notes to the backward op, and a mask says what is wanted."""
-    return call.op.namespace != "aten" or ("backward" in call.name and not call.output_mask)
-
-
 def compare(
     recording: Recording, block: Block, arithmetic: Arithmetic, *, exact: bool
 ) -> Judgement:
@@ -186,9 +181,12 @@ def compare(
     comparison = _Comparison(recording, block, arithmetic, exact)
     expectations = expectation.of(block.call, block.outputs, arithmetic, exact=exact)
     worst, says_much = None, None
+    # A mask says what is wanted, and a norm's statistics serve only its backward op.
+    is_a_norm = block.call.has(Trait.MULTIPLIES_OUT) and "backward" not in block.call.name
+    may_omit = is_a_norm or block.call.output_mask
     for index, (output, expected) in enumerate(zip(block.outputs, expectations, strict=False)):
         position = block.positions[index]
-        if expected and recording.outputs[position] is None and _must_give_all(block.call):
+        if expected and recording.outputs[position] is None and not may_omit:
             return Judgement.of_fault(recording, f"gives no output {position}")
         if output is None or expected is None:
             continue

@@ -12,6 +12,7 @@ from greenproof.capture.function import Function
 from greenproof.judge.judgement import WrongCount
 from greenproof.limits import ball, registry, schema, stepwise
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, coarsest, finfo
+from greenproof.limits.budgets import ELEMENTARY, unit_roundoff
 from greenproof.limits.registry import BrokenFormula, NoLimit, Trait
 from greenproof.limits.schema import Outputs, tensors_in
 from greenproof.numerics.measure import same_bits
@@ -124,8 +125,12 @@ def _derived(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expec
     values[len(values) - written : len(values) - written] = [None] * (len(outputs) - len(values))
 
     def expected(value: Tensor | None, output: Tensor | None) -> Expected | None:
-        if not isinstance(value, ball.Ball):
-            return None if value is None else Expected(value)
+        if value is None:
+            return None
+        if not isinstance(value, ball.Ball):  # an integer, or a number that took a few roundings
+            if not (is_own and value.is_floating_point()):
+                return Expected(value)
+            return Expected(value, ELEMENTARY * unit_roundoff(value.dtype) * value.double().abs())
         dtype = output.dtype if is_own and output is not None else torch.float64
         if dtype.is_floating_point and dtype.itemsize < value.stored_as.itemsize:
             value = stepwise.cast(value, dtype, arithmetic)  # which its formula leaves out

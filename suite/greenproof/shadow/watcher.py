@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import torch
@@ -20,7 +20,7 @@ from greenproof.capture.dispatch import (
     tensor_positions,
 )
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.judge import VACUOUS
+from greenproof.judge import VACUOUS, judge
 from greenproof.limits import registry, schema
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
@@ -39,8 +39,11 @@ _C: Any = torch._C
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
+# These change nothing, or are told the strides of memory that a recording lays out anew.
+_UNCHECKED_VIEWS = {"_reshape_alias", "alias", "as_strided", "detach", "lift_fresh"}
+_LARGEST_VIEW = 2**24
 
-Treatment = Literal["pass", "allocate", "decompose", "judge", "product", "opaque"]
+Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
 
 
 def _treatment(op: Any, device_type: str) -> Treatment:
@@ -50,6 +53,8 @@ def _treatment(op: Any, device_type: str) -> Treatment:
         return "decompose"
     if registry.has(op, Trait.ALLOCATES) and not schema.written_names(op):
         return "allocate"
+    if device_type != HOST and op.is_view and registry.has(op, Trait.MOVES):
+        return "pass" if schema.base_name(op) in _UNCHECKED_VIEWS else "view"
     return "pass" if not computes(op) else "product" if registry.kinds_of_product(op) else "judge"
 
 
@@ -149,6 +154,11 @@ class ProgramWatcher(Watcher):
         call = Call(op, args, kwargs)
         if treatment == "pass":
             return proceed(call)
+        if treatment == "view":
+            result = proceed(call)
+            with _C.DisableTorchFunction(), suppress(RuntimeError):  # as when memory is short
+                self._check_view(call, result)
+            return result
         if treatment == "allocate":
             result = proceed(call)
             with _C.DisableTorchFunction():
@@ -183,6 +193,24 @@ class ProgramWatcher(Watcher):
             self.report()
         return result
 
+    def _check_view(self, call: Call, result: object) -> None:
+        """Views compute nothing, so one is counted only if it is wrong."""
+        x, views = call.args[0], tensors_in(result)
+        if not (views and self._is_watched(x.device) and _is_dense(x)) or self._is_capturing():
+            return
+        # By no index, or a loop over a data set would download it at every step.
+        key = id(call.op), signature([x]), views[-1].storage_offset() > 0
+        history = self._histories.get(key) or self._histories.add(key, History(call.name))
+        is_small = max(x.numel(), sum(view.numel() for view in views)) <= _LARGEST_VIEW
+        if history.calls.take() and is_small and not self.children.is_in_a_fork:
+            recording = self._recorder.after(call, self._recorder.before(call), result)
+            if judge(recording).status == "wrong":
+                with self._lock:
+                    self.ledger.review(call, recording, self._origins.current(), is_first=True)
+
+    def _is_capturing(self) -> bool:
+        return self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
+
     def _new_history(self, call: Call) -> History:
         devices, history = _devices(call), History(call.name)
         history.arithmetic_size = arithmetic_size(call)
@@ -211,9 +239,7 @@ class ProgramWatcher(Watcher):
                 self._host.note_call(call, history.arithmetic_size)
             return proceed(call)
         self._host.on_device.add(history.arithmetic_size)
-        if history.is_hopeless or (
-            self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
-        ):
+        if history.is_hopeless or self._is_capturing():
             reason = history.reason if history.is_hopeless else "it was recorded into a CUDA graph"
             self.ledger.skip(history.name, reason)
             return proceed(call)

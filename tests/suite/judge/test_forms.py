@@ -54,6 +54,12 @@ def test_the_main_output_and_each_gradient_must_have_their_form(
                 assert judge(Recording(call, spoiled), policy).status == "wrong", (call, index)
 
 
+@pytest.mark.parametrize("op", [aten.var_mean.correction, aten.aminmax.default, aten.sort.default])
+def test_a_second_result_must_be_there(status, op):
+    call = Call(op, (torch.randn(9),))
+    assert [status(call, *call.run()), status(call, call.run()[0], None)] == ["right", "wrong"]
+
+
 def test_a_list_of_views_must_be_whole(status):
     call = Call(aten.unbind_copy.int, (torch.ones(3, 2),))
     assert [status(call, *call.run()[:count]) for count in (3, 2)] == ["right", "wrong"]

@@ -92,6 +92,15 @@ def test_an_output_that_is_empty_or_absent_is_wrong(status):
     assert [status(call, *each) for each in outputs] == ["right", "wrong", "wrong"]
 
 
+def test_a_number_beside_a_tensor_is_judged(status):
+    LIBRARY.define("scaled(Tensor x) -> (Tensor, float, int)")
+    formula("stepwise::scaled")(lambda x: (x * 2, len(x) ** -0.5, len(x)))
+    call = Call(torch.ops.stepwise.scaled.default, (x := torch.randn(7),))
+    numbers = (float(torch.tensor(7.0).rsqrt()), 7), (0.4, 7), (7**-0.5, 0)
+    found = [status(call, *call.outputs((x * 2, *each))) for each in numbers]
+    assert found == ["right", "wrong", "wrong"]
+
+
 def test_a_formula_leaves_its_operands_and_the_generator_as_they_are():
     x, state = torch.ones(3, dtype=torch.float64), torch.get_rng_state()
     assert judge(Recording(Call(op_for(lambda x: x.add_(1)), (x,)), [x + 1])).status == "right"

@@ -214,3 +214,19 @@ def test_no_edit_of_a_record_gives_a_traceback(stored, damage, tmp_path, capsys)
         (tmp_path / "shadow.json").write_text(json.dumps(data))
         codes.add(main(["show", str(tmp_path)]))
     assert (codes, "Traceback" in capsys.readouterr().err) == ({1, 2}, False)
+
+
+def test_a_wrong_view_is_found_and_a_right_one_is_not_counted(shell):
+    script = """
+        import torch
+        from greenproof.shadow import Shadow
+        shadow = Shadow("sim-cuda")
+        library = torch.library.Library("aten", "IMPL")
+        library.impl("unfold", lambda x, *_: x.as_strided((3, 2), (1, 1)), "PrivateUse1")
+        with shadow as seen:
+            x = torch.arange(6.0).to("sim")
+            x[1:].sum(), x.unfold(0, 2, 2).sum()
+        print({op.name: op.status for op in seen.result.ops})
+    """
+    done = shell.python(shell.write("p.py", script))
+    assert done.out == "{'_to_copy': 'right', 'sum': 'right', 'unfold': 'wrong'}\n", done.err
