@@ -63,7 +63,8 @@ class Recorder:
     def after(self, call: Call, before: Call, result: object) -> Recording:
         if self.must_wait(call):
             self.wait()
-        changed = copies.changed_input(call, before)
+        # A tracing runtime does an in-place op by its functional form, which may reuse the operand.
+        changed = None if self._is_tracing else copies.changed_input(call, before)
         side_effect = None if changed is None else f"changed its input {changed}"
         return self.of(before, call.outputs(result), side_effect)
 
