@@ -13,9 +13,11 @@ from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import proceed
 from greenproof.limits.schema import Outputs
 from greenproof.numerics.measure import same_bits
+from greenproof.support import resources
 
 _C: Any = torch._C
 _ALIGNMENT = 64  # elements
+_COPIES = 3  # on the host at once: as downloaded, as laid out, and a result of that size
 _MOST_SHARING = 8  # operands, above which none is searched for shared memory
 
 
@@ -74,6 +76,8 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
 def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
     """`earlier` has the values, by id, of the operands that have since been written to."""
     tensors = {id(t): t for t in call.tensors}
+    if sum(t.numel() * t.element_size() for t in tensors.values()) > resources.memory() / _COPIES:
+        raise MemoryError
     copies = {
         k: laid_out((earlier or {}).get(k, t).detach().to(HOST), t) for k, t in tensors.items()
     }
@@ -89,9 +93,8 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
     return copy
 
 
-def changed_input(call: Call, before: Call) -> int | None:
-    """The position of a float operand that the call had no right to change, and did."""
-    written = call.written
+def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
+    """The position of a float operand that the call has changed, beside what may be `written`."""
     for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
         is_free = not now.is_floating_point() or any(_C._is_alias_of(now, t) for t in written)
         if not (is_free or same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):

@@ -63,8 +63,9 @@ class Recorder:
     def after(self, call: Call, before: Call, result: object) -> Recording:
         if self.must_wait(call):
             self.wait()
-        # A tracing runtime does an in-place op by its functional form, which may reuse the operand.
-        changed = None if self._is_tracing else copies.changed_input(call, before)
+        # A tracing runtime does `copy_` by its functional form, which reuses the target.
+        reused = call.tensors[:1] if self._is_tracing and call.has(Trait.OVERWRITES) else []
+        changed = copies.changed_input(call, before, call.written + reused)
         side_effect = None if changed is None else f"changed its input {changed}"
         return self.of(before, call.outputs(result), side_effect)
 

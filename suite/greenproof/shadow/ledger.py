@@ -110,15 +110,25 @@ class Ledger:
 
     def review(self, call: Call, recording: Recording, origin: Origin, *, is_first: bool) -> str:
         """`is_first` is of the call's signature. Returns why it was skipped, if it was."""
-        name, result = call.name, self.op(call.name)
         size = _SIZE_OF_A_FIRST if is_first else _SIZE_OF_A_REPEAT
-        operands, worst = None, (real := self._judge(recording, size, result.judged))
+        operands, worst = None, (real := self._judge(recording, size, self.op(call.name).judged))
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
         is_urgent = real.status == "imprecise" or (is_first and real.reason == VACUOUS)
         is_open = is_urgent or (is_first and real.status == "right")
         if is_open and replay.is_worthwhile(recording.call, is_urgent=is_urgent):
             operands, worst = self._with_replays(real)
         self.has_news |= self._nonfinite.review(real, origin, is_wrong=worst.status == "wrong")
+        return self._count(call, origin, real, worst, operands)
+
+    def review_view(self, call: Call, recording: Recording, origin: Callable[[], Origin]) -> None:
+        """Views compute nothing, so one that is right is not counted as work."""
+        if (found := judge(recording)).status != "right":
+            self._count(call, origin(), found, found, None)
+
+    def _count(
+        self, call: Call, origin: Origin, real: Judgement, worst: Judgement, operands: str | None
+    ) -> str:
+        name, result = call.name, self.op(call.name)
         if real.is_error and not any(e.startswith(f"{name}: ") for e in self.record.errors):
             self.record.errors.append(f"{name}: {_one_line(real.reason)}")
         if worst.status == "unjudged":
@@ -135,7 +145,7 @@ class Ledger:
             result.worst = WorstCall(
                 overload=str(call.op),
                 operands=_operands_of(call),
-                arguments=recording.call.arguments,
+                arguments=real.recording.call.arguments,
                 origin=origin,
                 share=min(worst.measurement.share, UNBOUNDED),
                 detail=worst.measurement.detail,

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -20,7 +20,7 @@ from greenproof.capture.dispatch import (
     tensor_positions,
 )
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.judge import VACUOUS, judge
+from greenproof.judge import VACUOUS
 from greenproof.limits import registry, schema
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
@@ -41,7 +41,6 @@ _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
 # These change nothing, or are told the strides of memory that a recording lays out anew.
 _UNCHECKED_VIEWS = {"_reshape_alias", "alias", "as_strided", "detach", "lift_fresh"}
-_LARGEST_VIEW = 2**24
 
 Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
 
@@ -156,7 +155,7 @@ class ProgramWatcher(Watcher):
             return proceed(call)
         if treatment == "view":
             result = proceed(call)
-            with _C.DisableTorchFunction(), suppress(RuntimeError):  # as when memory is short
+            with _C.DisableTorchFunction():
                 self._check_view(call, result)
             return result
         if treatment == "allocate":
@@ -194,19 +193,21 @@ class ProgramWatcher(Watcher):
         return result
 
     def _check_view(self, call: Call, result: object) -> None:
-        """Views compute nothing, so one is counted only if it is wrong."""
         x, views = call.args[0], tensors_in(result)
         if not (views and self._is_watched(x.device) and _is_dense(x)) or self._is_capturing():
             return
+        if (x.dtype == torch.bool) != (views[0].dtype == torch.bool):
+            return  # a download makes each byte that is not 0 a 1
         # By no index, or a loop over a data set would download it at every step.
         key = id(call.op), signature([x]), views[-1].storage_offset() > 0
         history = self._histories.get(key) or self._histories.add(key, History(call.name))
-        is_small = max(x.numel(), sum(view.numel() for view in views)) <= _LARGEST_VIEW
-        if history.calls.take() and is_small and not self.children.is_in_a_fork:
-            recording = self._recorder.after(call, self._recorder.before(call), result)
-            if judge(recording).status == "wrong":
+        if (history.calls.take() or self._every_call) and not self.children.is_in_a_fork:
+            try:
+                recording = self._recorder.after(call, self._recorder.before(call), result)
                 with self._lock:
-                    self.ledger.review(call, recording, self._origins.current(), is_first=True)
+                    self.ledger.review_view(call, recording, self._origins.current)
+            except Exception as error:
+                self._give_up(history, error)
 
     def _is_capturing(self) -> bool:
         return self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -5,8 +5,10 @@ import random
 import pytest
 import torch
 
+from greenfit.devices import Vendor
 from greenproof.capture import copies
 from greenproof.capture.call import Call
+from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
 from greenproof.judge import judge
 
@@ -64,3 +66,31 @@ def test_a_modules_parameters_are_part_of_its_recording(recorder):
     model[0].weight.zero_()
     found = [judge(Recording(recording.call, [each])).status for each in (y, y, y * 1.01)]
     assert found == ["right", "right", "wrong"]
+
+
+class Tracing(Vendor):
+    device_type = "cpu"
+
+    def end_step(self, device):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("op", "position", "expected"),
+    [
+        (aten.copy.default, 0, None),
+        (aten.copy.default, 1, "changed its input 1"),
+        (aten.mul.Tensor, 0, "changed its input 0"),
+    ],
+)
+def test_a_tracing_runtime_may_reuse_only_the_target_of_a_copy(op, position, expected):
+    recorder = Recorder(torch.device("cpu"), Tracing())
+    call = Call(op, (torch.ones(3), torch.full((3,), 2.0)))
+    before, (result,) = recorder.before(call), call.run()
+    call.args[position].add_(1)
+    assert recorder.after(call, before, result).side_effect == expected
+
+
+def test_operands_that_the_host_cannot_hold_are_not_downloaded(recorder):
+    with pytest.raises(MemoryError):
+        recorder.before(Call(aten.sum.default, (torch.ones(1).expand(2**45),)))

@@ -226,7 +226,23 @@ def test_a_wrong_view_is_found_and_a_right_one_is_not_counted(shell):
         with shadow as seen:
             x = torch.arange(6.0).to("sim")
             x[1:].sum(), x.unfold(0, 2, 2).sum()
+            x.view(torch.bool).view(torch.uint8)
         print({op.name: op.status for op in seen.result.ops})
     """
     done = shell.python(shell.write("p.py", script))
     assert done.out == "{'_to_copy': 'right', 'sum': 'right', 'unfold': 'wrong'}\n", done.err
+
+
+def test_a_view_that_cannot_be_judged_is_a_gap(shell):
+    script = """
+        import torch
+        from greenproof.shadow import Shadow
+        from greenproof.support import resources
+        with Shadow("sim-cuda") as seen:
+            x = torch.arange(6.0).to("sim")
+            resources.memory = lambda: 10
+            x[1:]
+        seen.check()
+    """
+    done = shell.python(shell.write("p.py", script))
+    assert "slice: 1 of 1 call: its tensors could not be read (MemoryError)" in done.err, done.err
