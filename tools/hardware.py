@@ -132,7 +132,7 @@ class Session:
         ):
             while (code := child.process.poll()) is None:
                 if self.is_stopped or time.monotonic() > until:
-                    child.send(signal.SIGINT)
+                    child.send(signal.SIGINT, to_all=True)
                     with suppress(subprocess.TimeoutExpired):
                         child.process.wait(grace)
                     return None

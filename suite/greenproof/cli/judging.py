@@ -171,9 +171,12 @@ def _show_run(folder: Path, against: Path | None, *, whole: bool) -> int:
     return _exit_code(run, known, whole=whole)
 
 
+def _timed(folder: Path) -> list[Path]:
+    return [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
+
+
 def _faults_when_timed(folder: Path) -> set[str]:
-    path = folder / "timings.json"
-    return set(read_timings(path).faults if path.is_file() else ())
+    return {fault for path in _timed(folder) for fault in read_timings(path).faults}
 
 
 def _show(arguments: Arguments) -> int:
@@ -184,7 +187,7 @@ def _show(arguments: Arguments) -> int:
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
     codes, further = _show_shadows(folder), run_folder.further_suites(folder)
-    timed = [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
+    timed = _timed(folder)
     if (folder / "run.json").exists() or against or not (codes or further or timed):
         codes.append(_show_run(folder, against, whole=arguments.all))
     for suite in SUITES:
@@ -196,7 +199,8 @@ def _show(arguments: Arguments) -> int:
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, known, whole=arguments.all))
     for suite in run_folder.further_suites(against).keys() - further if against else ():
-        note(f"Note: the baseline has the {suite} suite, and {folder} does not.")
+        note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
+        codes.append(Exit.INCOMPLETE)
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(

@@ -92,7 +92,9 @@ def _report(arguments: Arguments) -> int:
         raise CommandError(f"{arguments.out} is out of date. Run `greenproof report`.", 1)
     if arguments.require:
         entries = [] if arguments.add else store.load(arguments.results).entries
-        stored = [each for entry in entries for each in (entry.run, entry.timings) if each]
+        stored = [
+            each for entry in entries for each in (entry.run, entry.timings, entry.peer) if each
+        ]
         report.require(arguments.require, added if arguments.add else stored)
     return 0
 

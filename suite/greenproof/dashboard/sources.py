@@ -34,6 +34,11 @@ def _go_together(one: runs.Run, other: runs.Run) -> bool:
     return one.covers != other.covers and one.device == other.device and software
 
 
+def _without_suite(folder: str, run: runs.Run) -> str:
+    """The further suites lie in NAME/ops, as `run` leaves them, or in NAME--ops."""
+    return re.sub(rf"(^|/|--){run.covers}$", "", folder) or "."
+
+
 def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
     """Another subject's verdict says nothing about the device, and is left to the report."""
     if not folder.is_dir():
@@ -42,15 +47,15 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
     stored = store.load(folder).entries
     for entry in stored:
         if (run := entry.run) and run.subject == runs.REFERENCE_SUBJECT:
-            # The further suites lie in NAME/ops, as `run` leaves them, or in NAME--ops.
-            name = re.sub(rf"(^|/|--){run.covers}$", "", entry.folder) or "."
+            name = _without_suite(entry.folder, run)
             others = [each.run for each in devices.get(name, ()) if each.run]
             belongs = others and all(_go_together(run, other) for other in others)
             devices.setdefault(name if belongs else entry.folder, []).append(entry)
     for name, entries in devices.items():
         found = sorted((e.run for e in entries if e.run), key=lambda run: SUITES.index(run.covers))
         # Timings are filed apart from their run if either was cut short.
-        apart = [each for each in stored if each.machine == entries[0].machine]
+        own = {entries[0].machine, _without_suite(entries[0].machine, found[0])}
+        apart = [each for each in stored if each.machine in own]
         timed = [each.timings for each in (*entries, *apart) if each.timings]
         timed = [each for each in timed if same_device(found[0], each)]
         timings = max(timed, key=lambda each: bool(each.faults), default=None)

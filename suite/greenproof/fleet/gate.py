@@ -191,11 +191,12 @@ def judge(
             _judge_suite(found, suite, folder)
         except CommandError as error:
             found.gaps.append(f"{suite}: {error}")
-    if pool.timings != "none" and found.runs:
+    if found.runs:
         try:  # a wrong answer counts even if no timings were asked for, and so does damage
             _judge_timings(found, path := folder / "timings.json")
         except CommandError as error:
-            found.gaps += [f"timings: {error}"] if timed or _is_damaged(path) else []
+            is_asked = timed and pool.timings != "none"
+            found.gaps += [f"timings: {error}"] if is_asked or _is_damaged(path) else []
     return found
 
 

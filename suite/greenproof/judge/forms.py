@@ -7,6 +7,7 @@ from greenproof.capture.function import Function
 from greenproof.judge import expectation
 from greenproof.limits.arithmetic import coarsest, finfo
 from greenproof.limits.schema import Outputs, tensors_in
+from greenproof.support import signals
 
 
 def missing_output(call: Call, outputs: Outputs) -> str | None:
@@ -40,7 +41,8 @@ def wrong_type(call: Call, outputs: Outputs) -> str | None:
         return None
     try:
         right = {i: y.dtype for i, y in enumerate(expectation.on_the_host(call)) if y is not None}
-    except Exception:
+    except Exception as error:
+        signals.pass_on(error)
         types = [x.dtype for x in call.tensors] + [*call.named.values()]
         least = coarsest(frozenset(each for each in types if isinstance(each, torch.dtype)))
         right = {i: least for i, dtype in doubtful.items() if finfo(dtype).eps > finfo(least).eps}
@@ -56,7 +58,8 @@ def unlike_its_meta_kernel(call: Call, outputs: Outputs) -> str | None:
     call = call.map(lambda tensor: tensor.to(meta), meta)
     try:
         right = (call.with_arguments(device=meta) if "device" in call.named else call).run()
-    except (RuntimeError, TypeError):
+    except (RuntimeError, TypeError) as error:
+        signals.pass_on(error)
         return None
     found, expected = (
         f"{y.dtype}{list(y.shape)}" for y in (tensors_in(outputs)[0], tensors_in(right)[0])

@@ -25,6 +25,7 @@ from greenproof.limits.registry import (
 )
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import Measurement
+from greenproof.support import signals
 
 
 def _of_block(recording: Recording, block: Block, policy: Policy) -> Judgement:
@@ -121,7 +122,7 @@ def _of_call(recording: Recording, policy: Policy) -> Judgement:
 
 
 def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
-    """Never raises, since no call may crash the program that made it."""
+    """Raises nothing of its own, since no call may crash the program that made it."""
     default_dtype = torch.get_default_dtype()
     try:
         if recording.default_dtype != default_dtype:
@@ -137,6 +138,7 @@ def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
         found = Judgement(recording, "unjudged", reason=str(why))
         found.is_error = isinstance(why, BrokenFormula)
     except Exception as error:
+        signals.pass_on(error)
         message = str(error).strip().partition("\n")[0]
         reason = f"its limit could not be derived ({type(error).__name__}: {message})"
         found = Judgement(recording, "unjudged", reason=reason)

@@ -207,7 +207,8 @@ def _in_order(points: list[Point]) -> list[Point]:
     seen: defaultdict[str, list[Point]] = defaultdict(list)
     for point in sorted(points, key=place):
         is_silent = point.outcome in ("no result", "skipped")
-        if point not in (ordered[-1:] if is_silent else seen[point.date]):
+        is_old = not is_silent and ordered and ordered[-1].date != point.date
+        if point not in (seen[point.date] if is_old else ordered[-1:]):
             ordered.append(point)
             seen[point.date].append(point)
     return ordered

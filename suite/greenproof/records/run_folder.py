@@ -128,10 +128,11 @@ def _remove_ours(*paths: Path) -> None:
         path.unlink()
 
 
-def _back_up(path: Path) -> None:
-    names = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
-    backup = path.rename(next(name for name in names if not name.exists()))
-    note(f"Note: {path} was not as greenproof writes it, so it is kept as {backup.name}.")
+def back_up_foreign(*paths: Path) -> None:
+    for path in [path for path in paths if path.is_file() and not _is_ours(path)]:
+        names = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
+        backup = path.rename(next(name for name in names if not name.exists()))
+        note(f"Note: {path} was not as greenproof writes it, so it is kept as {backup.name}.")
 
 
 def staging_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
@@ -147,8 +148,7 @@ def _replace(folder: Path, contents: dict[str, bytes | Path]) -> None:
         for name, content in contents.items():
             content = content.read_bytes() if isinstance(content, Path) else content
             files.write_durably(Path(staging, Path(name).name), content)
-        for path in [p for name in contents if (p := folder / name).is_file() and not _is_ours(p)]:
-            _back_up(path)
+        back_up_foreign(*(folder / name for name in contents))
         for name in contents:
             (folder / name).parent.mkdir(exist_ok=True)
             Path(staging, Path(name).name).replace(folder / name)

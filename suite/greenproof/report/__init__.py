@@ -1,10 +1,12 @@
 """REPORT.md with its plots and pages, as a function of the results folder alone."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from greenproof.records import run_folder
 from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
 from greenproof.records.timings import Timings
@@ -14,7 +16,8 @@ from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import listed, printable, say
 
-_SIGNATURE = re.compile(rb"(?m)^(<!-- )?Written by `?greenproof report`? from the results folder")
+# Release 0.2 put it below the title.
+_SIGNATURE = re.compile(rb"(<!-- |# greenproof.*\s+)Written by `?greenproof report`? from the")
 
 
 def _require_folder(results: Path) -> None:
@@ -32,7 +35,9 @@ def _rendered(stored: store.Results, out: Path) -> dict[Path, str]:
 
 def _is_ours(path: Path) -> bool:
     content = path.read_bytes()
-    return content.startswith(plot.OPENING.encode()) or bool(_SIGNATURE.search(content))
+    return content.startswith(plot.OPENING.encode()) or bool(
+        _SIGNATURE.match(content.removeprefix(BOM_UTF8))
+    )
 
 
 def _require_replaceable(paths: Iterable[Path]) -> None:
@@ -68,6 +73,7 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Result]:
         _require_replaceable(rendered)
         stale = set(_linked(out)) - rendered.keys()
         for name, record in incoming.items():
+            run_folder.back_up_foreign(results / name)
             done = "Replaced" if (results / name).exists() else "Added"
             files.write_atomically(results / name, files.to_json(record))
             say(printable(f"{done} {results / name}."))

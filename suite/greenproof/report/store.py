@@ -175,6 +175,8 @@ def _rank(result: object) -> int:
     """The lower, the worse."""
     if isinstance(result, Timings):
         return -bool(result.faults)
+    if isinstance(result, Selftest):
+        return all(trial.as_expected for trial in result.trials)
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 
@@ -187,9 +189,9 @@ def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path
     """A stored failure yields only to a later result that tried the same work."""
     kept = dict(incoming)
     for place, new in incoming.items():
-        if place.name in ("run.json", "timings.json") and (folder / place).is_file():
-            with suppress(CommandError):  # a damaged one is there to be replaced
-                stored = _READERS[place.name](folder / place)
+        if (folder / place).is_file():
+            with suppress(CommandError):  # one that cannot be read is backed up
+                stored = _READERS.get(place.name, read_selftest)(folder / place)
                 is_later = stored.date > new.date
                 is_wider = run_folder.leaves_out_a_failure(new, stored)
                 if _each_has_a_failure(new, stored):

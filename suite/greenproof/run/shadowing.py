@@ -5,7 +5,9 @@ import json
 import os
 import signal
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
 
 from greenproof.records import run_folder, shadow_folder, shadow_summary, shadows
@@ -24,8 +26,19 @@ _RANK_VARIABLES = {
     "PMI_RANK": "PMI_SIZE",
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
-# Schedulers send these to ask for a checkpoint.
-_USER_SIGNALS = [signal.SIGUSR1, signal.SIGUSR2] if os.name == "posix" else []
+# Schedulers send the first ones to ask for a checkpoint.
+_FURTHER_SIGNALS = "SIGUSR1 SIGUSR2 SIGXCPU SIGURG SIGALRM SIGQUIT SIGWINCH"
+_FROM_A_TERMINAL = "SIGINT SIGHUP SIGQUIT SIGWINCH"
+
+
+def _signals(names: str) -> list[signal.Signals]:
+    return [signal.Signals[name] for name in names.split() if hasattr(signal, name)]
+
+
+def _is_in_the_foreground() -> bool:
+    with suppress(OSError, AttributeError), Path("/dev/tty").open("rb") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False
 
 
 def _rank() -> Rank | None:
@@ -52,17 +65,20 @@ class Request:
 def _wait(child: processes.Child, scratch: Path) -> None:
     """The program gets each signal itself, and all the time that its handlers take."""
 
-    def pass_on(number: int, _: object) -> None:
-        if number not in _USER_SIGNALS:
-            if number == signal.SIGINT and (scratch / INTERRUPTED).exists():
-                number = getattr(signal, "SIGKILL", number)  # a second Ctrl-C
-            (scratch / INTERRUPTED).touch()
-        child.send(number)
+    further, interrupts = _signals(_FURTHER_SIGNALS), count()
+    for_all = _signals(_FROM_A_TERMINAL) if _is_in_the_foreground() else []
 
-    with processes.on_stop_signals(pass_on, also=_USER_SIGNALS):
+    def pass_on(number: int, _: object) -> None:
+        if number not in further:
+            (scratch / INTERRUPTED).touch()
+        if number == signal.SIGINT and next(interrupts):  # a second Ctrl-C
+            child.send(getattr(signal, "SIGKILL", number), to_all=True)
+        else:
+            child.send(number, to_all=number in for_all)
+
+    with processes.on_stop_signals(pass_on, also=further):
         child.process.wait()
-    if not (scratch / INTERRUPTED).exists():
-        child.release()
+    child.release()
 
 
 def _ending(code: int, scratch: Path) -> shadows.Ending:

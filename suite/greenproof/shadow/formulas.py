@@ -10,7 +10,7 @@ from greenfit.devices.vendor import describe
 from greenproof.capture.dispatch import is_composite
 from greenproof.limits import registry, stepwise
 from greenproof.limits.registry import BrokenFormula, Decorated, NoLimit
-from greenproof.support import files
+from greenproof.support import files, signals
 
 _BACKENDS = (
     *("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"),
@@ -42,6 +42,7 @@ def formula(op: Any) -> Callable[[Decorated], Decorated]:
             except NoLimit:
                 raise
             except Exception as error:
+                signals.pass_on(error)
                 raise BrokenFormula(f"its formula raised {describe(error)}") from error
 
         registry.define(" ".join(names), rule=stepwise.rule(guarded))

@@ -23,6 +23,7 @@ from greenproof.records.shadows import (
     WorstCall,
 )
 from greenproof.shadow import nonfinite
+from greenproof.support import signals
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
@@ -101,7 +102,8 @@ class Ledger:
                 if not (call := draw(real.recording.call, longest_sum, self._generator)):
                     continue
                 found = self._judge(self.recorder.replay(call), _SIZE_OF_A_REPLAY)
-            except RuntimeError:  # as when there is no memory for a second copy
+            except RuntimeError as error:  # as when there is no memory for a second copy
+                signals.pass_on(error)
                 break
             longest_sum = max(longest_sum, found.longest_sum)
             worst = (operands, found) if found.rank[0] > worst[1].rank[0] else worst

@@ -12,6 +12,7 @@ from greenproof.limits import schema
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import Outputs, tensors_in
 from greenproof.records.shadows import Cause, NonFinite, Origin
+from greenproof.support import signals
 
 Kinds = frozenset[str]  # of "nan", "inf" and "-inf", as Python spells them
 _FINITE: Kinds = frozenset()
@@ -26,8 +27,8 @@ def kinds_in(tensor: Tensor) -> Kinds:
         total = tensor.sum(dtype=torch.float32) if dtype is torch.float16 else tensor.sum()
         if math.isfinite(total.item()):
             return _FINITE
-    except RuntimeError:
-        pass
+    except RuntimeError as error:
+        signals.pass_on(error)
     values = tensor.cpu()
     values = values.float() if values.element_size() == 1 else values
     tests = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}

@@ -1,9 +1,10 @@
 """The context manager: it opens the device, starts the watcher, and stores what was found."""
 
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from greenproof.records.runs import Suite
 from greenproof.shadow import formulas
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.watcher import ProgramWatcher
+from greenproof.support import signals
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
-from greenproof.support.text import counted, note
+from greenproof.support.text import counted, printable
 
 _STORE_SECONDS = 2
 _PROGRESS_SECONDS = 10
@@ -51,7 +53,7 @@ class Shadow:
         self._out = self._shown_out and self._shown_out.absolute()  # the program may change folder
         if self._out:
             run_folder.require_writable(self._out)
-        self._shows_progress = progress
+        self._progress = sys.stderr if progress else None  # the program may put its log there
         self.result = shadows.Shadowed(
             device=self._dut.description(),
             suite=Suite(greenproof.__version__),
@@ -79,12 +81,14 @@ class Shadow:
         now = time.monotonic()
         if self._ledger.has_news or now - self._stored > _STORE_SECONDS:
             # A full disk is reported at the end, and another thread may be changing the record.
-            with suppress(CommandError, RuntimeError):
+            with signals.suppress(CommandError, RuntimeError):
                 self._update()
-        if self._shows_progress and self.result.ops and now - self._shown > _PROGRESS_SECONDS:
+        if self._progress and self.result.ops and now - self._shown > _PROGRESS_SECONDS:
             self._shown, calls = now, counted(self.result.total("calls"), "call")
             wrong = ", ".join(op.name for op in self.result.having("wrong")) or "none"
-            note(f"greenproof: {calls}, {self.result.total('judged'):,} judged; wrong: {wrong}")
+            line = f"greenproof: {calls}, {self.result.total('judged'):,} judged; wrong: {wrong}"
+            with signals.suppress(OSError, ValueError):  # it was closed
+                self._progress.write(f"{printable(line)}\n")
 
     def __enter__(self) -> "Shadow":
         with ExitStack() as claim:

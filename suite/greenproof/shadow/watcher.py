@@ -34,13 +34,14 @@ from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.unseen.compiled import CompiledCode
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import Pointers
+from greenproof.support import signals
 
 _C: Any = torch._C
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
-# These change nothing, or are told the strides of memory that a recording lays out anew.
-_UNCHECKED_VIEWS = {"_reshape_alias", "alias", "as_strided", "detach", "lift_fresh"}
+# These change nothing, have no memory, or are told the strides of memory that is laid out anew.
+_UNCHECKED_VIEWS = "_efficientzerotensor _reshape_alias alias as_strided detach lift_fresh"
 
 Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
 
@@ -52,8 +53,8 @@ def _treatment(op: Any, device_type: str) -> Treatment:
         return "decompose"
     if registry.has(op, Trait.ALLOCATES) and not schema.written_names(op):
         return "allocate"
-    if device_type != HOST and op.is_view and registry.has(op, Trait.MOVES):
-        return "pass" if schema.base_name(op) in _UNCHECKED_VIEWS else "view"
+    if device_type != HOST and not computes(op) and registry.has(op, Trait.MOVES):
+        return "pass" if schema.base_name(op) in _UNCHECKED_VIEWS.split() else "view"
     return "pass" if not computes(op) else "product" if registry.kinds_of_product(op) else "judge"
 
 
@@ -154,10 +155,8 @@ class ProgramWatcher(Watcher):
         if treatment == "pass":
             return proceed(call)
         if treatment == "view":
-            result = proceed(call)
             with _C.DisableTorchFunction():
-                self._check_view(call, result)
-            return result
+                return self._watch_view(call)
         if treatment == "allocate":
             result = proceed(call)
             with _C.DisableTorchFunction():
@@ -192,22 +191,26 @@ class ProgramWatcher(Watcher):
             self.report()
         return result
 
-    def _check_view(self, call: Call, result: object) -> None:
-        x, views = call.args[0], tensors_in(result)
-        if not (views and self._is_watched(x.device) and _is_dense(x)) or self._is_capturing():
-            return
-        if (x.dtype == torch.bool) != (views[0].dtype == torch.bool):
-            return  # a download makes each byte that is not 0 a 1
+    def _watch_view(self, call: Call) -> Any:
+        x = call.args[0]
+        is_seen = self._is_watched(x.device) and _is_dense(x) and not self.children.is_in_a_fork
+        # A download makes each byte of a bool that is not 0 a 1.
+        has_bool_bytes = call.op._overloadname == "dtype" and torch.bool in (x.dtype, call.args[1])
+        if not is_seen or has_bool_bytes or self._is_capturing():
+            return proceed(call)
+        was = Call(call.op, (x.detach(), *call.args[1:]), call.kwargs) if call.written else call
+        views = tensors_in(result := proceed(call))
         # By no index, or a loop over a data set would download it at every step.
-        key = id(call.op), signature([x]), views[-1].storage_offset() > 0
+        key = id(call.op), signature(was.args[:1]), any(view.storage_offset() for view in views)
         history = self._histories.get(key) or self._histories.add(key, History(call.name))
-        if (history.calls.take() or self._every_call) and not self.children.is_in_a_fork:
+        if views and (history.calls.take() or self._every_call):
             try:
-                recording = self._recorder.after(call, self._recorder.before(call), result)
+                recording = self._recorder.after(call, self._recorder.before(was), result)
                 with self._lock:
-                    self.ledger.review_view(call, recording, self._origins.current)
+                    self.ledger.review_view(was, recording, self._origins.current)
             except Exception as error:
                 self._give_up(history, error)
+        return result
 
     def _is_capturing(self) -> bool:
         return self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -254,8 +257,8 @@ class ProgramWatcher(Watcher):
                 earlier = {id(t): t.clone() for t in tensors if _C._is_alias_of(t, call.args[0])}
             elif history.reads_what_it_writes:
                 earlier = {id(tensor): tensor.clone() for tensor in call.written}
-        except RuntimeError:
-            pass  # there is no memory for it
+        except RuntimeError as error:  # there is no memory for it
+            signals.pass_on(error)
         result = proceed(call) if call.kwargs else call.op._op(*call.args)
         try:
             if history.must_wait:
@@ -279,7 +282,7 @@ class ProgramWatcher(Watcher):
             else:
                 self.ledger.skip(history.name, history.reason)
                 history.uninformative += history.reason == VACUOUS
-        except Exception as error:  # whatever it is, it is not the program's
+        except Exception as error:
             self._give_up(history, error)
         return result
 
@@ -297,6 +300,7 @@ class ProgramWatcher(Watcher):
         return result
 
     def _give_up(self, history: History, error: Exception) -> None:
+        signals.pass_on(error)
         history.reason = f"its tensors could not be read ({type(error).__name__})"
         self.ledger.skip(history.name, history.reason)
 

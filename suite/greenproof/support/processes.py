@@ -77,11 +77,11 @@ class Child:
             with self._watchdog:
                 self._watchdog.kill()
 
-    def send(self, number: int) -> None:
-        """Passes a signal on to the process and its children, as a terminal would."""
+    def send(self, number: int, *, to_all: bool) -> None:
+        """Passes a signal on to the process, or to its children too, as a terminal would."""
         with suppress(ProcessLookupError):
             if os.name == "posix":  # elsewhere the console has told them
-                os.killpg(self.process.pid, number)
+                (os.killpg if to_all else os.kill)(self.process.pid, number)
 
     def release(self) -> None:
         """Once the process has ended, lets those that it started live on."""

@@ -9,6 +9,7 @@ from greenproof.dashboard import sources
 from greenproof.fleet import receipt
 from greenproof.records import run_folder
 from greenproof.records.runs import parse_run
+from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import read_timings
 from greenproof.report import store
 from greenproof.support.errors import CommandError
@@ -110,3 +111,43 @@ def test_another_devices_timings_are_not_shown(tmp_path, save, whole_run, make_t
     save(tmp_path, run=whole_run(), timings=make_timings(whole_run(name="another")))
     [(_, [point])] = sources.from_results(tmp_path)
     assert point.seconds == {}
+
+
+def test_a_wrong_answer_beside_a_peer_counts(tmp_path, save, whole_run, wrong_timings, report):
+    out = save(tmp_path / "out", run=whole_run(), peer=replace(wrong_timings, peer="igl 2"))
+    assert [main(["show", str(out)]), report(out)] == [1, 1]
+    places = [f"--results={tmp_path / 'results'}", f"--out={tmp_path / 'REPORT.md'}"]
+    assert main(["report", *places, "--require=cpu"]) == 1
+
+
+def test_wrong_timings_show_beside_any_suite(tmp_path, save, whole_run, wrong_timings):
+    save(tmp_path / "cpu", timings=wrong_timings)
+    run = replace(whole_run(), covers="ops", checks=[], verdict="incomplete")
+    save(tmp_path / "cpu--ops", run=run)
+    [(_, [point])] = sources.from_results(tmp_path)
+    assert point.outcome == "failed"
+
+
+def test_a_suite_that_only_the_baseline_has_is_a_gap(tmp_path, save, whole_run):
+    now, before = (save(tmp_path / name, run=whole_run()) for name in ("now", "before"))
+    save(before / "ops", run=whole_run())
+    assert main(["show", str(now), f"--baseline={before}"]) == 4
+
+
+def test_adding_costs_no_file_that_cannot_be_read(tmp_path, save, whole_run, report):
+    report(out := save(tmp_path / "out", run=whole_run()))
+    [stored] = tmp_path.glob("results/*/run.json")
+    stored.write_text('{"schema": 2}')
+    report(out)
+    assert stored.with_name("run.json.~1~").read_text() == '{"schema": 2}'
+    notes = "# Notes\n" + (tmp_path / "REPORT.md").read_text()
+    (tmp_path / "REPORT.md").write_text(notes)
+    assert (report(out), (tmp_path / "REPORT.md").read_text()) == (2, notes)
+
+
+def test_an_older_selftest_replaces_no_failed_one(tmp_path, root, save, report):
+    passed = read_selftest(root / "results/selftest.json")
+    trials = [replace(passed.trials[0], as_expected=False)]
+    for each in replace(passed, trials=trials, date="2099-01-01T00:00:00Z"), passed:
+        report(save(tmp_path / "out", selftest=each))
+    assert store.load(tmp_path / "results").selftest.trials == trials

@@ -223,6 +223,7 @@ def test_a_baseline_excuses_its_own_wrong_timings(pool, result, save, make_timin
     for folder in (tmp_path, tmp_path / "ci/known"):
         save(folder, run=run, timings=timings)
     assert gate.judge(pool('baseline = "known"'), tmp_path, timed=True).outcome == "passed"
+    assert gate.judge(pool('timings = "none"'), tmp_path).outcome == "failed"
     save(tmp_path, timings=replace(timings, cases=[]))
     assert gate.judge(pool(), tmp_path, timed=True).reasons == ["timings: nothing was timed."]
 

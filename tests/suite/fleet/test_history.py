@@ -50,6 +50,13 @@ def test_an_old_pass_that_is_recorded_again_hides_no_failure(tmp_path):
     assert [each.outcome for each in read(tmp_path)] == ["passed", "failed"]
 
 
+def test_the_last_judgement_of_one_result_counts(tmp_path):
+    failed = point("failed")
+    for each in (failed, replace(failed, outcome="passed"), failed):
+        history.add(tmp_path, each)
+    assert [each.outcome for each in read(tmp_path)] == ["failed", "passed", "failed"]
+
+
 def test_points_that_were_recorded_apart_merge_in_order(tmp_path):
     points = [point("passed", -365), point("failed"), point("failed")]
     for number, each in enumerate(points):

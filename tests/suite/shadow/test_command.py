@@ -192,6 +192,30 @@ def test_a_signal_reaches_the_program_and_leaves_a_whole_record(shell, number):
     assert [op["name"] for op in record(shell)["ops"]] == ["ones", "add"]
 
 
+def test_signals_spare_the_programs_children_and_only_a_second_interrupt_kills(shell):
+    shell.write(
+        "p.py",
+        """
+        import signal, subprocess
+        for number in signal.SIGXCPU, signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: print(flush=True))
+        upload = subprocess.Popen("cat; echo uploaded", shell=True, stdin=subprocess.PIPE)
+        print(flush=True)
+        print(input())
+        subprocess.Popen("sleep 3; echo later", shell=True)
+        """,
+    )
+    command = [sys.executable, "-m", "greenproof", "shadow", "--device", "cpu", "p.py"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=shell.folder, **pipes) as process:
+        for number in signal.SIGXCPU, signal.SIGTERM, signal.SIGINT:
+            assert process.stdout.readline() == b"\n"
+            process.send_signal(number)
+        process.stdout.readline()
+        output = process.communicate(b"saved\n", timeout=100)[0]
+    assert {b"saved", b"uploaded", b"later"} <= set(output.split())
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -223,14 +247,19 @@ def test_a_wrong_view_is_found_and_a_right_one_is_not_counted(shell):
         shadow = Shadow("sim-cuda")
         library = torch.library.Library("aten", "IMPL")
         library.impl("unfold", lambda x, *_: x.as_strided((3, 2), (1, 1)), "PrivateUse1")
+        library.impl("transpose_", lambda x, *_: x, "PrivateUse1")
+        library.impl("_unsafe_view", lambda x, _: x.as_strided((2, 3), (1, 2)), "PrivateUse1")
         with shadow as seen:
             x = torch.arange(6.0).to("sim")
+            torch.ops.aten._unsafe_view(x, [2, 3]), x.view(2, 3).transpose_(0, 1)
+            x.view(2, 3).unsqueeze_(0).squeeze_(), x.unsafe_split(4), x.unsafe_chunk(2)
             x[1:].sum(), x.unfold(0, 2, 2).sum()
             x.view(torch.bool).view(torch.uint8)
-        print({op.name: op.status for op in seen.result.ops})
+        print(*(f"{op.name} {op.status}" for op in seen.result.ops), sep=", ")
     """
     done = shell.python(shell.write("p.py", script))
-    assert done.out == "{'_to_copy': 'right', 'sum': 'right', 'unfold': 'wrong'}\n", done.err
+    expected = "_to_copy right, _unsafe_view wrong, transpose wrong, sum right, unfold wrong\n"
+    assert done.out == expected, done.err
 
 
 def test_a_view_that_cannot_be_judged_is_a_gap(shell):

@@ -11,7 +11,9 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.managers import BaseManager
 from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,6 +48,13 @@ def in_a_fork():
     os.waitpid(child, 0)
 
 
+def served():
+    manager = BaseManager(ctx=multiprocessing.get_context("spawn"))
+    manager._registry = {"model": (os.getpid, None, None, None)}  # as a subclass registers it
+    with manager:
+        pass
+
+
 def filled_unseen():
     """As a C++ extension fills what it has allocated."""
     y = torch.empty(4)
@@ -77,6 +86,7 @@ UNJUDGED = {
     "spawn": ("child-processes", lambda: in_a_process("spawn", os.getpid)),
     "a forked process": ("child-processes", lambda: in_a_process("fork", X.tanh)),
     "a fork's pointer": ("child-processes", lambda: in_a_process("fork", lambda: X.data_ptr())),
+    "a manager of one's own": ("child-processes", served),
     "os.fork": ("child-processes", in_a_fork),
     "subprocess": ("child-processes", lambda: subprocess.run([sys.executable, "-Sc", ""])),
     "a shell": ("child-processes", lambda: os.system(f"true && {sys.executable} -Sc ''")),
@@ -130,6 +140,7 @@ ORDINARY = {
     "many repeats": lambda: [X.tanh() for _ in range(300)],
     "utilities": lambda: (subprocess.run(["uname"]), os.system("echo a | cat >/dev/null 2>&1")),
     "a fork without torch": lambda: in_a_process("fork", os.getpid),
+    "shared objects": lambda: multiprocessing.get_context("spawn").Manager().shutdown(),
     "an ignored operand": lambda: torch.baddbmm(torch.empty(1, 4, 4), X[None], X[None], beta=0),
     "a late initialisation": lambda: torch.empty(4).double().normal_() + torch.empty(4).fill_(1),
     "a buffer": lambda: torch.empty(4, 4).index_copy_(0, torch.arange(4), X).sum(),
@@ -151,6 +162,30 @@ def test_a_region_compiled_earlier_counts_only_if_it_runs():
     compiled(X)
     assert gaps_of(train_from_a_loader)[0] == set()
     assert gaps_of(lambda: compiled(X))[0] == {"compiled"}
+
+
+def test_inductor_code_from_before_is_a_gap(monkeypatch):
+    """A stand-in for its module, since compiling takes long."""
+    graph = type("CompiledFxGraph", (), {"__call__": lambda self, inputs: inputs})
+    module = SimpleNamespace(CompiledFxGraph=graph)
+    monkeypatch.setitem(sys.modules, "torch._inductor.output_code", module)
+    assert [gaps_of(work)[0] for work in (list, lambda: graph()([X]))] == [set(), {"compiled"}]
+
+
+def test_a_fork_that_outlives_the_block_is_a_gap():
+    reader, writer = os.pipe()
+    children = []
+
+    def fork():
+        if not (child := os.fork()):
+            os.read(reader, 1)
+            os._exit(0)
+        children.append(child)
+
+    names = gaps_of(fork)[0]
+    os.write(writer, b".")
+    os.waitpid(children[0], 0)
+    assert names == {"child-processes"}
 
 
 def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap():
@@ -308,11 +343,14 @@ def beside(work):
     return lambda: (ordinary(), work())
 
 x = torch.ones(64, 64)
+torch.jit.trace(nn.Sequential(nn.Linear(64, 2)), x).save("model.pt")
+loaded = torch.jit.load("model.pt")
 for work in (
     ordinary,
     beside(lambda: nn.Linear(64, 2)(x)),
     beside(torch.inference_mode()(lambda: nn.Linear(64, 2, bias=False)(x))),
     beside(torch.autocast("cpu")(lambda: nn.Linear(64, 2)(x))),
+    beside(lambda: loaded(x.detach()).detach()),
     beside(lambda: x.clone().requires_grad_().tanh().sum().backward()),
     lambda: (torch.ones(1, device="sim") + 1, x.tanh(), x.cos()),
 ):
@@ -324,7 +362,7 @@ for work in (
 
 def test_the_host_may_prepare_data_but_not_take_the_work(shell):
     done = shell.python(shell.write("p.py", ON_TWO_DEVICES))
-    assert done.out.splitlines() == ["0", *["4 cpu"] * 5], done.err
+    assert done.out.splitlines() == ["0", *["4 cpu"] * 6], done.err
 
 
 def test_work_on_another_accelerator_is_a_gap():

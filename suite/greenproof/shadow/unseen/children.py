@@ -5,14 +5,17 @@ import multiprocessing
 import os
 import re
 import subprocess
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from multiprocessing.managers import SyncManager
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import CHILD_PROCESSES
 from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
 
@@ -25,7 +28,6 @@ _UTILITIES = """
     tar test touch tput tr true uname unzip wandb-core wc wget which whoami xpu-smi zip
 """
 _COMPILERS = ("torch._inductor", "torch.utils.cpp_extension", "triton")
-_HELPERS = ("torch.utils.data._utils.worker", "multiprocessing.managers")
 
 _FORKS: list[None] = []
 if hasattr(os, "register_at_fork"):
@@ -39,9 +41,18 @@ def programs_in(command_line: str) -> list[str]:
 
 
 def _is_helper(process: BaseProcess) -> bool:
-    """A data loader's worker or a manager's server. A started process has dropped its target."""
+    """A data loader's worker, or a server of the standard library's own shared objects."""
     target = getattr(process, "_target", None)
-    return getattr(target, "__module__", None) in _HELPERS
+    if getattr(target, "__module__", None) == "multiprocessing.managers":
+        return process._args[0].keys() <= SyncManager._registry.keys()  # type: ignore[attr-defined,no-any-return]
+    return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
+
+
+def _exists(process_id: int) -> bool:
+    with suppress(OSError):
+        os.kill(process_id, 0)
+        return True
+    return False
 
 
 def _may_work(started: BaseProcess) -> bool:
@@ -54,6 +65,7 @@ class Children:
         self._note, self._forks = note, len(_FORKS)
         self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
         self._forked: list[BaseProcess] = []
+        self._bare_forks: list[int] = []
 
     @property
     def is_in_a_fork(self) -> bool:
@@ -103,6 +115,12 @@ class Children:
         else:
             self._note_start("a Python process")
 
+    def _fork(self, fork: Callable[[], int]) -> int:
+        if (child := fork()) and not is_called_from("multiprocessing"):
+            self._bare_forks = [*filter(_exists, self._bare_forks), child]
+            self._fork_has_worked[0] |= self.is_in_a_fork  # as a daemon starts
+        return child
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         if any(map(_may_work, _running())):
@@ -114,9 +132,12 @@ class Children:
             for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
                 if hasattr(os, name):
                     undo.enter_context(before_each_call(os, name, self._on_program))
+            if hasattr(os, "fork"):
+                undo.enter_context(overridden(os, "fork", partial(self._fork, os.fork)))
             yield
         # Python ends a daemon at its exit, and waits for any other.
-        if any(not each.daemon and each in self._forked for each in _running()):
+        outlives = any(not each.daemon and each in self._forked for each in _running())
+        if outlives or any(map(_exists, self._bare_forks)):
             self._note(CHILD_PROCESSES, "a forked process was still running when the shadow ended")
 
 

@@ -49,20 +49,23 @@ def _then_look_for_fusion(call: Callable[..., Any], note: NoteGap) -> Callable[.
 
 class CompiledCode:
     def __init__(self, note: NoteGap) -> None:
-        self._note, self._was_called = note, False
+        self._note, self._was_called, self._has_run_inductor = note, False, False
         self._earlier, self._counts = _regions(), _compilations()
 
     def regions(self) -> set[str]:
         """Those compiled under the shadow. Failing that, the earlier ones, if any was called."""
         if new := _regions() - self._earlier:
             return new
-        if _compilations() != self._counts:
+        if _compilations() != self._counts or self._has_run_inductor:
             return self._earlier or {"of unknown source"}
         return self._earlier if self._was_called else set()
 
     def _on_frame_hook(self, set_hook: Callable[[Any], Any], hook: Any) -> Any:
         self._was_called |= hook is not None  # None switches compiling off, as optimizers do
         return set_hook(hook)
+
+    def _on_inductor(self, *_: object) -> None:
+        self._has_run_inductor = True
 
     def _note_call(self, reason: str, *_: object, **__: object) -> None:
         self._note(COMPILED, reason)
@@ -84,6 +87,10 @@ class CompiledCode:
             for script in _C.ScriptFunction, _C.ScriptMethod:
                 call = _then_look_for_fusion(script.__call__, self._note)
                 undo.enter_context(overridden(script, "__call__", call))
+            for module in "output_code", "codecache":  # torch 2.6 moved it
+                loaded = sys.modules.get(f"torch._inductor.{module}")
+                if graph := getattr(loaded, "CompiledFxGraph", None):  # compiled ahead of time
+                    undo.enter_context(before_each_call(graph, "__call__", self._on_inductor))
             if self._earlier:
                 frames: Any = sys.modules["torch._dynamo.eval_frame"]
                 frames.skip_code(self._on_frame_hook.__code__)
