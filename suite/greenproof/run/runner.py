@@ -78,9 +78,9 @@ class Progress:
 def _soak(first: Supervisor, seconds: float) -> None:
     """Repeat what passed, on new seeds, until the time is up. Each check keeps its worst result."""
     deadline = time.monotonic() + seconds
-    for number in count(1):
+    for number in count(1) if seconds else ():
         passed = [check.id for check in first.checks.values() if check.status == "pass"]
-        if not passed or first.stopped or time.monotonic() >= deadline:
+        if not passed or first.stopped or (number > 1 and time.monotonic() >= deadline):
             return
         seed = first.settings.seed + number * _SOAK_SEED_STRIDE
         text.note(f"Soaking: round {number}, seed {seed}")

@@ -5,9 +5,9 @@ import json
 import os
 import signal
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
 from pathlib import Path
 
 from greenproof.records import run_folder, shadow_folder, shadow_summary, shadows
@@ -29,6 +29,7 @@ _RANK_VARIABLES = {
 # Schedulers send the first ones to ask for a checkpoint.
 _FURTHER_SIGNALS = "SIGUSR1 SIGUSR2 SIGXCPU SIGURG SIGALRM SIGQUIT SIGWINCH"
 _FROM_A_TERMINAL = "SIGINT SIGHUP SIGQUIT SIGWINCH"
+_ECHO_SECONDS = 0.5  # `timeout` signals its child, and then its whole group
 
 
 def _signals(names: str) -> list[signal.Signals]:
@@ -65,16 +66,18 @@ class Request:
 def _wait(child: processes.Child, scratch: Path) -> None:
     """The program gets each signal itself, and all the time that its handlers take."""
 
-    further, interrupts = _signals(_FURTHER_SIGNALS), count()
+    further, interrupts = _signals(_FURTHER_SIGNALS), list[float]()
     for_all = _signals(_FROM_A_TERMINAL) if _is_in_the_foreground() else []
 
     def pass_on(number: int, _: object) -> None:
         if number not in further:
             (scratch / INTERRUPTED).touch()
-        if number == signal.SIGINT and next(interrupts):  # a second Ctrl-C
-            child.send(getattr(signal, "SIGKILL", number), to_all=True)
-        else:
+        if number == signal.SIGINT:
+            interrupts.append(time.monotonic())
+        if number != signal.SIGINT or len(interrupts) == 1:
             child.send(number, to_all=number in for_all)
+        elif interrupts[-1] - interrupts[0] > _ECHO_SECONDS:  # a second Ctrl-C
+            child.send(getattr(signal, "SIGKILL", number), to_all=True)
 
     with processes.on_stop_signals(pass_on, also=further):
         child.process.wait()
@@ -89,8 +92,8 @@ def _ending(code: int, scratch: Path) -> shadows.Ending:
     return "failed" if code else "finished"
 
 
-def _run(request: Request, scratch: Path) -> shadows.Shadowed | int:
-    """The record, or the exit code if the program never started."""
+def _run(request: Request, scratch: Path) -> tuple[shadows.Shadowed | None, int]:
+    """The record, unless the program never started, and its process's exit code."""
     out, words = Path(request.out), [json.dumps(files.plain(request)), str(scratch)]
     command = processes.python("greenproof.run.shadow_worker", *words)
     with processes.Child(command, stdin=None, close_fds=False) as child:
@@ -100,7 +103,7 @@ def _run(request: Request, scratch: Path) -> shadows.Shadowed | int:
         if request.rank:  # or an earlier job's would stand among this one's other ranks
             run_folder.set_aside(out, shadows.FILE)
         if code in (Exit.USAGE, Exit.UNAVAILABLE):
-            return code  # it has said why
+            return None, code  # it has said why
         raise CommandError("stopped before the program had started.", Exit.INCOMPLETE)
     record = shadows.read((scratch if (scratch / shadows.FILE).exists() else out) / shadows.FILE)
     record.ending = _ending(code, scratch)
@@ -109,7 +112,7 @@ def _run(request: Request, scratch: Path) -> shadows.Shadowed | int:
     except CommandError:
         say(shadow_summary.render(record, None))
         raise
-    return record
+    return record, code
 
 
 def run(request: Request) -> int:
@@ -121,12 +124,12 @@ def run(request: Request) -> int:
         shadow_folder.claimed(out),
         tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch,
     ):
-        record = _run(replace(request, out=str(out), rank=rank), Path(scratch))
-    if isinstance(record, int):
-        return record
+        record, own_code = _run(replace(request, out=str(out), rank=rank), Path(scratch))
+    if not record:
+        return own_code
     say(shadow_summary.render(record, out))
     code = shadows.exit_code(record)
-    if rank and code and record.ending == "finished":
+    if rank and code and not own_code:
         # At the first rank that fails, a launcher ends the others, which may be saving a model.
         shadow_folder.wait_for_other_ranks(shared)
     return code

@@ -100,8 +100,12 @@ class Supervisor:
     def _on_device(self) -> list[_Job]:
         return [job for job in self._pool if job.is_briefed]
 
+    def _is_in_time(self) -> bool:
+        """A deadline must not hide that no check has run, or that the device is crashing."""
+        return time.monotonic() < self.deadline or not self.checks or self._crashes_in_a_row > 0
+
     def _has_work(self) -> bool:
-        is_in_time = time.monotonic() < self.deadline or any(job.check for job in self._pool)
+        is_in_time = self._is_in_time() or any(job.check for job in self._pool)
         return is_in_time and not self.stopped and not (self._schedule and not self._schedule.first)
 
     def run(self) -> None:
@@ -131,7 +135,7 @@ class Supervisor:
         for job in self._pool:
             if not job.is_briefed and (job.is_lead or self._is_probed):
                 self._brief(job)
-            elif job.is_idle and self._schedule and time.monotonic() < self.deadline:
+            elif job.is_idle and self._schedule and self._is_in_time():
                 self._assign(job, self._schedule)
 
     def _wants_another_worker(self) -> bool:

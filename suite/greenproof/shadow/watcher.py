@@ -42,6 +42,7 @@ _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
 # These change nothing, have no memory, or are told the strides of memory that is laid out anew.
 _UNCHECKED_VIEWS = "_efficientzerotensor _reshape_alias alias as_strided detach lift_fresh"
+_POSITIONS = ("start", "end", "index")
 
 Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
 
@@ -201,7 +202,8 @@ class ProgramWatcher(Watcher):
         was = Call(call.op, (x.detach(), *call.args[1:]), call.kwargs) if call.written else call
         views = tensors_in(result := proceed(call))
         # By no index, or a loop over a data set would download it at every step.
-        key = id(call.op), signature(was.args[:1]), any(view.storage_offset() for view in views)
+        settings = signature(v for name, v in was.named.items() if name not in _POSITIONS)
+        key = id(call.op), settings, any(view.storage_offset() for view in views)
         history = self._histories.get(key) or self._histories.add(key, History(call.name))
         if views and (history.calls.take() or self._every_call):
             try:

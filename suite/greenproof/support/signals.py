@@ -18,10 +18,14 @@ def _is_a_handler(frame: FrameType, caller: FrameType) -> bool:
 
 
 def pass_on(error: BaseException) -> None:
-    """Raises it again if a signal handler raised it."""
+    """Raises it again if a signal handler raised it, or likewise an error that it replaced."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if any(map(_is_a_handler, frames[1:], frames)):
         raise error
+    if (earlier := error.__context__) and earlier.__traceback__:
+        catcher = earlier.__traceback__.tb_frame.f_globals.get("__name__", "")
+        if catcher.startswith("greenproof."):  # and not the program, which may be handling it
+            pass_on(earlier)
 
 
 @contextmanager

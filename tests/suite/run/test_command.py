@@ -28,6 +28,7 @@ def test_healthy_devices_are_conformant(shell, root, device):
     assert (done.code, done.run["verdict"]) == (0, "conformant"), done.out
     assert done.run["device"]["emulated"] is ("EMULATED" in done.out) is (device != "cpu")
     assert not done.checks("warn")
+    assert "soak_checks" not in done.run["observed"]
     jsonschema.validate(done.run, json.loads((root / "docs/run.schema.json").read_text()))
     text = (done.folder / "run.json").read_text()
     assert not [private for private in (str(root), str(shell.folder)) if private in text]
@@ -157,6 +158,6 @@ def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
         Path("ran").touch()
         """,
     )
-    options = ["--import", "later", "--soak", "120", "-k", "accuracy[neg-values]"]
+    options = ["--import", "later", "--soak", "0.001", "-k", "accuracy[neg-values]"]
     done = shell("run", "--device", "sim-cuda", *options)
     assert f"--seed {done.checks('fail')[0]['seed']} " in done.out

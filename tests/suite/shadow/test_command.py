@@ -122,7 +122,7 @@ def test_each_rank_keeps_its_result_and_waits_for_the_others(shell, capsys):
             print(flush=True)
             time.sleep(float(input()))
         else:
-            torch.linalg.matrix_exp(x)
+            os._exit(0)
         """,
     )
     command = [sys.executable, "-m", "greenproof", "shadow", "--device", "cpu", "p.py"]
@@ -211,6 +211,7 @@ def test_signals_spare_the_programs_children_and_only_a_second_interrupt_kills(s
         for number in signal.SIGXCPU, signal.SIGTERM, signal.SIGINT:
             assert process.stdout.readline() == b"\n"
             process.send_signal(number)
+        process.send_signal(signal.SIGINT)  # as `timeout` does
         process.stdout.readline()
         output = process.communicate(b"saved\n", timeout=100)[0]
     assert {b"saved", b"uploaded", b"later"} <= set(output.split())
@@ -245,15 +246,15 @@ def test_a_wrong_view_is_found_and_a_right_one_is_not_counted(shell):
         import torch
         from greenproof.shadow import Shadow
         shadow = Shadow("sim-cuda")
-        library = torch.library.Library("aten", "IMPL")
-        library.impl("unfold", lambda x, *_: x.as_strided((3, 2), (1, 1)), "PrivateUse1")
-        library.impl("transpose_", lambda x, *_: x, "PrivateUse1")
-        library.impl("_unsafe_view", lambda x, _: x.as_strided((2, 3), (1, 2)), "PrivateUse1")
+        library, KEY = torch.library.Library("aten", "IMPL"), "PrivateUse1"
+        library.impl("unfold", lambda x, _, n, step: x.as_strided((4 // step + 1, n), (1, 1)), KEY)
+        library.impl("transpose_", lambda x, *_: x, KEY)
+        library.impl("_unsafe_view", lambda x, _: x.as_strided((2, 3), (1, 2)), KEY)
         with shadow as seen:
             x = torch.arange(6.0).to("sim")
             torch.ops.aten._unsafe_view(x, [2, 3]), x.view(2, 3).transpose_(0, 1)
             x.view(2, 3).unsqueeze_(0).squeeze_(), x.unsafe_split(4), x.unsafe_chunk(2)
-            x[1:].sum(), x.unfold(0, 2, 2).sum()
+            x[1:].sum(), x.unfold(0, 2, 1)[:3], x.unfold(0, 2, 2).sum()
             x.view(torch.bool).view(torch.uint8)
         print(*(f"{op.name} {op.status}" for op in seen.result.ops), sep=", ")
     """

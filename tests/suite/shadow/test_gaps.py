@@ -141,6 +141,7 @@ ORDINARY = {
     "utilities": lambda: (subprocess.run(["uname"]), os.system("echo a | cat >/dev/null 2>&1")),
     "a fork without torch": lambda: in_a_process("fork", os.getpid),
     "shared objects": lambda: multiprocessing.get_context("spawn").Manager().shutdown(),
+    "a manager's function": lambda: in_a_process("fork", BaseManager),
     "an ignored operand": lambda: torch.baddbmm(torch.empty(1, 4, 4), X[None], X[None], beta=0),
     "a late initialisation": lambda: torch.empty(4).double().normal_() + torch.empty(4).fill_(1),
     "a buffer": lambda: torch.empty(4, 4).index_copy_(0, torch.arange(4), X).sum(),

@@ -411,6 +411,21 @@ def test_what_a_signal_handler_raises_reaches_the_program(monkeypatch, place, ha
         signal.signal(signal.SIGUSR1, before)
 
 
+def test_a_handlers_error_is_not_taken_for_a_full_disk(monkeypatch, tmp_path):
+    def time_out(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_out)
+    monkeypatch.setattr("greenproof.shadow.session._STORE_SECONDS", -1)
+    try:
+        with Shadow("cpu", out=tmp_path), monkeypatch.context() as patch:
+            patch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGUSR1))
+            with pytest.raises(TimeoutError):
+                [torch.ones(2) for _ in range(40)]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
 def test_progress_does_not_need_the_programs_stream(monkeypatch):
     monkeypatch.setattr("greenproof.shadow.session._PROGRESS_SECONDS", -1)
     monkeypatch.setattr("sys.stderr", stream := io.StringIO())

@@ -43,7 +43,7 @@ def programs_in(command_line: str) -> list[str]:
 def _is_helper(process: BaseProcess) -> bool:
     """A data loader's worker, or a server of the standard library's own shared objects."""
     target = getattr(process, "_target", None)
-    if getattr(target, "__module__", None) == "multiprocessing.managers":
+    if getattr(target, "__qualname__", None) == "BaseManager._run_server":
         return process._args[0].keys() <= SyncManager._registry.keys()  # type: ignore[attr-defined,no-any-return]
     return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
