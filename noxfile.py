@@ -324,6 +324,12 @@ def tests_browser(session: nox.Session) -> None:
     greenproof.module("pytest", "-m", "browser", *greenproof.arguments)
 
 
+@nox.session
+def sensitivity(session: nox.Session) -> None:
+    """Measure the smallest relative fault that is called wrong, for each op and type."""
+    Greenproof(session).tool("sensitivity.py")
+
+
 @nox.session(name="shadow-cost")
 def shadow_cost(session: nox.Session) -> None:
     """Measure the time and memory that the shadow adds to training a small transformer."""

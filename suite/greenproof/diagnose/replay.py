@@ -5,22 +5,26 @@ integers leave no room for error, and sparse operands keep n small.
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
+from greenproof.judge import Judgement
 from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
+from greenproof.support import signals
 
-_TERMS = 4  # in the longest sum, with sparse operands
+_TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
 _LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
-def is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
+def _is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
     has_sums = (
         call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION) or call.name == _LSTM
     )
@@ -50,15 +54,25 @@ def _with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> 
     return _redrawn(call, {id(t): draw(t) for t in call.tensors if t.is_floating_point()})
 
 
-def _with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Call:
+def _with_sparse(
+    call: Call, longest_sum: int, generator: torch.Generator, *, whole: bool = False
+) -> Call:
+    """With `whole` numbers, the sums are short enough to be exact in 16 bits."""
+    kept = _WHOLE_TERMS if whole else _TERMS
+
+    def fill(buffer: Tensor, scale: float) -> Tensor:
+        if whole:
+            return buffer.random_(1, 3, generator=generator)
+        return buffer.normal_(0, scale, generator=generator)
+
     def sparse(like: Tensor, terms: int = longest_sum, scale: float = 1) -> Tensor:
         values, buffer = _zeros(like)
-        if terms <= _TERMS:
-            buffer.normal_(0, scale, generator=generator)
+        if terms <= kept:
+            fill(buffer, scale)
         else:
-            count = math.ceil(len(buffer) * _TERMS / terms)
+            count = math.ceil(len(buffer) * kept / terms)
             places = torch.randint(len(buffer), (count,), generator=generator)
-            buffer[places] = buffer.new_empty(count).normal_(0, scale, generator=generator)
+            buffer[places] = fill(buffer.new_empty(count), scale)
         return values
 
     def dense(like: Tensor) -> Tensor:
@@ -90,5 +104,48 @@ def _with_sparse(call: Call, longest_sum: int, generator: torch.Generator) -> Ca
     return _redrawn(call, {id(t): dense(t) if id(t) in stay_dense else sparse(t) for t in floats})
 
 
+def _with_sparse_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
+    is_short = any(t.is_floating_point() and t.element_size() == 2 for t in call.tensors)
+    if is_short and call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST):
+        return _with_sparse(call, longest_sum, generator, whole=True)
+    return None
+
+
 # In this order, since dense integers show how long the sums are where real operands may be zero.
-OPERANDS = {"small integer": _with_integers, "sparse": _with_sparse}
+_OPERANDS = {
+    "small integer": _with_integers,
+    "sparse": _with_sparse,
+    "sparse integer": _with_sparse_integers,
+}
+
+
+def worst(
+    real: Judgement, again: Callable[[Call], Judgement], generator: torch.Generator
+) -> tuple[str | None, Judgement]:
+    """Of a call and its replays, with how the operands were drawn. Its own are the best witness.
+
+    `again` runs and judges a call. A replay that is not wrong settles that the call is imprecise.
+    """
+    call, longest_sum, is_borne_out = real.recording.call, real.longest_sum, False
+    chosen: tuple[str | None, Judgement] = None, real
+    is_worthwhile = _is_worthwhile(call, is_urgent=real.status != "right")
+    for operands, draw in _OPERANDS.items() if is_worthwhile else ():
+        if draw is _with_sparse_integers and not chosen[1].shortcut:
+            break
+        try:
+            if not (drawn := draw(call, longest_sum, generator)):
+                continue
+            found = again(drawn)
+        except RuntimeError as error:  # as when there is no memory for a second copy
+            signals.pass_on(error)
+            break
+        if found.status == "wrong":
+            return operands, found
+        longest_sum = max(longest_sum, found.longest_sum)
+        shows_something = any(map(Tensor.any, tensors_in(found.recording.outputs)[:1]))
+        is_borne_out |= found.status != "unjudged" and shows_something
+        chosen = (operands, found) if found.rank[0] > chosen[1].rank[0] else chosen
+        del drawn, found  # before the next is drawn
+    if chosen[1].is_unsettled and (is_borne_out or real.status != "unjudged"):
+        return chosen[0], replace(chosen[1], status="imprecise", reason="")
+    return chosen

@@ -97,8 +97,13 @@ $operands
             f"call {attempt + 1}: {wrong.sum()} of {wrong.size} elements are wrong; "
             f"at {at}, {actual[at]} should be {expected[at]}"
         )
-print("the result is within its limit")
+${statistic}print("the result is within its limit")
 ''')
+_STATISTIC = """\
+    share = np.nansum(data["weights"] * (actual - expected) ** {power})
+    if share > 1:
+        sys.exit(f"call {{attempt + 1}}: together, the errors are {{share:.3g}} times their limit")
+"""
 
 
 def _source(value: object, names: dict[int, str]) -> str:
@@ -133,6 +138,8 @@ def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> 
         expected.double() if expected.is_floating_point() else expected.long()
     ).numpy()
     arrays["allowed"] = np.zeros(()) if found.allowed is None else found.allowed.numpy()
+    if found.statistic:
+        arrays["weights"] = found.statistic.weights.numpy()
     # Only the outputs that a backward op was asked for count.
     wanted = [f"result[{i}]" for i, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
     keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
@@ -144,6 +151,7 @@ def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> 
         detail=ascii(found.measurement.detail.replace("±", "+-")),
         where=locations.describe(found.wrong),
         attempts=attempts,
+        statistic=_STATISTIC.format(power=found.statistic.power) if found.statistic else "",
         operands="\n".join(operands),
         arguments=", ".join([*(_source(value, names) for value in call.args), *keywords]),
         written=_source(call.written, names),

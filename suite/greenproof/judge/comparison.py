@@ -11,8 +11,10 @@ from greenproof.capture.call import Call
 from greenproof.capture.recording import Recording
 from greenproof.judge import expectation
 from greenproof.judge.blocks import Block
-from greenproof.judge.expectation import Expected
+from greenproof.judge.expectation import Expected, as_real
 from greenproof.judge.judgement import VACUOUS, Judgement
+from greenproof.judge.spread import Spread
+from greenproof.judge.statistics import Output
 from greenproof.limits import registry, schema
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, finfo
 from greenproof.limits.ball import require_memory
@@ -22,10 +24,6 @@ from greenproof.numerics.measure import Measurement
 
 _ENOUGH = 2**15  # elements, to tell whether a limit says much
 _LEAST = 2.0**-1000  # in place of a limit of 0, which a share divides by
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _beyond_the_type(
@@ -63,7 +61,7 @@ def _where_nan_may_differ(
 
 def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
     """Whether the limit would refuse zeros for at least half of the elements that are not zero."""
-    value = _real(expected.value)
+    value = as_real(expected.value)
     if value.dtype == torch.float64 and value.numel() <= _ENOUGH:  # which mostly settles it
         refused = np.count_nonzero(expected.allowed.numpy() < np.abs(value.numpy()))
         if 2 * refused > value.numel() and math.isfinite(value.sum()):
@@ -100,7 +98,7 @@ class _Comparison:
         if self.is_exact and value is self.block.outputs[index]:
             self._note_a_cast(actual)
             return Judgement(recording, "right", Measurement(0, 1, f"{what} is exact"))
-        value = _real(value)
+        value = as_real(value)
         if actual.shape != value.shape:
             shapes = f"has shape {list(actual.shape)}, expected {list(value.shape)}"
             return Judgement(
@@ -160,7 +158,7 @@ class _Comparison:
         tracing = replace(self.arithmetic, traces_overflow=True)
         traced = expectation.of(self.block.call, self.block.outputs, tracing, exact=False)[index]
         assert traced
-        return _real(traced.value).isnan() | traced.allowed.isinf()
+        return as_real(traced.value).isnan() | traced.allowed.isinf()
 
     def _note_a_cast(self, actual: Tensor) -> None:
         if self.block.call.name in ("_to_copy", "copy") and actual.is_floating_point():
@@ -174,13 +172,36 @@ class _Comparison:
             self.lost_value = float(finite.max()) if len(finite) else math.nan
 
 
-def compare(
-    recording: Recording, block: Block, arithmetic: Arithmetic, *, exact: bool
+def _sharpened(
+    found: Judgement, block: Block, arithmetic: Arithmetic, outputs: list[Output]
 ) -> Judgement:
-    """Of the worst output: right or wrong by this limit, or unjudged if the limit says nothing."""
+    """The judgement of outputs that are within their worst-case bounds."""
+    spread = Spread(block, arithmetic, outputs)
+    if (excess := spread.excess()) and not excess.measurement.within:
+        value, allowed = next(y.expected for y in outputs if y.number == excess.number)
+        found = Judgement.of(found.recording, excess.measurement)
+        found.output, found.wrong = block.positions[excess.number], excess.wrong
+        found.expected, found.allowed, found.statistic = as_real(value), allowed, excess.statistic
+        return found
+    # Beside its first output, an op has statistics that say little of it, unless it has lists.
+    main = outputs if isinstance(block.call.args[0], list | tuple) else outputs[:1]
+    if not any(
+        _says_much(y.expected, y.actual.dtype) or spread.refuses_zeros(y.number) for y in main
+    ):
+        found.status, found.reason = "unjudged", VACUOUS
+    return found
+
+
+def compare(
+    recording: Recording, block: Block, arithmetic: Arithmetic, *, exact: bool, sharp: bool = True
+) -> Judgement:
+    """Of the worst output: right or wrong by this limit, or unjudged if the limit says nothing.
+
+    Unless `sharp`, the limit is the worst-case bound alone.
+    """
     comparison = _Comparison(recording, block, arithmetic, exact)
     expectations = expectation.of(block.call, block.outputs, arithmetic, exact=exact)
-    worst, says_much = None, None
+    worst, outputs = None, list[Output]()
     # A mask says what is wanted, and a norm's statistics serve only its backward op.
     is_a_norm = block.call.has(Trait.MULTIPLIES_OUT) and "backward" not in block.call.name
     may_omit = is_a_norm or block.call.output_mask
@@ -190,18 +211,15 @@ def compare(
             return Judgement.of_fault(recording, f"gives no output {position}")
         if output is None or expected is None:
             continue
-        actual = _real(output)
         what = f"{recording.call}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
-        found = comparison.of_output(what, index, actual, expected)
+        outputs.append(Output(what, index, as_real(output), expected))
+        found = comparison.of_output(*outputs[-1])
         found.output = position
         if worst is None or found.measurement.share > worst.measurement.share:
             worst = found
-        # Beside its first output, an op has statistics that say little of it, unless it has lists.
-        if says_much is None or (not says_much and isinstance(block.call.args[0], list | tuple)):
-            says_much = exact or found.status == "wrong" or _says_much(expected, actual.dtype)
     if worst is None:
         raise NoLimit("its formula gives none of its outputs")
-    if worst.status == "right" and not says_much:
-        worst.status, worst.reason = "unjudged", VACUOUS
+    if worst.status == "right" and not exact and sharp:
+        worst = _sharpened(worst, block, arithmetic, outputs)
     worst.longest_sum, worst.lost_value = arithmetic.longest_sum, comparison.lost_value
     return worst

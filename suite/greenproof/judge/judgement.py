@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +18,13 @@ class WrongCount(Exception):
     """A list of outputs is too short or too long."""
 
 
+class Statistic(NamedTuple):
+    """A limit on all errors of an output together: Σ weights · errorᵖ is at most 1."""
+
+    weights: Tensor
+    power: int
+
+
 @dataclass(slots=True)
 class Judgement:
     recording: Recording
@@ -24,6 +32,7 @@ class Judgement:
     # Of the worst element: by the legal limit if the call is wrong, and else by the precise one.
     measurement: Measurement = _NOTHING
     reason: str = ""  # why it is unjudged
+    shortcut: str = ""  # that explains an error beyond the precise limit
     is_error: bool = False  # that reason is a mistake in a user's formula
     is_sampled: bool = False
     longest_sum: int = 0
@@ -33,8 +42,9 @@ class Judgement:
     # Of the worst output, if it is outside a limit:
     output: int = 0
     wrong: Tensor | None = None  # which elements are, unless it was sampled
-    expected: Tensor | None = None  # these two under a standalone policy alone
+    expected: Tensor | None = None  # these three under a standalone policy alone
     allowed: Tensor | None = None
+    statistic: Statistic | None = None
 
     @classmethod
     def of_fault(cls, recording: Recording, what: str) -> "Judgement":
@@ -46,8 +56,15 @@ class Judgement:
         return cls(recording, "right" if measurement.within else "wrong", measurement)
 
     @property
-    def rank(self) -> tuple[int, float]:
-        return SEVERITY.index(self.status), self.measurement.share
+    def rank(self) -> tuple[float, float]:
+        """A doubt about one block must not be lost among the others."""
+        status = "imprecise" if self.is_unsettled else self.status
+        return SEVERITY.index(status) + self.is_unsettled / 2, self.measurement.share
+
+    @property
+    def is_unsettled(self) -> bool:
+        """Only a shortcut that would excuse any result explains its error."""
+        return self.status == "unjudged" and bool(self.shortcut)
 
     @property
     def is_unbounded(self) -> bool:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
+from operator import or_
 
 import torch
 from torch import Tensor
@@ -12,8 +14,9 @@ from greenproof.capture.recording import Recording
 from greenproof.judge import blocks, draws, expectation, forms
 from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
+from greenproof.judge.expectation import as_real
 from greenproof.judge.judgement import VACUOUS, Judgement, WrongCount
-from greenproof.judge.policy import DEFAULT, Policy
+from greenproof.judge.policy import DEFAULT, HYPOTHESES, SPECIAL_VALUES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.registry import (
@@ -28,23 +31,67 @@ from greenproof.numerics.measure import Measurement
 from greenproof.support import signals
 
 
+class _Trial:
+    """Compares one block with the limits of a policy."""
+
+    def __init__(self, recording: Recording, block: Block, policy: Policy) -> None:
+        self.recording, self.block, self.policy = recording, block, policy
+        call, outputs, conventions = block.call, block.outputs, recording.conventions
+        self.is_exact = expectation.is_exact(call, outputs)
+        dtype = expectation.working_type(call, outputs)
+        if conventions.operand_roundoff and dtype != torch.float32 and call.main_type != "float16":
+            conventions = replace(conventions, operand_roundoff=0.0)
+        may_use_outputs = not policy.is_standalone
+        self.precise = Arithmetic(dtype, policy.precise, conventions, outputs, may_use_outputs)
+
+    def under(self, further: Shortcut, *, sharp: bool = True) -> Judgement:
+        arithmetic = replace(self.precise, shortcuts=self.policy.precise | further)
+        return compare(self.recording, self.block, arithmetic, exact=self.is_exact, sharp=sharp)
+
+    def _shrinks(self, miss: Judgement) -> bool:
+        """As a truncated result does."""
+        actual = self.block.outputs[self.block.positions.index(miss.output)]
+        if actual is None or miss.expected is None or miss.wrong is None:
+            return False
+        found, expected = (each.double().abs() for each in (as_real(actual), miss.expected))
+        return not (found > expected)[miss.wrong].any()
+
+    def explained(self, miss: Judgement) -> Judgement:
+        """For a result beyond the precise limit: the shortcut that explains it, or else wrong."""
+        further = self.policy.legal & ~self.policy.precise
+        if (outer := self.under(further, sharp=False)).status == "wrong":
+            return outer
+        special, misses = further & reduce(or_, SPECIAL_VALUES), [miss] if miss.statistic else []
+        hypotheses = [h for h in HYPOTHESES if h in further and h in self.precise.relevant]
+        if self._shrinks(miss):
+            hypotheses.sort(key=lambda each: each is not Shortcut.TRUNCATION)
+        for shortcut in hypotheses if misses else [Shortcut.NONE, *hypotheses]:
+            if (found := self.under(special | shortcut)).status == "wrong":
+                misses.append(found)
+            elif self.policy.between == "right":
+                return replace(found, status="right", reason="")
+            else:
+                return self._imprecise(miss, shortcut, says_much=found.status == "right")
+        return min(misses, key=lambda each: each.measurement.share)
+
+    def _imprecise(self, miss: Judgement, shortcut: Shortcut, *, says_much: bool) -> Judgement:
+        alone = (name for s, name in SPECIAL_VALUES.items() if self.under(s).status != "wrong")
+        miss.status = "imprecise"
+        miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
+        if not says_much and shortcut in (Shortcut.NARROW_SUMS, Shortcut.TRANSFORMS):
+            miss.status = "unjudged"  # until a replay settles it
+            miss.reason = f"only {miss.shortcut} would explain its error, and that excuses any"
+        return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")
+
+
 def _of_block(recording: Recording, block: Block, policy: Policy) -> Judgement:
-    call, outputs, conventions = block.call, block.outputs, recording.conventions
-    exact, dtype = expectation.is_exact(call, outputs), expectation.working_type(call, outputs)
-    if conventions.operand_roundoff and dtype != torch.float32 and call.main_type != "float16":
-        conventions = replace(conventions, operand_roundoff=0.0)
-
-    def under(shortcuts: Shortcut) -> Judgement:
-        arithmetic = Arithmetic(dtype, shortcuts, conventions, outputs, not policy.is_standalone)
-        return compare(recording, block, arithmetic, exact=exact)
-
-    found = precise = under(policy.precise)
+    trial = _Trial(recording, block, policy)
+    found = precise = trial.under(Shortcut.NONE)
     if precise.status == "wrong" and policy.legal != policy.precise:
-        legal = under(policy.legal)
-        status = "wrong" if legal.status == "wrong" else policy.between
-        found = precise if status == "imprecise" else legal
-        found.status, found.reason, found.lost_value = status, "", precise.lost_value
-    if found.status != "wrong" and not exact and (fault := forms.wrong_type(call, outputs)):
+        found = trial.explained(precise)
+        found.lost_value = precise.lost_value
+    is_open = found.status != "wrong" and not trial.is_exact
+    if is_open and (fault := forms.wrong_type(block.call, block.outputs)):
         return Judgement.of_fault(recording, fault)
     return found
 
@@ -85,7 +132,7 @@ def _of_group(recording: Recording, group: Iterator[Block], policy: Policy) -> J
         if kept:
             found.wrong = None if found.is_sampled else _mark(masks, found, kept)
         if not policy.is_standalone:
-            found.expected = found.allowed = None
+            found.expected = found.allowed = found.statistic = None
         worst = _worse(worst, found)
     if worst and worst.status == "right" and informative < 0:
         worst.status, worst.reason = "unjudged", VACUOUS

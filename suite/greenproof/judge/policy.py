@@ -5,11 +5,26 @@ from dataclasses import dataclass, replace
 from greenproof.limits.arithmetic import Shortcut
 from greenproof.support.statuses import CallStatus
 
+# These concern special values alone, and so a device may take them beside any other.
+SPECIAL_VALUES = {
+    Shortcut.FLUSHED_OPERANDS: "flushing of subnormals",
+    Shortcut.LOST_NAN: "a lost NaN",
+    Shortcut.OVERFLOW: "an overflow inside the op",
+}
+# One of these must explain an error alone.
+HYPOTHESES = {
+    Shortcut.NARROW_SUMS: "16-bit accumulation",
+    Shortcut.FAST_FUNCTIONS: "a fast function",
+    Shortcut.TRUNCATION: "truncation",
+    Shortcut.ONE_PASS_VARIANCE: "a one-pass variance",
+    Shortcut.TRANSFORMS: "Winograd's or Fourier's transform",
+}
+
 
 @dataclass(frozen=True)
 class Policy:
     precise: Shortcut = Shortcut.FLUSHED_RESULTS  # a result that these explain is right
-    legal: Shortcut = ~Shortcut.NONE  # one that these do not explain is wrong
+    legal: Shortcut = ~Shortcut.NONE  # one that none of these explains is wrong
     between: CallStatus = "imprecise"
     # A call with a larger tensor than this is judged on a sample, which `seed` chooses.
     sample: int | None = None

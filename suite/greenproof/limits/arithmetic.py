@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,18 +50,29 @@ class Arithmetic:
     may_use_outputs: bool = True  # False for a limit that must also hold for another run
     traces_overflow: bool = False  # a step too large for `dtype` gives NaN, to show what it reaches
     has_wide_steps: bool = False  # which cannot overflow
+    is_in_a_formula: bool = False  # a user's, or a recorded function
+    # With neither of these two, every rounding is at its worst.
+    is_systematic: bool = False  # the bound leaves out the errors that vary at random
+    noise: np.random.Generator | None = None  # each step errs at random, and carries no bound
     # From the op's traits:
     is_linear: bool = False
     multiplies_out: bool = False
     # What the analysis met:
     longest_sum: int = 0
     has_overflowed: bool = False
+    relevant: set[Shortcut] = field(default_factory=set)  # those that could make a difference
+    has_ties: bool = False  # rounding could decide a comparison, so that a result may jump
 
     def admits(self, shortcut: Shortcut) -> bool:
+        self.relevant.add(shortcut)
         return shortcut in self.shortcuts
 
     def output(self, index: int) -> Tensor | None:
         return self.outputs[index] if index < len(self.outputs) else None
+
+    @property
+    def is_short(self) -> bool:
+        return self.dtype.itemsize <= 2
 
     @property
     def unit(self) -> float:
@@ -70,9 +82,14 @@ class Arithmetic:
     @property
     def coarse(self) -> float:
         """The roundoff of a 16-bit type, to which any intermediate may be rounded or cut."""
-        if self.dtype.itemsize > 2:
+        if self.is_systematic or not self.is_short:
             return 0.0
-        return budgets.unit_roundoff(self.dtype) * (1 + self.admits(Shortcut.TRUNCATION))
+        is_cut = self.admits(Shortcut.TRUNCATION) and not self.noise  # which has that as its mean
+        return budgets.unit_roundoff(self.dtype) * (1 + is_cut)
+
+    def fast_coarse(self, at_worst: int) -> float:
+        """The error of a fast 16-bit function. It is mostly far below its worst."""
+        return self.coarse * (1 if self.noise else at_worst)
 
     @property
     def underflow(self) -> float:
@@ -113,6 +130,15 @@ class Arithmetic:
 
 
 IN_FORCE: ContextVar[Arithmetic] = ContextVar("arithmetic")
+
+
+@contextmanager
+def in_force(arithmetic: Arithmetic) -> Iterator[None]:
+    token = IN_FORCE.set(arithmetic)
+    try:
+        yield
+    finally:
+        IN_FORCE.reset(token)
 
 
 @cache

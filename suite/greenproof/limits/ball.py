@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from greenproof.limits import registry, schema
-from greenproof.limits.arithmetic import IN_FORCE, Arithmetic, Shortcut, finfo
+from greenproof.limits import noise, registry, schema
+from greenproof.limits.arithmetic import IN_FORCE, Arithmetic, Shortcut, finfo, in_force
 from greenproof.limits.axes import BLOCK
 from greenproof.limits.registry import NoLimit, Trait, UnknownOp
 from greenproof.limits.schema import Named, mapped
@@ -120,7 +120,12 @@ def as_ball(value: Tensor | float) -> Ball:
         # A tensor that is too large for the type may become infinite. A scalar is kept wider.
         mid, if_too_large = ball.mid, math.inf if isinstance(value, Tensor) else 0
         radius = (mid.to(arithmetic.dtype) - mid).abs_().nan_to_num_(0, if_too_large)
+        if arithmetic.is_systematic and arithmetic.is_short:
+            radius = radius.where(radius.isinf(), radius.minimum(arithmetic.unit * mid.abs()))
         ball = Ball(mid.clone() if mid is value else mid, arithmetic.flushing(mid, radius))
+        if arithmetic.noise:
+            disturb = noise.of_a_constant if mid.numel() == 1 else noise.of_a_step
+            ball = exact(disturb(mid, radius, arithmetic))
     ball.stored_as = dtype
     return ball
 
@@ -152,18 +157,23 @@ def are_small_integers(*balls: Ball) -> bool:
 def rounded(mid: Tensor, radius: Tensor) -> Ball:
     """The result of a step whose error is `radius`, before it is stored in the op's type."""
     arithmetic = IN_FORCE.get()
-    if coarse := arithmetic.coarse:
+    if (coarse := arithmetic.coarse) and arithmetic.noise:
+        mid, radius = noise.if_truncated(mid, arithmetic), radius.hypot(coarse * mid)
+    elif coarse:
         radius = radius.add(mid.abs().add_(radius), alpha=coarse)
     return bounded(mid, arithmetic.flushing(mid, radius + arithmetic.underflow))
 
 
 def bounded(mid: Tensor, radius: Tensor) -> Ball:
     """A bound that is undefined is no bound, and an infinity or NaN has no error."""
+    arithmetic = IN_FORCE.get()
     if not math.isfinite(mid.sum().item() + radius.sum().item()):
-        if IN_FORCE.get().traces_overflow:
+        if arithmetic.traces_overflow:
             mid = mid.masked_fill(radius.isnan() & mid.isfinite(), math.nan)
         radius = torch.where(mid.isfinite(), radius.nan_to_num(math.inf, math.inf), 0)
-    return Ball(mid, radius)
+    return (
+        exact(noise.of_a_step(mid, radius, arithmetic)) if arithmetic.noise else Ball(mid, radius)
+    )
 
 
 def observed(index: int, own: Tensor) -> Tensor:
@@ -245,16 +255,13 @@ def derive(op: Any, named: Named, arithmetic: Arithmetic) -> tuple[Any, Named]:
     """The op's result, with balls for floats, and its arguments after the call."""
     arithmetic.is_linear = registry.has(op, Trait.LINEAR) or registry.has(op, Trait.LINEAR_IN_FIRST)
     arithmetic.multiplies_out = registry.has(op, Trait.MULTIPLIES_OUT)
-    token = IN_FORCE.set(arithmetic)
 
     def target(x: Tensor) -> Tensor:
         is_ready = isinstance(x, Ball)  # a formula's own, whose views must see the write
         return x if is_ready else writable(x) if x.is_floating_point() else x.clone()
 
-    try:
+    with in_force(arithmetic):
         written = registry.writable_names(op)
         named = {k: mapped(target, v) if k in written else _widened(v) for k, v in named.items()}
         result = evaluate(op, named)
         return padded(op, result) if op.namespace == "aten" else result, named
-    finally:
-        IN_FORCE.reset(token)

@@ -1,5 +1,6 @@
 """What one step of a computation may err by, in unit roundoffs u. One ULP is at most 2u."""
 
+import math
 from functools import cache
 
 import torch
@@ -19,6 +20,16 @@ FAST_MATH = 8  # times a function's budget, for a fast version of it
 INTERMEDIATES = 2  # further roundings to a 16-bit type, of a split sum's parts or inside a sigmoid
 DRAW = 4  # times its type's epsilon, for a random draw that is scaled and shifted
 RANDOM_SUM = 4  # times √n: seven standard deviations of n independent roundings
+WIDEST_ANGLE = 100 * math.pi  # up to which a fast sine may be right only for a nearby argument
+
+# For the tests inside the worst-case bound:
+LONGEST_CHAIN = 2**16  # of additions that may all err one way, whatever their terms
+FEW_TERMS = 8  # whose roundings to 16 bits count as random, in a longer sum too
+MEAN_TRUNCATION = 0.72  # 1 / (2 ln 2): what a cut takes off on average, over a binade
+SHARED_ROUNDINGS = 1.5  # of a 16-bit type, by which all of a result may be too large or small
+NEGLIGIBLE_IN_FLOAT32 = 2.0**-16  # a relative error that needs no explanation
+SAMPLES = 32
+FALSE_ALARM_OF_A_TEST = 1e-8  # the chance that right roundings fail one test of one output
 
 
 @cache

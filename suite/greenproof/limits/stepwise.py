@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.limits import ball, registry, schema
-from greenproof.limits.arithmetic import IN_FORCE, Arithmetic, Shortcut, coarsest, finfo
+from greenproof.limits.arithmetic import IN_FORCE, Arithmetic, Shortcut, coarsest, finfo, in_force
 from greenproof.limits.ball import Ball, as_ball
 from greenproof.limits.registry import NoLimit, Rule, Trait
 from greenproof.limits.schema import Named, mapped, tensors_in
@@ -52,6 +52,9 @@ def cast(x: Ball, dtype: torch.dtype, arithmetic: Arithmetic) -> Ball:
 
     The bound still holds the unrounded value, since a compiler may leave a cast out.
     """
+    if dtype.itemsize <= 2 and (arithmetic.is_systematic or arithmetic.noise):
+        with in_force(replace(arithmetic, dtype=dtype)):
+            return ball.rounded(x.mid.clone(), x.radius)
     ends = ((x.mid + sign * x.radius).to(dtype).double() for sign in (-1, 1))
     radius = torch.stack([x.radius, *((end - x.mid).abs() for end in ends)]).amax(0)
     kind, size = finfo(dtype), x.reach
@@ -91,9 +94,11 @@ def _step(op: Any, named: Named) -> Any:
         return cast(as_ball(_untyped(x)), dtype, outer)
 
     operands = {name: mapped(operand, value) for name, value in named.items()}
-    own = replace(outer, dtype=coarsest(frozenset({outer.dtype, dtype})), outputs=())
+    own = replace(outer, outputs=(), is_in_a_formula=True)
+    own.dtype = coarsest(frozenset({outer.dtype, dtype}))
     result, _ = ball.derive(op, operands, own)
     outer.longest_sum, outer.has_overflowed = own.longest_sum, own.has_overflowed
+    outer.has_ties = own.has_ties
     if len(written) == 1 and isinstance(result, Tensor):
         return written[0]
     typed = mapped(lambda x: _typed(x, dtype), result)

@@ -11,7 +11,7 @@ from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
 from greenproof.diagnose import locations, replay, reproducer
 from greenproof.diagnose.suspect import Suspect
-from greenproof.judge import DEFAULT, VACUOUS, Judgement, judge
+from greenproof.judge import DEFAULT, Judgement, judge
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
     Gap,
@@ -23,7 +23,6 @@ from greenproof.records.shadows import (
     WorstCall,
 )
 from greenproof.shadow import nonfinite
-from greenproof.support import signals
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
@@ -49,7 +48,7 @@ class Ledger:
         self.suspects: dict[str, Suspect] = {}  # each wrong op's worst call
         self.has_news = False  # a finding that must not wait to be stored
         self._ops: dict[str, OpResult] = {}
-        self._ranks: dict[str, tuple[int, float]] = {}
+        self._ranks: dict[str, tuple[float, float]] = {}
         self._nonfinite = nonfinite.Explainer(record.nonfinite)
         self._generator = torch.Generator().manual_seed(0)
 
@@ -93,32 +92,16 @@ class Ledger:
     def _judge(self, recording: Recording, size: int, seed: int = 0) -> Judgement:
         return judge(recording, DEFAULT if self.record.every_call else DEFAULT.sampling(size, seed))
 
-    def _with_replays(self, real: Judgement) -> tuple[str | None, Judgement]:
-        """The worst, with how its operands were drawn. The program's own are the best witness."""
-        worst: tuple[str | None, Judgement] = None, real
-        longest_sum = real.longest_sum
-        for operands, draw in replay.OPERANDS.items():
-            try:
-                if not (call := draw(real.recording.call, longest_sum, self._generator)):
-                    continue
-                found = self._judge(self.recorder.replay(call), _SIZE_OF_A_REPLAY)
-            except RuntimeError as error:  # as when there is no memory for a second copy
-                signals.pass_on(error)
-                break
-            longest_sum = max(longest_sum, found.longest_sum)
-            worst = (operands, found) if found.rank[0] > worst[1].rank[0] else worst
-            del call, found  # before the next is drawn
-        return worst
+    def _again(self, call: Call) -> Judgement:
+        return self._judge(self.recorder.replay(call), _SIZE_OF_A_REPLAY)
 
     def review(self, call: Call, recording: Recording, origin: Origin, *, is_first: bool) -> str:
         """`is_first` is of the call's signature. Returns why it was skipped, if it was."""
         size = _SIZE_OF_A_FIRST if is_first else _SIZE_OF_A_REPEAT
         operands, worst = None, (real := self._judge(recording, size, self.op(call.name).judged))
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
-        is_urgent = real.status == "imprecise" or (is_first and real.reason == VACUOUS)
-        is_open = is_urgent or (is_first and real.status == "right")
-        if is_open and replay.is_worthwhile(recording.call, is_urgent=is_urgent):
-            operands, worst = self._with_replays(real)
+        if real.shortcut or (is_first and real.status != "wrong" and real.was_compared):
+            operands, worst = replay.worst(real, self._again, self._generator)
         self.has_news |= self._nonfinite.review(real, origin, is_wrong=worst.status == "wrong")
         return self._count(call, origin, real, worst, operands)
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import is_composite
 from greenproof.capture.recorder import Recorder, RecordingMode
 from greenproof.capture.recording import Recording
-from greenproof.diagnose import missing
+from greenproof.diagnose import missing, replay
 from greenproof.diagnose.missing import Missing, Raised
 from greenproof.diagnose.suspect import Suspect
 from greenproof.judge import Coverage, Judgement, Policy, judge
@@ -111,6 +111,8 @@ class Sweep:
     def _keep(self, found: Judgement, case: Case) -> None:
         if found.status == "wrong" and found.measurement.relative is not None:
             self.relative = max(self.relative or 0, found.measurement.relative)
+        if found.is_unsettled:  # which is listed as a gap, and still missed the precise limit
+            found = replace(found, status="imprecise")
         if found.status == "unjudged" or (self.worst and found.rank <= self.worst.judgement.rank):
             return
         culprit, call = None, found.recording.call
@@ -124,7 +126,14 @@ class Sweep:
         self.worst = Suspect(found.described(detail), self.policy, culprit, self._repeats)
 
     def _judge(self, recording: Recording) -> Judgement:
-        found = judge(recording, self.policy.sampling(self.policy.sample, self.count))
+        policy = self.policy.sampling(self.policy.sample, self.count)
+        if (found := judge(recording, policy)).shortcut:  # which a wrong kernel may hide behind
+            generator = torch.Generator().manual_seed(self.count)
+            operands, found = replay.worst(
+                found, lambda call: judge(self.recorder.replay(call), policy), generator
+            )
+            if operands:
+                found = found.described(f"{found.measurement.detail}, on {operands} operands")
         self.coverage.add(found)
         return found
 

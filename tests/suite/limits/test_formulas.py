@@ -10,6 +10,7 @@ from torch.nn import functional as f
 
 from greenproof.capture.call import Call
 from greenproof.capture.recording import Recording
+from greenproof.diagnose import replay
 from greenproof.judge import CORE, judge
 from greenproof.limits import ball
 from greenproof.limits.arithmetic import Arithmetic
@@ -147,8 +148,15 @@ def test_polygamma_of_order_0_has_the_limit_of_digamma(status):
     assert status(Call(aten.polygamma.default, (0, x)), y + 1e-3) == "wrong"
 
 
+def test_a_fast_cosine_may_not_lose_a_large_angle(status):
+    calls = [Call(aten.cos.default, (torch.arange(n),)) for n in (300.0, 4096.0)]
+    assert [status(c, (c.args[0] % math.tau).cos()) for c in calls] == ["imprecise", "wrong"]
+
+
 def test_tan_may_take_any_value_only_where_a_nearby_argument_is_a_pole(status):
-    near, far = (Call(aten.tan.default, (torch.tensor([x]),)) for x in (3e7, 1.5))
+    near, far = (
+        Call(aten.tan.default, (torch.tensor([x]),)) for x in (100 * math.pi - math.pi / 2, 1.5)
+    )
     assert [status(call, torch.tensor([5e3])) for call in (near, far)] == ["imprecise", "wrong"]
 
 
@@ -172,7 +180,7 @@ def test_tf32_is_right_only_while_it_is_switched_on(status):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_torchs_sums_in_16_bits_are_imprecise(calls_of, status, dtype):
+def test_torchs_sums_in_16_bits_are_imprecise(recorder, status, dtype):
     ones, stalls_at = torch.ones(4096, 2, dtype=dtype), 2 / torch.finfo(dtype).eps
     rows = torch.zeros(4096, dtype=torch.long)
     _, mean, rstd = aten.native_layer_norm(ones, [2], ones[0], ones[0], 1e-5)
@@ -184,9 +192,11 @@ def test_torchs_sums_in_16_bits_are_imprecise(calls_of, status, dtype):
         recorded = call.run()
         if recorded[-1].max() < 4096:  # with many threads, each has a sum of its own
             assert recorded[-1].max() % stalls_at == 0
-            assert status(call, *recorded) == "imprecise"
+            found = judge(Recording(call, recorded))
+            found = replay.worst(found, lambda c: judge(recorder.replay(c)), torch.Generator())[1]
+            assert (found.status, found.shortcut) == ("imprecise", "16-bit accumulation")
         assert status(call, *recorded[:-1], torch.full_like(recorded[-1], 4096)) == "right"
-        assert status(call, *recorded[:-1], torch.full_like(recorded[-1], stalls_at)) == "imprecise"
+        assert status(call, *recorded[:-1], torch.full_like(recorded[-1], stalls_at)) == "unjudged"
 
 
 def test_flushing_float16_is_imprecise(status):

@@ -266,7 +266,7 @@ def test_a_thread_pool_from_before_is_a_gap():
 def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():
     def cancelling(*values):
         for value in values:
-            torch.addcmul(X.half() * value, X.half(), torch.ones(4, 4).half(), value=-1.0001)
+            torch.addcmul(X * value, X, torch.ones(4, 4), value=-1 - 1e-9)
 
     assert gaps_of(lambda: cancelling(1, 1))[0] == {"addcmul"}
     assert gaps_of(lambda: cancelling(1, 5, 1), every_call=True)[0] == set()

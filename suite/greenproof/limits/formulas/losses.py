@@ -41,6 +41,13 @@ def _label_weights(x: Tensor, labels: Tensor, weight: Any, ignored: int) -> tupl
     return labels, weights.masked_fill(is_ignored, 0)
 
 
+def _total_weight(x: Tensor, labels: Tensor, weight: Any, ignored: int) -> Tensor | int:
+    """Without weights it is a count, which no kernel may add up in 16 bits."""
+    if weight is None:
+        return int((labels != ignored).sum())
+    return _label_weights(x, labels, weight, ignored)[1].sum()
+
+
 def _as_index(x: Tensor, per_row: Tensor) -> Tensor:
     axis = min(x.ndim - 1, 1)
     return per_row.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
@@ -52,9 +59,10 @@ def _nll_loss(op: Any, named: Named) -> list[Tensor]:
     x, labels = named["self"], named["target"]
     classes, weights = _label_weights(x, labels, named["weight"], named["ignore_index"])
     picked = x.gather(min(x.ndim - 1, 1), _as_index(x, classes)).reshape(labels.shape)
-    losses = (-picked * weights).masked_fill(labels == named["ignore_index"], 0)
+    weighted = picked if named["weight"] is None else picked * weights
+    losses = (-weighted).masked_fill(labels == named["ignore_index"], 0)
     if named["reduction"] == _MEAN:
-        return [losses.sum() / weights.sum()]
+        return [losses.sum() / _total_weight(x, labels, named["weight"], named["ignore_index"])]
     return [losses.sum() if named["reduction"] else losses]
 
 
@@ -72,7 +80,7 @@ def _nll_loss_backward(
     classes, weights = _label_weights(x, labels, weight, ignored)
     if reduction == _MEAN:
         every_label = labels if note.is_floating_point() else note
-        weights = weights / _label_weights(x, every_label, weight, ignored)[1].sum()
+        weights = weights / _total_weight(x, every_label, weight, ignored)
     by_picked = _as_index(x, (-gradient * weights).masked_fill(labels == ignored, 0))
     return torch.zeros_like(x).scatter(min(x.ndim - 1, 1), _as_index(x, classes), by_picked)
 

@@ -1,11 +1,13 @@
 """The fused optimizer steps, and the steps of loss scaling. Each changes its arguments."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from greenproof.limits import axes
+from greenproof.limits.arithmetic import IN_FORCE, in_force
 from greenproof.limits.ball import as_ball
 from greenproof.limits.registry import formula, primitive
 from greenproof.limits.schema import Named
@@ -22,26 +24,35 @@ def _gradients(named: Named) -> list[Tensor]:
 
 
 def _constant(value: Tensor | float) -> Tensor:
-    """As a ball, since a kernel may round it before it forms 1 − βᵗ, which cancels."""
     return as_ball(value).reshape(())
+
+
+def _moment(beta: float, step: float) -> tuple[Tensor, Tensor, Tensor]:
+    """β, 1 − β and 1 − βᵗ. These cancel, so no kernel may form them in 16 bits."""
+    arithmetic = IN_FORCE.get()
+    with in_force(replace(arithmetic, dtype=torch.promote_types(arithmetic.dtype, torch.float32))):
+        rounded = _constant(beta)
+        return rounded, 1 - rounded, 1 - rounded**step
 
 
 @primitive("_fused_adam_ _fused_adamw_", axes=axes.elementwise)
 def _adam(op: Any, named: Named) -> None:
-    lr, beta1, beta2 = (_constant(named[name]) for name in ("lr", "beta1", "beta2"))
+    lr = _constant(named["lr"])
     for n, gradient in enumerate(_gradients(named)):
         x, mean, square = (named[name][n] for name in ("self", "exp_avgs", "exp_avg_sqs"))
         step = as_ball(named["state_steps"][n]).mid.item()
+        beta1, share1, correction1 = _moment(named["beta1"], step)
+        beta2, share2, correction2 = _moment(named["beta2"], step)
         if "adamw" in op._schema.name:
             x.sub_(lr * named["weight_decay"] * x)
         elif named["weight_decay"]:
             gradient = gradient + named["weight_decay"] * x
-        mean.copy_(beta1 * mean + (1 - beta1) * gradient)
-        square.copy_(beta2 * square + (1 - beta2) * gradient * gradient)
+        mean.copy_(beta1 * mean + share1 * gradient)
+        square.copy_(beta2 * square + share2 * gradient * gradient)
         if named["amsgrad"]:
             square = named["max_exp_avg_sqs"][n].clamp_(min=square)
-        divisor = (square / (1 - beta2**step)).sqrt() + named["eps"]
-        x.sub_(lr / (1 - beta1**step) * mean / divisor)
+        divisor = (square / correction2).sqrt() + named["eps"]
+        x.sub_(lr / correction1 * mean / divisor)
 
 
 @primitive("_fused_sgd_", axes=axes.elementwise)

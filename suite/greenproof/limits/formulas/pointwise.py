@@ -17,6 +17,7 @@ from greenproof.limits.budgets import (
     INTERMEDIATES,
     SIGMOID,
     SPECIAL,
+    WIDEST_ANGLE,
 )
 from greenproof.limits.registry import Tie, Trait, formula, primitive
 from greenproof.limits.schema import Named
@@ -113,7 +114,8 @@ def _div(a: TensorOrNumber, b: TensorOrNumber, rounding_mode: str | None = None)
     # A product with the reciprocal rounds twice, and the reciprocal may underflow.
     radius = size * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)
     if arithmetic.admits(Shortcut.FAST_FUNCTIONS):
-        radius = FAST_MATH * radius + arithmetic.underflow * a.mid.abs()
+        budget = FAST_MATH * ELEMENTARY * arithmetic.unit + arithmetic.fast_coarse(FAST_MATH)
+        radius = size * budget + arithmetic.underflow * a.mid.abs()
     if b.error is not None:
         radius += (a.radius + size * b.error) / (b.mid.abs() - b.error).clamp_(min=0)
     elif a.error is not None:
@@ -195,7 +197,11 @@ def _rounds_nothing(op: Any, named: Named) -> Any:
         return (named["self"] * 10.0**decimals).round() / 10.0**decimals
     function, operands = _operands(op, named)
     y = function(**{name: each.mid for name, each in operands.items()})
-    return bounded(y, _carried(function, y, operands))
+    carried, x = _carried(function, y, operands), next(iter(operands.values()))
+    if op.overloadpacket.__name__ not in ("abs", "neg") and carried.any():
+        is_at_an_edge = (y != x.mid) | (carried > 2 * x.radius)
+        IN_FORCE.get().has_ties |= bool((is_at_an_edge & (carried > 0)).any())
+    return bounded(y, carried)
 
 
 @primitive(" ".join(_BUDGETS))
@@ -212,8 +218,9 @@ def _function(op: Any, named: Named) -> Ball:
         # Right for a nearby argument, as exp(x) is when it is taken as 2^(x log₂ e). A scalar
         # stays as it is, since a negative number has no power near its square.
         nudge = ARITHMETIC * arithmetic.unit
+        most = WIDEST_ANGLE if name in ("cos", "sin", "tan") else math.inf
         operands = {
-            key: bounded(each.mid, each.radius + nudge * each.mid.abs())
+            key: bounded(each.mid, each.radius + nudge * each.mid.abs().clamp(max=most))
             if isinstance(named[key], Tensor) and key != "exponent"
             else each
             for key, each in operands.items()
@@ -236,7 +243,9 @@ def _function(op: Any, named: Named) -> Ball:
     if name in ("pow", "rsqrt"):  # x · x · x and 1 / √x have an intermediate
         radius += arithmetic.coarse * size
     if is_fast:
-        radius += (FAST_MATH - 1) * budget * size + ARITHMETIC * arithmetic.coarse * size
+        radius += (FAST_MATH - 1) * budget * size + arithmetic.fast_coarse(ARITHMETIC) * size
+        if _BUDGETS[name] == SPECIAL:  # each of its parts may be taken in 16 bits
+            radius += ARITHMETIC * arithmetic.coarse * size
         radius += budget * (name in _CANCELLING.split())
     elif name == "exp2":  # as exp(x · ln 2), with a rounded constant and product
         radius += 2 * arithmetic.unit * x.mid.abs() * size
@@ -249,7 +258,10 @@ def _function(op: Any, named: Named) -> Ball:
 
 
 def _certain_or_not(outcome: Tensor, is_open: Tensor) -> Tensor:
-    return Ball(outcome, is_open.double()) if is_open.any() else outcome
+    if not is_open.any():
+        return outcome
+    IN_FORCE.get().has_ties = True
+    return Ball(outcome, is_open.double())
 
 
 def _too_close_to_call(op: Any, named: Named, right: list[Tensor], _: object) -> Iterator[Tie]:

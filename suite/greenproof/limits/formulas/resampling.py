@@ -36,12 +36,13 @@ def _window(x: Tensor, y: Tensor, dims: int, reach: int) -> int:
 )
 def _average_pool(op: Any, named: Named) -> Ball:
     (name, x), arithmetic, dims = next(iter(named.items())), IN_FORCE.get(), schema.spatial_dims(op)
-    parts = x.mid, x.reach, x.radius
-    y, size, carried = (schema.invoke(op, mids(named), **{name: part}) for part in parts)
+    parts = x.mid, x.reach, x.radius, x.mid.bool().double(), torch.ones_like(x.mid)
+    y, size, carried, used, whole = (schema.invoke(op, mids(named), **{name: p}) for p in parts)
     kernel = named.get("kernel_size")
     terms = math.prod((kernel * dims)[:dims]) if kernel else _window(x, y, dims, 1)
+    count = (terms * used / whole).nan_to_num(0).ceil()  # of those that are not zero
     each = dims * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)  # a division for each axis
-    error = sums.summation_error(size.abs(), torch.tensor(terms), exact=False, each=each)
+    error = sums.summation_error(size.abs(), count, exact=False, each=each)
     return rounded(y, carried.abs() + error)
 
 

@@ -16,7 +16,10 @@ from greenproof.limits.budgets import (
     ARITHMETIC,
     ELEMENTARY,
     EXACT_INTEGERS,
+    FEW_TERMS,
     INTERMEDIATES,
+    LONGEST_CHAIN,
+    TINY,
     unit_roundoff,
 )
 from greenproof.limits.formulas import moves
@@ -27,6 +30,7 @@ Dims = Sequence[int] | None
 OnParts = Callable[[Callable[[Ball], Tensor]], Tensor]  # applies an op to one part of each ball
 
 _SUM = Trait.LINEAR | Trait.CARRIES_NAN
+_GRIDS = 8  # binades of a running sum; below those it rounds 2⁸ times as finely
 _MOST_GROWTH = 1.75  # of a product by rounding, which never makes it zero
 
 
@@ -44,7 +48,12 @@ def summation_error(size: Tensor, terms: Tensor, *, exact: bool, each: float = 0
     narrow = None
     if arithmetic.admits(Shortcut.NARROW_SUMS):
         roundings = terms if arithmetic.is_linear else terms.clamp(max=1)
-        narrow = roundings * (arithmetic.coarse * size + arithmetic.underflow)
+        # With terms of both signs, all of them together vary less than two of the whole size do.
+        random = roundings.clamp(max=INTERMEDIATES) if arithmetic.noise else roundings
+        narrow = random * arithmetic.coarse * size + roundings * arithmetic.underflow
+        if arithmetic.is_systematic and arithmetic.is_short and not arithmetic.is_in_a_formula:
+            stagnant = (roundings - FEW_TERMS).clamp(min=0)
+            narrow += stagnant * unit_roundoff(arithmetic.dtype) * size
     elif arithmetic.coarse and arithmetic.admits(Shortcut.ROUNDED_INTERMEDIATES):
         narrow = INTERMEDIATES * (arithmetic.coarse * size + arithmetic.underflow)
     if narrow is not None:
@@ -62,6 +71,7 @@ class Terms:
     size: Tensor  # of their magnitudes
     count: Tensor  # of those that are not zero
     are_small_integers: bool
+    drift: Tensor | float = 0.0  # see `_drift`
 
     def __add__(self, other: "Terms") -> "Terms":
         errors = [each for each in (self.carried, other.carried) if each is not None]
@@ -71,6 +81,7 @@ class Terms:
             self.size + other.size,
             self.count + other.count,
             self.are_small_integers and other.are_small_integers,
+            self.drift + other.drift,
         )
 
     def error(self, each: float = 0.0) -> Tensor:
@@ -88,21 +99,39 @@ def _terms(of: OnParts, *balls: Ball) -> Terms:
     return Terms(total, carried, size, count, are_small_integers(*balls))
 
 
-def _in_blocks(term: Callable[..., Tensor], operands: Sequence[Tensor], *over: Any) -> Terms:
+def _drift(values: Tensor, size: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """The most that a running sum of up to this `size` loses by rounding these terms."""
+    grid = 4 * IN_FORCE.get().unit * 2.0 ** size.clamp(min=TINY).log2().floor()
+    grids = (grid / 2**finer for finer in range(_GRIDS))
+    losses = (((values / g).round() * g - values).sum(dim, keepdim).abs() for g in grids)
+    return torch.stack(list(losses)).amax(0)
+
+
+def _in_blocks(
+    term: Callable[..., Tensor], operands: Sequence[Tensor], *over: Any, size: Tensor | None = None
+) -> Terms:
     x, dims = operands[0], over[0] or range(operands[0].ndim)
     if x.numel() > axes.BLOCK and x.shape[dim := max(dims, key=x.size)] > 1:
         halves = zip(
             *(t.chunk(2, dim) if t.shape[dim] > 1 else (t, t) for t in operands), strict=True
         )
-        first, second = (_in_blocks(term, half, *over) for half in halves)
+        first, second = (_in_blocks(term, half, *over, size=size) for half in halves)
         return first + second
     values = as_ball(term(*operands))
-    return _terms(lambda part: part(values).sum(*over), values)
+    terms = _terms(lambda part: part(values).sum(*over), values)
+    terms.drift = 0.0 if size is None else _drift(values.mid, size, *over)
+    return terms
 
 
 def sum_of(term: Callable[..., Tensor], *operands: Tensor, dim: Dims, keepdim: bool) -> Ball:
     """Σ term(operands), a block at a time. The other operands have the first one's rank."""
-    terms = _in_blocks(term, operands, dim, keepdim)
+    terms, arithmetic = _in_blocks(term, operands, dim, keepdim), IN_FORCE.get()
+    may_be_narrow = arithmetic.is_short and arithmetic.admits(Shortcut.NARROW_SUMS)
+    if arithmetic.is_systematic and (terms.count > LONGEST_CHAIN).any() and not may_be_narrow:
+        size = _in_blocks(term, operands, dim, True).size
+        drift = _in_blocks(term, operands, dim, keepdim, size=size).drift
+        terms.count = terms.count.minimum(LONGEST_CHAIN + terms.count / 2**_GRIDS)
+        return rounded(terms.total, terms.error() + 2 * drift)
     return rounded(terms.total, terms.error())
 
 
@@ -134,6 +163,7 @@ def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: object) -> Any
     return sum_of(lambda x: x.abs() ** order, x, dim=dim, keepdim=keepdim) ** (1 / order)
 
 
+define("nansum", Trait.LINEAR)
 define("norm renorm", Trait.MULTIPLIES_OUT)
 define("logsumexp", Trait.CARRIES_MASKS, axes=axes.unreduced)
 

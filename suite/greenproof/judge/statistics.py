@@ -1,0 +1,206 @@
+"""Statistics of one output's errors, and their limits from samples of right roundings.
+
+docs/tolerances.md derives the threshold.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from greenproof.judge.expectation import Expected, as_real
+from greenproof.judge.judgement import Statistic
+from greenproof.limits.arithmetic import finfo
+from greenproof.limits.budgets import (
+    FALSE_ALARM_OF_A_TEST,
+    NEGLIGIBLE_IN_FLOAT32,
+    SHARED_ROUNDINGS,
+    unit_roundoff,
+)
+from greenproof.numerics import measure
+from greenproof.numerics.measure import Measurement
+
+Tile = tuple[int, int]  # rows and columns
+
+_TILE = 16
+
+
+def threshold(samples: int, count: int, false_alarm: float = FALSE_ALARM_OF_A_TEST) -> float:
+    """For the largest of `count` statistics, in deviations that so many samples have estimated.
+
+    Student's t with n degrees of freedom is beyond ±t with a chance below (1 + t²/n)^(−n/2).
+    """
+    freedom = samples - 1
+    return math.sqrt(freedom * ((false_alarm / count) ** (-2 / freedom) - 1))
+
+
+class Output(NamedTuple):
+    what: str
+    number: int  # among the block's outputs
+    actual: Tensor
+    expected: Expected
+
+
+class Excess(NamedTuple):
+    """The statistic of an output that is nearest to its limit, or furthest beyond it."""
+
+    measurement: Measurement
+    number: int
+    wrong: Tensor
+    statistic: Statistic
+
+
+@dataclass
+class _Moments:
+    """Of a statistic, over the samples."""
+
+    count: int = 0
+    total: Tensor | float = 0.0
+    squares: Tensor | float = 0.0
+
+    def add(self, sample: Tensor) -> None:
+        self.count, self.total = self.count + 1, sample + self.total
+        self.squares = sample.square() + self.squares
+
+    def mean_and_reach(self, samples: int) -> tuple[Tensor, Tensor]:
+        """With the threshold for that many. A sample that is not finite leaves no limit."""
+        mean = torch.as_tensor(self.total / max(self.count, 1), dtype=torch.float64)
+        variance = (self.squares - self.count * mean.square()) / max(self.count - 1, 1)
+        reach = threshold(samples, mean.numel()) * variance.clamp(min=0).sqrt()
+        return mean.nan_to_num(0, 0, 0), reach.nan_to_num(math.inf, math.inf)
+
+
+def _sums(x: Tensor, tile: Tile) -> Tensor:
+    return functional.avg_pool2d(x[None], tile, ceil_mode=True, divisor_override=1)[0]
+
+
+def _largest(share: Tensor) -> Tensor:
+    """A mask of one element."""
+    return torch.arange(share.numel()).view_as(share) == share.argmax()
+
+
+class Errors:
+    """Of one output, as a matrix of its last axis. An element with a wide bound weighs little."""
+
+    def __init__(self, output: Output, dtype: torch.dtype, kept: dict[int, Tensor] | None) -> None:
+        self.output, self._kept = output, kept
+        self._roundoff = unit_roundoff(dtype) * (dtype.itemsize <= 2)
+        self._value = self._flat(output.expected.value)
+        self._error, size = self._flat(output.actual) - self._value, self._value.abs()
+        scale = size + size[(size > 0) & size.isfinite()].median().nan_to_num(0)
+        self._negligible = (self._roundoff or NEGLIGIBLE_IN_FLOAT32) * scale
+        self._negligible += finfo(dtype).tiny * finfo(dtype).eps
+        bound = self._flat(output.expected.allowed) + self._roundoff * size
+        self._weight, self._systematic = bound.minimum(scale).reciprocal(), torch.zeros_like(size)
+        # An element beyond its bound was excused.
+        self._counts = (self._error.abs() <= bound) & (self._error * self._weight).isfinite()
+        self._leave_out_the_rest()
+        rows, columns = size.shape
+        tiles = (rows, columns), (1, columns), (rows, 1), (min(rows, _TILE), min(columns, _TILE))
+        self._tiles = [tile for tile in dict.fromkeys(tiles) if tile != (1, 1)]
+        self._moments: dict[object, _Moments] = defaultdict(_Moments)
+
+    def _flat(self, x: Tensor) -> Tensor:
+        shape = self.output.actual.shape
+        return as_real(x).double().expand(shape).reshape(-1, shape[-1] if shape else 1)
+
+    def _shaped(self, x: Tensor) -> Tensor:
+        return x.reshape(self.output.actual.shape)
+
+    def _leave_out_the_rest(self) -> None:
+        parts = self._value, self._error, self._negligible, self._weight, self._systematic
+        kept = (part.where(self._counts, 0) for part in parts)
+        self._value, self._error, self._negligible, self._weight, self._systematic = kept
+
+    def allow(self, systematic: Tensor) -> None:
+        self._systematic = self._flat(systematic)
+        self._counts &= self._systematic.isfinite()
+        self._leave_out_the_rest()
+
+    def are_unexplained(self) -> bool:
+        """So far, without chance."""
+        return bool((self._error.abs() > self._negligible + self._systematic).any())
+
+    def add(self, sample: Tensor) -> None:
+        error = (self._flat(sample) - self._value).where(self._counts, 0)
+        self._moments["element"].add(error)
+        for tile in self._tiles:
+            self._moments["gain", tile].add(self._gain(error, tile))
+            self._moments["norm", tile].add(self._norm(error, tile))
+
+    def _gain(self, error: Tensor, tile: Tile) -> Tensor:
+        """The factor by which the error follows the result, by weighted least squares."""
+        scaled = self._value * self._weight
+        return _sums(error * self._weight * scaled, tile) / _sums(scaled.square(), tile)
+
+    def _norm(self, error: Tensor, tile: Tile) -> Tensor:
+        return _sums((error * self._weight).square(), tile).sqrt()
+
+    def _by_element(self, by_tile: Tensor, tile: Tile) -> Tensor:
+        rows, columns = (torch.arange(n) // t for n, t in zip(self._value.shape, tile, strict=True))
+        return by_tile[rows][:, columns]
+
+    def _where(self, tile: Tile) -> str:
+        part = "row" if tile[0] == 1 else "column" if tile[1] == 1 else "tile"
+        return "overall" if tile == self._value.shape else f"in one {part}"
+
+    def _excess(self, worst: Measurement, wrong: Tensor, weights: Tensor, power: int) -> Excess:
+        statistic = Statistic(self._shaped(weights), power)
+        return Excess(worst, self.output.number, self._shaped(wrong & self._counts), statistic)
+
+    def _of_elements(self, error: Tensor, samples: int) -> Excess:
+        mean, reach = self._moments["element"].mean_and_reach(samples)
+        allowed = self._systematic + self._negligible + mean.abs() + reach
+        share = (error.abs() / allowed).nan_to_num(0)
+        shares, actual, value, limit = map(
+            self._shaped, (share, self._value + error, self._value, allowed)
+        )
+        worst = measure.worst(self.output.what, shares, actual, value, limit, self._kept)
+        return self._excess(worst, share > 1, (error.sign() / allowed).where(_largest(share), 0), 1)
+
+    def _of_gains(self, error: Tensor, tile: Tile, samples: int) -> Excess:
+        gain = self._gain(error, tile)
+        mean, reach = self._moments["gain", tile].mean_and_reach(samples)
+        allowed = self._gain(self._systematic.copysign(self._value), tile) + reach
+        allowed += (mean * gain.sign()).clamp(min=SHARED_ROUNDINGS * self._roundoff)
+        share = (gain.abs() / allowed).nan_to_num(0)
+        found, limit = (each[_largest(share)].item() for each in (gain, allowed))
+        words = f"{abs(found):.2%} too {'large' if found > 0 else 'small'} {self._where(tile)}"
+        detail = f"{self.output.what} is {words}, where rounding explains {limit:.2%}"
+        worst = Measurement(share.max().item(), 1, detail, min(abs(found), 1))
+        scaled = self._value * self._weight * self._by_element(_largest(share), tile)
+        weights = scaled * self._weight / (scaled.square().sum() * math.copysign(limit, found))
+        return self._excess(worst, self._by_element(share > 1, tile), weights, 1)
+
+    def _of_norms(self, error: Tensor, tile: Tile, samples: int) -> Excess:
+        norm = self._norm(error, tile)
+        mean, reach = self._moments["norm", tile].mean_and_reach(samples)
+        # Doubled, since the norm of errors that are all one varies by only 0.6 of their deviation.
+        allowed = self._norm(self._systematic + self._negligible, tile) + 2 * (mean + reach)
+        share, size = (norm / allowed).nan_to_num(0), self._norm(self._value, tile)
+        found, limit, size = (each[_largest(share)][0] for each in (norm, allowed, size))
+        words = (
+            f"{found / size:.2%} {self._where(tile)}, where rounding explains {limit / size:.2%}"
+        )
+        detail = f"{self.output.what} has a root mean square error of {words}"
+        worst = Measurement(share.max().item(), 1, detail, min(float(found / size), 1))
+        weights = (self._weight / limit).square() * self._by_element(_largest(share), tile)
+        return self._excess(worst, self._by_element(share > 1, tile), weights, 2)
+
+    def _of(self, error: Tensor, samples: int) -> Excess:
+        found = [self._of_elements(error, samples)]
+        for tile in self._tiles if self._moments["element"].count else ():
+            found += self._of_gains(error, tile, samples), self._of_norms(error, tile, samples)
+        return max(found, key=lambda each: each.measurement.share)
+
+    def excess(self, samples: int) -> Excess:
+        """By the thresholds for that many samples."""
+        return self._of(self._error, samples)
+
+    def refuse_zeros(self, samples: int) -> bool:
+        is_whole = 2 * int(self._counts.sum()) >= self._counts.numel()
+        return is_whole and not self._of(-self._value, samples).measurement.within

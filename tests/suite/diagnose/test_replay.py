@@ -1,0 +1,74 @@
+"""A wrong 16-bit kernel cannot hide behind the limit of a long sum, in the shadow or in a sweep."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from greenproof.diagnose import reproducer
+from greenproof.limits.schema import base_name, tensors_in
+from greenproof.shadow import Shadow
+from greenproof.sweeps.ops.axes import Cases
+from greenproof.sweeps.ops.table import ENTRIES
+
+
+class Scaled(TorchDispatchMode):
+    def __init__(self, name, factor):
+        super().__init__()
+        self.name, self.factor = name, factor
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if base_name(op) == self.name:
+            tensors_in(result)[0].mul_(self.factor)
+        return result
+
+
+def normal(*shape):
+    return torch.randn(shape).bfloat16()
+
+
+PROGRAMS = {
+    "nll_loss_forward": lambda: functional.cross_entropy(normal(512, 99), torch.arange(512) % 99),
+    "_adaptive_avg_pool2d": lambda: functional.adaptive_avg_pool2d(normal(1, 4, 64, 64).abs(), 4),
+    "sum": lambda: normal(4096).abs().sum(),
+    "mm": lambda: normal(32, 2048).abs() @ normal(2048, 32).abs(),
+    "index_add": lambda: normal(4, 8).index_add(0, torch.arange(2000) % 4, normal(2000, 8).abs()),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_factor_on_a_long_sum_is_wrong(name):
+    statuses = []
+    for factor in 1, 0, 0.5, 1.04:
+        torch.manual_seed(0)
+        with Scaled(name, factor), Shadow("cpu") as seen:
+            PROGRAMS[name]()
+        statuses += [op.status for op in seen.result.ops if op.name == name]
+    assert statuses[0] in ("right", "imprecise")
+    assert statuses[1:] == ["wrong"] * 3
+
+
+@pytest.mark.parametrize("name", ["cumsum", "bmm"])
+def test_a_sweep_replays_what_16_bit_accumulation_would_explain(recorder, name):
+    cases = Cases(ENTRIES[name], "bfloat16", 0, full=False, lacking=set())
+    choice = dict.fromkeys(cases.axes, 0) | {"shape": 1, "values": 1}
+    cases.covering.run = lambda attempt: attempt(choice)
+    with Scaled(name, 1.03):
+        assert cases.sweep(recorder).worst.judgement.status == "wrong"
+
+
+def test_a_fault_that_no_one_element_shows_has_a_reproducer(recorder, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.excepthook", sys.excepthook)  # which the script sets
+    torch.manual_seed(0)
+    with Scaled("gelu", 1.012):
+        with Shadow("cpu") as seen:
+            functional.gelu(normal(64, 64).abs())
+        script, found = reproducer.draft(seen.suspect("gelu"), recorder, tmp_path, [])
+        assert "too large" in found.measurement.detail
+        with pytest.raises(SystemExit, match="together"):
+            runpy.run_path(str(script))
+    runpy.run_path(str(script))
