@@ -5,6 +5,7 @@ integers leave no room for error, and sparse operands keep n small.
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -104,11 +105,19 @@ def _with_sparse(
     return _redrawn(call, {id(t): dense(t) if id(t) in stay_dense else sparse(t) for t in floats})
 
 
-def _with_sparse_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
+def _is_short_and_linear(call: Call) -> bool:
     is_short = any(t.is_floating_point() and t.element_size() == 2 for t in call.tensors)
-    if is_short and call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST):
-        return _with_sparse(call, longest_sum, generator, whole=True)
-    return None
+    return is_short and call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST)
+
+
+def _with_sparse_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
+    is_due = _is_short_and_linear(call)
+    return _with_sparse(call, longest_sum, generator, whole=True) if is_due else None
+
+
+def _with_positive_integers(call: Call, _: int, generator: torch.Generator) -> Call | None:
+    """On these a long sum stagnates, if it really is accumulated in 16 bits."""
+    return _with_sparse_integers(call, 1, generator)
 
 
 # In this order, since dense integers show how long the sums are where real operands may be zero.
@@ -116,6 +125,7 @@ _OPERANDS = {
     "small integer": _with_integers,
     "sparse": _with_sparse,
     "sparse integer": _with_sparse_integers,
+    "positive integer": _with_positive_integers,
 }
 
 
@@ -124,13 +134,17 @@ def worst(
 ) -> tuple[str | None, Judgement]:
     """Of a call and its replays, with how the operands were drawn. Its own are the best witness.
 
-    `again` runs and judges a call. A replay that is not wrong settles that the call is imprecise.
+    `again` runs and judges a call. An unsettled miss is imprecise if one replay is judged, and
+    another result shows the same shortcut.
     """
-    call, longest_sum, is_borne_out = real.recording.call, real.longest_sum, False
+    call, longest_sum, is_judged = real.recording.call, real.longest_sum, False
     chosen: tuple[str | None, Judgement] = None, real
+    shortcuts = Counter([real.shortcut])
     is_worthwhile = _is_worthwhile(call, is_urgent=real.status != "right")
     for operands, draw in _OPERANDS.items() if is_worthwhile else ():
         if draw is _with_sparse_integers and not chosen[1].shortcut:
+            break
+        if draw is _with_positive_integers and not chosen[1].is_unsettled:
             break
         try:
             if not (drawn := draw(call, longest_sum, generator)):
@@ -143,9 +157,10 @@ def worst(
             return operands, found
         longest_sum = max(longest_sum, found.longest_sum)
         shows_something = any(map(Tensor.any, tensors_in(found.recording.outputs)[:1]))
-        is_borne_out |= found.status != "unjudged" and shows_something
+        is_judged |= found.status != "unjudged" and shows_something
+        shortcuts[found.shortcut] += 1
         chosen = (operands, found) if found.rank[0] > chosen[1].rank[0] else chosen
         del drawn, found  # before the next is drawn
-    if chosen[1].is_unsettled and (is_borne_out or real.status != "unjudged"):
+    if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")
     return chosen

@@ -30,6 +30,8 @@ from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import Measurement
 from greenproof.support import signals
 
+_GROSS = 0.25  # a relative error that is no longer a loss of digits
+
 
 class _Trial:
     """Compares one block with the limits of a policy."""
@@ -78,7 +80,7 @@ class _Trial:
         alone = (name for s, name in SPECIAL_VALUES.items() if self.under(s).status != "wrong")
         miss.status = "imprecise"
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
-        if not says_much and shortcut in (Shortcut.NARROW_SUMS, Shortcut.TRANSFORMS):
+        if shortcut and not says_much and (miss.measurement.relative or 1) >= _GROSS:
             miss.status = "unjudged"  # until a replay settles it
             miss.reason = f"only {miss.shortcut} would explain its error, and that excuses any"
         return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")

@@ -120,13 +120,14 @@ class Arithmetic:
         return torch.where(is_too_large, math.nan, error) if self.traces_overflow else error
 
     @contextmanager
-    def wider_than_float16(self) -> Iterator[None]:
-        """For the steps that no kernel may keep in that type."""
-        before, self.has_wide_steps = self.has_wide_steps, self.dtype == torch.float16
+    def of_statistics(self) -> Iterator[None]:
+        """For the steps that no kernel may keep in float16, or accumulate in 16 bits."""
+        before = self.has_wide_steps, self.is_linear
+        self.has_wide_steps, self.is_linear = self.dtype == torch.float16, False
         try:
             yield
         finally:
-            self.has_wide_steps = before
+            self.has_wide_steps, self.is_linear = before
 
 
 IN_FORCE: ContextVar[Arithmetic] = ContextVar("arithmetic")

@@ -117,7 +117,7 @@ class Ledger:
         if real.is_error and not any(e.startswith(f"{name}: ") for e in self.record.errors):
             self.record.errors.append(f"{name}: {_one_line(real.reason)}")
         if worst.status == "unjudged":
-            self.skip(name, reason := _one_line(real.reason))
+            self.skip(name, reason := _one_line(worst.reason))
             return reason
         result.calls += 1
         result.judged += 1

@@ -69,6 +69,7 @@ class History:
     is_foreach: bool = False
     is_hopeless: bool = False
     was_judged: bool = False
+    was_shown: bool = False  # judged on a result that was not all zeros
     reason: str = ""  # why the latest attempt was skipped
     uninformative: int = 0  # the calls that were skipped since their values left nothing to judge
     calls: Backoff = field(default_factory=lambda: Backoff(_GROWTH))

@@ -308,14 +308,18 @@ class ProgramWatcher(Watcher):
 
     def _review(self, call: Call, before: Call, result: object, history: History) -> None:
         recording = self._recorder.after(call, before, result)
+        zeros = (
+            t.element_size() > 1 and not t.count_nonzero() for t in tensors_in(recording.outputs)
+        )
+        is_blank = call.tensors and all(zeros)
         with self._lock:
             origin, is_first = self._origins.current(), not history.was_judged
             history.reason = self.ledger.review(call, recording, origin, is_first=is_first)
             history.was_judged |= not history.reason
             history.uninformative += history.reason == VACUOUS
-            if history.was_judged and history.uninformative:
+            history.was_shown |= not (history.reason or is_blank)
+            if history.was_shown and history.uninformative:
                 self.ledger.count_as_repeats(history.name, VACUOUS, history.uninformative)
                 history.uninformative = 0
-        outputs = tensors_in(recording.outputs)
-        if call.tensors and all(t.element_size() > 1 and not t.count_nonzero() for t in outputs):
+        if is_blank:
             history.calls.hasten()

@@ -72,3 +72,36 @@ def test_a_fault_that_no_one_element_shows_has_a_reproducer(recorder, tmp_path, 
         with pytest.raises(SystemExit, match="together"):
             runpy.run_path(str(script))
     runpy.run_path(str(script))
+
+
+class NegatedOnOutliers(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        return -result if op is torch.ops.aten.mm.default and args[0].max() > 16 else result
+
+
+def test_replays_that_show_no_shortcut_settle_nothing():
+    torch.manual_seed(0)
+    a, b = normal(32, 2048), normal(2048, 32)
+    a[:, 0] = 40
+    with NegatedOnOutliers(), Shadow("cpu") as seen:
+        a @ b
+    with pytest.raises(AssertionError, match="only 16-bit accumulation would explain"):
+        seen.check()
+
+
+def test_a_variance_of_zero_does_not_pass_for_one_pass():
+    x = torch.randn(4, 512) + 300
+    with Scaled("var", 0), Shadow("cpu") as seen:
+        x.var(1)
+    with pytest.raises(AssertionError, match="only a one-pass variance would explain"):
+        seen.check()
+
+
+def test_a_batch_norms_statistics_excuse_no_gradient():
+    torch.manual_seed(0)
+    x = normal(8, 2, 600).requires_grad_()
+    y = functional.batch_norm(x, None, None, training=True)
+    with Scaled("native_batch_norm_backward", 0), Shadow("cpu") as seen:
+        y.backward(normal(8, 2, 600))
+    assert [op.name for op in seen.result.having("wrong")] == ["native_batch_norm_backward"]

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.managers import BaseManager
 from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
@@ -270,6 +271,8 @@ def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():
 
     assert gaps_of(lambda: cancelling(1, 1))[0] == {"addcmul"}
     assert gaps_of(lambda: cancelling(1, 5, 1), every_call=True)[0] == set()
+    blank = partial(torch.addcmul, X * 0, X * 0, torch.ones(4, 4), value=-1 - 1e-9)
+    assert gaps_of(lambda: (cancelling(1), blank()), every_call=True)[0] == {"addcmul"}
 
 
 @pytest.mark.parametrize(

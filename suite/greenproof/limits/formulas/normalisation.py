@@ -32,7 +32,7 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Ball, Ball]:
     The legal one also admits Σx² − (Σx)²/n, whose error is quadratic in it.
     """
     x, arithmetic = as_ball(x), IN_FORCE.get()
-    with arithmetic.wider_than_float16():
+    with arithmetic.of_statistics():
         mean = as_ball(x.mean(dims, keepdim=True))
         count = x.numel() // max(mean.numel(), 1)
         # A running mean changes at every element, so zeros are not free as they are in a sum.
