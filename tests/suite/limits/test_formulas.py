@@ -153,11 +153,11 @@ def test_a_fast_cosine_may_not_lose_a_large_angle(status):
     assert [status(c, (c.args[0] % math.tau).cos()) for c in calls] == ["imprecise", "wrong"]
 
 
-def test_tan_may_take_any_value_only_where_a_nearby_argument_is_a_pole(status):
+def test_tan_has_no_limit_only_where_a_nearby_argument_is_a_pole(status):
     near, far = (
         Call(aten.tan.default, (torch.tensor([x]),)) for x in (100 * math.pi - math.pi / 2, 1.5)
     )
-    assert [status(call, torch.tensor([5e3])) for call in (near, far)] == ["imprecise", "wrong"]
+    assert [status(call, torch.tensor([5e3])) for call in (near, far)] == ["unjudged", "wrong"]
 
 
 @pytest.mark.parametrize("op", [aten.logical_and, aten.logical_or, aten.logical_xor])
