@@ -163,7 +163,7 @@ def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: object) -> Any
     return sum_of(lambda x: x.abs() ** order, x, dim=dim, keepdim=keepdim) ** (1 / order)
 
 
-define("nansum", Trait.LINEAR)
+define("_unsafe_masked_index_put_accumulate nansum", Trait.LINEAR)
 define("norm renorm", Trait.MULTIPLIES_OUT)
 define("logsumexp", Trait.CARRIES_MASKS, axes=axes.unreduced)
 
