@@ -105,14 +105,11 @@ def _with_sparse(
     return _redrawn(call, {id(t): dense(t) if id(t) in stay_dense else sparse(t) for t in floats})
 
 
-def _is_short_and_linear(call: Call) -> bool:
-    is_short = any(t.is_floating_point() and t.element_size() == 2 for t in call.tensors)
-    return is_short and call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST)
-
-
 def _with_sparse_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
-    is_due = _is_short_and_linear(call)
-    return _with_sparse(call, longest_sum, generator, whole=True) if is_due else None
+    is_short = any(t.is_floating_point() and t.element_size() == 2 for t in call.tensors)
+    if is_short and call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST):
+        return _with_sparse(call, longest_sum, generator, whole=True)
+    return None
 
 
 def _with_positive_integers(call: Call, _: int, generator: torch.Generator) -> Call | None:

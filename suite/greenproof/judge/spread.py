@@ -33,9 +33,10 @@ def _worst(errors: list[Errors], samples: int) -> Excess:
 class Spread:
     def __init__(self, block: Block, arithmetic: Arithmetic, outputs: list[Output]) -> None:
         self._block, self._arithmetic = block, arithmetic
-        types = frozenset(each.dtype for each in tensors_in(block.outputs) + block.call.tensors)
-        is_own = block.call.op.namespace != "aten"  # whose steps have types of their own
-        self._dtype = coarsest(types) if is_own else arithmetic.dtype
+        self._dtype = arithmetic.dtype
+        if block.call.op.namespace != "aten":  # whose steps have types of their own
+            tensors = tensors_in(block.outputs) + block.call.tensors
+            self._dtype = coarsest(frozenset(each.dtype for each in tensors))
         self._is_short = self._dtype.itemsize <= 2
         is_lax = self._is_short or arithmetic.longest_sum > LONGEST_CHAIN
         # A few samples may all miss a jump that the device's rounding meets.

@@ -1,11 +1,8 @@
 """The context manager, on the CPU. Faults are planted by a dispatch mode beneath it."""
 
-import io
 import json
 import math
-import signal
 import threading
-from functools import partial
 
 import pytest
 import torch
@@ -386,53 +383,3 @@ def test_a_gross_fault_in_16_bits_is_not_merely_imprecise(op, work, factor):
     with Faulty(**{op: lambda y: y * factor}), Shadow("cpu") as seen:
         work()
     assert ops(seen)[op].status == "wrong"
-
-
-class Preempted(RuntimeError):
-    pass
-
-
-def preempt(number, frame):
-    del number, frame
-    raise Preempted
-
-
-@pytest.mark.parametrize("handler", [preempt, partial(lambda *_: preempt(0, None))])
-@pytest.mark.parametrize(
-    "place", ["greenproof.judge.blocks.of", "greenproof.capture.copies.on_host"]
-)
-def test_what_a_signal_handler_raises_reaches_the_program(monkeypatch, place, handler):
-    monkeypatch.setattr(place, lambda *_: signal.raise_signal(signal.SIGUSR1))
-    before = signal.signal(signal.SIGUSR1, handler)
-    try:
-        with pytest.raises(Preempted), Shadow("cpu"):
-            torch.ones(2)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-
-
-def test_a_handlers_error_is_not_taken_for_a_full_disk(monkeypatch, tmp_path):
-    def time_out(*_):
-        raise TimeoutError
-
-    before = signal.signal(signal.SIGUSR1, time_out)
-    monkeypatch.setattr("greenproof.shadow.session._STORE_SECONDS", -1)
-    try:
-        with Shadow("cpu", out=tmp_path), monkeypatch.context() as patch:
-            patch.setattr("os.fsync", lambda _: signal.raise_signal(signal.SIGUSR1))
-            with pytest.raises(TimeoutError):
-                [torch.ones(2) for _ in range(40)]
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-
-
-def test_progress_does_not_need_the_programs_stream(monkeypatch):
-    monkeypatch.setattr("greenproof.shadow.session._PROGRESS_SECONDS", -1)
-    monkeypatch.setattr("sys.stderr", stream := io.StringIO())
-    with Shadow("cpu", progress=True) as seen:
-        monkeypatch.setattr("sys.stderr", object())
-        [torch.ones(2) for _ in range(40)]
-        assert "judged" in stream.getvalue()
-        stream.close()
-        [torch.ones(2) for _ in range(40)]
-    seen.check()

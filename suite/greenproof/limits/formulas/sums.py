@@ -128,7 +128,8 @@ def sum_of(term: Callable[..., Tensor], *operands: Tensor, dim: Dims, keepdim: b
     terms, arithmetic = _in_blocks(term, operands, dim, keepdim), IN_FORCE.get()
     may_be_narrow = arithmetic.is_short and arithmetic.admits(Shortcut.NARROW_SUMS)
     if arithmetic.is_systematic and (terms.count > LONGEST_CHAIN).any() and not may_be_narrow:
-        size = _in_blocks(term, operands, dim, True).size
+        kept = torch.empty(operands[0].shape, device="meta").sum(list(dim or ()), True)
+        size = terms.size.reshape(kept.shape)
         drift = _in_blocks(term, operands, dim, keepdim, size=size).drift
         terms.count = terms.count.minimum(LONGEST_CHAIN + terms.count / 2**_GRIDS)
         return rounded(terms.total, terms.error() + 2 * drift)
