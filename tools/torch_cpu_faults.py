@@ -30,6 +30,12 @@ def alpha_zero() -> Pair:
     return torch.baddbmm(c, a, b, beta=2, alpha=0), 2 * c
 
 
+def spilled_nan() -> Pair:
+    a, b = torch.ones(17, 33).bfloat16(), torch.ones(33, 31).bfloat16()
+    a[1, 0] = torch.nan
+    return (a @ b)[0], a[0] @ b
+
+
 def short_constant() -> Pair:
     one = torch.ones(1, dtype=torch.float64)
     return aten.hardsigmoid_backward(one, 0 * one), one / 6
@@ -93,7 +99,7 @@ def sliced() -> None:
 
 FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
-    *(broadcast, empty, gradient_layout, strided_statistics),
+    *(spilled_nan, broadcast, empty, gradient_layout, strided_statistics),
 ]
 CRASHES = {each.__name__: each for each in (frozen_input, narrow, sliced)}
 

@@ -29,7 +29,7 @@ def _schema(name: str, overload: str | None, called: Any) -> str | None:
 
 
 class Raised(Exception):
-    """An op raised an error in place of a result."""
+    """An op gave an error, or a suspect result that no limit can judge."""
 
     def __init__(self, op: str, message: str) -> None:
         super().__init__(message)

@@ -11,6 +11,7 @@ from greenproof.numerics.measure import Measurement
 from greenproof.support.statuses import SEVERITY, CallStatus
 
 VACUOUS = "its limit is as large as its result"
+UNSETTLED = "it is far off, and the one shortcut that explains this would excuse any result"
 _NOTHING = Measurement(0, 1, "")
 
 
@@ -63,8 +64,7 @@ class Judgement:
 
     @property
     def is_unsettled(self) -> bool:
-        """Only a shortcut that would excuse any result explains its error."""
-        return self.status == "unjudged" and bool(self.shortcut)
+        return self.reason == UNSETTLED
 
     @property
     def is_unbounded(self) -> bool:

@@ -15,7 +15,7 @@ from greenproof.judge import blocks, draws, expectation, forms
 from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
 from greenproof.judge.expectation import as_real
-from greenproof.judge.judgement import VACUOUS, Judgement, WrongCount
+from greenproof.judge.judgement import UNSETTLED, VACUOUS, Judgement, WrongCount
 from greenproof.judge.policy import DEFAULT, HYPOTHESES, SPECIAL_VALUES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
@@ -82,7 +82,7 @@ class _Trial:
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
         if shortcut and not says_much and (miss.measurement.relative or 1) >= _GROSS:
             miss.status = "unjudged"  # until a replay settles it
-            miss.reason = f"only {miss.shortcut} would explain its error, and that excuses any"
+            miss.reason = UNSETTLED
         return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")
 
 

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -109,13 +109,13 @@ class Sweep:
         return True
 
     def _keep(self, found: Judgement, case: Case) -> None:
+        culprit, call = None, found.recording.call
         if found.status == "wrong" and found.measurement.relative is not None:
             self.relative = max(self.relative or 0, found.measurement.relative)
-        if found.is_unsettled:  # which is listed as a gap, and still missed the precise limit
-            found = replace(found, status="imprecise")
+        if found.is_unsettled:
+            self._errors.append(Raised(call.name, f"{found.reason}: {found.measurement.detail}"))
         if found.status == "unjudged" or (self.worst and found.rank <= self.worst.judgement.rank):
             return
-        culprit, call = None, found.recording.call
         if found.status == "wrong" and found.is_sampled:  # to say which elements are wrong
             whole = judge(found.recording, self.policy.sampling(None))
             found = whole if whole.status == "wrong" else found

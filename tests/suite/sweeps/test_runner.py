@@ -3,11 +3,17 @@
 import pytest
 import torch
 
+from greenfit.devices import vendor_of
+from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import Watcher, proceed
-from greenproof.judge import CORE
+from greenproof.capture.recorder import Recorder
+from greenproof.judge import CORE, DEFAULT, UNSETTLED
+from greenproof.sweeps.case import Case
 from greenproof.sweeps.core import building
 from greenproof.sweeps.core.axes import Recipe
 from greenproof.sweeps.core.table import ROWS
+from greenproof.sweeps.draws import Draw
+from greenproof.sweeps.placement import Placement
 from greenproof.sweeps.runner import Sweep
 
 [NEG] = (row for row in ROWS if row.name == "neg")
@@ -24,6 +30,20 @@ class Faulty(Watcher):
             self.calls += 1
             self.fault(self.calls, call.args[0], result)
         return result
+
+
+def test_a_gross_miss_that_no_replay_settles_is_an_error():
+    class Stalled(Recorder):
+        def of(self, before, outputs, side_effect=None):
+            return super().of(before, [0 * y for y in outputs], side_effect)
+
+        def replay(self, before):
+            raise RuntimeError("out of memory")
+
+    draw, x = Draw((4096,), "normal", torch.Generator()), torch.rand(4096).bfloat16()
+    case = Case(Placement(Call(torch.ops.aten.sum.default, (x,)), draw, ["contiguous"]), draw)
+    sweep = Sweep(Stalled(HOST, vendor_of(HOST)), DEFAULT).run([case])
+    assert (sweep.error.op, UNSETTLED in str(sweep.error)) == ("sum", True)
 
 
 def crash_first(number, x, y):

@@ -10,6 +10,8 @@ import torch
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import needs, requirement
 from greenproof.device.under_test import DeviceUnderTest
+from greenproof.diagnose.missing import Raised
+from greenproof.judge import UNSETTLED
 from greenproof.models import attention, oracle, programs
 from greenproof.models.programs import Precision, Program, ProgramOutputs, Setting
 from greenproof.numerics import tf32
@@ -80,6 +82,8 @@ def test_ops(
         if not measurement.within:
             expect.cause, expect.suspect = op.name, seen.suspect(op.name)
         expect.within(measurement)
+    if unsettled := [op.name for op in seen.result.ops if UNSETTLED in op.reasons]:
+        raise Raised(unsettled[0], f"{unsettled[0]} could not be judged: {UNSETTLED}")
     if backend not in (None, "math") and not any(
         attention.is_of(backend, o.name) for o, _ in judged
     ):

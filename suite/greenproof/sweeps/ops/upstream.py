@@ -54,6 +54,14 @@ def _scales_16_bits_by_zero(case: Case) -> object:
     return case.call.named["alpha"] == 0 and case.draw.dtype in (torch.bfloat16, torch.float16)
 
 
+def _has_nan_beside_a_ragged_tile(case: Case) -> bool:
+    """AMX multiplies tiles of 16 rows and 32 terms, and fills a short one from the next row."""
+    if case.draw.dtype != torch.bfloat16 or "NaN" not in case.draw.regime:
+        return False
+    inner = case.draw.shape[1]
+    return inner % 32 > 0 and any(each.numel() > 16 * inner for each in case.call.read)
+
+
 def _learns_in_float64(case: Case) -> object:
     return case.learners and case.draw.dtype == torch.float64
 
@@ -132,6 +140,9 @@ CORNERS = (
     Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out, _OUT),
     Corner("alpha-zero", "addmv baddbmm", _scales_16_bits_by_zero, {"argument alpha": [0]},
            "bfloat16"),
+    Corner("spilled-nan", "addbmm addmm baddbmm bmm linear matmul mm",
+           _has_nan_beside_a_ragged_tile,
+           {"shape": [(17, 33, 31)], "values": ["NaN and infinities"]}, "bfloat16"),
     Corner("short-constant", "hardsigmoid", _learns_in_float64, _LEARNING, "float64"),
     Corner("long", "linspace", _counts_past_float16, _LONG, "float16"),
     Corner("long", "_log_softmax", _sums_past_float16,
