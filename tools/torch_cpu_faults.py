@@ -25,6 +25,13 @@ def reduced_out() -> Pair:
     return aten.binary_cross_entropy(x, x, None, 2, out=torch.zeros(())), -4 * x[0].log()
 
 
+def conjugated_out() -> Pair:
+    factors, right = torch.linalg.lu_factor(torch.eye(2) + 0j), torch.full((2, 2), 1j)
+    base = torch.zeros_like(right)
+    torch.linalg.lu_solve(*factors, right, left=False, out=base[:])
+    return base.imag, right.imag
+
+
 def alpha_zero() -> Pair:
     c, a, b = (torch.ones(1, *shape).bfloat16() for shape in ((64, 64), (64, 8), (8, 64)))
     return torch.baddbmm(c, a, b, beta=2, alpha=0), 2 * c
@@ -34,6 +41,25 @@ def spilled_nan() -> Pair:
     a, b = torch.ones(17, 33).bfloat16(), torch.ones(33, 31).bfloat16()
     a[1, 0] = torch.nan
     return (a @ b)[0], a[0] @ b
+
+
+def wide_filter() -> Pair:
+    x, weight = torch.randn(1, 4, 28, 43).bfloat16(), torch.randn(5, 4, 16, 16).bfloat16()
+    return torch.conv2d(x, weight), torch.conv2d(x.float(), weight.float()).bfloat16()
+
+
+def lost_step() -> Pair:
+    x = torch.ones(16, dtype=torch.bfloat16, requires_grad=True)
+    x.sum().backward()
+    torch.optim.SGD([x], lr=0.5, fused=True).step()
+    return x.detach(), torch.full((16,), 0.5).bfloat16()
+
+
+def lost_depth() -> Pair:
+    x = torch.full((1, 2, 2, 1, 1), -torch.inf)
+    layouts = x.to(memory_format=torch.channels_last_3d), x
+    found, right = (aten.max_pool3d_with_indices(each, [1, 1, 1])[1] for each in layouts)
+    return found, right
 
 
 def short_constant() -> Pair:
@@ -99,7 +125,8 @@ def sliced() -> None:
 
 FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
-    *(spilled_nan, broadcast, empty, gradient_layout, strided_statistics),
+    *(conjugated_out, spilled_nan, wide_filter, lost_step, lost_depth),
+    *(broadcast, empty, gradient_layout, strided_statistics),
 ]
 CRASHES = {each.__name__: each for each in (frozen_input, narrow, sliced)}
 

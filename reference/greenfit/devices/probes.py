@@ -33,6 +33,7 @@ _OTHER_NAMES = {
     "float16": "float16|fp16|f16|half",
     "bfloat16": "bfloat16|bf16",
     "float8": r"(float8|fp8)\w*",
+    "complex": r"c?complex\w*|cfloat|c64",
     "fused_adamw": "_fused_adamw_?|aspect fp64",  # its kernel may take doubles
 }
 

@@ -24,13 +24,17 @@ _FILLER = (
 _OTHER_OBJECT = re.compile(r"unsupported (?!(on|for|by|in|here|d?type)\b)\w")
 
 
+def is_crash(error: BaseException) -> bool:
+    return bool(_CRASH.search(str(error).lower()))
+
+
 def is_refusal(error: BaseException, of: str | None = None) -> bool:
     """With `of`, a pattern for its names in lower case, only a refusal of that one thing counts."""
     # torchax has an exception of its own.
     if isinstance(error, NotImplementedError) or type(error).__name__ == "OperatorNotFound":
         return True
     text = _NAMESPACES.sub("", str(error).lower())
-    if type(error) not in (TypeError, RuntimeError) or _CRASH.search(text):
+    if type(error) not in (TypeError, RuntimeError) or is_crash(error):
         return False
     return any(of is None or _is_about(of, found) for found in _REFUSING.finditer(text))
 

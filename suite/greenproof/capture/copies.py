@@ -26,6 +26,11 @@ def _shortened(gap: int) -> int:
     return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
 
 
+def _conjugated_as(like: Tensor, view: Tensor) -> Tensor:
+    """A product is told to conjugate an operand as it reads it."""
+    return view.conj() if like.is_conj() else view
+
+
 def zeros_like(like: Tensor, shape: torch.Size) -> Tensor:
     """On the host, in the layout of a tensor that may be larger."""
     strides, extent, old_extent = list(like.stride()), 1, 1
@@ -38,7 +43,7 @@ def zeros_like(like: Tensor, shape: torch.Size) -> Tensor:
             strides[axis] = extent
     offset = _shortened(int(like.storage_offset()))
     buffer = torch.zeros(offset + max(extent, 1), dtype=like.dtype, device=HOST)
-    return buffer.as_strided(shape, strides, offset)
+    return _conjugated_as(like, buffer.as_strided(shape, strides, offset))
 
 
 def _filled(target: Tensor, values: Tensor) -> Tensor:
@@ -68,7 +73,7 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
     buffer, views = torch.zeros(extent, dtype=originals[0].dtype, device=HOST), {}
     for t in originals:
         view = buffer.as_strided(t.shape, t.stride(), t.storage_offset() - start)
-        views[id(t)] = _filled(view, copies[id(t)])
+        views[id(t)] = _filled(_conjugated_as(t, view), copies[id(t)])
     # A tracing runtime reports strides that are not those of its memory.
     return views if all(same_bits(views[key], copies[key]) for key in views) else {}
 
@@ -127,6 +132,7 @@ def upload(call: Call, device: torch.device) -> Call:
             options = {"device": HOST if id(tensor) in stay else device}
             copy = Call(torch.ops.aten._to_copy.default, (storage_of(tensor),), options)
             buffers[key] = proceed(copy)
-        return buffers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        view = buffers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        return _conjugated_as(tensor, view)
 
     return call.map_once(placed, device)

@@ -27,6 +27,8 @@ class Recorder:
 
     def _operand_roundoff(self, call: Call, kind: str) -> float:
         """How far TF32 or the like may cut the operands of a product that runs now."""
+        if str(call.main_type).startswith("float8"):  # which TF32 holds exactly
+            return 0.0
         if call.main_type != "float16":
             return tf32.operand_roundoff(self.vendor, kind)
         if call.has(Trait.ATTENTION):
@@ -36,15 +38,19 @@ class Recorder:
             kind, is_backward=is_backward
         )
 
+    def packing(self, op: str) -> str:
+        if op.endswith("_for_cpu"):
+            return torch.backends.cpu.get_cpu_capability()
+        return "" if self.device.type != "cuda" else "rocm" if torch.version.hip else "cuda"
+
     def conventions(self, call: Call) -> Conventions:
         if not (kinds := registry.kinds_of_product(call.op)):
             return _NONE
         # ROCm's AOTriton did so until 0.11, which came with torch 2.9. AMD's own builds of earlier
         # releases may have a later one.
         may_use_base_2 = bool(torch.version.hip) and torch.__version__ < (2, 9)  # type: ignore[operator]
-        return Conventions(
-            max(self._operand_roundoff(call, kind) for kind in kinds), may_use_base_2
-        )
+        roundoff = max(self._operand_roundoff(call, kind) for kind in kinds)
+        return Conventions(roundoff, may_use_base_2, self.packing(call.name))
 
     def must_wait(self, call: Call) -> bool:
         """Before the call's tensors can be read."""

@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 
-from greenfit.devices import vendor_of
+from greenfit.devices import probes, vendor_of
 from greenfit.devices.capabilities import FEATURES
 from greenfit.devices.cuda import CudaRuntime
 from greenfit.devices.probes import Probe
@@ -23,6 +23,7 @@ from greenproof.numerics import tf32
 from greenproof.records.runs import OWN_DIGESTS, SettledNeed
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable
+from greenproof.sweeps import transport
 
 _VAST_BYTES = 3 * 2**30  # two operands or outputs of just over 2²⁸ floats, and room to work
 
@@ -62,6 +63,15 @@ def _compiler(dut: DeviceUnderTest) -> Probe:
     return _has(not (why := compiler.obstacle(dut.device)), why or "")
 
 
+def _complex64(dut: DeviceUnderTest) -> Probe:
+    def trial(device: torch.device) -> Probe:
+        values = torch.tensor([1 + 2j])
+        arrives = transport.round_trip(values, device).equal(values)
+        return Probe("works" if arrives else "wrong", "1 + 2i, copied there and back")
+
+    return probes.probe("complex", trial, dut.vendor, dut.device)
+
+
 def _memory(dut: DeviceUnderTest) -> Probe:
     """A device that does not say how much it has may share the host's."""
     memory = dut.vendor.memory(dut.device) or vendor_of(HOST).memory(HOST)
@@ -87,12 +97,20 @@ _CORE_NEEDS = (*FEATURES, *_OTHER_NEEDS)
 _OTHER_NEEDS |= {
     "compiler": _compiler,
     "memory": _memory,
+    "complex64": _complex64,
+    "microscaling": lambda _: _has(hasattr(torch, "float8_e8m0fnu"), "this torch predates it"),
+    "known-packing": lambda dut: _has(
+        dut.recorder.packing("_weight_int4pack_mm"), "it is not known how it packs int4 weights"
+    ),
     "second-device": lambda dut: _has(dut.vendor.count() > 1, "there is one device"),
     **{name: partial(attention.probe, *each) for name, each in attention.NEEDS.items()},
 }
 NEEDS = {
     "core": _CORE_NEEDS,
-    "ops": ("float64", "float16", "bfloat16", "memory", "second-device"),
+    "ops": (
+        *("float64", "float16", "bfloat16", "float8", "complex64", "microscaling"),
+        *("host", "known-packing", "memory", "second-device"),
+    ),
     "models": ("float16", "bfloat16", "float8", "autocast", "half", *attention.NEEDS),
 }
 ALL_NEEDS = (*FEATURES, *_OTHER_NEEDS)

@@ -62,6 +62,8 @@ def _with_sparse(
     kept = _WHOLE_TERMS if whole else _TERMS
 
     def fill(buffer: Tensor, scale: float) -> Tensor:
+        if buffer.element_size() == 1:  # float8 has no generator
+            return buffer.copy_(fill(buffer.float(), scale))
         if whole:
             return buffer.random_(1, 3, generator=generator)
         return buffer.normal_(0, scale, generator=generator)

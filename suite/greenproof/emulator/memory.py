@@ -15,6 +15,7 @@ def host_alias(tensor: Tensor) -> Tensor:
         memory = torch.UntypedStorage(0)
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     _C._set_neg(alias, tensor.is_neg())
+    _C._set_conj(alias, tensor.is_conj())
     return alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
@@ -32,4 +33,4 @@ def rebind(tensor: Tensor, host: Tensor) -> Tensor:
 
 
 def device_alias(host: Tensor) -> Tensor:
-    return rebind(_C._acc.create_empty_tensor((0,), host.dtype), host.resolve_neg())
+    return rebind(_C._acc.create_empty_tensor((0,), host.dtype), host.resolve_conj().resolve_neg())

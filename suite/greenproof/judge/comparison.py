@@ -96,7 +96,7 @@ class _Comparison:
     def of_output(self, what: str, index: int, actual: Tensor, expected: Expected) -> Judgement:
         recording, value, kept = self.recording, expected.value, self.block.kept.get(index)
         if self.is_exact and value is self.block.outputs[index]:
-            self._note_a_cast(actual)
+            self._note_a_cast(value)
             return Judgement(recording, "right", Measurement(0, 1, f"{what} is exact"))
         value = as_real(value)
         if actual.shape != value.shape:

@@ -14,7 +14,7 @@ from greenproof.limits import ball, registry, schema, stepwise
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, coarsest, finfo
 from greenproof.limits.budgets import ELEMENTARY, unit_roundoff
 from greenproof.limits.registry import BrokenFormula, NoLimit, Trait
-from greenproof.limits.schema import Outputs, tensors_in
+from greenproof.limits.schema import Outputs, is_inexact, tensors_in
 from greenproof.numerics.measure import same_bits
 
 _NO_ERROR = torch.zeros((), dtype=torch.float64, device=HOST)
@@ -33,7 +33,7 @@ def is_exact(call: Call, outputs: Outputs) -> bool:
     """Whether the op rounds nothing, or only in the one way that IEEE 754 allows."""
     if call.op.namespace != "aten":
         return False
-    if call.moves or not any(y.is_floating_point() or y.is_complex() for y in tensors_in(outputs)):
+    if call.moves or not any(map(is_inexact, tensors_in(outputs))):
         return True
     return call.has(Trait.SELECTS) and not any(x.is_complex() for x in call.tensors)
 
@@ -42,13 +42,15 @@ def working_type(call: Call, outputs: Outputs) -> torch.dtype:
     """The coarsest float type that the op may compute in. Operands are widened to the result's."""
     if isinstance(call.op, Function):  # whose steps state their own types
         return torch.float64 if call.main_type == "float64" else torch.float32
+    if call.has(Trait.ROUNDS_ONCE):
+        return torch.float32
     named = call.named
     is_widened = (
         schema.has_tag(call.op, "pointwise") or named.get("dtype") or named.get("half_to_float")
     )
-    operands = (
-        [] if is_widened and "out" not in call.kwargs else call.tensors
-    )  # `out` only receives
+    operands = call.tensors
+    if is_widened:  # but not to the type of an `out`, which only receives
+        operands = [x for x in call.read if x.ndim] or call.read if call.outs else []
     return coarsest(frozenset([each.dtype for each in tensors_in(outputs) + operands]))
 
 
@@ -118,7 +120,10 @@ def _without_outs(call: Call) -> Call:
 
 
 def _derived(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expected | None]:
-    result, named = ball.derive(call.op, call.named, arithmetic)
+    named = call.named
+    if schema.has_tag(call.op, "pointwise") and not any(map(is_inexact, call.tensors)):
+        named = {name: schema.mapped(Tensor.double, value) for name, value in named.items()}
+    result, named = ball.derive(call.op, named, arithmetic)
     is_own = call.op.namespace != "aten"
     after = call.with_arguments(**named) if call.written else call
     is_short = isinstance(result, Tensor) and schema.count_of_returns(call.op) > 1
@@ -135,7 +140,8 @@ def _derived(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expec
             if not (is_own and value.is_floating_point()):
                 return Expected(value)
             return Expected(value, ELEMENTARY * unit_roundoff(value.dtype) * value.double().abs())
-        dtype = output.dtype if is_own and output is not None else torch.float64
+        is_cast = is_own or call.has(Trait.ROUNDS_ONCE)
+        dtype = output.dtype if output is not None and is_cast else torch.float64
         if dtype.is_floating_point and dtype.itemsize < value.stored_as.itemsize:
             value = stepwise.cast(value, dtype, arithmetic)  # which its formula leaves out
         return Expected(value.mid, value.radius)
@@ -157,6 +163,7 @@ def of(
         # Beside the first, a forward op has notes in which backends differ.
         return _by_the_host(call, outputs, arithmetic)[: None if call.output_mask else 1]
     ball.require_memory(largest)
-    if is_aten and any(y.is_floating_point() and y.element_size() == 1 for y in tensors):
+    is_float8 = any(y.is_floating_point() and y.element_size() == 1 for y in tensors)
+    if is_aten and is_float8 and not call.has(Trait.ROUNDS_ONCE):
         raise NoLimit("arithmetic in float8 has no limit")
     return _derived(call, outputs, arithmetic)

@@ -76,11 +76,16 @@ class _Trial:
                 return self._imprecise(miss, shortcut, says_much=found.status == "right")
         return min(misses, key=lambda each: each.measurement.share)
 
+    def _has_finite_operands(self) -> bool:
+        return all(as_real(x).double().isfinite().all() for x in self.block.call.values_read)
+
     def _imprecise(self, miss: Judgement, shortcut: Shortcut, *, says_much: bool) -> Judgement:
         alone = (name for s, name in SPECIAL_VALUES.items() if self.under(s).status != "wrong")
         miss.status = "imprecise"
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
-        if shortcut and not says_much and (miss.measurement.relative or 1) >= _GROSS:
+        is_gross = (miss.measurement.relative or 1) >= _GROSS
+        # A NaN that spreads has no size.
+        if shortcut and not says_much and is_gross and self._has_finite_operands():
             miss.status = "unjudged"  # until a replay settles it
             miss.reason = UNSETTLED
         return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")

@@ -14,6 +14,7 @@ SPECIAL_VALUES = {
 # One of these must explain an error alone.
 HYPOTHESES = {
     Shortcut.NARROW_SUMS: "16-bit accumulation",
+    Shortcut.SHORT_ACCUMULATOR: "a 14-bit accumulator",
     Shortcut.FAST_FUNCTIONS: "a fast function",
     Shortcut.TRUNCATION: "truncation",
     Shortcut.ONE_PASS_VARIANCE: "a one-pass variance",

@@ -25,6 +25,7 @@ class Shortcut(enum.Flag):
     FLUSHED_OPERANDS = enum.auto()  # so is a subnormal operand, and a float16 result
     ROUNDED_INTERMEDIATES = enum.auto()  # a split sum's parts, or a sigmoid's steps, have 16 bits
     NARROW_SUMS = enum.auto()  # terms are rounded to 16 bits, and in a linear op each partial sum
+    SHORT_ACCUMULATOR = enum.auto()  # of 14 bits, in a float8 product
     TRUNCATION = enum.auto()  # in place of rounding to nearest
     FAST_FUNCTIONS = enum.auto()
     ONE_PASS_VARIANCE = enum.auto()
@@ -39,6 +40,7 @@ class Conventions:
 
     operand_roundoff: float = 0.0  # of a product's operands, while TF32 or the like is on
     log_sum_exp_in_base_2: bool = False  # fused attention may save it so
+    packing: str = ""  # of weights and scales: "cuda", "rocm", or a CPU's instruction set
 
 
 @dataclass(slots=True)

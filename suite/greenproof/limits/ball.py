@@ -11,7 +11,7 @@ from greenproof.limits import noise, registry, schema
 from greenproof.limits.arithmetic import IN_FORCE, Arithmetic, Shortcut, finfo, in_force
 from greenproof.limits.axes import BLOCK
 from greenproof.limits.registry import NoLimit, Trait, UnknownOp
-from greenproof.limits.schema import Named, mapped
+from greenproof.limits.schema import Named, mapped, tensors_in
 from greenproof.support import resources
 
 _BYTES_PER_ELEMENT = 128  # that a formula needs at its peak, in float64 values and bounds
@@ -103,7 +103,7 @@ def as_ball(value: Tensor | float) -> Ball:
     if isinstance(value, Ball):
         return value if value.is_floating_point() else Ball(value.mid.double(), value.radius)
     if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
-        raise NoLimit("complex arithmetic has no limit")
+        raise NoLimit("it has no limit for complex operands")
     arithmetic = IN_FORCE.get()
     if isinstance(value, Tensor):
         dtype, is_float = value.dtype, value.is_floating_point()
@@ -165,8 +165,14 @@ def rounded(mid: Tensor, radius: Tensor) -> Ball:
 
 
 def bounded(mid: Tensor, radius: Tensor) -> Ball:
-    """A bound that is undefined is no bound, and an infinity or NaN has no error."""
+    """A bound that is undefined is no bound, and an infinity or NaN has no error.
+
+    A complex result becomes its pairs of parts, so no further step may take it.
+    """
     arithmetic = IN_FORCE.get()
+    if mid.is_complex():
+        mid = torch.view_as_real(mid.resolve_conj())
+        radius = radius[..., None].expand_as(mid)
     if not math.isfinite(mid.sum().item() + radius.sum().item()):
         if arithmetic.traces_overflow:
             mid = mid.masked_fill(radius.isnan() & mid.isfinite(), math.nan)
@@ -204,10 +210,30 @@ def mids(named: Named) -> Named:
 
 def _widened(value: Any) -> Any:
     if isinstance(value, Tensor):
+        if value.is_complex():
+            return value.to(torch.complex128).resolve_conj()
         return as_ball(value) if value.is_floating_point() else value
     if isinstance(value, (list, tuple)):
         return [_widened(item) for item in value]
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+    if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    return value
+
+
+def has_complex(named: Named) -> bool:
+    numbers = (isinstance(each, complex) for each in named.values())
+    return any(numbers) or any(each.is_complex() for each in tensors_in(list(named.values())))
+
+
+def _on_complex_operands(op: Any, named: Named) -> tuple[Any, Named]:
+    pure = schema.functional(op)
+    takes_them = registry.has(op, Trait.COMPLEX)
+    rule = registry.rule_of(pure) if takes_them else registry.definition(op).complex_rule
+    if not rule:
+        raise NoLimit("it has no limit for complex operands")
+    arguments = schema.bind(pure, (), {}).items()
+    result = rule(pure, {name: _widened(named.get(name, value)) for name, value in arguments})
+    return padded(op, result), named | dict.fromkeys(schema.written_names(op), result)
 
 
 def _promoted(value: Any) -> Any:
@@ -261,6 +287,8 @@ def derive(op: Any, named: Named, arithmetic: Arithmetic) -> tuple[Any, Named]:
         return x if is_ready else writable(x) if x.is_floating_point() else x.clone()
 
     with in_force(arithmetic):
+        if op.namespace == "aten" and has_complex(named):
+            return _on_complex_operands(op, named)
         written = registry.writable_names(op)
         named = {k: mapped(target, v) if k in written else _widened(v) for k, v in named.items()}
         result = evaluate(op, named)

@@ -67,6 +67,8 @@ class Trait(enum.Flag):
     RNN = enum.auto()
     ATTENTION = enum.auto()  # a fused kernel, whose products do not go through BLAS
     MULTIPLIES_OUT = enum.auto()  # as norms take (x − μ)·r as x·r − μ·r, which is never exact
+    ROUNDS_ONCE = enum.auto()  # it works in float32, whatever the type of its result
+    COMPLEX = enum.auto()  # its formula holds for complex operands too
     REORDERS = enum.auto()  # its factors may come in another order than in its formula
     CARRIES_NAN = enum.auto()  # loss scaling relies on it, so no shortcut may lose one
     CARRIES_MASKS = enum.auto()  # a mask's −∞ is meant to pass through it
@@ -76,6 +78,7 @@ class Trait(enum.Flag):
 class Definition:
     traits: Trait = Trait.NONE
     rule: Rule | None = None
+    complex_rule: Rule | None = None
     is_in_place: bool = False  # the rule is for the form that writes to its arguments
     axes: Axes | None = None  # along which a large call is split; a pointwise op needs none
     ties: Ties | None = None  # where an exact op may rightly differ from the host's

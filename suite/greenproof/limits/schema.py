@@ -13,6 +13,10 @@ Outputs = list[Tensor | None]  # None for one that is absent, or was not asked f
 _PER_TENSOR = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}
 
 
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def tensors_in(value: object) -> list[Tensor]:
     if not isinstance(value, (list, tuple)):
         return [value] if isinstance(value, Tensor) else []

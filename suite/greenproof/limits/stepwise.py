@@ -52,7 +52,7 @@ def cast(x: Ball, dtype: torch.dtype, arithmetic: Arithmetic) -> Ball:
 
     The bound still holds the unrounded value, since a compiler may leave a cast out.
     """
-    if dtype.itemsize <= 2 and (arithmetic.is_systematic or arithmetic.noise):
+    if dtype.itemsize == 2 and (arithmetic.is_systematic or arithmetic.noise):
         with in_force(replace(arithmetic, dtype=dtype)):
             return ball.rounded(x.mid.clone(), x.radius)
     ends = ((x.mid + sign * x.radius).to(dtype).double() for sign in (-1, 1))
@@ -62,6 +62,8 @@ def cast(x: Ball, dtype: torch.dtype, arithmetic: Arithmetic) -> Ball:
         radius = radius.maximum(x.radius + kind.eps * size.clamp(min=kind.tiny))
     if arithmetic.admits(Shortcut.FLUSHED_OPERANDS):
         radius = radius.maximum(x.mid.abs() * (x.mid.abs() - x.radius < kind.tiny))
+    if dtype.itemsize == 1:  # past its end, a float8 saturates or is NaN
+        radius = radius.masked_fill(size > kind.max, math.inf)
     return Ball(x.mid.clone(), radius.nan_to_num(math.inf, math.inf).where(x.mid.isfinite(), 0))
 
 
@@ -82,6 +84,8 @@ def _step(op: Any, named: Named) -> Any:
     outer, dtype = IN_FORCE.get(), _result_type(op, named)
     if op._overloadname == "dtype" and op.is_view:
         raise NoLimit("its formula reads the bits of a float")
+    if ball.has_complex(named) or schema.base_name(op) in ("_fft_r2c", "polar"):
+        raise NoLimit("complex numbers in a formula have no limit")
     if dtype.is_floating_point and dtype.itemsize == 1 and not registry.moves(op, named):
         raise NoLimit("arithmetic in float8 has no limit")
     written = tensors_in([named[name] for name in schema.written_names(op)])

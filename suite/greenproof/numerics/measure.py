@@ -137,7 +137,7 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().cpu().reshape(-1)
+    flat = tensor.detach().cpu().resolve_conj().reshape(-1)
     # reshape and contiguous both leave a one-element tensor's stride as it was.
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8)

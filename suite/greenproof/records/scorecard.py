@@ -11,6 +11,8 @@ _TYPES = (
     "float16",
     "bfloat16",
     "float64",
+    "float8",
+    "complex64",
     "int64",
     "int32",
     "small-int",

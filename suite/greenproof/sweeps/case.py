@@ -20,6 +20,7 @@ class Case:
     used_allocator: bool = False  # freed memory is filled with NaN first
     is_usual: bool = True  # and not degenerate, or tried for its size alone
     may_be_invalid: bool = False  # torch itself takes only some layouts for some ops
+    may_be_refused: bool = False  # in any words, by a device that does not claim such a call
     # The positions among the call's tensors of those that get a gradient, and what comes in.
     learners: list[int] = field(default_factory=list)
     gradient: Callable[[Shape], Tensor] = torch.ones

@@ -22,7 +22,7 @@ class Draw:
     regime: str
     generator: torch.Generator
     dtype: torch.dtype = torch.float32
-    dense_ids: set[int] = field(default_factory=set)
+    fixed_layouts: dict[int, str] = field(default_factory=dict)  # by an operand's id
     host_ids: set[int] = field(default_factory=set)
     mirrors: dict[int, Tensor] = field(default_factory=dict)
 
@@ -83,8 +83,12 @@ class Draw:
 
     def dense(self, tensor: Tensor) -> Tensor:
         """Mark an operand that the op's contract requires to be contiguous."""
-        self.dense_ids.add(id(tensor))
+        self.fixed_layouts[id(tensor)] = "contiguous"
         return tensor
+
+    def column_major(self, matrix: Tensor) -> Tensor:
+        self.fixed_layouts[id(matrix)] = "transposed"
+        return matrix
 
     def on_host(self, scalar: Tensor) -> Tensor:
         """Mark a 0-d operand that stays on the host, as in `x * sigmas[3]`."""

@@ -60,9 +60,9 @@ class Placement:
             if id(tensor) in draw.host_ids:
                 self._staying.add(len(self.buffers))
                 self._place(tensor, "offset")
-            elif id(tensor) in draw.dense_ids or (
-                name == "broadcast" and (is_structured or id(tensor) in written)
-            ):
+            elif id(tensor) in draw.fixed_layouts:
+                self._place(tensor, draw.fixed_layouts[id(tensor)])
+            elif name.startswith("broadcast") and (is_structured or id(tensor) in written):
                 self._place(tensor, "contiguous")
             elif name in SHARED and tensor.ndim:
                 rows = tensor.shape[:-1] if name == "chunks" else None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from greenfit.devices.refusals import is_crash
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import is_composite
 from greenproof.capture.recorder import Recorder, RecordingMode
@@ -92,6 +93,8 @@ class Sweep:
             )
             return False
         found = missing.raised(error, self._running, self._moved.culprit(error))
+        if case.may_be_refused and not is_crash(error):
+            found = Missing(error, self._running)
         if case.may_be_invalid and not self._runs_on_the_host(case):
             self._refused_by_both = found if isinstance(found, Missing) else self._refused_by_both
             return False

@@ -16,13 +16,13 @@ from greenproof.diagnose.missing import Missing, is_refusal
 from greenproof.numerics import tf32
 from greenproof.support.settings import Settings
 from greenproof.sweeps.ops import vast
-from greenproof.sweeps.ops.axes import Cases
+from greenproof.sweeps.ops.axes import DTYPES, Cases
 from greenproof.sweeps.ops.entry import Entry
 from greenproof.sweeps.ops.table import ENTRIES, FAMILIES
 from greenproof.sweeps.ops.upstream import CORNERS, Corner
 from greenproof.sweeps.runner import Sweep
 
-OPTIONAL_TYPES = ("float64", "float16", "bfloat16")
+OPTIONAL_TYPES = ("float64", "float16", "bfloat16", "float8", "complex64")
 
 
 def swept(
@@ -35,11 +35,17 @@ def swept(
     full: bool = False,
     corner: Corner | None = None,
 ) -> Sweep:
-    lacking = {getattr(torch, t) for t in OPTIONAL_TYPES if needed.settle(t, dut).is_lacking}
+    if not hasattr(torch.ops.aten, entry.packet):
+        raise Missing(NotImplementedError("this torch predates it"), op=entry.base_name)
+    lacking = {DTYPES[t][0][0] for t in OPTIONAL_TYPES if needed.settle(t, dut).is_lacking}
     torch.manual_seed(seed)  # for the random ops
     with tf32.switched_off(dut.vendor):
         cases = Cases(entry, name, seed, full=full, lacking=lacking, corner=corner)
         return cases.sweep(Recorder(device, dut.vendor))
+
+
+def needs_of(entry: Entry, type_name: str) -> list[str]:
+    return sorted(({type_name} & {*OPTIONAL_TYPES}) | entry.needs)
 
 
 def ops_and_types() -> Iterator[Any]:
@@ -47,7 +53,7 @@ def ops_and_types() -> Iterator[Any]:
         for name in entry.types:
             is_needed = name == entry.types[0] and "optional" not in entry.traits
             marks = [requirement("6.1" if is_needed else "6.2"), op(entry.base_name)]
-            marks += [cell(family=entry.family, type=name), needs(*{name} & {*OPTIONAL_TYPES})]
+            marks += [cell(family=entry.family, type=name), needs(*needs_of(entry, name))]
             yield pytest.param(entry, name, id=f"{entry.name}-{name}", marks=marks)
 
 
@@ -60,7 +66,7 @@ def test_accuracy(expect: Expect, dut: DeviceUnderTest, seed: int, entry: Entry,
 def corners() -> Iterator[Any]:
     for corner in CORNERS:
         for entry in map(ENTRIES.__getitem__, corner.entries.split() if corner.pins else ()):
-            marks = [op(entry.base_name), needs(*{corner.type} & {*OPTIONAL_TYPES})]
+            marks = [op(entry.base_name), needs(*needs_of(entry, corner.type))]
             yield pytest.param(entry, corner, id=f"{entry.name}-{corner.name}", marks=marks)
 
 
@@ -94,6 +100,6 @@ def test_second_device(expect: Expect, dut: DeviceUnderTest, seed: int, family: 
     """The first stays the current one, as in a model that is split over both."""
     other = dut.vendor.device(0 if dut.device.index else 1)
     for entry in family.entries:
-        sweep = swept(entry, entry.types[0], dut, other, seed)
-        with suppress(Missing):  # which the op's own check reports
-            expect.sweep_is_right(sweep)
+        if not any(needed.settle(n, dut).is_lacking for n in needs_of(entry, entry.types[0])):
+            with suppress(Missing):  # which the op's own check reports
+                expect.sweep_is_right(swept(entry, entry.types[0], dut, other, seed))

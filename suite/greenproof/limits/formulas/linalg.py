@@ -1,4 +1,4 @@
-"""Solves, determinants, spectra and Fourier transforms, by their normwise backward errors."""
+"""Solves, determinants and Fourier transforms, by their normwise backward errors."""
 
 import math
 from typing import Any
@@ -10,23 +10,23 @@ from greenproof.limits import schema
 from greenproof.limits.arithmetic import IN_FORCE
 from greenproof.limits.ball import Ball, mids, rounded
 from greenproof.limits.budgets import ELEMENTARY, ELIMINATION
-from greenproof.limits.registry import NoLimit, Trait, primitive
+from greenproof.limits.registry import NoLimit, Trait, define, primitive
 from greenproof.limits.schema import Named, either
 
 
-def _backward_error(matrix: Tensor) -> float:
+def backward_error(matrix: Tensor) -> float:
     """‖ΔA‖₂ / ‖A‖₂ of elimination with pivoting, or of Householder's reflections."""
     arithmetic, order = IN_FORCE.get(), max(matrix.shape[-2:])
     products = 2 * arithmetic.conventions.operand_roundoff
     return math.sqrt(order) * ((order + ELIMINATION) * arithmetic.unit + products)
 
 
-def _condition(matrix: Tensor) -> Tensor:
+def condition(matrix: Tensor) -> Tensor:
     if not matrix.numel():
         raise NoLimit("its matrix is empty")
     singular = torch.linalg.svdvals(matrix)
-    condition: Tensor = singular[..., 0] / singular[..., -1]
-    return condition
+    ratio: Tensor = singular[..., 0] / singular[..., -1]
+    return ratio
 
 
 def exact_operands(named: Named) -> Named:
@@ -37,13 +37,13 @@ def exact_operands(named: Named) -> Named:
 
 def _solution(x: Tensor, matrix: Tensor, trailing: int) -> Ball:
     """‖Δx‖ ≤ 2κε‖x‖, for as long as κε is below a half."""
-    share = _condition(matrix) * _backward_error(matrix)
+    share = condition(matrix) * backward_error(matrix)
     share = share.where(share < 0.5, math.inf).reshape(*share.shape, *[1] * trailing)
     norms = torch.linalg.vector_norm(x, dim=list(range(-trailing, 0)), keepdim=True)
-    return rounded(x, (2 * share * norms).expand_as(x))
+    return rounded(x, (2 * share * norms).expand(x.shape))
 
 
-@primitive("_linalg_solve_ex", Trait.MATMUL)
+@primitive("_linalg_solve_ex", Trait.MATMUL | Trait.COMPLEX)
 def _solve(op: Any, named: Named) -> list[Tensor | None]:
     named = exact_operands(named)
     x, _, _, info = schema.invoke(op, named)
@@ -51,7 +51,7 @@ def _solve(op: Any, named: Named) -> list[Tensor | None]:
     return [_solution(x, named["A"], 1 if is_vector else 2), None, None, info]
 
 
-@primitive("linalg_inv_ex", Trait.MATMUL)
+@primitive("linalg_inv_ex", Trait.MATMUL | Trait.COMPLEX)
 def _inverse(op: Any, named: Named) -> list[Tensor]:
     named = exact_operands(named)
     inverse, info = schema.invoke(op, named)
@@ -64,7 +64,7 @@ def _cholesky_inverse(op: Any, named: Named) -> Ball:
     return _solution(inverse, inverse, 2)
 
 
-@primitive("triangular_solve", Trait.MATMUL)
+@primitive("triangular_solve", Trait.MATMUL | Trait.COMPLEX)
 def triangular_solve(op: Any, named: Named) -> Any:
     named = exact_operands(named)
     matrix, x = either(named, "A", "self"), schema.invoke(op, named)
@@ -78,7 +78,7 @@ def triangular_solve(op: Any, named: Named) -> Any:
 def _determinant(op: Any, named: Named) -> list[Tensor]:
     """Each singular value moves by at most ε‖A‖, and so the product by nκε of itself."""
     matrix = exact_operands(named)["A"]
-    share = matrix.shape[-1] * _condition(matrix) * _backward_error(matrix)
+    share = matrix.shape[-1] * condition(matrix) * backward_error(matrix)
     share = share.where(share < 0.5, math.inf)
     first, second, *_ = op(matrix)
     if "slog" not in op._schema.name:
@@ -88,26 +88,23 @@ def _determinant(op: Any, named: Named) -> list[Tensor]:
     return [Ball(first, share.where(share.isinf(), 0)), rounded(second, 2 * share + of_sum)]
 
 
-@primitive("_linalg_eigh _linalg_svd", Trait.MATMUL)
-def _spectrum(op: Any, named: Named) -> list[Tensor | None]:
-    """By Weyl's inequality. The vectors are not unique, and are left unjudged."""
-    named, position = exact_operands(named), "svd" in op._schema.name
-    values = schema.invoke(op, named | ({"driver": None} if position else {}))[position]
-    if not values.numel():
-        raise NoLimit("its matrix is empty")
-    radius = _backward_error(named["A"]) * values.abs().amax(-1, keepdim=True)
-    return [*[None] * position, rounded(values, radius.expand_as(values))]
+@primitive("linalg_lu_solve", Trait.MATMUL | Trait.COMPLEX)
+def _lu_solve(op: Any, named: Named) -> Ball:
+    named = exact_operands(named)
+    _, lower, upper = torch.lu_unpack(named["LU"], named["pivots"])
+    return _solution(schema.invoke(op, named), lower @ upper, 2)
 
 
-@primitive("_fft_c2c _fft_c2r _fft_r2c")
+define("lu_unpack", Trait.MOVES)
+
+
+@primitive("_fft_c2c _fft_c2r _fft_r2c", Trait.COMPLEX)
 def _fourier(op: Any, named: Named) -> Ball:
     """Each of the log₂ n passes errs by a product and a sum, relative to the result's 2-norm."""
     x, dims, arithmetic = exact_operands(named)["self"], named["dim"], IN_FORCE.get()
-    y = schema.invoke(op, named, self=x.to(torch.complex128) if x.is_complex() else x)
+    y = schema.invoke(op, named, self=x)
     passes = math.log2(max(math.prod(max(x.shape[d], y.shape[d]) for d in dims), 2))
     # Bluestein's algorithm, for any length, makes three transforms of up to four times the size.
     each = 3 * (passes + 2) * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)
     radius = (each * torch.linalg.vector_norm(y, dim=dims, keepdim=True)).expand(y.shape)
-    if y.is_complex():
-        y, radius = torch.view_as_real(y), radius[..., None]
-    return rounded(y, radius.expand_as(y))
+    return rounded(y, radius)

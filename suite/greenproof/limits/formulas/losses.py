@@ -1,12 +1,18 @@
 """Loss functions and their gradients."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from greenproof.limits import schema
+from greenproof.limits.arithmetic import IN_FORCE
 from greenproof.limits.axes import Axis, Splits
+from greenproof.limits.ball import Ball, rounded
+from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY
 from greenproof.limits.formulas.activations import log_sigmoid
+from greenproof.limits.formulas.linalg import exact_operands
 from greenproof.limits.formulas.sums import sum_of
 from greenproof.limits.registry import Trait, define, formula, primitive
 from greenproof.limits.schema import Named
@@ -91,6 +97,44 @@ def _logistic_loss(x: Tensor, target: Tensor, weight: Any, positive: Any, reduct
     losses: Tensor = (1 - target) * x - scale * log_sigmoid(x)[0]
     losses = losses if weight is None else losses * weight
     return losses.mean() if reduction == _MEAN else losses.sum() if reduction else losses
+
+
+def _alignments(named: Named) -> tuple[Named, Tensor, Tensor, Tensor]:
+    """The arguments of CTC's forward op, its two outputs, and the bound of each sample's loss.
+
+    Each step of the recursion rounds twice at the size of the logarithms that it carries. Those of
+    the paths that matter are no larger than the loss, if the inputs are normalised.
+    """
+    named = exact_operands(named)
+    x, forward = named["log_probs"], torch.ops.aten._ctc_loss
+    loss, log_alpha = forward(*(named[name] for name in schema.bind(forward.default, (), {})))
+    steps = torch.as_tensor(named["input_lengths"])
+    is_used = torch.arange(len(x))[:, None] < steps
+    size = loss.abs() + 2 * x.logsumexp(-1).clamp(min=0).where(is_used, 0).sum(0)
+    return named, loss, log_alpha, IN_FORCE.get().unit * steps * (2 * size + 3 * ELEMENTARY)
+
+
+@primitive("_ctc_loss", Trait.TRUSTS_POSITIONS | Trait.CARRIES_MASKS)
+def _ctc_loss(op: Any, named: Named) -> list[Tensor]:
+    """Its second output is a note to the backward op, whose formula does not trust it."""
+    _, loss, _, radius = _alignments(named)
+    return [rounded(loss, radius)]
+
+
+@primitive("_ctc_loss_backward", Trait.TRUSTS_POSITIONS)
+def _ctc_loss_backward(op: Any, named: Named) -> Ball:
+    """A class's probability less that of its alignments, which errs as two losses do."""
+    named, loss, log_alpha, radius = _alignments(named)
+    y = schema.invoke(op, named, neg_log_likelihood=loss, log_alpha=log_alpha)
+    x, unit = named["log_probs"], IN_FORCE.get().unit
+    direct = x.exp() * named["grad"][:, None]
+    aligned = (direct - y).abs() * (2 * radius[:, None]).expm1()
+    radius = aligned + (ELEMENTARY + ARITHMETIC) * unit * (direct.abs() + y.abs())
+    is_used = torch.arange(len(x))[:, None] < torch.as_tensor(named["input_lengths"])
+    is_impossible = loss.isinf()[:, None]
+    y = rounded(y, radius.where(is_used[..., None] & ~is_impossible, 0))
+    is_undefined = (is_impossible & (not named["zero_infinity"])) | ~x.isfinite()
+    return Ball(y.mid, y.radius.masked_fill(is_undefined, math.inf))
 
 
 def _rows(op: Any, named: Named, _: object) -> Splits:

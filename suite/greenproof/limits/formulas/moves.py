@@ -125,11 +125,18 @@ def repeated_writes(op: Any, named: Named, right: list[Tensor], _: object) -> It
     yield 0, right[0], counts > 1
 
 
-def _undefined_casts(op: Any, named: Named, right: list[Tensor], _: object) -> Iterator[Tie]:
-    """C does not say what becomes of a float that the integer type cannot hold."""
+def _undefined_casts(
+    op: Any, named: Named, right: list[Tensor], actual: list[Tensor]
+) -> Iterator[Tie]:
+    """Of a float that the new type cannot hold. torch's releases differ on float8's end."""
     source, y = schema.either(named, "src", "self"), right[0]
-    if source.is_floating_point() and not y.is_floating_point() and y.dtype != torch.bool:
+    if not source.is_floating_point() or y.is_complex() or y.dtype == torch.bool:
+        return
+    if not y.is_floating_point():
         yield 0, y, ~((source.double() - y).abs() < 1)
+    elif y.element_size() == 1:
+        most, found = torch.finfo(y.dtype).max, actual[0].double() * source.double().sign()
+        yield 0, y, (source.double().abs() > most) & ~(found < most)
 
 
 define("index_copy", ties=repeated_writes)

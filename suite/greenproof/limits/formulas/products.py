@@ -1,6 +1,8 @@
 """Products of vectors and matrices."""
 
+import math
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from greenproof.limits.axes import Axis, Splits
 from greenproof.limits.ball import Ball, are_small_integers, as_ball, bounded, rounded
 from greenproof.limits.budgets import PRODUCT
 from greenproof.limits.formulas.sums import Terms
-from greenproof.limits.registry import Trait, define, formula, primitive
+from greenproof.limits.registry import NoLimit, Trait, define, formula, primitive
 from greenproof.limits.schema import Named, Outputs, base_name
 
 Bilinear = Callable[[Tensor, Tensor], Tensor]
@@ -102,6 +104,29 @@ def _product_and_sum(op: Any, named: Named) -> Tensor:
         return y
     unscaled = function(as_ball(a).mid.abs(), as_ball(b).mid.abs())  # which may come first
     return bounded(y.mid, arithmetic.overflowing(y.radius, unscaled))
+
+
+def _beside_the_groups(op: Any, named: Named, _: object) -> Splits:
+    is_split_inside = named["self"].ndim == 2 == named["mat2"].ndim
+    sides = (("self", -2), ("mat2", -1))
+    return [[Axis({n: dim}, {0: dim}) for n, dim in sides if is_split_inside or named[n].ndim == 3]]
+
+
+@formula("_grouped_mm", _PRODUCT | Trait.TRUSTS_POSITIONS, axes=_beside_the_groups)
+def _grouped_product(a: Tensor, b: Tensor, ends: Tensor | None, bias: Any, _: object) -> Tensor:
+    """A matrix is split at `ends`. What lies past the last one is never written."""
+    if bias is not None:
+        raise NoLimit("a grouped product with a bias has no formula")
+    if ends is None:
+        return bilinear(torch.matmul, a, b)
+    groups = [slice(start, end) for start, end in pairwise([0, *ends.tolist()])]
+    if a.ndim == 2 == b.ndim:
+        return torch.stack([a[:, each] @ b[each] for each in groups])
+    dim, shape = int(b.ndim == 2), [a.shape[-2], b.shape[-1]]
+    parts = [a[i] @ b[:, each] if dim else a[each] @ b[i] for i, each in enumerate(groups)]
+    shape[dim] -= groups[-1].stop
+    unwritten = torch.zeros(shape, dtype=torch.float64)
+    return torch.cat([*parts, Ball(unwritten, unwritten + math.inf)], dim)
 
 
 def _rows_and_features(op: Any, named: Named, outputs: Outputs) -> Splits:

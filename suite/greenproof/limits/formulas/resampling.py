@@ -129,6 +129,8 @@ def _grid_sample(op: Any, named: Named) -> Any:
         sizes = [1.6**dims * gradient.abs().sum(list(range(2, x.ndim)), keepdim=True), by_point]
         terms += max(x.shape[1], math.prod(grid.shape[1:-1]))
     each, results = 4 * dims * ELEMENTARY * roundoff, []
+    if ELEMENTARY * roundoff * max(x.shape[2:]) > 1:  # the corners say nothing of what lies between
+        raise NoLimit("its type cannot tell the input's pixels apart")
     for index, (y, size) in enumerate(zip(middle, sizes, strict=True)):
         moved = torch.stack([(corner[index] - y).abs() for corner in corners]).amax(0)
         error = sums.summation_error(size, torch.tensor(terms), exact=False, each=each)

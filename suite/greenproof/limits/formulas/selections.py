@@ -79,7 +79,7 @@ def _equal_in_a_window(
 
 define(
     """
-    _unique _unique2 frexp hardtanh heaviside max_pool2d nan_to_num nextafter threshold
+    _unique _unique2 angle frexp hardtanh heaviside max_pool2d nan_to_num nextafter threshold
     unique_consecutive unique_dim
     """,
     Trait.SELECTS,

@@ -10,7 +10,9 @@ import torch
 
 from greenproof.capture.recorder import Recorder
 from greenproof.judge import DEFAULT
+from greenproof.sweeps import layouts
 from greenproof.sweeps.case import Case
+from greenproof.sweeps.draws import Shape
 from greenproof.sweeps.ops import building
 from greenproof.sweeps.ops.covering import Choice, Covering, Value
 from greenproof.sweeps.ops.entry import Entry
@@ -29,6 +31,8 @@ DTYPES: dict[str, list[tuple[torch.dtype, torch.dtype | None]]] = {
     "float16": [(F16, None)],
     "bfloat16": [(BF16, None)],
     "float64": [(torch.float64, None)],
+    "float8": [(torch.float8_e4m3fn, None), (torch.float8_e5m2, None)],
+    "complex64": [(torch.complex64, None), (torch.complex64, F32)],
     "int64": [(I64, None)],
     "int32": [(I32, None)],
     "small-int": [(torch.uint8, None), (torch.int8, None), (torch.int16, None)],
@@ -39,9 +43,14 @@ DTYPES: dict[str, list[tuple[torch.dtype, torch.dtype | None]]] = {
     ],
 }
 LAYOUTS = ("contiguous", "transposed", "sliced", "packed", "broadcast", "channels-last", "chunks")
+# Each of these meets every shape, and stands for any or all of the operands.
+_FURTHER_LAYOUTS = (
+    *("last-channels", "first-rows", "every-other-row"),
+    *("heads-inside", "batch-second", "broadcast-columns"),
+)
 # Kernels often handle operands that all match, and miss one that differs.
 WHICH = ("all", "first", "others")
-_LEAST_RANKS: dict[object, int] = {"transposed": 2, "channels-last": 4}
+_LEAST_RANKS: dict[object, int] = {name: each.least_dims for name, each in layouts.LAYOUTS.items()}
 _OF_THE_ELEMENTS = {"values", "layout", "laid out"}  # of which a degenerate shape has too few
 _OF_THE_MEMORY = {"shape", "layout", "laid out", "form", "gradients"}
 # Elements in a tensor, above which a call is judged on a sample.
@@ -81,32 +90,50 @@ class Cases:
         shapes, self._lacking = entry.shapes, lacking
         rare = [*shapes.degenerate, *shapes.large, *(shapes.full if full else ())]
         rare += shapes.longest if full and type_name == entry.types[0] else ()
-        learns = dtypes[0][0].is_floating_point and "forward" not in entry.traits
+        real = (*shapes.real, *shapes.real_in_full) if full else shapes.real
+        self._real = real if type_name in ("float16", "bfloat16") else ()
+        learns = (
+            dtypes[0][0].is_floating_point or dtypes[0][0].is_complex
+        ) and "forward" not in entry.traits
         self.axes: dict[str, Sequence[Any]] = {
             "types": dtypes,
-            "shape": [*shapes.usual, *rare],
+            "shape": [*shapes.usual, *rare, *self._real],
             "values": regimes[:1] if "structured" in entry.traits else regimes,
-            "layout": LAYOUTS,
+            "layout": (*LAYOUTS, *_FURTHER_LAYOUTS, *["conjugated"] * dtypes[0][0].is_complex),
             "laid out": WHICH,
             "form": list(entry.forms),
             "gradients": ("none", *WHICH) if learns else ("none",),
-            **{f"argument {name}": choices for name, choices in entry.choices.items()},
+            **{
+                f"argument {name}": (*choices, *entry.special_scalars.get(name, ()))
+                for name, choices in entry.choices.items()
+            },
             **pins,
         }
         self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
         self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
+        usual = {f"argument {n}": len(each) for n, each in entry.choices.items()}
+        usual = {axis: count for axis, count in usual.items() if axis not in pins}
+        self._special = [(a, i) for a in usual for i in range(usual[a], len(self.axes[a]))]
         self.covering = Covering(
             {axis: len(values) for axis, values in self.axes.items()},
             self._is_wanted,
-            [("shape", index) for index in range(len(shapes.usual), len(self.axes["shape"]))],
+            [
+                *(("shape", i) for i in range(len(shapes.usual), len(self.axes["shape"]))),
+                *self._special,
+            ],
             Random(seed),
         )
 
     def _is_wanted(self, *values: Value) -> bool:
+        if any(value in self._special for value in values):
+            return False
         pair, shapes = {axis: self.axes[axis][index] for axis, index in values}, self.entry.shapes
         shape = pair.get("shape", shapes.usual[0])
         if "shape" in pair and len(shape) < _LEAST_RANKS.get(pair.get("layout"), 0):
             return False
+        if pair.get("layout") in _FURTHER_LAYOUTS:
+            is_usual = "shape" in pair and shape in shapes.usual
+            return self._in_pairs and (is_usual or "laid out" in pair)
         if shape in shapes.degenerate:
             return self._in_pairs and not pair.keys() & _OF_THE_ELEMENTS
         if shape not in shapes.usual:
@@ -123,8 +150,21 @@ class Cases:
             return self._in_pairs or self._is_half or pair["laid out"] == "all"
         return self._in_pairs
 
+    def plainest(self, shape: Shape, *, learns: bool, values: str | None = None) -> Case | None:
+        """With the first choice on each other axis."""
+        picked = {axis: choices[0] for axis, choices in self.axes.items()} | {"shape": shape}
+        picked["gradients"] = "all" if learns and "all" in self.axes["gradients"] else "none"
+        return self._build(picked | {"values": values or picked["values"]})
+
     def build(self, choice: Choice) -> Case | None:
         picked = {axis: self.axes[axis][index] for axis, index in choice.items()}
+        if picked["shape"] in self._real:
+            return self.plainest(picked["shape"], learns=True)
+        if any(value in self._special for value in choice.items()):  # which others could mask
+            picked["values"] = self.axes["values"][0]
+        return self._build(picked)
+
+    def _build(self, picked: dict[str, Any]) -> Case | None:
         if not (case := building.build(self.entry, picked, self._generator, self._lacking)):
             return None
         if self._corner:

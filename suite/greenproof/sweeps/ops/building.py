@@ -1,13 +1,15 @@
 """The case that one choice on each axis makes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
 from greenproof.diagnose.missing import is_refusal
 from greenproof.limits import schema
-from greenproof.limits.schema import tensors_in
+from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.sweeps.case import Case
 from greenproof.sweeps.layouts import GUARD
 from greenproof.sweeps.ops.entry import Entry
@@ -19,7 +21,7 @@ def _learners(call: Call, draw: Operands, which: str) -> list[int]:
     floats = [
         position
         for position, tensor in enumerate(call.tensors)
-        if tensor.is_floating_point() and id(tensor) not in draw.host_ids | draw.constant_ids
+        if is_inexact(tensor) and id(tensor) not in draw.host_ids | draw.constant_ids
     ]
     return {"none": [], "first": floats[:1], "others": floats[1:] or floats}.get(which, floats)
 
@@ -33,7 +35,8 @@ def _call(entry: Entry, draw: Operands, form: str) -> Call:
     if form != "out":
         return Call(op, call.args, keywords)
     outputs = tensors_in(call.map_once(torch.clone, HOST).run())
-    stale = (torch.full(each.shape, GUARD).to(each.dtype) for each in outputs)
+    stale: Iterable[Tensor] = (torch.full(each.shape, GUARD).to(each.dtype) for each in outputs)
+    stale = map(draw.dense, stale) if "claimed" in entry.traits else stale
     keywords = {k: v for k, v in keywords.items() if k in schema.bind(op, (), {})}
     return Call(op, call.args, keywords | dict(zip(schema.written_names(op), stale, strict=False)))
 
@@ -73,7 +76,7 @@ def _build(
     try:
         outputs = tensors_in(trial.run())
     except Exception as error:
-        if not is_refusal(error) or "implemented" not in str(error):
+        if not ("claimed" in traits or (is_refusal(error) and "implemented" in str(error))):
             raise
         outputs = []  # the host lacks this kernel, and the device may have it
     if [t.shape for t in trial.tensors] != [t.shape for t in call.tensors]:
@@ -84,7 +87,7 @@ def _build(
     if dtypes & lacking:
         return None
     can_learn = picked["form"] == "plain" and "NaN" not in draw.regime
-    can_learn &= any(t.is_floating_point() for t in outputs)
+    can_learn &= any(map(is_inexact, outputs))
     learners = _learners(call, draw, picked["gradients"]) if can_learn else []
     # A gradient has the case's values where those make sums exact.
     gradient = draw.shaped if draw.regime in ("small integers", "sparse") else draw.normal_of
@@ -92,7 +95,8 @@ def _build(
         placement,
         draw,
         is_usual=draw.shape in entry.shapes.usual,
-        may_be_invalid=True,
+        may_be_invalid="claimed" not in traits,
+        may_be_refused="claimed" in traits,
         learners=learners,
         gradient=gradient,
     )

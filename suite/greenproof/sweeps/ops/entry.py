@@ -1,5 +1,6 @@
 """An entry of the table: an op, its number types, and the choices for each of its arguments."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,9 +18,11 @@ INTEGERS = "int64 int32 small-int"
 NUMBERS = f"{FLOATS} {INTEGERS}"
 BITS = f"{INTEGERS} bool"
 ALL = f"{NUMBERS} bool"
+COMPLEX = "complex64"
 
 _DIMS = (-1, 0, 1, -2)
 _DIM_LISTS = ([-1], [0], [1], [0, -1], [-1, -2])
+_SPECIAL_SCALARS = (0, 1, -1, 2, 0.5)  # the scalars for which kernels have paths of their own
 
 
 def _usual_choices(argument: Any) -> tuple[Any, ...]:
@@ -46,12 +49,14 @@ class Entry:
     finite: it is not defined for NaN or infinity.
     forward: its backward pass is not tried.
     optional: few models use it, so a device may lack it in every type.
+    claimed: a device claims the calls that it takes, and may refuse the others in any words.
+    Any other trait is a need, as `conformance/needs.py` names them.
 
     Each of `arguments` is a value, a function of the case's `Operands`, or a tuple of such choices
     with the plainest first. A name that starts with `_` is an axis for those functions to read.
     """
 
-    name: str  # the overload, such as "sum.dim_IntList"
+    name: str  # the overload, such as "sum.dim_IntList"; a further entry adds "+" and a word
     family: str
     types: tuple[str, ...]
     shapes: sizes.Shapes
@@ -59,12 +64,20 @@ class Entry:
     arguments: dict[str, Any]
 
     @property
+    def packet(self) -> str:
+        return re.split(r"[.+]", self.name)[0]
+
+    @property
     def base_name(self) -> str:
-        return plain_name(self.name.partition(".")[0])
+        return plain_name(self.packet)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.traits - {"structured", "aligned", "finite", "forward", "optional", "claimed"}
 
     @cached_property
     def op(self) -> Any:
-        name, _, overload = self.name.partition(".")
+        name, _, overload = self.name.partition("+")[0].partition(".")
         return getattr(getattr(torch.ops.aten, name), overload or "default")
 
     @cached_property
@@ -77,6 +90,17 @@ class Entry:
             if name in choices or name.startswith("_"):
                 choices[name] = given if isinstance(given, tuple) else (given,)
         return {name: each for name, each in choices.items() if each}
+
+    @cached_property
+    def special_scalars(self) -> dict[str, tuple[float, ...]]:
+        """For each scalar argument, those that its choices lack."""
+        scalars = (a.name for a in self.op._schema.arguments if "number" in str(a.type))
+        chosen = {name: self.choices[name] for name in scalars if name in self.choices}
+        return {
+            name: tuple(each for each in _SPECIAL_SCALARS if each not in choices)
+            for name, choices in chosen.items()
+            if not any(map(callable, choices))
+        }
 
     @cached_property
     def forms(self) -> dict[str, Any]:

@@ -35,8 +35,10 @@ class Operands(Draw):
         dtype = (self._has_drawn and self.other_dtype) or self.dtype
         regimes, self._has_drawn = regimes_of(dtype), True
         # Among mixed types, a 0-d integer is converted to the other's, and must fit it.
-        must_fit = self.other_dtype and not shape and not dtype.is_floating_point
+        must_fit = self.other_dtype and not shape and regimes is not _FLOATS
         regime = (not must_fit and regimes.get(self.regime)) or next(iter(regimes.values()))
+        if dtype.is_complex:
+            return torch.complex(*(regime(self, tuple(shape), torch.float32) for _ in range(2)))
         return regime(self, tuple(shape), dtype).to(dtype)
 
     def values(self, *shape: int) -> Tensor:
@@ -44,7 +46,8 @@ class Operands(Draw):
 
     def normal_of(self, shape: Shape) -> Tensor:
         """Ordinary numbers, whatever the regime."""
-        return self.normal(*shape).to(self.dtype)
+        kind = self.dtype if self.dtype.is_complex else torch.float32
+        return torch.randn(tuple(shape), dtype=kind, generator=self.generator).to(self.dtype)
 
     def constant(self, tensor: Tensor) -> Tensor:
         """Mark an operand that the op has no gradient for."""
@@ -64,7 +67,7 @@ def _as_in_core(name: str) -> Regime:
 
 def _wide(d: Operands, shape: Shape, dtype: torch.dtype) -> Tensor:
     """As far as leaves room for a product of two."""
-    reach = 2 if dtype == torch.float16 else 15
+    reach = 2 if torch.finfo(dtype).max < 1e5 else 15
     return d.normal(*shape).sign() * 10 ** d.uniform(-reach, reach, *shape)
 
 
@@ -118,4 +121,6 @@ _FLAGS: dict[str, Regime] = {
 
 
 def regimes_of(dtype: torch.dtype) -> dict[str, Regime]:
-    return _FLOATS if dtype.is_floating_point else _FLAGS if dtype == torch.bool else _INTEGERS
+    if dtype.is_floating_point or dtype.is_complex:
+        return _FLOATS
+    return _FLAGS if dtype == torch.bool else _INTEGERS

@@ -12,6 +12,9 @@ class Shapes:
     large: tuple[Shape, ...] = ()  # each is tried once in each type
     full: tuple[Shape, ...] = ()  # likewise, in the full profile
     longest: tuple[Shape, ...] = ()  # in the full profile, and the main type alone
+    # At the sizes of real models, and in 16 bits alone. Each is tried once, as plainly as can be.
+    real: tuple[Shape, ...] = ()
+    real_in_full: tuple[Shape, ...] = ()
 
 
 ARRAYS = Shapes(
@@ -19,6 +22,7 @@ ARRAYS = Shapes(
     degenerate=((), (1,), (0,), (2, 0, 3), (1, 1)),
     large=((64, 128), (2, 4099), (1025, 3), (2**17 + 3,), (2, 1, 2, 1, 2, 2, 1, 2, 3)),
     full=((257, 255), (65537, 2), (3, 32769), (2, 32, 33, 65), (2**20 + 3,), (1024, 1024)),
+    real_in_full=((4, 512, 4096),),
 )
 # Past 2²⁴, a position no longer survives a trip through float32.
 POSITIONS = replace(ARRAYS, longest=((2**24 + 3,),))
@@ -28,6 +32,8 @@ PRODUCTS = Shapes(
     degenerate=((1, 1, 1), (0, 3, 2), (3, 0, 2), (3, 2, 0)),
     large=((129, 127, 65), (2, 4099, 3), (3, 32769, 2), (65537, 2, 3), (2, 3, 65537)),
     full=((256, 256, 256), (513, 255, 257), (77, 768, 320), (1, 4096, 1024), (4, 2**20 + 1, 3)),
+    real=((512, 512, 512),),
+    real_in_full=((1024, 4096, 1024), (2048, 1024, 2048), (8, 4096, 11008)),
 )
 # (samples, channels, *space)
 LINES = Shapes(
@@ -41,6 +47,7 @@ IMAGES = Shapes(
     degenerate=((1, 1, 1, 1), (0, 4, 5, 5), (2, 4, 1, 7), (2, 4, 1, 1)),
     large=((1, 2, 129, 131), (1, 130, 5, 6), (67, 2, 4, 4), (1, 2, 3, 4099)),
     full=((2, 64, 33, 31), (1, 3, 512, 512), (65537, 1, 3, 3), (1, 65538, 3, 3)),
+    real_in_full=((8, 128, 64, 64),),
 )
 VOLUMES = Shapes(
     usual=((2, 2, 4, 5, 6), (1, 4, 7, 3, 4), (1, 1, 6, 6, 6)),
@@ -53,15 +60,23 @@ CHANNELS = Shapes(
     degenerate=(*IMAGES.degenerate, (2, 1)),
     large=(*IMAGES.large, (4099, 2)),
     full=IMAGES.full,
+    real_in_full=IMAGES.real_in_full,
 )
 # For the first layers of vision and audio models, with their large kernels and strides.
 PICTURES = Shapes(usual=((1, 3, 32, 32), (2, 1, 36, 46), (1, 4, 28, 43)))
+# Whole tiles of channels, on which libraries take their fastest paths.
+FEATURE_MAPS = Shapes(
+    usual=((2, 16, 8, 8), (3, 32, 7, 7), (1, 64, 4, 4)),
+    real=((2, 64, 32, 32),),
+    real_in_full=((2, 320, 64, 64),),
+)
 # (samples, heads, queries, width), with the widths of real models' heads
 HEADS = Shapes(
     usual=((2, 2, 5, 8), (1, 4, 17, 64), (1, 2, 33, 40), (2, 4, 1, 128), (1, 2, 9, 80)),
     degenerate=((1, 1, 1, 1), (0, 2, 3, 8)),
     large=((1, 2, 129, 32), (1, 1, 5, 160), (1, 2, 3, 256), (1, 1, 9, 512), (1, 2, 7, 96)),
     full=((1, 2, 1025, 64), (2, 8, 256, 40), (1, 32, 64, 128), (1, 1, 4097, 16)),
+    real_in_full=((2, 8, 512, 64), (1, 16, 2048, 128)),
 )
 # (steps, samples, width)
 SEQUENCES = Shapes(

@@ -50,6 +50,10 @@ def _reduces_into_an_out(case: Case) -> object:
     return case.call.outs and case.call.named["reduction"]
 
 
+def _solves_from_the_right_into_an_out(case: Case) -> object:
+    return case.call.outs and case.draw.dtype.is_complex and not case.call.named["left"]
+
+
 def _scales_16_bits_by_zero(case: Case) -> object:
     return case.call.named["alpha"] == 0 and case.draw.dtype in (torch.bfloat16, torch.float16)
 
@@ -60,6 +64,19 @@ def _has_nan_beside_a_ragged_tile(case: Case) -> bool:
         return False
     inner = case.draw.shape[1]
     return inner % 32 > 0 and any(each.numel() > 16 * inner for each in case.call.read)
+
+
+def _has_16_by_16_filters(case: Case) -> bool:
+    weight = case.call.named["weight"]
+    return weight.dtype == torch.bfloat16 and weight.shape[-1] == 16 and not weight.shape[1] % 4
+
+
+def _fills_a_vector_of_16_bits(case: Case) -> bool:
+    return any(each.element_size() == 2 and each.numel() >= 16 for each in case.call.tensors)
+
+
+def _pools_infinities_with_channels_last(case: Case) -> bool:
+    return "NaN" in case.draw.regime and case.call.args[0].stride(1) == 1
 
 
 def _learns_in_float64(case: Case) -> object:
@@ -81,7 +98,7 @@ def _repeats_along_dim(case: Case) -> object:
 
 
 def _repeats_a_row(case: Case) -> bool:
-    return any(not each.stride(0) for each in case.call.args[:2])
+    return any(0 in each.stride() for each in case.call.args[:2])
 
 
 def _has_an_empty_matrix(case: Case) -> bool:
@@ -120,8 +137,9 @@ def _transforms_a_sliced_plane(case: Case) -> object:
 
 _ASSUME_A_DENSE_OUT = """
     _log_softmax _softmax _upsample_bicubic2d_aa _upsample_bilinear2d_aa adaptive_max_pool3d
-    avg_pool3d col2im gelu im2col linear log_sigmoid matmul max_pool3d_with_indices
-    reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d tril triu
+    avg_pool3d col2im gelu im2col linalg_lu linear log_sigmoid lu_unpack matmul
+    max_pool3d_with_indices reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d
+    tril triu
 """
 _OUT: dict[str, Sequence[Any]] = {"form": ["out"]}
 _STRIDED = _OUT | {"layout": ["sliced", "transposed", "channels-last"]}
@@ -138,11 +156,18 @@ CORNERS = (
            "int64"),
     Corner("strided-out", "max_pool2d_with_indices", _has_a_strided_out, None),
     Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out, _OUT),
+    Corner("conjugated-out", "linalg_lu_solve", _solves_from_the_right_into_an_out,
+           _OUT | {"argument left": [False]}, "complex64"),
     Corner("alpha-zero", "addmv baddbmm", _scales_16_bits_by_zero, {"argument alpha": [0]},
            "bfloat16"),
     Corner("spilled-nan", "addbmm addmm baddbmm bmm linear matmul mm",
            _has_nan_beside_a_ragged_tile,
            {"shape": [(17, 33, 31)], "values": ["NaN and infinities"]}, "bfloat16"),
+    Corner("wide-filter", "conv2d", _has_16_by_16_filters,
+           {"shape": [(1, 4, 28, 43)], "argument _window": [(16, 10)]}, "bfloat16"),
+    Corner("lost-step", "_fused_sgd_", _fills_a_vector_of_16_bits, {"shape": [(67,)]}, "bfloat16"),
+    Corner("lost-depth", "max_pool3d_with_indices", _pools_infinities_with_channels_last,
+           {"layout": ["channels-last"], "values": ["NaN and infinities"], "form": ["plain"]}),
     Corner("short-constant", "hardsigmoid", _learns_in_float64, _LEARNING, "float64"),
     Corner("long", "linspace", _counts_past_float16, _LONG, "float16"),
     Corner("long", "_log_softmax", _sums_past_float16,

@@ -146,6 +146,8 @@ def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
     kinds = {corner.name for corner in CORNERS if corner.pins}
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # the faulty kernel is then not used
         kinds.remove("alpha-zero")
+    if not torch.cpu._is_amx_tile_supported():
+        kinds -= {"spilled-nan", "wide-filter"}
     assert {kind for kind in kinds if any(name.startswith(kind) for name in shown)} == kinds
 
 

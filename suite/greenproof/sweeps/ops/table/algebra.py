@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from greenproof.sweeps.ops import shapes
-from greenproof.sweeps.ops.entry import FLOATS, Family
+from greenproof.sweeps.ops.entry import COMPLEX, FLOATS, Family
 from greenproof.sweeps.ops.operands import Operands
 from greenproof.sweeps.ops.table.arguments import Make, scalar
 
 _TYPES = f"{FLOATS} int64 int32"
+_WITH_COMPLEX = f"{_TYPES} {COMPLEX}"
 
 
 def _sized(*axes: int | str) -> Make:
@@ -29,9 +30,9 @@ _BATCHES: dict[str, Any] = {"_batch": (2, 1, 5), "batch1": _sized("_batch", 0, 1
 _BATCHES |= dict.fromkeys(("batch2", "mat2"), _sized("_batch", 1, 2))
 
 products = Family("products", shapes.PRODUCTS)
-products("mm", _TYPES, self=_sized(0, 1), mat2=(_sized(1, 2), _gram))
-products("addmm", _TYPES, self=_STARTS, mat1=_sized(0, 1), mat2=_sized(1, 2), **_SCALES)
-products("bmm", _TYPES, self=_sized("_batch", 0, 1), **_BATCHES)
+products("mm", _WITH_COMPLEX, self=_sized(0, 1), mat2=(_sized(1, 2), _gram))
+products("addmm", _WITH_COMPLEX, self=_STARTS, mat1=_sized(0, 1), mat2=_sized(1, 2), **_SCALES)
+products("bmm", _WITH_COMPLEX, self=_sized("_batch", 0, 1), **_BATCHES)
 products("baddbmm", _TYPES, self=(*_STARTS, _sized("_batch", 0, 2)), **_BATCHES, **_SCALES)
 products("addbmm", FLOATS, self=_STARTS, **_BATCHES, **_SCALES)
 products(
@@ -42,9 +43,9 @@ products(
     self=lambda d: d.dense(_sized(0, 1)(d)),
     mat2=_sized(1, 2),
 )
-products("mv", _TYPES, self=_sized(0, 1), vec=_sized(1))
+products("mv", _WITH_COMPLEX, self=_sized(0, 1), vec=_sized(1))
 products("addmv", _TYPES, self=(_sized(0), scalar), mat=_sized(0, 1), vec=_sized(1), **_SCALES)
-products("dot vdot", _TYPES, self=_sized(1), tensor=_sized(1), other=_sized(1))
+products("dot vdot", _WITH_COMPLEX, self=_sized(1), tensor=_sized(1), other=_sized(1))
 products("addr", _TYPES, self=_STARTS, vec1=_sized(0), vec2=_sized(2), **_SCALES)
 products(
     "linear",
@@ -87,8 +88,16 @@ products(
 def _invertible(d: Operands) -> Tensor:
     """Well conditioned, and with rows out of order, so that elimination must pivot."""
     *batch, n, _ = d.shape
-    matrix = torch.eye(n) + d.normal(*batch, n, n) / (4 * math.sqrt(n))
+    matrix = torch.eye(n) + d.normal_of((*batch, n, n)) / (4 * math.sqrt(n))
     return matrix[..., d.normal(n).argsort(), :].to(d.dtype)
+
+
+def _square(d: Operands) -> Tensor:
+    return d.values(*d.shape[:-1], d.shape[-2])
+
+
+def _right_hand_sides(d: Operands) -> Tensor:
+    return d.values() if d["left"] else d.values().mT.contiguous()
 
 
 def _triangle(d: Operands) -> Tensor:
@@ -111,12 +120,27 @@ def _axes(*axes: int) -> Make:
 
 _STRUCTURED = "forward structured"
 linalg = Family("linalg", shapes.SYSTEMS)
+_FIELDS = f"float32 {COMPLEX}"
+_MATRICES = (Operands.values, lambda d: d.values().mT.contiguous(), _square)
+linalg("_linalg_solve_ex linalg_inv_ex", _FIELDS, _STRUCTURED, A=_invertible, left=True)
+linalg("_linalg_det _linalg_slogdet", "float32", _STRUCTURED, A=_invertible)
 linalg(
-    "_linalg_solve_ex linalg_inv_ex _linalg_det _linalg_slogdet",
-    "float32",
-    _STRUCTURED,
-    A=_invertible,
-    left=True,
+    "linalg_lu linalg_lu_factor_ex linalg_qr",
+    f"{_FIELDS} float64",
+    "finite forward optional",
+    A=_MATRICES,
+    pivot=True,
+    check_errors=False,
+    mode=("reduced", "complete", "r"),
+)
+linalg(
+    "linalg_lu_solve lu_unpack",
+    _FIELDS,
+    f"{_STRUCTURED} optional",
+    _factors=lambda d: torch.linalg.lu_factor(_invertible(d)),
+    **dict.fromkeys(("LU", "LU_data"), lambda d: d["_factors"][0].contiguous()),
+    **dict.fromkeys(("pivots", "LU_pivots"), lambda d: d.dense(d["_factors"][1])),
+    B=_right_hand_sides,
 )
 linalg(
     "linalg_cholesky_ex _linalg_eigh",
@@ -125,7 +149,7 @@ linalg(
     **dict.fromkeys(("self", "A"), Operands.positive_definite),
     UPLO=("L", "U"),
 )
-linalg("_linalg_svd", "float32", _STRUCTURED)
+linalg("_linalg_svd", _FIELDS, _STRUCTURED, A=_MATRICES)
 linalg("cholesky_solve", "float32", _STRUCTURED, input2=_triangle)
 linalg("cholesky_inverse", "float32", _STRUCTURED, self=_triangle)
 linalg(
@@ -133,7 +157,7 @@ linalg(
     "float32",
     _STRUCTURED,
     self=_triangle,
-    B=lambda d: d.values() if d["left"] else d.values().mT.contiguous(),
+    B=_right_hand_sides,
 )
 _TRANSFORM: dict[str, Any] = {
     "dim": (_axes(-1), _axes(0), _axes(-2, -1)),

@@ -69,6 +69,18 @@ convolution(
     stride=lambda d: [d["_window"][1]] * 2,
     padding=([0, 0], [3, 3]),
 )
+convolution(
+    "conv2d+tiles",
+    FLOATS,
+    "finite",
+    shapes.FEATURE_MAPS,
+    _kernel=(3, 1),
+    groups=(1, lambda d: d.shape[1]),
+    weight=lambda d: d.values(d.shape[1], d.shape[1] // d["groups"], d["_kernel"], d["_kernel"]),
+    bias=(per_channel, None),
+    stride=([1, 1], [2, 2]),
+    padding=lambda d: [d["_kernel"] // 2] * 2,
+)
 convolution("im2col", FLOATS, kernel_size=_KERNELS[:4], **_WINDOW)
 convolution(
     "col2im",
@@ -306,6 +318,7 @@ _CLASSES = shapes.Shapes(
     degenerate=((1, 1), (0, 3)),
     large=((4099, 3), (2, 50257)),
     full=((1024, 1000),),
+    real_in_full=((256, 32000),),
 )
 _LABELLED: dict[str, Any] = {
     "target": _labels,
@@ -343,3 +356,29 @@ losses(
 losses("nll_loss_forward", FLOATS, "", _CLASSES, **_LABELLED)
 losses("nll_loss2d_forward", FLOATS, "", shapes.IMAGES, **_LABELLED)
 losses("cross_entropy_loss", FLOATS, "", _CLASSES, label_smoothing=(0.0, 0.1), **_LABELLED)
+
+
+def _transcripts(d: Operands) -> Tensor:
+    """With repeated labels, and never the blank. Each is padded, or all are joined."""
+    labels = (d["blank"] + 1 + d.integers(d.columns - 1, d.shape[1], d.shape[0])) % d.columns
+    joined = [row[:length] for row, length in zip(labels, d["target_lengths"], strict=True)]
+    return d.dense(torch.cat(joined) if d["_joined"] else labels)
+
+
+def _lengths(*shares: float) -> Make:
+    return lambda d: [int(d.shape[0] * shares[row % len(shares)]) for row in range(d.shape[1])]
+
+
+losses(
+    "_ctc_loss",
+    "float32 float64",
+    "finite optional",
+    # (steps, samples, classes)
+    shapes.Shapes(((12, 3, 5), (33, 2, 29), (7, 5, 2)), large=((300, 2, 9), (8, 2, 4099))),
+    log_probs=lambda d: d.values().log_softmax(-1),
+    targets=_transcripts,
+    input_lengths=(_lengths(1), _lengths(1, 0.7, 0.9)),
+    target_lengths=(_lengths(0.3, 0.2), _lengths(0.2, 0, 0.9)),  # the last may not fit
+    blank=(0, lambda d: d.columns - 1),
+    _joined=(False, True),
+)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from greenproof.sweeps.ops import shapes
-from greenproof.sweeps.ops.entry import ALL, FLOATS, INTEGERS, NUMBERS, Family
+from greenproof.sweeps.ops.entry import ALL, COMPLEX, FLOATS, INTEGERS, NUMBERS, Family
 from greenproof.sweeps.ops.operands import Operands
 from greenproof.sweeps.ops.table.arguments import OTHER, Make, resized, shape, size_along
 
@@ -88,16 +88,23 @@ def _padding(*sizes: int) -> Make:
 _CASTS = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.uint8)
 
 copies = Family("copies")
-copies("clone", ALL, memory_format=_FORMATS)
+copies("clone", f"{ALL} {COMPLEX} float8", memory_format=_FORMATS)
 copies("_to_copy", ALL, self=_in_range, dtype=(*_CASTS, torch.bool), memory_format=_FORMATS)
-copies("copy_ copy", f"{ALL} mixed", "forward", src=OTHER[:5])
+copies("_to_copy+from-float8", "float8", "forward optional", dtype=_CASTS[:3])
+copies(
+    "_to_copy+to-float8",
+    "float32 float16 bfloat16",
+    "forward optional float8",
+    dtype=(torch.float8_e4m3fn, torch.float8_e5m2),
+)
+copies("copy_ copy", f"{ALL} {COMPLEX} mixed", "forward", src=OTHER[:5])
 copies("fill.Scalar fill_.Scalar", ALL, "forward", value=_FILLS)
 copies("fill_.Tensor", ALL, "forward", value=OTHER[3:5])
 copies("zero_", ALL, "forward")
 copies("_local_scalar_dense", ALL, "forward", self=(OTHER[3], lambda d: d.values(1, 1)))
 copies(
     "cat",
-    f"{ALL} mixed",
+    f"{ALL} {COMPLEX} mixed",
     tensors=(
         *(_pieces(3), _pieces(0, 1, 4), _pieces()),
         lambda d: [*_pieces()(d), d.values(0), d.values()],

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from greenproof.sweeps.ops.entry import ALL, FLOATS, INTEGERS, NUMBERS, Family
+from greenproof.sweeps.ops.entry import ALL, COMPLEX, FLOATS, INTEGERS, NUMBERS, Family
 from greenproof.sweeps.ops.operands import Operands
 from greenproof.sweeps.ops.shapes import POSITIONS, Shapes
 from greenproof.sweeps.ops.table.arguments import row, scalar, size_along
 
-_WIDER = (None, torch.float32)
+_WIDER = (None, lambda d: d.dtype if d.dtype.is_complex else torch.float32)
 _ORDERS = (2, 1, math.inf, -math.inf, 0, 3, 0.5)
 
 
@@ -24,8 +24,9 @@ def _factors(d: Operands) -> Tensor:
 
 
 reductions = Family("reductions", POSITIONS)
-reductions("sum sum.dim_IntList cumsum", ALL, dtype=_WIDER)
-reductions("mean mean.dim nansum", FLOATS, dtype=_WIDER)
+reductions("sum sum.dim_IntList cumsum", f"{ALL} {COMPLEX}", dtype=_WIDER)
+reductions("mean mean.dim", f"{FLOATS} {COMPLEX}", dtype=_WIDER)
+reductions("nansum", FLOATS, dtype=_WIDER)
 reductions("prod prod.dim_int cumprod", ALL, self=_factors)
 reductions("amax amin", ALL, dim=([-1], [0], [1], [0, -1], []))
 reductions("max min max.dim min.dim cummax cummin", ALL)
@@ -35,8 +36,8 @@ reductions("any any.dim any.dims all all.dim all.dims", f"bool {NUMBERS}", "forw
 reductions("count_nonzero.dim_IntList", ALL, "forward")
 reductions("var.correction std.correction var_mean.correction", FLOATS, correction=(None, 0, 2))
 reductions("std_mean.correction var.dim", FLOATS)
-reductions("linalg_vector_norm", FLOATS, ord=_ORDERS, dtype=_WIDER)
-reductions("logsumexp", FLOATS)
+reductions("linalg_vector_norm", f"{FLOATS} {COMPLEX}", ord=_ORDERS, dtype=_WIDER)
+reductions("logsumexp", f"{FLOATS} int64")
 # Its formula takes a step for each element.
 reductions("logcumsumexp", FLOATS, "forward", Shapes(((3, 5, 9), (17,), (2, 3, 5, 4)), ((), (0,))))
 reductions("trace", f"{FLOATS} int64")
