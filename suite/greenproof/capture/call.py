@@ -106,9 +106,14 @@ class Call:
         return operands
 
     @property
+    def reads_only_the_form(self) -> bool:
+        """Of its first operand, whose memory may have been freed."""
+        return self.name.endswith("_like") or self.name.startswith("new_")
+
+    @property
     def values_read(self) -> list[Tensor]:
         """Those of `read` that the result depends on."""
-        if self.name.endswith("_like") or self.name.startswith("new_"):
+        if self.reads_only_the_form:
             return []
         # A move or a draw replaces what it writes. With beta = 0, a product ignores what it adds.
         ignored = self.written if self.moves or self.is_random else []

@@ -83,8 +83,12 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
     tensors = {id(t): t for t in call.tensors}
     if sum(t.numel() * t.element_size() for t in tensors.values()) > resources.memory() / _COPIES:
         raise MemoryError
+    unread = call.args[0] if call.reads_only_the_form and call.args else None
     copies = {
-        k: laid_out((earlier or {}).get(k, t).detach().to(HOST), t) for k, t in tensors.items()
+        key: zeros_like(t, t.shape)
+        if t is unread
+        else laid_out((earlier or {}).get(key, t).detach().to(HOST), t)
+        for key, t in tensors.items()
     }
     rest = [t for t in tensors.values() if t.numel()] if len(tensors) <= _MOST_SHARING else []
     while len(rest) > 1:
@@ -100,6 +104,8 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
 
 def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
     """The position of a float operand that the call has changed, beside what may be `written`."""
+    if call.reads_only_the_form:
+        return None
     for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
         is_free = not now.is_floating_point() or any(_C._is_alias_of(now, t) for t in written)
         if not (is_free or same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):

@@ -13,7 +13,7 @@ from greenproof.report.store import ResultFolder
 from greenproof.submission.contents import same_device
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
-from greenproof.support.text import listed
+from greenproof.support.text import listed, note, printable
 
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
@@ -51,16 +51,22 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
             others = [each.run for each in devices.get(name, ()) if each.run]
             belongs = others and all(_go_together(run, other) for other in others)
             devices.setdefault(name if belongs else entry.folder, []).append(entry)
+    unshown = [each for each in stored if each.timings and each.timings.faults]
     for name, entries in devices.items():
         found = sorted((e.run for e in entries if e.run), key=lambda run: SUITES.index(run.covers))
         # Timings are filed apart from their run if either was cut short.
         own = {entries[0].machine, _without_suite(entries[0].machine, found[0])}
         apart = [each for each in stored if each.machine in own]
+        apart += [each for each in stored if not each.run]
         timed = [each.timings for each in (*entries, *apart) if each.timings]
         timed = [each for each in timed if same_device(found[0], each)]
         timings = max(timed, key=lambda each: bool(each.faults), default=None)
-        title = found[0].device.target if name == "." else name
+        unshown = [each for each in unshown if not any(each.timings is t for t in timed)]
+        title = name if name != "." else found[0].device.target
+        title += " (top folder)" * (name == "." and title in devices)
         points, job = [_point(title, found, timings)], receipt.read(folder / name)
         if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points
+    for each in unshown:
+        note(printable(f"Note: {folder / each.folder} has wrong timed answers, but no run."))

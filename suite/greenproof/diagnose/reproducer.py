@@ -3,6 +3,7 @@
 import hashlib
 import io
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -49,13 +50,19 @@ $switches# Seen on torch $version: $detail
 # Wrong there: $where
 
 
-def operand(name, dtype, shape, strides, offset, on=device):
+def operand(name, dtype, shape, strides, offset, on=device, conjugate=False):
     storage = torch.from_numpy(data[name]).view(dtype)
     if name not in buffers:
         buffers[name] = storage.to(on, copy=True)
-    view = buffers[name].as_strided(shape, strides, offset)
-    operands.append((name, view, storage.as_strided(shape, strides, offset)))
+    views = [each.as_strided(shape, strides, offset) for each in (buffers[name], storage)]
+    view, original = [each.conj() for each in views] if conjugate else views
+    operands.append((name, view, original))
     return view
+
+
+def in_place_of(original, buffer):
+    view = buffer.as_strided(original.shape, original.stride(), original.storage_offset())
+    return view.conj() if original.is_conj() else view
 
 
 def flat(result):
@@ -76,14 +83,23 @@ $operands
         same = torch.allclose(view.cpu().cdouble(), original.cdouble(), 0, 0, equal_nan=True)
         if not same and not any(view is output for output in outputs):
             sys.exit(f"the input {name} was changed")
+    for name in {name for name, view, _ in operands if any(view is each for each in written)}:
+        restored = buffers[name].cpu()[: data[name].size // buffers[name].element_size()].clone()
+        for _, view, original in (each for each in operands if each[0] == name):
+            if any(view is each for each in written):
+                in_place_of(original, restored).copy_(original)
+        if restored.view(torch.uint8).numpy().tobytes() != data[name].tobytes():
+            sys.exit(f"the op wrote to {name} outside its output")
+${check}print("the result is within its limit")
+''')
+_VALUES = Template("""\
     actual = outputs[$output]
     for name, view, original in operands:
-        # Read through its base, which a write must reach. An output that was resized has left it.
+        # A write must reach the base. An output that was resized has left it.
         if view is actual and view.shape == original.shape:
-            place = original.shape, original.stride(), original.storage_offset()
-            actual = buffers[name].cpu().as_strided(*place)
+            actual = in_place_of(original, buffers[name].cpu())
     actual = actual.cpu() if torch.is_tensor(actual) else torch.tensor(np.array(actual))
-    actual = torch.view_as_real(actual) if actual.is_complex() else actual
+    actual = torch.view_as_real(actual.resolve_conj()) if actual.is_complex() else actual
     actual = (actual.double() if actual.is_floating_point() else actual.long()).numpy()
     expected, allowed = data["expected"], data["allowed"]
     if actual.shape != expected.shape:
@@ -97,12 +113,23 @@ $operands
             f"call {attempt + 1}: {wrong.sum()} of {wrong.size} elements are wrong; "
             f"at {at}, {actual[at]} should be {expected[at]}"
         )
-${statistic}print("the result is within its limit")
-''')
-_STATISTIC = """\
-    share = np.nansum(data["weights"] * (actual - expected) ** {power})
+""")
+_STATISTIC = Template("""\
+    share = np.nansum(data["weights"] * (actual - expected) ** $power)
     if share > 1:
-        sys.exit(f"call {{attempt + 1}}: together, the errors are {{share:.3g}} times their limit")
+        sys.exit(f"call {attempt + 1}: together, the errors are {share:.3g} times their limit")
+""")
+_FORM = Template("""\
+    if [(y.dtype, list(y.shape)) for y in outputs if torch.is_tensor(y)] == $forms:
+        sys.exit($detail)
+""")
+_UNCHANGED = Template("""\
+    if np.array_equal(outputs[$output].cpu().cdouble().numpy(force=True), data["seen"], True):
+        sys.exit($detail)
+""")
+_PLACE = """\
+    if outputs[0].device != torch.empty(0, device=device).device:
+        sys.exit(f"the result is on {outputs[0].device}")
 """
 
 
@@ -117,29 +144,45 @@ def _source(value: object, names: dict[int, str]) -> str:
 def _operand(name: str, buffer: str, tensor: Tensor, *, on_host: bool) -> str:
     layout = f"{list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset()}"
     place = ', on="cpu"' if on_host else ""
+    place += ", conjugate=True" * tensor.is_conj()
     return f'    {name} = operand("{buffer}", {tensor.dtype}, {layout}{place})'
+
+
+def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
+    """The lines that show the fault, and the data that they need."""
+    outputs, expected = found.recording.outputs, found.expected
+    if expected is None and found.recording.side_effect:  # others are looked for in every script
+        return _PLACE * ("left its result" in found.recording.side_effect), {}
+    if found.is_of_form:
+        forms = [(y.dtype, list(y.shape)) for y in tensors_in(outputs)]
+        return _FORM.substitute(forms=forms, detail=detail), {}
+    position = len(tensors_in(outputs[: found.output]))
+    if expected is None:  # as for singular vectors, of which many are right
+        seen = tensors_in(outputs)[position].cdouble().resolve_conj()
+        return _UNCHANGED.substitute(output=position, detail=detail), {"seen": seen}
+    lines = _VALUES.substitute(output=position)
+    data = {"expected": expected.double() if expected.is_floating_point() else expected.long()}
+    data["allowed"] = torch.zeros(()) if found.allowed is None else found.allowed
+    if found.statistic:
+        lines += _STATISTIC.substitute(power=found.statistic.power)
+        data["weights"] = found.statistic.weights
+    return lines, data
 
 
 def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> Path:
     """Returns the script, whose name follows from its content."""
-    call, expected = found.recording.call, found.expected
-    assert expected is not None
+    call, detail = found.recording.call, ascii(found.measurement.detail.replace("±", "+-"))
+    check, data = _check(found, detail)
     tensors = {id(tensor): tensor for tensor in call.tensors}
     on_host = {id(call.tensors[position]) for position in call.on_host}
     names = {key: f"x{number}" for number, key in enumerate(tensors)}
     buffers: dict[object, str] = {}
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, Any] = {name: each.numpy() for name, each in data.items()}
     operands = []
     for key, tensor in tensors.items():
         buffer = buffers.setdefault(storage_key(tensor), names[key])
         arrays[buffer] = measure.as_bytes(storage_of(tensor)).numpy()
         operands.append(_operand(names[key], buffer, tensor, on_host=key in on_host))
-    arrays["expected"] = (
-        expected.double() if expected.is_floating_point() else expected.long()
-    ).numpy()
-    arrays["allowed"] = np.zeros(()) if found.allowed is None else found.allowed.numpy()
-    if found.statistic:
-        arrays["weights"] = found.statistic.weights.numpy()
     # Only the outputs that a backward op was asked for count.
     wanted = [f"result[{i}]" for i, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
     keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
@@ -148,15 +191,14 @@ def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> 
         preamble="\n".join(f"    {line}" for line in set_up),
         version=torch.__version__,
         switches="".join(f"{line}\n" for line in tf32.set_up_code()),
-        detail=ascii(found.measurement.detail.replace("±", "+-")),
+        detail=detail,
         where=locations.describe(found.wrong),
         attempts=attempts,
-        statistic=_STATISTIC.format(power=found.statistic.power) if found.statistic else "",
+        check=check,
         operands="\n".join(operands),
         arguments=", ".join([*(_source(value, names) for value in call.args), *keywords]),
         written=_source(call.written, names),
         returned=f"[{', '.join(wanted)}]" if wanted else "result",
-        output=len(tensors_in(found.recording.outputs[: found.output])),
     )
     packed = io.BytesIO()
     np.savez_compressed(packed, **arrays)
@@ -170,12 +212,13 @@ def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> 
 def draft(
     suspect: Suspect, recorder: Recorder, folder: Path, preamble: list[str]
 ) -> tuple[Path, Judgement] | None:
-    """The script for the smallest call that still fails, if the fault is in its values."""
+    """The script for the smallest call that still fails. No script can judge random draws."""
     recording = suspect.judgement.recording
 
     def whole() -> Judgement | None:
         found = judge(recording, suspect.policy.standalone())
-        return found if found.status == "wrong" and found.expected is not None else None
+        can_be_shown = found.expected is not None or found.is_of_form
+        return found if found.status == "wrong" and can_be_shown else None
 
     def smaller() -> Judgement | None:
         return shrinking.smallest(recording.call, recorder, suspect.policy)
@@ -184,6 +227,8 @@ def draft(
         found = smaller() or whole()  # which needs float64 copies of all of it
     elif found := whole():
         found = smaller() or found
+    if not found and suspect.judgement.status == "wrong" and not recording.call.is_random:
+        found = replace(suspect.judgement, expected=None)
     if not found:
         return None
     device = f"device = torch.device({str(recorder.device)!r})"

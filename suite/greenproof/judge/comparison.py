@@ -105,8 +105,8 @@ class _Comparison:
                 recording, "wrong", Measurement(math.inf, 1, f"{what} {shapes}"), expected=value
             )
         if self.is_exact and actual.dtype != value.dtype:
-            types = f"has type {actual.dtype}, expected {value.dtype}"
-            return Judgement.of(recording, Measurement(math.inf, 1, f"{what} {types}"))
+            types = f"of type {actual.dtype}, expected {value.dtype}"
+            return Judgement.of_fault(recording, f"gives output {index} {types}")
         allowed = expected.allowed
         if not actual.is_floating_point():
             wrong = (actual != value) & (allowed < 1)

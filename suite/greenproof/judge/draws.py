@@ -43,7 +43,7 @@ def measure(recording: Recording) -> Measurement:
     if not ((family := registry.definition(call.op).distribution) or registry.has_formula(call.op)):
         raise UnknownOp("its distribution is not known")
     if draws.is_complex():
-        raise NoLimit("complex arithmetic has no limit")
+        raise NoLimit("complex draws have no limit")
     try:
         if family and draws.numel() and (drawn := family(call.op, call.named, recording.outputs)):
             return _distance(call, drawn, draws.dtype)

@@ -35,6 +35,7 @@ class Judgement:
     reason: str = ""  # why it is unjudged
     shortcut: str = ""  # that explains an error beyond the precise limit
     is_error: bool = False  # that reason is a mistake in a user's formula
+    is_of_form: bool = False  # the fault is in no value: an output's type, say, or a side effect
     is_sampled: bool = False
     longest_sum: int = 0
     # If an output is not finite where the float64 result is: the largest such result. NaN if that
@@ -50,7 +51,8 @@ class Judgement:
     @classmethod
     def of_fault(cls, recording: Recording, what: str) -> "Judgement":
         """For one that has no size. `what` follows the call, as in "gives no output"."""
-        return cls(recording, "wrong", Measurement(math.inf, 1, f"{recording.call} {what}"))
+        measurement = Measurement(math.inf, 1, f"{recording.call} {what}")
+        return cls(recording, "wrong", measurement, is_of_form=True)
 
     @classmethod
     def of(cls, recording: Recording, measurement: Measurement) -> "Judgement":

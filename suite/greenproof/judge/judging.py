@@ -16,7 +16,7 @@ from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
 from greenproof.judge.expectation import as_real
 from greenproof.judge.judgement import UNSETTLED, VACUOUS, Judgement, WrongCount
-from greenproof.judge.policy import DEFAULT, HYPOTHESES, SPECIAL_VALUES, Policy
+from greenproof.judge.policy import COMBINABLE, DEFAULT, HYPOTHESES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.registry import (
@@ -63,11 +63,12 @@ class _Trial:
         further = self.policy.legal & ~self.policy.precise
         if (outer := self.under(further, sharp=False)).status == "wrong":
             return outer
-        special, misses = further & reduce(or_, SPECIAL_VALUES), [miss] if miss.statistic else []
+        special, misses = further & reduce(or_, COMBINABLE), [miss] if miss.statistic else []
         hypotheses = [h for h in HYPOTHESES if h in further and h in self.precise.relevant]
         if self._shrinks(miss):
             hypotheses.sort(key=lambda each: each is not Shortcut.TRUNCATION)
-        for shortcut in hypotheses if misses else [Shortcut.NONE, *hypotheses]:
+        may_need_none = not misses or self.precise.conventions.operand_roundoff
+        for shortcut in [Shortcut.NONE, *hypotheses] if may_need_none else hypotheses:
             if (found := self.under(special | shortcut)).status == "wrong":
                 misses.append(found)
             elif self.policy.between == "right":
@@ -80,12 +81,14 @@ class _Trial:
         return all(as_real(x).double().isfinite().all() for x in self.block.call.values_read)
 
     def _imprecise(self, miss: Judgement, shortcut: Shortcut, *, says_much: bool) -> Judgement:
-        alone = (name for s, name in SPECIAL_VALUES.items() if self.under(s).status != "wrong")
+        may_cut = bool(self.precise.conventions.operand_roundoff)
+        possible = (each for each in COMBINABLE if may_cut or each is not Shortcut.CUT_OPERANDS)
+        alone = (COMBINABLE[each] for each in possible if self.under(each).status != "wrong")
         miss.status = "imprecise"
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
         is_gross = (miss.measurement.relative or 1) >= _GROSS
         # A NaN that spreads has no size.
-        if shortcut and not says_much and is_gross and self._has_finite_operands():
+        if (shortcut or may_cut) and not says_much and is_gross and self._has_finite_operands():
             miss.status = "unjudged"  # until a replay settles it
             miss.reason = UNSETTLED
         return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, replace
 
 from greenproof.limits.arithmetic import Shortcut
-from greenproof.support.statuses import CallStatus
+from greenproof.support.statuses import TF32, CallStatus
 
-# These concern special values alone, and so a device may take them beside any other.
-SPECIAL_VALUES = {
+# A device may take these beside any other: a switch allows the first, and the rest concern special
+# values alone.
+COMBINABLE = {
+    Shortcut.CUT_OPERANDS: TF32,
     Shortcut.FLUSHED_OPERANDS: "flushing of subnormals",
     Shortcut.LOST_NAN: "a lost NaN",
     Shortcut.OVERFLOW: "an overflow inside the op",
@@ -42,6 +44,6 @@ class Policy:
 
 DEFAULT = Policy()
 # The core suite knows no imprecise result. Flushed operands are tried second, as they cost time.
-_ROUNDING = Shortcut.FLUSHED_RESULTS | Shortcut.ROUNDED_INTERMEDIATES
+_ROUNDING = Shortcut.FLUSHED_RESULTS | Shortcut.ROUNDED_INTERMEDIATES | Shortcut.CUT_OPERANDS
 CORE = Policy(_ROUNDING, _ROUNDING | Shortcut.FLUSHED_OPERANDS, between="right")
 KEEPS_SUBNORMALS = Policy(Shortcut.NONE, Shortcut.NONE)

@@ -26,6 +26,7 @@ class Shortcut(enum.Flag):
     ROUNDED_INTERMEDIATES = enum.auto()  # a split sum's parts, or a sigmoid's steps, have 16 bits
     NARROW_SUMS = enum.auto()  # terms are rounded to 16 bits, and in a linear op each partial sum
     SHORT_ACCUMULATOR = enum.auto()  # of 14 bits, in a float8 product
+    CUT_OPERANDS = enum.auto()  # of a product, as far as its `Conventions` allow
     TRUNCATION = enum.auto()  # in place of rounding to nearest
     FAST_FUNCTIONS = enum.auto()
     ONE_PASS_VARIANCE = enum.auto()
@@ -36,7 +37,7 @@ class Shortcut(enum.Flag):
 
 @dataclass(frozen=True)
 class Conventions:
-    """What a device's settings and libraries let a call do, beside any shortcut."""
+    """What a device's settings and libraries let a call do."""
 
     operand_roundoff: float = 0.0  # of a product's operands, while TF32 or the like is on
     log_sum_exp_in_base_2: bool = False  # fused attention may save it so
@@ -88,6 +89,10 @@ class Arithmetic:
             return 0.0
         is_cut = self.admits(Shortcut.TRUNCATION) and not self.noise  # which has that as its mean
         return budgets.unit_roundoff(self.dtype) * (1 + is_cut)
+
+    @property
+    def operand_roundoff(self) -> float:
+        return self.conventions.operand_roundoff * self.admits(Shortcut.CUT_OPERANDS)
 
     def fast_coarse(self, at_worst: int) -> float:
         """The error of a fast 16-bit function. It is mostly far below its worst."""

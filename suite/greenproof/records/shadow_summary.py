@@ -8,11 +8,16 @@ from greenproof.records import shadows
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import Gap, NonFinite, OpResult, Origin, Shadowed
 from greenproof.support.errors import Exit
-from greenproof.support.statuses import CallStatus
+from greenproof.support.statuses import TF32, CallStatus
 from greenproof.support.text import as_lines, counted, highlighted, listed, printable
 
 _MARGINS_SHOWN = 3
 _NONFINITE_SHOWN = 3
+_TF32_ADVICE = [
+    "  TF32 or a like mode is switched on, so float32 products keep about 3 digits and differ from",
+    "  the CPU's. To switch it off on CUDA, set torch.backends.cuda.matmul.allow_tf32 and",
+    "  torch.backends.cudnn.allow_tf32 to False.",
+]
 _ENDINGS = {
     "running": "The program had not ended when this was stored.",
     "failed": "The program failed.",
@@ -28,12 +33,17 @@ def _place(origin: Origin) -> str:
     return " ".join(filter(None, [start, *parts])) if any(parts) else "called outside Python"
 
 
+def _relative_error(op: OpResult) -> float:
+    """A fault that has no size, such as a wrong shape, is as bad as any."""
+    return (op.worst and op.worst.relative_error) or 1
+
+
 def _finding(number: int, op: OpResult, out: Path | None) -> Iterator[str]:
     assert op.worst
     worst, limit = op.worst, "legal" if op.status == "wrong" else "precise"
-    size = (
-        "" if worst.share == UNBOUNDED else f", by up to {worst.share:,.3g} times its {limit} limit"
-    )
+    sizes = [f"{100 * error:.2g}%"] if (error := _relative_error(op)) < 0.995 else []
+    sizes += [f"{worst.share:,.3g} times its {limit} limit"] * (worst.share != UNBOUNDED)
+    size = f", by up to {', or '.join(sizes)}" if sizes else ""
     count = op.wrong if op.status == "wrong" else op.imprecise
     yield f"  {number}. {op.name}: {count:,} of {counted(op.judged, 'judged call')}{size}"
     yield f"     {worst.detail}"
@@ -170,8 +180,10 @@ def render(record: Shadowed, out: Path | None) -> str:
         return sorted(shares, key=lambda each: -each[0])
 
     def findings(status: CallStatus) -> list[str]:
-        ranked = enumerate(by_share(status), start=1)
-        return [line for number, (_, op) in ranked for line in _finding(number, op, out)]
+        """The largest error first, since a share of a tight limit may be of no consequence."""
+        ops = sorted((op for _, op in by_share(status)), key=_relative_error, reverse=True)
+        lines = [line for number, op in enumerate(ops, 1) for line in _finding(number, op, out)]
+        return lines + _TF32_ADVICE * any(op.worst and op.worst.shortcut == TF32 for op in ops)
 
     # Margins under an incomplete verdict would read like a pass.
     is_incomplete = shadows.exit_code(record) == Exit.INCOMPLETE

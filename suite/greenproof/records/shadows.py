@@ -49,6 +49,8 @@ class WorstCall:
     detail: str
     where: str | None = None  # the elements outside that limit
     replayed_with: str | None = None  # other operands than the program's
+    relative_error: float | None = None  # of the element that is furthest off, up to 1
+    shortcut: str | None = None  # that explains an imprecise call
 
 
 @dataclass

@@ -98,6 +98,7 @@ REQUIREMENTS = {
         may_be_missing=True,
         has_two_limits=False,
     ),
+    "6.6": _op(Level.CONDITIONAL, "Large calls are right every time", may_be_missing=True),
     "7.1": _model(Level.CONDITIONAL, "Each op of a model is right", has_two_limits=True),
     "7.2": _model(Level.CONDITIONAL, "A model is right end to end", layer=1),
 }

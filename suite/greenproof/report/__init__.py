@@ -42,7 +42,7 @@ def _is_ours(path: Path) -> bool:
 
 def _require_replaceable(paths: Iterable[Path]) -> None:
     for path in paths:
-        if path.is_file() and path.stat().st_size and not _is_ours(path):
+        if path.exists() and (not path.is_file() or (path.stat().st_size and not _is_ours(path))):
             raise CommandError(
                 f"{path} was not written by `greenproof report`, and would be replaced. Move it, "
                 "or give --out another name."

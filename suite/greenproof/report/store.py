@@ -68,6 +68,11 @@ def _refuse(error: OSError) -> None:
     raise error
 
 
+def _may_hold_results(folder: Path) -> bool:
+    leads_back = folder.resolve() in (each.resolve() for each in folder.absolute().parents)
+    return not (folder.name.startswith(".") or folder.name in _EARLIER or leads_back)
+
+
 def load(
     folder: Path, incoming: Mapping[Path, Result] | None = None, outgoing: Collection[Path] = ()
 ) -> Results:
@@ -75,10 +80,8 @@ def load(
     found: dict[Path, Any]
     found = {at: audit.judged(r) if isinstance(r, Run) else r for at, r in (incoming or {}).items()}
     # Unlike glob, this does not pass over a folder that it cannot read, which may hold a failure.
-    for parent, children, names in os.walk(folder, onerror=_refuse):
-        children[:] = [
-            name for name in children if not name.startswith(".") and name not in _EARLIER
-        ]
+    for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        children[:] = [name for name in children if _may_hold_results(Path(parent, name))]
         places = {Path(parent, name).relative_to(folder) for name in names}
         for place in places.difference(found, outgoing):
             if read := read_selftest if place == Path(_SELFTEST) else _READERS.get(place.name):

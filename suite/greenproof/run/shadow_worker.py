@@ -24,6 +24,17 @@ if TYPE_CHECKING:
     from greenproof.shadow import Shadow
 
 _RUNPY: Any = runpy
+_BUILT_IN = ("built-in", "frozen")
+
+
+def _look_first_in(folder: Path) -> None:
+    """A module there comes before one of the standard library, though the shadow has loaded it."""
+    sys.path.insert(0, str(folder))
+    own = {each.name for each in pkgutil.iter_modules([str(folder)])} & sys.stdlib_module_names
+    for name, module in list(sys.modules.items()):
+        is_built_in = getattr(getattr(module, "__spec__", None), "origin", "") in _BUILT_IN
+        if name.partition(".")[0] in own and not is_built_in:
+            del sys.modules[name]
 
 
 def _execute(request: Request) -> None:
@@ -33,13 +44,13 @@ def _execute(request: Request) -> None:
     sys.argv, name = list(request.program), request.program[0]
     path = str(Path.cwd() / name)
     if request.is_module:
-        sys.path.insert(0, str(Path.cwd()))
+        _look_first_in(Path.cwd())
         _RUNPY._run_module_as_main(name)
     elif pkgutil.get_importer(path):  # a folder or a zip file
-        sys.path.insert(0, path)
+        _look_first_in(Path(path))
         _RUNPY._run_module_as_main("__main__", alter_argv=False)
     else:
-        sys.path.insert(0, str(Path(path).resolve().parent))
+        _look_first_in(Path(path).resolve().parent)
         loader = SourceFileLoader("__main__", path)
         vars(main).update(__file__=path, __cached__=None, __loader__=loader)
         with Path(path).open("rb") as file:

@@ -99,8 +99,10 @@ class Ledger:
         """`is_first` is of the call's signature. Returns why it was skipped, if it was."""
         size = _SIZE_OF_A_FIRST if is_first else _SIZE_OF_A_REPEAT
         operands, worst = None, (real := self._judge(recording, size, self.op(call.name).judged))
+        if is_first and call.is_random and real.status == "right":
+            worst = replay.with_more_draws(real, self.recorder)
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
-        if real.shortcut or (is_first and real.status != "wrong" and real.was_compared):
+        if real.shortcut or (is_first and worst.status != "wrong" and real.was_compared):
             operands, worst = replay.worst(real, self._again, self._generator)
         self.has_news |= self._nonfinite.review(real, origin, is_wrong=worst.status == "wrong")
         return self._count(call, origin, real, worst, operands)
@@ -127,6 +129,8 @@ class Ledger:
         if worst.rank > self._ranks.get(name, (0, 0.0)):
             self.has_news |= worst.status not in ("right", result.status)
             self._ranks[name], result.status = worst.rank, worst.status
+            # The program's own error matters, where it shows the same.
+            relative = (real if real.status == worst.status else worst).measurement.relative
             result.worst = WorstCall(
                 overload=str(call.op),
                 operands=_operands_of(call),
@@ -136,6 +140,8 @@ class Ledger:
                 detail=worst.measurement.detail,
                 where=None if worst.wrong is None else locations.describe(worst.wrong),
                 replayed_with=operands,
+                relative_error=relative,
+                shortcut=worst.shortcut or None,
             )
             if worst.status == "wrong":
                 self.suspects[name] = Suspect(

@@ -42,6 +42,7 @@ _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
 # These change nothing, have no memory, or are told the strides of memory that is laid out anew.
 _UNCHECKED_VIEWS = "_efficientzerotensor _reshape_alias alias as_strided detach lift_fresh"
+_NOT_DENSE = "a tensor of it is sparse, nested or quantised"
 _POSITIONS = ("start", "end", "index")
 
 Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
@@ -80,6 +81,12 @@ def _is_tracing() -> bool:
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """As FSDP leaves a parameter. A tracing runtime's tensor never has memory of its own."""
+    has_memory = _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+    return bool(has_memory and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
 class ProgramWatcher(Watcher):
@@ -197,7 +204,7 @@ class ProgramWatcher(Watcher):
         is_seen = self._is_watched(x.device) and _is_dense(x) and not self.children.is_in_a_fork
         # A download makes each byte of a bool that is not 0 a 1.
         has_bool_bytes = call.op._overloadname == "dtype" and torch.bool in (x.dtype, call.args[1])
-        if not is_seen or has_bool_bytes or self._is_capturing():
+        if not is_seen or has_bool_bytes or self._is_capturing() or _is_freed(x):
             return proceed(call)
         was = Call(call.op, (x.detach(), *call.args[1:]), call.kwargs) if call.written else call
         views = tensors_in(result := proceed(call))
@@ -225,7 +232,7 @@ class ProgramWatcher(Watcher):
         elif not any(map(self._is_watched, devices)):
             history.elsewhere = str(next((d for d in devices if d.type != HOST), HOST))
         elif not all(map(_is_dense, call.tensors)):
-            history.is_hopeless, history.reason = True, "an operand is sparse, nested or quantised"
+            history.is_hopeless, history.reason = True, _NOT_DENSE
         history.reads_what_it_writes = bool(set(map(id, call.read)) & set(map(id, call.written)))
         history.updates_its_first = (
             history.reads_what_it_writes
@@ -295,6 +302,10 @@ class ProgramWatcher(Watcher):
             self._give_up(history, error)
             return proceed(call)
         result = proceed(call)
+        if not all(map(_is_dense, tensors_in(result))):
+            history.is_hopeless, history.reason = True, _NOT_DENSE
+            self.ledger.skip(history.name, _NOT_DENSE)
+            return result
         try:
             self._review(call, before, result, history)
         except Exception as error:

@@ -11,3 +11,6 @@ def share_of_limit(measured: float, limit: float) -> float:
     if math.isnan(measured):
         return math.inf
     return measured / limit if limit else math.inf if measured else 0.0
+
+
+TF32 = "TF32 or a like mode"  # as a finding names that shortcut

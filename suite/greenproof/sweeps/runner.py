@@ -27,6 +27,7 @@ from greenproof.sweeps.transport import Transport, is_alive
 
 # Programs count on these to take a 0-d operand from the host. Any other op may decline one.
 _TAKE_HOST_SCALARS = "add copy div eq fill ge gt le lt masked_fill mul ne sub where"
+_LARGE = 2**20  # elements
 _WRONG_DEVICE = re.compile(r"same device|expected .*(device|cpu)|found cpu", re.IGNORECASE)
 
 
@@ -35,6 +36,12 @@ def _dirty_the_allocator(buffers: Iterable[Tensor], device: torch.device) -> Non
     sizes = {buffer.numel() for buffer in buffers} | {1, 1024}
     dirty_blocks = [torch.full((size,), math.nan).to(device) for size in sizes]
     del dirty_blocks
+
+
+def _are_large_and_equal(results: list[Tensor], earlier: list[Tensor]) -> bool:
+    """Compared on the device, since to download each would take longer than the calls."""
+    is_large = len(results) == len(earlier) and sum(map(Tensor.numel, results)) > _LARGE
+    return is_large and all(map(torch.equal, results, earlier))
 
 
 @dataclass
@@ -152,6 +159,7 @@ class Sweep:
             _dirty_the_allocator(placement.buffers, device)
         inside = RecordingMode(self.recorder, self._is_wanted)
         has_parts, writes = is_composite(case.call.op, device.type), bool(case.call.written)
+        earlier = list[Tensor]()
         for self._repeats in range(1, case.repeats + 1):
             if self._repeats == 1 or writes:
                 buffers = self._moved.buffers = placement.upload(device)
@@ -162,6 +170,10 @@ class Sweep:
             # No step is ended first. That would save XLA compiles, and hide a fault of its cache.
             results = self._moved.results = tensors_in(result)
             outputs, is_last = call.outputs(result), self._repeats == case.repeats
+            if not (writes or is_last) and _are_large_and_equal(results, earlier):
+                inside.recordings.clear()
+                continue
+            earlier = results
             after = [each.cpu() for each in buffers] if writes or is_last else []
             if writes:  # through the buffer, in case the op wrote to a temporary copy
                 written = placement.call_on(after, HOST).written

@@ -214,3 +214,16 @@ def test_a_series_that_never_measured_a_benchmark_has_an_empty_graph_of_it(tmp_p
     found = {p.relative_to(tmp_path).as_posix(): p.read_text() for p in tmp_path.rglob("*.json")}
     empty = dict.fromkeys(["branch/old/b.json", "branch/new/a.json"], "[]")
     assert found == dict.fromkeys(measured, "[[0, 1.0]]") | empty
+
+
+def test_no_failure_is_lost_to_a_folders_name(
+    build, whole_run, failed_run, make_timings, save, tmp_path
+):
+    timings = make_timings(whole_run())
+    timings.cases[0].wrong = ["hybrid"]
+    save(tmp_path / "runs", run=failed_run)
+    save(tmp_path / "runs/cpu", run=whole_run())
+    save(tmp_path / "runs/timed-apart", timings=timings)
+    build("--results", "runs")
+    pages = [path.read_text() for path in sorted(Path("greenproof-site").glob("result-*.html"))]
+    assert ["wrong answer" in text for text in pages] == [True, True]

@@ -1,6 +1,7 @@
 """REPORT.md."""
 
 import json
+import os
 import random
 import re
 import threading
@@ -206,3 +207,12 @@ def test_two_reports_at_once_leave_a_current_one(whole_run, save, tmp_path, monk
         other_is_done.set()
         first.result()
     assert report.is_current(folder, out)
+
+
+def test_a_linked_folder_counts_and_a_pipe_is_not_replaced(shell, save, whole_run, failed_run):
+    save(shell.folder / "results/good", run=whole_run())
+    (shell.folder / "results/linked").symlink_to(save(shell.folder / "bad", run=failed_run))
+    (shell.folder / "results/good/loop").symlink_to("..")
+    assert shell("report", "--require", "cpu").code == 1
+    os.mkfifo(pipe := shell.folder / "pipe")
+    assert (shell("report", "--out", pipe).code, pipe.is_fifo()) == (2, True)

@@ -1,4 +1,4 @@
-"""The shadow takes neither a signal handler's exception nor a stream from the program."""
+"""The shadow takes nothing from the program: no exception, stream, module or life."""
 
 import io
 import signal
@@ -58,3 +58,40 @@ def test_progress_does_not_need_the_programs_stream(monkeypatch):
         stream.close()
         [torch.ones(2) for _ in range(40)]
     seen.check()
+
+
+def test_quantised_and_freed_tensors_and_the_scripts_own_modules(shell):
+    shell.write("secrets.py", "KEY = 'own'")
+    program = """
+    import torch
+    from secrets import KEY
+    x = torch.ones(64)
+    torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
+    x.untyped_storage().resize_(0)
+    print(KEY, torch.zeros_like(x).sum().item(), x.new_ones(2).sum().item())
+    """
+    done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
+    assert (done.code, "own 0.0 2.0" in done.out) == (4, True)
+    assert "--allow-unjudged quantize_per_tensor\n" in done.out
+
+
+@pytest.mark.parametrize(("factor", "code"), [(1, 0), (0, 1)])
+def test_a_few_draws_are_judged_with_more_and_the_program_keeps_its_own(shell, factor, code):
+    fault = f"""
+    from greenproof.emulator import interceptors
+    interceptors["multinomial"] = lambda op, *args, **kwargs: op(*args, **kwargs).mul_({factor})
+    """
+    program = """
+    import torch
+    torch.manual_seed(0)
+    torch.multinomial(torch.ones(2, 500).to("sim"), 1)
+    after = torch.rand(())
+    torch.ones(2, 500).to("sim").exp().sum()
+    torch.manual_seed(0)
+    torch.multinomial(torch.ones(2, 500).to("sim"), 1)  # a repeat, which is not drawn again
+    assert after == torch.rand(())
+    """
+    shell.write("fault.py", fault)
+    script = shell.write("program.py", program)
+    done = shell("shadow", "--device", "sim-cuda", "--import", "fault", script)
+    assert (done.code, "The program failed" in done.out) == (code, False)

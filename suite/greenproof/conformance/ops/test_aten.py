@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import pytest
@@ -15,7 +16,7 @@ from greenproof.device.under_test import DeviceUnderTest
 from greenproof.diagnose.missing import Missing, is_refusal
 from greenproof.numerics import tf32
 from greenproof.support.settings import Settings
-from greenproof.sweeps.ops import vast
+from greenproof.sweeps.ops import repeated, vast
 from greenproof.sweeps.ops.axes import DTYPES, Cases
 from greenproof.sweeps.ops.entry import Entry
 from greenproof.sweeps.ops.table import ENTRIES, FAMILIES
@@ -78,18 +79,41 @@ def test_upstream(
     expect.sweep_is_right(swept(entry, corner.type, dut, dut.device, seed, corner=corner))
 
 
+def vast_outputs() -> Iterator[Any]:
+    for name in vast.CALLS:
+        yield pytest.param(name, "float32", id=name, marks=op(name))
+        for each in () if name in vast.LONG_SUMS else ("float16", "bfloat16"):
+            yield pytest.param(name, each, marks=[op(name), needs(each)])
+
+
 @full
 @requirement("6.3")
 @needs("memory")
-@pytest.mark.parametrize("name", [pytest.param(name, marks=op(name)) for name in vast.CALLS])
-def test_vast(expect: Expect, dut: DeviceUnderTest, seed: int, name: str) -> None:
+@pytest.mark.parametrize(("name", "type_name"), list(vast_outputs()))
+def test_vast(expect: Expect, dut: DeviceUnderTest, seed: int, name: str, type_name: str) -> None:
     try:
         with tf32.switched_off(dut.vendor):
-            expect.within(vast.measure(name, dut.device, seed))
+            expect.within(vast.measure(name, getattr(torch, type_name), dut.device, seed))
     except Exception as error:
         raise Missing(error, op=name) if is_refusal(error) else error from None
     finally:
         dut.vendor.empty_cache()
+
+
+def repeated_ops() -> Iterator[Any]:
+    for name, each in product(repeated.SHAPES, ("float32", "bfloat16")):
+        marks = [op(ENTRIES[name].base_name), needs(*needs_of(ENTRIES[name], each))]
+        yield pytest.param(name, each, marks=marks)
+
+
+@full
+@requirement("6.6")
+@pytest.mark.parametrize(("name", "type_name"), list(repeated_ops()))
+def test_repeated(
+    expect: Expect, dut: DeviceUnderTest, seed: int, name: str, type_name: str
+) -> None:
+    with tf32.switched_off(dut.vendor):
+        expect.sweep_is_right(repeated.sweep(name, type_name, dut.recorder, seed))
 
 
 @full

@@ -43,7 +43,7 @@ def _transforms(weight: Tensor) -> Callable[[Tensor], Tensor] | None:
     arithmetic = IN_FORCE.get()
     if not arithmetic.admits(Shortcut.TRANSFORMS) or math.prod(weight.shape[2:]) == 1:
         return None
-    short = max(arithmetic.coarse, arithmetic.conventions.operand_roundoff)
+    short = max(arithmetic.coarse, arithmetic.operand_roundoff)
     gain = _WINOGRAD_4X4 * arithmetic.unit + _WINOGRAD_2X2 * short
     return lambda size: gain * plane_maximum(size, 2)
 

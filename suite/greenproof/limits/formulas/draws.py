@@ -73,7 +73,8 @@ def _bernoulli(named: Named, draws: Tensor, each: Sampled) -> Distribution:
 @_distribution("_sample_dirichlet")
 def _dirichlet(named: Named, draws: Tensor, each: Sampled) -> Distribution:
     """As Beta draws too. Times a total with a gamma distribution, each part has one."""
-    shapes, generator = named["self"].double(), torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
+    shapes = named["self"].double().expand(draws.shape)
+    generator = torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
     total = each(torch._standard_gamma(shapes.sum(-1, keepdim=True), generator))
     return Distribution(
         each(draws), lambda x: torch.igamma(each(shapes), total * x.clamp(min=0)), each(0), each(1)
@@ -96,16 +97,16 @@ def _integers(named: Named, draws: Tensor, each: Sampled) -> Distribution:
 
 @_distribution("randperm")
 def _permutation(named: Named, draws: Tensor, each: Sampled) -> Distribution:
-    if len((tested := each(draws)).unique()) < len(tested):
+    if (draws.sort()[0].diff() == 0).any():
         raise ImpossibleDraw("a number twice")
     return _integers(named, draws, each)
 
 
 @_distribution("multinomial")
 def _categories(named: Named, draws: Tensor, _: Sampled) -> Distribution:
-    weights = named["self"].double()
+    weights = named["self"].double()[(None,) * (draws.ndim - named["self"].ndim)]
     inside = draws.clamp(0, weights.shape[-1] - 1)
-    is_possible = (inside == draws) & (weights.gather(-1, inside) > 0)
+    is_possible = (inside == draws) & (weights.take_along_dim(inside, -1) > 0)
     if not named["replacement"]:
         is_short = (weights > 0).sum(-1, keepdim=True) < draws.shape[-1]
         is_possible |= is_short & (inside == draws)
@@ -117,7 +118,8 @@ def _categories(named: Named, draws: Tensor, _: Sampled) -> Distribution:
     chances = weights / weights.sum(-1, keepdim=True)
     generator = torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
     within = torch.rand(inside.shape, generator=generator, dtype=torch.float64)
-    points = chances.cumsum(-1).gather(-1, inside) - within * chances.gather(-1, inside)
+    ends, widths = (each.take_along_dim(inside, -1) for each in (chances.cumsum(-1), chances))
+    points = ends - within * widths
     points, error = points.flatten().clamp(0, 1), DRAW * finfo(named["self"].dtype).eps
     return Distribution(points, lambda x: x, 0 * points, 0 * points + 1, error)
 

@@ -21,7 +21,7 @@ from greenproof.limits.schema import Named
 def _within(y: Tensor, roundoffs: Tensor) -> Ball:
     """A factorisation is made of products, whose operands TF32 may cut."""
     arithmetic = IN_FORCE.get()
-    roundoff = arithmetic.unit + arithmetic.coarse + 2 * arithmetic.conventions.operand_roundoff
+    roundoff = arithmetic.unit + arithmetic.coarse + 2 * arithmetic.operand_roundoff
     return rounded(y, (roundoff * roundoffs).expand_as(y))
 
 

@@ -17,7 +17,7 @@ from greenproof.limits.schema import Named, either
 def backward_error(matrix: Tensor) -> float:
     """‖ΔA‖₂ / ‖A‖₂ of elimination with pivoting, or of Householder's reflections."""
     arithmetic, order = IN_FORCE.get(), max(matrix.shape[-2:])
-    products = 2 * arithmetic.conventions.operand_roundoff
+    products = 2 * arithmetic.operand_roundoff
     return math.sqrt(order) * ((order + ELIMINATION) * arithmetic.unit + products)
 
 

@@ -61,7 +61,7 @@ def bilinear(
         further = further + arithmetic.coarse * terms.total.abs() if arithmetic.coarse else further
         one = torch.ones((), dtype=torch.float64)
         terms += Terms(start.mid, start.error, start.mid.abs(), one, are_small_integers(start))
-    each = (PRODUCT + 1) * arithmetic.unit + 2 * arithmetic.conventions.operand_roundoff
+    each = (PRODUCT + 1) * arithmetic.unit + 2 * arithmetic.operand_roundoff
     error = terms.error(each) + (terms.count * arithmetic.wide_underflow + further)
     if arithmetic.admits(Shortcut.OVERFLOW):
         error = arithmetic.overflowing(error, terms.total.abs())

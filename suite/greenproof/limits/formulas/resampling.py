@@ -14,7 +14,7 @@ from greenproof.limits.ball import Ball, as_ball, mids, rounded
 from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY
 from greenproof.limits.formulas import sums
 from greenproof.limits.formulas.convolution import plane_maximum
-from greenproof.limits.registry import Trait, define, formula, primitive
+from greenproof.limits.registry import NoLimit, Trait, define, formula, primitive
 from greenproof.limits.schema import Named
 
 aten = torch.ops.aten

@@ -36,7 +36,8 @@ class Operands(Draw):
         regimes, self._has_drawn = regimes_of(dtype), True
         # Among mixed types, a 0-d integer is converted to the other's, and must fit it.
         must_fit = self.other_dtype and not shape and regimes is not _FLOATS
-        regime = (not must_fit and regimes.get(self.regime)) or next(iter(regimes.values()))
+        wanted = regimes.get(self.regime) or _ON_REQUEST.get(self.regime)
+        regime = (not must_fit and wanted) or next(iter(regimes.values()))
         if dtype.is_complex:
             return torch.complex(*(regime(self, tuple(shape), torch.float32) for _ in range(2)))
         return regime(self, tuple(shape), dtype).to(dtype)
@@ -106,6 +107,7 @@ _FLOATS: dict[str, Regime] = {
     "edges": lambda d, shape, _: d.one_of(_EDGES, shape, torch.float32),
     "NaN and infinities": _nonfinite,
 }
+_ON_REQUEST: dict[str, Regime] = {"signs": lambda d, shape, _: d.integers(3, *shape) - 1.0}
 _INTEGERS: dict[str, Regime] = {
     "small integers": _as_in_core("integers"),
     "negative": lambda d, shape, _: -1 - d.integers(100, *shape),

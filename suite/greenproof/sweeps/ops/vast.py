@@ -38,13 +38,14 @@ CALLS: dict[str, Callable[[Place, Place], Any]] = {
     "sum": lambda rows, fixed: (rows(1) - fixed(COLUMNS)).sum(1),
     "amax": lambda rows, fixed: (rows(1) * fixed(COLUMNS)).amax(1),
 }
+LONG_SUMS = ("cumsum", "sum")  # which are not exact in 16 bits
 
 
-def _run(name: str, device: torch.device, blocks: int, seed: int) -> Tensor:
+def _run(name: str, dtype: torch.dtype, device: torch.device, blocks: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
 
     def draw(*shape: int) -> Tensor:
-        return torch.randint(-4, 5, shape, generator=generator).float()
+        return torch.randint(-4, 5, shape, generator=generator).to(dtype)
 
     result: Tensor = CALLS[name](
         lambda width: draw(PERIOD, width).repeat(blocks, 1).to(device),
@@ -53,8 +54,8 @@ def _run(name: str, device: torch.device, blocks: int, seed: int) -> Tensor:
     return result
 
 
-def measure(name: str, device: torch.device, seed: int) -> Measurement:
-    block, whole = _run(name, HOST, 1, seed), _run(name, device, BLOCKS, seed)
+def measure(name: str, dtype: torch.dtype, device: torch.device, seed: int) -> Measurement:
+    block, whole = _run(name, dtype, HOST, 1, seed), _run(name, dtype, device, BLOCKS, seed)
     what = f"{name} on {PERIOD * BLOCKS:,} × {COLUMNS:,} elements"
     if whole.shape != (PERIOD * BLOCKS, *block.shape[1:]):
         return Measurement(torch.inf, 1, f"{what} has shape {list(whole.shape)}")

@@ -118,7 +118,7 @@ def test_a_result_on_another_device_index_is_wrong():
 def test_a_vast_output_repeats_its_first_block(name, monkeypatch):
     assert vast.PERIOD * vast.BLOCKS * vast.COLUMNS > 2**28
     monkeypatch.setattr(vast, "COLUMNS", 11)
-    assert vast.measure(name, HOST, 0).within
+    assert all(vast.measure(name, t, HOST, 0).within for t in (torch.float32, torch.bfloat16))
 
 
 @pytest.mark.slow
