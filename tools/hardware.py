@@ -27,6 +27,7 @@ from greenproof.submission import contents, hardware
 from greenproof.submission.hardware import Stage, StageOutcome
 from greenproof.support import commands, files, processes
 from greenproof.support.errors import CommandError, Exit, require_model_libraries
+from greenproof.support.settings import pinned
 from greenproof.support.text import (
     anonymous,
     as_lines,
@@ -90,8 +91,7 @@ class Session:
 
     def _pin(self, target: str) -> None:
         """Or `auto` would pass on the CPU, once a stage has cost the accelerator."""
-        if self.options.device.lower() == "auto":
-            self.options.device = target
+        self.options.device = pinned(self.options.device, target)
 
     def _identify(self, device: Device, torch: object) -> None:
         self._pin(device.target)

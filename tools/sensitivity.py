@@ -1,13 +1,17 @@
 """The smallest relative fault that is called wrong, for each op that rounds: nox -s sensitivity.
 
-Each op's plainest case runs on the CPU at a small and at a large size, forward and backward. Its
-float outputs are then scaled up and down, in its replays too, and judged as the shadow would.
+Each op's plainest case runs on the CPU at a small and at a real size, forward and backward. Its
+first output is then scaled up and down, in its replays too, and judged as the shadow would.
 """
 
 import argparse
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from math import prod
+from itertools import product
+from math import log, prod
+from pathlib import Path
+from typing import get_args
 
 import torch
 
@@ -18,41 +22,46 @@ from greenproof.capture.recording import Recording
 from greenproof.diagnose import replay
 from greenproof.judge import DEFAULT, Judgement, expectation, judge
 from greenproof.limits.schema import tensors_in
+from greenproof.records import provenance, sensitivity
+from greenproof.records.sensitivity import FAULTS, OpSensitivity, Sensitivity, Size
+from greenproof.support import files
 from greenproof.support.text import aligned, say
+from greenproof.sweeps.draws import Shape
 from greenproof.sweeps.ops.axes import Cases
 from greenproof.sweeps.ops.entry import Entry
 from greenproof.sweeps.ops.table import ENTRIES
 
-# The faults that are tried. The first is the aim for most ops, and the third that for all.
-FAULTS = {
-    "bfloat16": (0.02, 0.05, 0.1, 0.5),
-    "float16": (0.003, 0.01, 0.02, 0.5),
-    "float32": (0.0001, 0.0003, 0.001, 0.5),
-}
-_SIZES = "small", "large"
 _POLICY = DEFAULT.sampling(2**14)
 _RECORDER = Recorder(HOST, vendor_of(HOST))
+_REAL = 2**17  # elements, where an entry names no real size
 
 
-def _recordings(entry: Entry, type_name: str, size: str) -> Iterator[Recording]:
+def _shapes(entry: Entry, size: Size) -> list[Shape]:
+    """The most fitting first, since an op may refuse some."""
+    shapes = entry.shapes
+    if size == "small":
+        return [*shapes.usual]
+    larger = [*shapes.full, *shapes.large]
+    larger.sort(key=lambda shape: (min([1, *shape][-2:]) < 16, abs(log(prod(shape) / _REAL))))
+    return [*shapes.real, *larger]
+
+
+def _recordings(entry: Entry, type_name: str, size: Size) -> list[Recording]:
     cases = Cases(entry, type_name, 0, full=False, lacking=set())
-    shapes = list(cases.axes["shape"])
-    largest_first = sorted(entry.shapes.large, key=lambda shape: (min(shape) < 16, -prod(shape)))
-    choice = dict.fromkeys(cases.axes, 0) | {"gradients": min(1, len(cases.axes["gradients"]) - 1)}
-    for shape in entry.shapes.usual if size == "small" else largest_first:
-        if case := cases.build(choice | {"shape": shapes.index(shape)}):
+    for shape in _shapes(entry, size):
+        if case := cases.plainest(shape, learns=True):
             call = case.call_on(case.placement.upload(HOST), HOST)
             try:
                 with RecordingMode(_RECORDER) as mode:
                     outputs = tensors_in(call.run())
                 case.backward(call, outputs, HOST, mode)
-            except RuntimeError:  # the host lacks this type
-                return
-            yield from mode.recordings
-            return
+            except (RuntimeError, ValueError):  # the host lacks this op or type
+                return []
+            return [*mode.recordings]
+    return []
 
 
-def _is_caught(recording: Recording, factor: float) -> bool:
+def _with_a_fault(recording: Recording, factor: float) -> Judgement:
     def judged(healthy: Recording) -> Judgement:
         first, *others = healthy.outputs
         scaled = first if first is None else (first.double() * factor).to(first.dtype)
@@ -61,9 +70,25 @@ def _is_caught(recording: Recording, factor: float) -> bool:
     def again(call: Call) -> Judgement:
         return judged(_RECORDER.replay(call))
 
-    if (found := judged(recording)).status != "wrong":
-        found = replay.worst(found, again, torch.Generator().manual_seed(0))[1]
-    return found.status == "wrong"
+    if (found := judged(recording)).status == "wrong":
+        return found
+    return replay.worst(found, again, torch.Generator().manual_seed(0))[1]
+
+
+def _reason(miss: Judgement) -> str:
+    if miss.status == "imprecise":
+        return f"It is called imprecise, as {miss.shortcut} would explain it"
+    return "Rounding would explain it" if miss.status == "right" else f"Not judged: {miss.reason}"
+
+
+def _smallest(recording: Recording, type_name: str, size: Size) -> OpSensitivity:
+    found = OpSensitivity(recording.call.name, type_name, size)
+    for fault in FAULTS[type_name]:
+        tried = (_with_a_fault(recording, factor) for factor in (1 + fault, 1 - fault))
+        if not (miss := next((each for each in tried if each.status != "wrong"), None)):
+            return replace(found, smallest=fault)
+        found = replace(found, reason=found.reason or _reason(miss))
+    return found
 
 
 def _can_be_scaled(recording: Recording, type_name: str) -> bool:
@@ -73,38 +98,49 @@ def _can_be_scaled(recording: Recording, type_name: str) -> bool:
     return bool(first.nan_to_num(0, 0, 0).any()) and not expectation.is_exact(call, [first])
 
 
-def smallest_faults(type_name: str, size: str, names: list[str]) -> dict[str, float]:
-    """By op. 1 stands for one that misses them all."""
-    found: dict[str, float] = {}
+def _of_each_op(type_name: str, size: Size, names: list[str]) -> Iterator[OpSensitivity]:
+    """An op that another's backward pass calls is measured in its own entry, if it has one."""
+    left_to_their_own, done = {entry.base_name for entry in ENTRIES.values()}, set[str]()
     for entry in ENTRIES.values():
-        if type_name in entry.types and (not names or entry.base_name in names):
-            for recording in _recordings(entry, type_name, size):
-                if recording.call.name not in found and _can_be_scaled(recording, type_name):
-                    caught = (
-                        fault
-                        for fault in FAULTS[type_name]
-                        if _is_caught(recording, 1 + fault) and _is_caught(recording, 1 - fault)
-                    )
-                    found[recording.call.name] = next(caught, 1)
-    return found
+        own_type = next((each for each in (type_name, "float8") if each in entry.types), None)
+        if own_type and entry.base_name not in done and (not names or entry.base_name in names):
+            for recording in _recordings(entry, own_type, size):
+                name = recording.call.name
+                is_due = name == entry.base_name or name not in left_to_their_own
+                if is_due and name not in done and _can_be_scaled(recording, type_name):
+                    done.add(name)
+                    yield _smallest(recording, type_name, size)
+
+
+def _measure(type_name: str, size: Size, names: list[str]) -> list[OpSensitivity]:
+    torch.set_num_threads(1)
+    return list(_of_each_op(type_name, size, names))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--types", nargs="+", choices=FAULTS, default=list(FAULTS))
-    parser.add_argument("--sizes", nargs="+", choices=_SIZES, default=_SIZES)
+    parser.add_argument("--sizes", nargs="+", choices=get_args(Size), default=get_args(Size))
     parser.add_argument("--ops", nargs="+", default=[], help="default: all")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--out", type=Path, help=f"the folder for {sensitivity.FILE}")
     arguments = parser.parse_args()
-    for type_name in arguments.types:
-        for size in arguments.sizes:
-            found = smallest_faults(type_name, size, arguments.ops)
-            rows = []
-            for fault in (*FAULTS[type_name], 1):
-                names = sorted(name for name, smallest in found.items() if smallest == fault)
-                listed = "" if fault == FAULTS[type_name][0] else " ".join(names)
-                rows += [["none" if fault == 1 else f"{fault:.2%}", str(len(names)), listed]]
-            say(f"{type_name}, {size}: {len(found)} ops, by the smallest fault that was caught")
-            say("\n".join(f"  {line}" for line in aligned(rows, right=[0, 1])))
+    parts = list(product(arguments.types, arguments.sizes))
+    if arguments.out and (arguments.ops or len(set(parts)) < len(FAULTS) * len(get_args(Size))):
+        parser.error("only a whole measurement is stored. Leave out --out, or the other options.")
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        running = [pool.submit(_measure, *part, arguments.ops) for part in parts]
+        found = [op for each in running for op in each.result()]
+    for each in found:
+        if each.reason:
+            smallest = sensitivity.percent(each.smallest)
+            say(f"{each.op}, {each.type}, {each.size}: {smallest}. {each.reason}.")
+    say("\n".join(aligned(sensitivity.summary(found))))
+    if arguments.out:
+        stored = Sensitivity(
+            suite=provenance.suite(), torch=torch.__version__, date=provenance.now(), ops=found
+        )
+        files.write_atomically(arguments.out / sensitivity.FILE, files.to_json(stored))
 
 
 if __name__ == "__main__":

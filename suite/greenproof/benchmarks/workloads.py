@@ -19,13 +19,14 @@ from greenproof.device.under_test import DeviceUnderTest
 from greenproof.identity import cpu_fits
 from greenproof.limits import budgets, workload
 from greenproof.numerics import measure
+from greenproof.oracles import baseline, readout, step
 from greenproof.oracles import kernel as kernel_oracle
-from greenproof.oracles import readout
 from greenproof.problems import KernelCase, KernelShape, SolveCase, SolveShape
 from greenproof.subjects import Branch, Subject, Tensors
 from greenproof.subjects.reference import Greenfit, GreenfitLearner
 
 _JUDGED_ROWS = 32  # of Φ; the kernel's oracle is far too large for all of them
+_USABLE = 2.0**-5  # the relative error of a step, as its flag has it
 _QUEUED_SOLVES = 4
 _BALLAST_SIDES = (256, 512, 1024, 2048, 4096, 8192)
 
@@ -188,12 +189,12 @@ def kernel_work(
             return phi, *(torch.autograd.grad(phi, inputs, upstream) if backward else ())
 
     def judge() -> Answer:
-        rows = slice(_JUDGED_ROWS)
+        rows = torch.linspace(0, len(upstream) - 1, _JUDGED_ROWS).long().unique()
         inputs = case.inputs | {"z": case.inputs["z"][rows]}
         few: KernelCase = replace(case, inputs=inputs, upstream=case.upstream[rows])
         expected = kernel_oracle.expectations(few)
         # With no gradient for the other rows, the parameters' are those of the judged ones.
-        is_judged = torch.arange(len(upstream))[:, None] < _JUDGED_ROWS
+        is_judged = torch.isin(torch.arange(len(upstream)), rows)[:, None]
         values = [each.cpu() for each in run((case.upstream * is_judged).to(dut.device))]
         found = dict(zip(("phi", "z"), (each[rows] for each in values[:2]), strict=False))
         if isinstance(module, greenfit.GreenKernel):  # a peer has parameters of its own
@@ -222,6 +223,37 @@ def device_branch(dut: DeviceUnderTest, solver: str | None = None, *, tf32: bool
     return Branch("generic" if dut.is_host else "native", solver=solver, tf32=tf32)
 
 
+def _gradients(learner: GreenfitLearner, dut: DeviceUnderTest) -> Tensors:
+    batch = step.draw_batch(learner.problem)
+    found = learner.gradients(step.Batch(*(part.to(dut.device) for part in batch)))
+    return {name: measure.on_host(each) for name, each in found.items()}
+
+
+@lru_cache(1)
+def _takes_a_right_step(dut: DeviceUnderTest, branch: Branch) -> bool:
+    """At the least size, since the oracle would take longer than the timing."""
+    problem = problems.fit_problem("tiny", 0)
+    found = _gradients(GreenfitLearner(problem, dut.device, branch), dut)
+    roundoff = budgets.TF32_U if branch.tf32 else budgets.U
+    state, batch = baseline.initial_parameters(problem), step.draw_batch(problem)
+    expected = step.expectations(problem, state, batch, roundoff).items()
+    return all(n in found and (found[n] - value).norm() <= most for n, (value, most) in expected)
+
+
+def _agrees_with_eager(compiled: GreenfitLearner, dut: DeviceUnderTest, eager: Branch) -> bool:
+    """At its own size, so that nothing is compiled again."""
+    other = GreenfitLearner(compiled.problem, dut.device, eager)
+    other.model.load_state_dict(compiled.model.state_dict())
+    found, expected = (
+        torch.cat([each.flatten() for each in _gradients(learner, dut).values()])
+        for learner in (compiled, other)
+    )
+    compiled.model.zero_grad()
+    return found.shape == expected.shape and bool(
+        (found - expected).norm() <= _USABLE * expected.norm()
+    )
+
+
 def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
     """Epochs of one fit, without validation."""
     if not has_solver(dut, branch.solver):
@@ -239,7 +271,17 @@ def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
         return not done.diverged_in and not done.failed_solves
 
     def judge() -> Answer:
-        if not run():
+        before, eager = (
+            [p.detach().cpu().clone() for p in model.parameters()],
+            replace(branch, compile=False),
+        )
+        if not run() or any(
+            p.cpu().equal(old) for p, old in zip(model.parameters(), before, strict=True)
+        ):
+            return Answer(False)
+        if not _takes_a_right_step(dut, eager):
+            return Answer(False)
+        if branch.compile and not _agrees_with_eager(learner, dut, eager):
             return Answer(False)
         rows, solver = slice(shape.inner_batch), learner.trainer.choices.loop_solver
         with torch.no_grad():

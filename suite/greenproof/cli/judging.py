@@ -40,7 +40,7 @@ from greenproof.support.errors import (
     require_model_libraries,
     require_torch_and_pytest,
 )
-from greenproof.support.settings import PROFILES, SUITES, Settings
+from greenproof.support.settings import PROFILES, SUITES, Settings, pinned
 from greenproof.support.text import listed, note, printable, say
 
 _JOBS_LIMIT = 64
@@ -137,6 +137,7 @@ def _run(arguments: Arguments) -> int:
             own = replace(options, out=folders[suite], baseline=baselines.get(suite))
             done[suite] = runner.run(replace(settings, suite=suite), own)
             codes[suite] = _exit_code(done[suite], own.baseline)
+            settings = replace(settings, device=pinned(settings.device, done[suite].device.target))
             if done[suite].stopped:
                 break
     if len(suites) > 1:

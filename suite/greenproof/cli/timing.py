@@ -7,6 +7,7 @@ from pathlib import Path
 
 from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
+from greenproof.benchmarks.plan import COMPILED
 from greenproof.records import provenance, run_folder
 from greenproof.report import comparison, store
 from greenproof.support.commands import (
@@ -69,7 +70,15 @@ def _bench(arguments: Arguments) -> int:
         say(printable(f"Timings are in {stored}."))
     finally:  # a full disk must not cost the figures
         say(harness.summary(timings))
-    return Exit.NOT_CONFORMANT if timings.faults else Exit.INCOMPLETE if timings.partial else 0
+    if timings.faults:
+        return Exit.NOT_CONFORMANT
+    if arguments.compile and not any(case.median(COMPILED) for case in timings.cases):
+        raise CommandError(
+            "no compiled case was timed. If --budget was not too short, `greenproof run --profile "
+            "full -k compiled` says why torch.compile does not work here.",
+            Exit.INCOMPLETE,
+        )
+    return Exit.INCOMPLETE if timings.partial else 0
 
 
 def _compare(arguments: Arguments) -> int:

@@ -278,6 +278,9 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
     elif status in ("fail", "warn", "error"):
         check.cause = error.op if isinstance(error, Raised) else expect.cause or op_of(item)
         check.relative_error = expect.relative and float(f"{expect.relative:.2g}")
+        own = expect.suspect and expect.suspect.judgement.recording.call.name
+        others = (each for each in expect.wrong_ops.items() if each[0] not in (check.cause, own))
+        check.also_wrong = {name: min(share, runs.UNBOUNDED) for name, share in others} or None
         check.further_failure = expect.further_failure and _shortened(expect.further_failure)
         check.further_error = expect.further_error or None
         # torch's own faults show on most devices, and each script costs a fresh process.

@@ -37,6 +37,7 @@ class Expect:
         self.further_error = False
         self.cause: str | None = None
         self.suspect: Suspect | None = None
+        self.wrong_ops: dict[str, float] = {}  # with the largest share of a limit that each used
         self.imprecise: tuple[str, Measurement] | None = None  # the worst such call, with its op
         self.observed: dict[str, Any] = {}
 
@@ -102,6 +103,7 @@ class Expect:
         """A wrong result comes first, since an error or a refusal must not hide it."""
         if gaps := sweep.coverage.gaps:
             self.observe(not_judged=gaps)
+        self.wrong_ops |= sweep.wrong_ops
         if sweep.worst:
             self.relative = max(filter(None, [self.relative, sweep.relative]), default=None)
             with suppress(Miss):  # which is kept

@@ -10,7 +10,7 @@ from pathlib import Path
 from greenproof.dashboard import asv_results
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError
-from greenproof.support.text import note
+from greenproof.support.text import note, printable
 
 _PACKAGES = (
     *("jquery@3.3.1", "flot@0.8.3", "flot-orderbars@1.0.0"),
@@ -74,6 +74,7 @@ def publish(configuration: Path, out: Path, flags: Sequence[str] = ()) -> bool:
         scratch = Path(folder)
         results = beside / settings.get("results_dir", "results")
         if not asv_results.copy(results, scratch / "results"):
+            note(printable(f"Note: {results} holds no results, so the site has no asv pages."))
             return False
         settings |= {
             "repo": str(beside / settings.get("repo", ".")),

@@ -59,6 +59,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
         apart = [each for each in stored if each.machine in own]
         apart += [each for each in stored if not each.run]
         timed = [each.timings for each in (*entries, *apart) if each.timings]
+        timed += [each.peer for each in (*entries, *apart) if each.peer and each.peer.faults]
         timed = [each for each in timed if same_device(found[0], each)]
         timings = max(timed, key=lambda each: bool(each.faults), default=None)
         unshown = [each for each in unshown if not any(each.timings is t for t in timed)]

@@ -97,6 +97,10 @@ def _with_sparse(
         )
         gradient[slice(-2) if call.named["reverse"] else slice(2, None)] = 0
         return _redrawn(call, {id(t): _zeros(t)[0] for t in ends} | {id(by_output): gradient})
+    if call.name in ("cumprod", "prod"):
+        few = sparse(floats[0])
+        copies.storage_of(few).masked_fill_(copies.storage_of(few) == 0, 1)
+        return _redrawn(call, {id(floats[0]): few})
     if not call.has(Trait.LINEAR):
         return _redrawn(call, {id(floats[0]): sparse(floats[0])})
     if call.name == "mean":  # which of a few terms would be subnormal in float16

@@ -158,7 +158,7 @@ def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
         return _FORM.substitute(forms=forms, detail=detail), {}
     position = len(tensors_in(outputs[: found.output]))
     if expected is None:  # as for singular vectors, of which many are right
-        seen = tensors_in(outputs)[position].cdouble().resolve_conj()
+        seen = tensors_in(outputs)[position].to(torch.cdouble).resolve_conj()
         return _UNCHANGED.substitute(output=position, detail=detail), {"seen": seen}
     lines = _VALUES.substitute(output=position)
     data = {"expected": expected.double() if expected.is_floating_point() else expected.long()}

@@ -5,7 +5,9 @@ docs/tolerances.md derives the threshold.
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -75,12 +77,25 @@ class _Moments:
 
 
 def _sums(x: Tensor, tile: Tile) -> Tensor:
-    return functional.avg_pool2d(x[None], tile, ceil_mode=True, divisor_override=1)[0]
+    if tile[0] not in (1, len(x)) or tile[1] not in (1, x.shape[1]):
+        return functional.avg_pool2d(x[None], tile, ceil_mode=True, divisor_override=1)[0]
+    return x.sum([axis for axis in (0, 1) if tile[axis] > 1], keepdim=True)  # which is faster
 
 
 def _largest(share: Tensor) -> Tensor:
     """A mask of one element."""
     return torch.arange(share.numel()).view_as(share) == share.argmax()
+
+
+def _worst_tile(
+    statistics: dict[Tile, Tensor], allowed: Callable[[Tile], Tensor]
+) -> tuple[Tile, Tensor, float, float]:
+    """Its kind, the share of its limit that each of that kind uses, its statistic and its limit."""
+    limits = {tile: allowed(tile) for tile in statistics}
+    shares = {tile: (statistics[tile].abs() / limits[tile]).nan_to_num(0) for tile in statistics}
+    tile = max(shares, key=lambda each: float(shares[each].max()))
+    found, limit = (each[tile][_largest(shares[tile])].item() for each in (statistics, limits))
+    return tile, shares[tile], found, limit
 
 
 class Errors:
@@ -128,17 +143,24 @@ class Errors:
     def add(self, sample: Tensor) -> None:
         error = (self._flat(sample) - self._value).where(self._counts, 0)
         self._moments["element"].add(error)
-        for tile in self._tiles:
-            self._moments["gain", tile].add(self._gain(error, tile))
-            self._moments["norm", tile].add(self._norm(error, tile))
+        for kind, by_tile in ("gain", self._gains(error)), ("norm", self._norms(error)):
+            for tile, statistic in by_tile.items():
+                self._moments[kind, tile].add(statistic)
 
-    def _gain(self, error: Tensor, tile: Tile) -> Tensor:
+    @cached_property
+    def _regression(self) -> tuple[Tensor, dict[Tile, Tensor]]:
+        factor = self._value * self._weight.square()
+        squares = factor * self._value
+        return factor, {tile: _sums(squares, tile) for tile in self._tiles}
+
+    def _gains(self, error: Tensor) -> dict[Tile, Tensor]:
         """The factor by which the error follows the result, by weighted least squares."""
-        scaled = self._value * self._weight
-        return _sums(error * self._weight * scaled, tile) / _sums(scaled.square(), tile)
+        products, squares = error * self._regression[0], self._regression[1]
+        return {tile: _sums(products, tile) / squares[tile] for tile in self._tiles}
 
-    def _norm(self, error: Tensor, tile: Tile) -> Tensor:
-        return _sums((error * self._weight).square(), tile).sqrt()
+    def _norms(self, error: Tensor) -> dict[Tile, Tensor]:
+        squares = (error * self._weight).square_()
+        return {tile: _sums(squares, tile).sqrt() for tile in self._tiles}
 
     def _by_element(self, by_tile: Tensor, tile: Tile) -> Tensor:
         rows, columns = (torch.arange(n) // t for n, t in zip(self._value.shape, tile, strict=True))
@@ -162,13 +184,15 @@ class Errors:
         worst = measure.worst(self.output.what, shares, actual, value, limit, self._kept)
         return self._excess(worst, share > 1, (error.sign() / allowed).where(_largest(share), 0), 1)
 
-    def _of_gains(self, error: Tensor, tile: Tile, samples: int) -> Excess:
-        gain = self._gain(error, tile)
-        mean, reach = self._moments["gain", tile].mean_and_reach(samples)
-        allowed = self._gain(self._systematic.copysign(self._value), tile) + reach
-        allowed += (mean * gain.sign()).clamp(min=SHARED_ROUNDINGS * self._roundoff)
-        share = (gain.abs() / allowed).nan_to_num(0)
-        found, limit = (each[_largest(share)].item() for each in (gain, allowed))
+    def _of_gains(self, error: Tensor, samples: int) -> Excess:
+        gains, systematic = map(self._gains, (error, self._systematic.copysign(self._value)))
+
+        def allowed(tile: Tile) -> Tensor:
+            mean, reach = self._moments["gain", tile].mean_and_reach(samples)
+            shared = (mean * gains[tile].sign()).clamp(min=SHARED_ROUNDINGS * self._roundoff)
+            return systematic[tile] + reach + shared
+
+        tile, share, found, limit = _worst_tile(gains, allowed)
         words = f"{abs(found):.2%} too {'large' if found > 0 else 'small'} {self._where(tile)}"
         detail = f"{self.output.what} is {words}, where rounding explains {limit:.2%}"
         worst = Measurement(share.max().item(), 1, detail, min(abs(found), 1))
@@ -176,13 +200,16 @@ class Errors:
         weights = scaled * self._weight / (scaled.square().sum() * math.copysign(limit, found))
         return self._excess(worst, self._by_element(share > 1, tile), weights, 1)
 
-    def _of_norms(self, error: Tensor, tile: Tile, samples: int) -> Excess:
-        norm = self._norm(error, tile)
-        mean, reach = self._moments["norm", tile].mean_and_reach(samples)
-        # Doubled, since the norm of errors that are all one varies by only 0.6 of their deviation.
-        allowed = self._norm(self._systematic + self._negligible, tile) + 2 * (mean + reach)
-        share, size = (norm / allowed).nan_to_num(0), self._norm(self._value, tile)
-        found, limit, size = (each[_largest(share)][0] for each in (norm, allowed, size))
+    def _of_norms(self, error: Tensor, samples: int) -> Excess:
+        certain = self._norms(self._systematic + self._negligible)
+
+        def allowed(tile: Tile) -> Tensor:
+            # Doubled, as the norm of errors that are all one varies by only 0.6 of their deviation.
+            mean, reach = self._moments["norm", tile].mean_and_reach(samples)
+            return certain[tile] + 2 * (mean + reach)
+
+        tile, share, found, limit = _worst_tile(self._norms(error), allowed)
+        size = self._regression[1][tile][_largest(share)][0].sqrt()
         words = (
             f"{found / size:.2%} {self._where(tile)}, where rounding explains {limit / size:.2%}"
         )
@@ -193,8 +220,8 @@ class Errors:
 
     def _of(self, error: Tensor, samples: int) -> Excess:
         found = [self._of_elements(error, samples)]
-        for tile in self._tiles if self._moments["element"].count else ():
-            found += self._of_gains(error, tile, samples), self._of_norms(error, tile, samples)
+        if self._tiles and self._moments["element"].count:
+            found += self._of_gains(error, samples), self._of_norms(error, samples)
         return max(found, key=lambda each: each.measurement.share)
 
     def excess(self, samples: int) -> Excess:

@@ -1,10 +1,13 @@
 """Rounding errors drawn at random, for a formula that is sampled and not bounded."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.budgets import MEAN_TRUNCATION, unit_roundoff
+
+_MANTISSA = 2**20  # the values of its bits in the upper half of a float64
 
 
 def of_a_step(mid: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
@@ -16,10 +19,14 @@ def of_a_step(mid: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
     assert arithmetic.noise
     if not arithmetic.coarse:  # the systematic bound holds all errors of wider types
         return mid
-    teeth = round(1 / unit_roundoff(arithmetic.dtype))
-    place = mid.nan_to_num(0, 0, 0).frexp().mantissa.abs() * teeth + arithmetic.noise.random()
-    phases = torch.from_numpy(arithmetic.noise.random(teeth + 1))
-    return mid + radius.copysign(mid) * (2 * (place + phases[place.long()]).frac() - 1)
+    teeth = round(0.5 / unit_roundoff(arithmetic.dtype))  # in a binade
+    width = _MANTISSA // teeth
+    place = (mid.numpy().view(np.int64) >> 32).astype(np.int32) & (_MANTISSA - 1)
+    place += int(arithmetic.noise.integers(width))
+    phases = arithmetic.noise.integers(width, size=teeth + 1, dtype=np.int32)
+    place = (place + phases.take(place // width)) & (width - 1)
+    share = torch.as_tensor((place + 0.5) * (2 / width) - 1)
+    return torch.addcmul(mid, radius.copysign(mid), share)
 
 
 def of_a_constant(mid: Tensor, error: Tensor, arithmetic: Arithmetic) -> Tensor:

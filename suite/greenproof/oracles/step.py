@@ -115,3 +115,10 @@ def stored_as_float8(parameters: dict[str, Tensor]) -> dict[str, Tensor]:
         name: rounded(value) if name.startswith("encoder.") and value.ndim == 2 else value
         for name, value in parameters.items()
     }
+
+
+def draw_batch(problem: Problem) -> Batch:
+    size, random = problem.size, torch.Generator().manual_seed(problem.seed)
+    outer, inner = (torch.randperm(size.rows, generator=random) for _ in range(2))
+    mask = torch.arange(size.latent_dim) < size.latent_dim - 1
+    return Batch(outer[: size.batch], inner[: size.inner_batch], mask.float())

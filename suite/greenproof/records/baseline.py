@@ -80,6 +80,8 @@ def _line(group: list[Change], cause: str) -> str:
     more = f" and {len(group) - 1} more" if len(group) > 1 else ""
     further = worst.after and worst.after.further_failure
     states = f"{view.state(worst.before)} -> {view.state(worst.after)}"
+    if worst.after and worst.after.also_wrong:
+        states += f", and also wrong in {', '.join(worst.after.also_wrong)}"
     return f"{cause}: {states}: {worst.id}{more}" + (f"; and then: {further}" if further else "")
 
 

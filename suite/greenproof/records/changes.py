@@ -59,6 +59,12 @@ def _has_grown(old: Check, new: Check) -> bool:
     return new.exceeds and new.share > growth * old.share
 
 
+def _hides_a_worse_op(old: Check, new: Check) -> bool:
+    """Behind the op that it blames."""
+    known = {str(old.cause): old.share or runs.UNBOUNDED} | (old.also_wrong or {})
+    return any(s / GROSS_GROWTH > known.get(op, 0) for op, s in (new.also_wrong or {}).items())
+
+
 class _Baseline:
     def __init__(self, run: Run) -> None:
         self.missing = {op.name for op in run.missing_ops}
@@ -79,6 +85,8 @@ class _Baseline:
             if is_known and new.cause != old.cause:
                 return "changed"
         elif old and _is_faulty(old) and _is_wrong(old) == _is_wrong(new):
+            if _hides_a_worse_op(old, new):
+                return "new failure"
             if _is_wrong(new) and _has_grown(old, new):
                 return "error grew"
             if new.cause == old.cause:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from greenproof.support import processes
@@ -19,16 +18,20 @@ def _fails(script: Path, timeout: float) -> bool:
         return False
 
 
-def first_that_fail(alternatives: Sequence[Sequence[Path]], timeout: float = 0) -> set[Path]:
-    """From each list of scripts, the first to exit with 1. Ctrl-C gives up on the rest."""
+def first_that_fail(
+    alternatives: Sequence[Sequence[Path]], timeout: float = 0
+) -> tuple[set[Path], bool]:
+    """From each list of scripts, the first to exit with 1; and whether Ctrl-C gave up on some."""
     if alternatives:
         note(f"Running {counted(len(alternatives), 'reproducer')} in a fresh process")
     shown: set[Path] = set()
-    with suppress(KeyboardInterrupt):
+    try:
         for scripts in alternatives:
             failing = (s for s in scripts[:TRIES] if s in shown or _fails(s, max(timeout, 120)))
             shown |= {script} if (script := next(failing, None)) else set()
-    return shown
+    except KeyboardInterrupt:
+        return shown, True
+    return shown, False
 
 
 def remove(script: Path) -> None:

@@ -63,6 +63,7 @@ class Check:
     op_schema: str | None = None  # of the missing overload
     op_types: list[str] | None = None  # in which it was refused
     relative_error: float | None = None  # of a wrong result; 1 stands for 100% or more
+    also_wrong: dict[str, float] | None = None  # other ops than the cause, with their shares
     further_failure: str | None = None  # after the measured miss, and of unknown size
     further_error: bool | None = None  # that failure was an error, which no waiver excuses
     crashed: bool | None = None  # the error ended its worker, or hung it

@@ -63,12 +63,17 @@ def wait_for_other_ranks(out: Path) -> None:
             pass
 
 
-def publish(record: Shadowed, scratch: Path, out: Path) -> None:
-    """Stores the record, with those of the reproducers in `scratch` that show their fault."""
+def publish(record: Shadowed, scratch: Path, out: Path) -> bool:
+    """Stores the record, with those of the reproducers in `scratch` that show their fault.
+
+    Returns whether Ctrl-C cut their trial short.
+    """
     drafts = [(op, op.reproducer) for op in record.ops if op.reproducer]
     # A shadow that is entered again has stored some already.
     new = [(op, draft) for op, draft in drafts if (scratch / draft.script).exists()]
-    shown = reproducers.first_that_fail([[scratch / draft.script] for _, draft in new])
+    shown, was_interrupted = reproducers.first_that_fail(
+        [[scratch / draft.script] for _, draft in new]
+    )
     beside: dict[str, bytes | Path] = {}
     for op, draft in new:
         script, op.reproducer = scratch / draft.script, None
@@ -79,3 +84,4 @@ def publish(record: Shadowed, scratch: Path, out: Path) -> None:
     run_folder.store(record, out, FILE, beside)
     for path in run_folder.kept(out, FILE):
         note(f"Note: an earlier result is kept in {path.parent}.")
+    return was_interrupted

@@ -24,6 +24,8 @@ def _in_detail(finding: Finding, settings: Settings, out: Path | None) -> Iterat
     first, others = finding.checks[0], len(finding.checks) - 1
     yield f"{first.status}: {first.id}" + (f" and {others} more" if others else "")
     yield first.detail or ""
+    if ops := {op: None for check in finding.checks for op in check.also_wrong or ()}:
+        yield f"also wrong: {', '.join(ops)}"
     if first.further_failure:
         yield f"and then: {first.further_failure}"
     if output := next((check.output for check in finding.checks if check.output), None):

@@ -59,6 +59,7 @@ def explanation(check: Check) -> str:
     """All that is known of why it missed."""
     labelled = {
         "": check.detail,
+        "Also wrong: ": ", ".join(check.also_wrong or ()),
         "And then: ": check.further_failure,
         "Possibly this known fault: ": check.hint,
         "The backend printed: ": check.output,

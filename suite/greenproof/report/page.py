@@ -4,7 +4,7 @@ from itertools import chain
 
 from greenproof.benchmarks.plan import PROCESSES, SOLVE_ROWS
 from greenproof.records.timings import NEGLIGIBLE
-from greenproof.report import answers, claims, peer, timings, verdicts
+from greenproof.report import answers, claims, peer, sensitivity, timings, verdicts
 from greenproof.report.annex import NOTICE, Annex
 from greenproof.report.store import Results
 
@@ -48,6 +48,7 @@ def render(results: Results, annex: Annex) -> str:
         *answers.section(results),
         *verdicts.verdicts_section(results),
         *answers.plots_section(results, annex),
+        *(sensitivity.section(results.sensitivity, annex) if results.sensitivity else ()),
         "## Details",
         _details(results, annex),
         _METHOD,

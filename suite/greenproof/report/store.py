@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import audit, run_folder
+from greenproof.records import audit, run_folder, sensitivity
 from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
 from greenproof.records.selftests import Selftest, read_selftest
+from greenproof.records.sensitivity import Sensitivity
 from greenproof.records.timings import Timings, read_timings
 from greenproof.submission import archive, hardware
 from greenproof.support import files
@@ -53,6 +54,7 @@ class ResultFolder:
 class Results:
     entries: list[ResultFolder]
     selftest: Selftest | None = None
+    sensitivity: Sensitivity | None = None
 
     @property
     def runs(self) -> list[Run]:
@@ -90,7 +92,9 @@ def load(
     for place, record in found.items():
         name = place.parent.as_posix()
         setattr(entries.setdefault(name, ResultFolder(name)), place.stem, record)
-    return Results([entries[place] for place in sorted(entries)], selftest)
+    measured = folder / sensitivity.FILE
+    seen = sensitivity.read_sensitivity(measured) if measured.exists() else None
+    return Results([entries[place] for place in sorted(entries)], selftest, seen)
 
 
 def _distinct(text: object) -> str:
@@ -183,9 +187,17 @@ def _rank(result: object) -> int:
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 
+def _has_failed(result: Result) -> bool:
+    if isinstance(result, Run):
+        return any(check.failed for check in result.checks)
+    return isinstance(result, Timings) and bool(result.faults)
+
+
 def _each_has_a_failure(new: Result, earlier: Result) -> bool:
-    """And the new one has not tried again what failed in the earlier."""
-    return _rank(new) <= _rank(earlier) and run_folder.leaves_out_a_failure(new, earlier)
+    """And the new one is older, or has not tried again what failed in the one that came first."""
+    is_older = new.date < earlier.date and _has_failed(earlier)
+    is_narrower = run_folder.leaves_out_a_failure(new, earlier)
+    return _rank(new) <= _rank(earlier) and (is_older or is_narrower)
 
 
 def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path, Result]:

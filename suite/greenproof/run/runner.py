@@ -191,7 +191,7 @@ def _confirm_reproducers(supervisor: Supervisor, scratch: Path) -> None:
             groups.setdefault((check.cause, check.requirement), []).append(check)
     scripts = [[scratch / str(check.reproducer) for check in group] for group in groups.values()]
     is_interrupted = supervisor.stopped == _INTERRUPTED
-    shown = reproducers.first_that_fail([] if is_interrupted else scripts, supervisor.timeout)
+    shown, _ = reproducers.first_that_fail([] if is_interrupted else scripts, supervisor.timeout)
     for check in chain.from_iterable(groups.values()):
         if (script := scratch / str(check.reproducer)) not in shown:
             check.reproducer = None

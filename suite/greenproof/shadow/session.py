@@ -110,7 +110,8 @@ class Shadow:
             self.stop(ending)
             if self._out and ending != "interrupted":
                 self.draft_reproducers(Path(scratch))
-                shadow_folder.publish(self.result, Path(scratch), self._out)
+                if shadow_folder.publish(self.result, Path(scratch), self._out):
+                    raise KeyboardInterrupt  # which was meant for the program
 
     def start(self) -> None:
         """With `stop`, for the command, whose program ends after its last line."""

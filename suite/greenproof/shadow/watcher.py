@@ -89,6 +89,13 @@ def _is_freed(tensor: Tensor) -> bool:
     return bool(has_memory and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
+def _shows_nothing(output: Tensor) -> bool:
+    """Zeros, NaN and infinities are what most faults leave as they are."""
+    if output.element_size() == 1:
+        return False
+    return not (output.nan_to_num(0, 0, 0) if nonfinite.kinds_in(output) else output).any()
+
+
 class ProgramWatcher(Watcher):
     supports_higher_order_operators = True
 
@@ -319,10 +326,7 @@ class ProgramWatcher(Watcher):
 
     def _review(self, call: Call, before: Call, result: object, history: History) -> None:
         recording = self._recorder.after(call, before, result)
-        zeros = (
-            t.element_size() > 1 and not t.count_nonzero() for t in tensors_in(recording.outputs)
-        )
-        is_blank = call.tensors and all(zeros)
+        is_blank = call.tensors and all(map(_shows_nothing, tensors_in(recording.outputs)))
         with self._lock:
             origin, is_first = self._origins.current(), not history.was_judged
             history.reason = self.ledger.review(call, recording, origin, is_first=is_first)

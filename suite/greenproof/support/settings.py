@@ -58,3 +58,8 @@ class Settings:
             if (value := getattr(self, name)) != getattr(Settings, name):
                 words += [f"--{name}", str(value)]
         return shlex.join([*words, "-k", check_id])
+
+
+def pinned(device: str, target: str) -> str:
+    """What was asked for, once `target` has answered. A choice might next fall on the CPU."""
+    return device if ":" in device and "," not in device else target

@@ -100,3 +100,8 @@ LAYOUTS = {
 # In these, operands share one buffer: side by side along the last axis, as a fused projection
 # leaves query, key and value; or one after the other, as flattened parameters lie.
 SHARED = ("chunks", "packed")
+# For the workload, which has neither images nor attention.
+OF_MATRICES = (
+    *("contiguous", "transposed", "reversed-axes", "sliced"),
+    *("padded-rows", "offset", "broadcast"),
+)

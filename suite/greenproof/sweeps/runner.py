@@ -54,6 +54,7 @@ class Sweep:
 
     worst: Suspect | None = None
     relative: float | None = None  # the largest error of any wrong call
+    wrong_ops: dict[str, float] = field(default_factory=dict)  # with the largest share of a limit
     coverage: Coverage = field(default_factory=Coverage)
     count: int = 0  # of cases
     is_judged: bool = False  # the whole forward pass was, in a usual case
@@ -120,8 +121,10 @@ class Sweep:
 
     def _keep(self, found: Judgement, case: Case) -> None:
         culprit, call = None, found.recording.call
-        if found.status == "wrong" and found.measurement.relative is not None:
-            self.relative = max(self.relative or 0, found.measurement.relative)
+        if found.status == "wrong":
+            share, relative = found.measurement.share, found.measurement.relative
+            self.wrong_ops[call.name] = max(self.wrong_ops.get(call.name, 0), share)
+            self.relative = max(filter(None, [self.relative, relative]), default=None)
         if found.is_unsettled:
             self._errors.append(Raised(call.name, f"{found.reason}: {found.measurement.detail}"))
         if found.status == "unjudged" or (self.worst and found.rank <= self.worst.judgement.rank):

@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 import torch
 
+from greenfit.trainer import Trainer
 from greenproof.benchmarks import (
     advice,
     commits,
@@ -217,3 +218,15 @@ def test_the_released_commit_can_still_be_timed(root, monkeypatch):
     with commits.unpacked("e123c66") as released:
         [case] = gate.compare(Settings("cpu"), released, root / "reference")
     assert not case.wrong
+
+
+@pytest.mark.parametrize("fault", [None, "no step", "no gradient"])
+def test_an_epoch_that_learns_nothing_is_wrong(monkeypatch, fault):
+    if fault == "no step":
+        monkeypatch.setattr(Trainer, "update", lambda _: torch.zeros(()))
+    elif fault:
+        monkeypatch.setattr(torch.nn.SiLU, "forward", lambda _, x: x * x.detach().sigmoid())
+    workloads._takes_a_right_step.cache_clear()
+    work = workloads.epoch(open_dut(Settings(device="cpu")), "tiny", "device")
+    assert work.judge().right == (not fault)
+    workloads._takes_a_right_step.cache_clear()

@@ -216,3 +216,11 @@ def test_a_linked_folder_counts_and_a_pipe_is_not_replaced(shell, save, whole_ru
     assert shell("report", "--require", "cpu").code == 1
     os.mkfifo(pipe := shell.folder / "pipe")
     assert (shell("report", "--out", pipe).code, pipe.is_fifo()) == (2, True)
+
+
+def test_an_older_failure_is_filed_beside_a_later_one(shell, save, whole_run):
+    for day, op in (29, "cos"), (11, "exp"):
+        failure = {f"ops.accuracy[{op}-values]": {"status": "fail", "measured": 3}}
+        run = whole_run(failure, date=f"2026-01-{day}T00:00:00Z")
+        assert shell("report", "--add", save(shell.folder / op, run=run)).code == 0
+    assert len([*shell.folder.glob("results/*/run.json")]) == 2

@@ -95,3 +95,16 @@ def test_a_few_draws_are_judged_with_more_and_the_program_keeps_its_own(shell, f
     script = shell.write("program.py", program)
     done = shell("shadow", "--device", "sim-cuda", "--import", "fault", script)
     assert (done.code, "The program failed" in done.out) == (code, False)
+
+
+def test_ctrl_c_during_the_reproducers_reaches_the_program(monkeypatch, tmp_path):
+    monkeypatch.setattr("greenproof.records.reproducers.first_that_fail", lambda _: (set(), True))
+    with pytest.raises(KeyboardInterrupt), Shadow("cpu", out=tmp_path):
+        torch.ones(2)
+    assert (tmp_path / "shadow.json").exists()
+
+
+def test_a_result_of_nan_alone_does_not_stand_for_later_calls():
+    with Shadow("cpu") as seen:
+        [torch.full((9,), value).sqrt() for value in (torch.nan, 4.0)]
+    assert [op.judged for op in seen.result.ops if op.name == "sqrt"] == [2]

@@ -8,7 +8,7 @@ import torch
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import full, limit, op, requirement
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.sweeps.layouts import LAYOUTS
+from greenproof.sweeps.layouts import LAYOUTS, OF_MATRICES
 
 pytestmark = [requirement("1.1"), op("copy"), limit(None)]
 
@@ -27,7 +27,8 @@ def values(shape: tuple[int, ...], dtype: torch.dtype, seed: int) -> torch.Tenso
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=list(DTYPES))
 def test_round_trip(expect: Expect, device: torch.device, seed: int, dtype: torch.dtype) -> None:
     for shape in SHAPES:
-        for name, layout in LAYOUTS.items():
+        for name in (*OF_MATRICES, "channels-last"):
+            layout = LAYOUTS[name]
             buffer = layout.buffer(values(shape, dtype, seed))
             sent = layout.view(buffer, shape)
             arrived = {

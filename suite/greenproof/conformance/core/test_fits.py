@@ -49,13 +49,6 @@ def case(required: str, branch: str, size: str, operator: str, classify: bool) -
     return pytest.param(branch, options, id=f"{branch}-{size}-{operator}", marks=marks)
 
 
-def draw_batch(problem: Problem) -> step.Batch:
-    size, random = problem.size, torch.Generator().manual_seed(problem.seed)
-    outer, inner = (torch.randperm(size.rows, generator=random) for _ in range(2))
-    mask = torch.arange(size.latent_dim) < size.latent_dim - 1
-    return step.Batch(outer[: size.batch], inner[: size.inner_batch], mask.float())
-
-
 # Operators without a kink: at one, the last bit of a latent decides the sign of a gradient.
 @pytest.mark.parametrize(
     ("branch", "options"),
@@ -78,7 +71,7 @@ def test_gradients(
 ) -> None:
     problem = problems.fit_problem(seed=seed, **options)
     learner = subject.learner(problem, dut.device, BRANCHES[branch])
-    state, batch = baseline.initial_parameters(problem), draw_batch(problem)
+    state, batch = baseline.initial_parameters(problem), step.draw_batch(problem)
     expect.same_bits("the initial parameters", learner.state(), state)
 
     actual = learner.gradients(step.Batch(*(part.to(dut.device) for part in batch)))

@@ -73,6 +73,7 @@ def test_ops(
     )
     judged = [(op, op.worst) for op in seen.result.ops if op.worst]
     expect.that(judged, "the model ran no op on the device")
+    expect.wrong_ops = {op.name: worst.share for op, worst in judged if op.status == "wrong"}
     op, worst = max(judged, key=lambda pair: (SEVERITY.index(pair[0].status), pair[1].share))
     place = f", in {worst.origin.module}" if worst.origin.module else ""
     measurement = Measurement(worst.share, 1, worst.detail + place)

@@ -74,6 +74,7 @@ def _max_pool_backward(gradient: Tensor, x: Tensor, *geometry: Any) -> Tensor:
     return rounded(y.mid, y.radius + slack)
 
 
+_WIDEST_BOX = 64
 _INTERPOLATIONS = """
     _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_lanczos2d_aa upsample_bicubic2d
     upsample_bilinear2d upsample_linear1d upsample_trilinear3d
@@ -89,6 +90,21 @@ define(
 )
 
 
+def _near(x: Tensor, y: Tensor, dims: int, taps: int) -> Tensor:
+    """For each element of y, the sum of all of x that may reach it, however corners are aligned."""
+    for axis in range(-dims, 0):
+        ratio = x.shape[axis] / max(y.shape[axis], 1)
+        reach, x = math.ceil((taps / 2 + 1) * max(ratio, 1)), x.movedim(axis, -1)
+        if reach > _WIDEST_BOX or not x.numel():
+            sums = x.sum(-1, keepdim=True).expand(*x.shape[:-1], y.shape[axis])
+        else:
+            centres = ((torch.arange(y.shape[axis]) + 0.5) * ratio).long()
+            sums = functional.pad(x, (reach, reach)).unfold(-1, 2 * reach + 1, 1).sum(-1)
+            sums = sums[..., centres]
+        x = sums.movedim(-1, axis)
+    return x
+
+
 @primitive(" ".join(f"{n} {n}_backward" for n in _INTERPOLATIONS.split()), axes=axes.planes)
 def _interpolation(op: Any, named: Named) -> Any:
     """A weight follows from a coordinate in float32, so its error is absolute and grows with it."""
@@ -100,13 +116,18 @@ def _interpolation(op: Any, named: Named) -> Any:
     taps = 2 if is_linear else 6
     source = y if is_backward else x
     terms = _window(x, y, dims, taps) if is_backward or "_aa" in op._schema.name else taps**dims
+    count = _near(x.mid.bool().double(), y, dims, taps).clamp(max=terms)
     # The weights' magnitudes sum to 1, or with negative lobes to less than 1.6 for each axis.
-    gain = (1 if is_linear else 1.6**dims) * (_window(x, y, dims, 1) if is_backward else 1)
+    lobes = 1 if is_linear else 1.6**dims
+    gain = lobes * (_window(x, y, dims, 1) if is_backward else 1)
+    size = (gain * plane_maximum(x.mid.abs(), 2)).minimum(lobes * _near(x.mid.abs(), y, dims, taps))
+    weights = dims * taps * arithmetic.coarse
+    if arithmetic.noise:  # the terms' errors then add in squares
+        size, weights = size.minimum(_near(x.mid.square(), y, dims, taps).sqrt()), weights / taps
     coordinates = 2 * ARITHMETIC * sum(source.shape[-dims:]) * arithmetic.unit
-    each = coordinates + dims * taps * (ELEMENTARY * arithmetic.unit + arithmetic.coarse)
-    size = gain * plane_maximum(x.mid.abs(), 2)
-    error = sums.summation_error(size, torch.tensor(terms), exact=False, each=each)
-    return rounded(y, (gain * plane_maximum(x.radius, 2) + error).expand_as(y))
+    each = coordinates + dims * taps * ELEMENTARY * arithmetic.unit + weights
+    error = sums.summation_error(size, count, exact=False, each=each)
+    return rounded(y, gain * plane_maximum(x.radius, 2) + error)
 
 
 @primitive("grid_sampler_2d grid_sampler_2d_backward grid_sampler_3d grid_sampler_3d_backward")

@@ -248,7 +248,7 @@ def _multiplied(function: OnParts) -> Ball:
     y, size = function(lambda x: x.mid), function(lambda x: x.mid.abs())
     grown = function(lambda x: x.reach * (1 + ARITHMETIC * arithmetic.unit))
     if arithmetic.admits(Shortcut.NARROW_SUMS):  # hundreds of roundings, but not all of one sign
-        narrow = function(lambda x: torch.full_like(x.mid, 1 + arithmetic.coarse))
+        narrow = function(lambda x: 1 + arithmetic.coarse * (x.reach != 1).double())
         grown = grown * narrow.clamp(max=_MOST_GROWTH)
     # A partial product may underflow, and then meet the factors above 1.
     gain, least = function(lambda x: x.mid.abs().clamp(min=1)), arithmetic.wide_underflow
@@ -257,8 +257,11 @@ def _multiplied(function: OnParts) -> Ball:
     return rounded(y, arithmetic.overflowing(grown - size + (gain * least).minimum(size), gain))
 
 
-@primitive("cumprod prod")
+@primitive("cumprod prod", Trait.LINEAR_IN_FIRST)
 def _prod(op: Any, named: Named) -> Ball:
+    x, dim, arithmetic = named["self"], named.get("dim"), IN_FORCE.get()
+    factors = x.numel() if dim is None or not x.ndim else x.shape[dim]
+    arithmetic.longest_sum = max(arithmetic.longest_sum, factors)
     return _multiplied(_on_parts(op, moves.data_as_balls(named)))
 
 

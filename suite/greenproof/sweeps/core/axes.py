@@ -12,9 +12,9 @@ from greenproof.sweeps.core import sizes
 from greenproof.sweeps.core.operands import Build
 from greenproof.sweeps.core.table import ELEMENTWISE, MOVEMENT, Row
 from greenproof.sweeps.draws import Shape
-from greenproof.sweeps.layouts import LAYOUTS, SHARED
+from greenproof.sweeps.layouts import OF_MATRICES, SHARED
 
-_LAYOUTS = (*(name for name in LAYOUTS if name != "channels-last"), *SHARED)  # it has no images
+_LAYOUTS = (*OF_MATRICES, *SHARED)
 # Enough calls to see a fault that strikes once in 200, with a chance of 99.7% or better.
 _CALLS_FOR_RARE_FAULTS = 1200
 _FRESH_CALLS = 16
