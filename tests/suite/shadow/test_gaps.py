@@ -79,7 +79,7 @@ def compiled_and_discarded():
 
 
 UNJUDGED = {
-    "complex arithmetic": ("mm", lambda: X.cfloat() @ X.cfloat()),
+    "complex operands": ("var", lambda: X.cfloat().var()),
     "no formula": ("linalg_matrix_exp", lambda: torch.linalg.matrix_exp(X)),
     "torch.compile": ("compiled", lambda: torch.compile(lambda x: x * 2, backend="eager")(X)),
     "a discarded region": ("compiled", compiled_and_discarded),

@@ -96,3 +96,17 @@ def test_whatever_gives_a_float_for_an_integer_is_tried_on_integers():
         except NotImplementedError:
             continue
     assert found == ["sinc"]  # whose zeros leave nothing to judge
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("entry", "name", "factor"),
+    [
+        *((name, name, 1.02) for name in ("mm", "addmm", "bmm", "gelu", "silu", "_softmax")),
+        *((name, name, 0.97) for name in ("native_layer_norm", "sum", "mean", "convolution")),
+        ("embedding", "embedding_dense_backward", 1.05),
+        ("scaled_dot_product_attention", "_scaled_dot_product_flash_attention_for_cpu", 1.03),
+    ],
+)
+def test_common_ops_that_are_a_few_percent_off_in_bfloat16(is_caught, entry, name, factor):
+    assert is_caught(entry, "bfloat16", name, lambda call: True, lambda y: y.mul_(factor))
