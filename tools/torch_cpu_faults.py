@@ -117,6 +117,19 @@ def narrow() -> None:
             sys.exit("narrow is WRONG")
 
 
+def narrow_index() -> None:
+    """The kernel takes the index and the source to be as wide as the target."""
+    index = torch.tensor([[0], [1]]).expand(2, 87)
+    if torch.zeros(2, 130).scatter_add_(0, index, torch.ones(2, 87))[:, 87:].any():
+        sys.exit("narrow_index is WRONG")
+
+
+def padded_patches() -> None:
+    """On a CPU with float16 arithmetic, the kernel writes outside its tensors."""
+    for _ in range(20):
+        torch.conv2d(torch.ones(1, 3, 32, 32).half(), torch.ones(5, 3, 16, 16).half(), None, 16, 3)
+
+
 def sliced() -> None:
     for length in (130, 4099) * 10:
         x = torch.randn(2, 2 * length, dtype=torch.complex64)[:, 1::2]
@@ -128,7 +141,9 @@ FAULTS: list[Callable[[], Pair]] = [
     *(conjugated_out, spilled_nan, wide_filter, lost_step, lost_depth),
     *(broadcast, empty, gradient_layout, strided_statistics),
 ]
-CRASHES = {each.__name__: each for each in (frozen_input, narrow, sliced)}
+CRASHES = {
+    each.__name__: each for each in (frozen_input, narrow, narrow_index, padded_patches, sliced)
+}
 
 if __name__ == "__main__":
     torch.manual_seed(0)

@@ -115,7 +115,7 @@ def _cut(
         for key, tensor, dim in tensors:
             each = tensor.shape[dim] // length
             indices = (positions[:, None] * each + torch.arange(each)).flatten()
-            places[key] = places.get(key, {}) | {dim: indices}
+            places[key] = places.get(key, {}) | {dim % tensor.ndim: indices}
             if choose is _all_in_turn:  # a view, since later axes may shorten it further
                 cut = tensor.narrow(dim, int(indices[0]), len(indices))
             else:

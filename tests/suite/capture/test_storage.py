@@ -113,7 +113,7 @@ assert not {"greenfit", "greenproof.emulator"} & set(sys.modules)
 def test_a_faulty_devices_recordings_are_judged_alike_without_it(shell):
     there, here = (shell.python(shell.write("p.py", each)) for each in (ON_THE_DEVICE, WITHOUT_IT))
     statuses = [line.split()[0] for line in there.out.splitlines()]
-    assert statuses == ["wrong", "imprecise", "right", "right", "wrong"], there.err
+    assert statuses == ["wrong", "imprecise", "imprecise", "right", "wrong"], there.err
     assert (here.code, here.out) == (0, there.out), here.err
 
 

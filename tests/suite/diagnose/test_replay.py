@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.diagnose import reproducer
+from greenproof.judge import UNSETTLED
 from greenproof.limits.schema import base_name, tensors_in
 from greenproof.shadow import Shadow
 from greenproof.sweeps.ops.axes import Cases
@@ -86,7 +87,7 @@ def test_replays_that_show_no_shortcut_settle_nothing():
     a[:, 0] = 40
     with NegatedOnOutliers(), Shadow("cpu") as seen:
         a @ b
-    with pytest.raises(AssertionError, match="only 16-bit accumulation would explain"):
+    with pytest.raises(AssertionError, match=UNSETTLED):
         seen.check()
 
 
@@ -94,7 +95,7 @@ def test_a_variance_of_zero_does_not_pass_for_one_pass():
     x = torch.randn(4, 512) + 300
     with Scaled("var", 0), Shadow("cpu") as seen:
         x.var(1)
-    with pytest.raises(AssertionError, match="only a one-pass variance would explain"):
+    with pytest.raises(AssertionError, match=UNSETTLED):
         seen.check()
 
 

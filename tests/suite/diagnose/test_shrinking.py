@@ -56,3 +56,32 @@ def test_where_the_wrong_elements_lie(index, words):
     wrong = torch.zeros(2, 6, 10, dtype=torch.bool)
     wrong[index] = True
     assert locations.describe(wrong) == words
+
+
+def test_every_kind_of_wrong_result_has_a_script(shell):
+    faults = """
+    from greenproof.emulator import interceptors
+
+    def svd(op, *args, **options):
+        left, *others = op(*args, **options)
+        return 0 * left, *others
+
+    interceptors.update(
+        log2=lambda op, x: op(x).to(x.dtype),
+        cos=lambda op, x: (op(x), x.add_(1))[0],
+        sigmoid_=lambda op, x: op(x).mul_(1.01),
+        mm=lambda op, a, b: op(a.conj() if a.is_conj() else a, b),
+        _linalg_svd=svd,
+    )
+    """
+    program = """
+    import torch
+    x, z = torch.randn(8, 8).to("sim"), torch.randn(8, 8, dtype=torch.cfloat).to("sim")
+    x.abs().long().log2(), x.clone().cos(), x.clone().unsafe_chunk(4, 1)[1].sigmoid_()
+    z.mH @ z, torch.linalg.svd(x)
+    """
+    shell.write("faults.py", faults)
+    done = shell(
+        "shadow", "--device", "sim-cuda", "--import", "faults", shell.write("p.py", program)
+    )
+    assert (done.out.count("reproducer: "), "5 OPS WRONG" in done.out) == (5, True)

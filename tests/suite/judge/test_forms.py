@@ -66,7 +66,7 @@ def test_a_list_of_views_must_be_whole(status):
 
 
 def test_a_tensor_without_a_limit_hides_no_fault_in_its_list(status):
-    call = Call(aten._foreach_mul.Scalar, ([torch.ones(2), torch.ones(2) * 1j], 3.0))
+    call = Call(aten._foreach_lerp.Scalar, (*[[torch.ones(2), torch.ones(2) * 1j]] * 2, 0.3))
     real, other = call.run()
     assert [status(call, y, other) for y in (real, 2 * real)] == ["unjudged", "wrong"]
 

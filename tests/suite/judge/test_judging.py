@@ -124,7 +124,7 @@ def test_a_list_must_have_an_output_for_each_tensor(status):
 
 
 def test_a_side_effect_is_wrong_unless_nothing_is_known_of_the_op():
-    calls = (Call(op.default, (torch.ones(2),)) for op in (aten.exp, aten.angle))
+    calls = (Call(op.default, (torch.eye(2),)) for op in (aten.exp, aten.linalg_matrix_exp))
     found = [
         judge(Recording(call, call.run(), side_effect="changed its input 0")) for call in calls
     ]

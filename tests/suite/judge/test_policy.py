@@ -67,10 +67,10 @@ def test_the_shadow_judges_a_call_or_says_why_not():
     def work():
         with tf32.switched_on_through("allow_tf32"):
             x @ x
-        x.erf(), x.angle(), torch.tensor([math.inf]).exp()
+        x.erf(), torch.geqrf(x), torch.tensor([math.inf]).exp()
 
     assert search(work, HOST).coverage.not_judged == {
-        ("angle", "no formula for aten::angle"),
+        ("geqrf", "no formula for aten::geqrf"),
         ("exp", "an input was not finite"),
     }
     for product in (

@@ -107,17 +107,17 @@ def test_mi200_takes_float16_gradients_through_bfloat16(
     (x, by_y), weight = torch.randn(2, 2, 2, 4, 4).half(), torch.randn(2, 2, 1, 1).half()
     geometry, wanted = ([1, 1], [0, 0], [1, 1], False, [0, 0], 1), [True, True, False]
 
-    def is_right(op, *args, factor=1):
+    def is_legal(op, *args, factor=1):
         call = Call(op.default, args)
         cut = call.map(lambda t: t.bfloat16().float(), x.device)
         recorded = [y if y is None else (y * factor).half() for y in cut.run()]
         roundoff = Recorder(x.device, Rocm()).conventions(call).operand_roundoff
-        return status(call, *recorded, operand_roundoff=roundoff) == "right"
+        return status(call, *recorded, operand_roundoff=roundoff) != "wrong"
 
     gradient = aten.convolution_backward, by_y, x, weight, None, *geometry, wanted
-    assert is_right(aten.convolution, x, weight, None, *geometry) == forward
-    assert is_right(*gradient) == backward
-    assert not is_right(*gradient, factor=1.05)
+    assert is_legal(aten.convolution, x, weight, None, *geometry) == forward
+    assert is_legal(*gradient) == backward
+    assert not is_legal(*gradient, factor=1.05)
 
 
 @pytest.mark.parametrize("library", ["cudnn", "miopen"])

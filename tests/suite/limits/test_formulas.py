@@ -172,11 +172,14 @@ def test_cholesky_may_fail_only_within_rounding_of_singular(status):
         assert status(call, call.run()[0], torch.tensor(2, dtype=torch.int32)) == expected
 
 
-def test_tf32_is_right_only_while_it_is_switched_on(status):
+def test_tf32_is_legal_only_while_it_is_switched_on(status):
     a, b = torch.randn(2, 16, 16)
     cut = [(x.view(torch.int32) & ~0x1FFF).view(torch.float32) for x in (a, b)]
     call, product = Call(aten.mm.default, (a, b)), cut[0] @ cut[1]
-    assert [status(call, product, operand_roundoff=u) for u in (2.0**-10, 0)] == ["right", "wrong"]
+    assert [status(call, product, operand_roundoff=u) for u in (2.0**-10, 0)] == [
+        "imprecise",
+        "wrong",
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -1,8 +1,7 @@
-"""Scaled, packed and grouped products, in the layouts that torch's own packers and tests use."""
+"""Scaled, packed and grouped products, in the layouts of torch's packers and of cuBLAS."""
 
 import pytest
 import torch
-from torch.testing._internal import common_quantized
 
 from greenproof.capture.call import Call
 from greenproof.capture.recording import Recording
@@ -52,12 +51,20 @@ def test_the_second_interface_lays_block_scales_out_otherwise(operands):
     assert statuses(call, y) == ["right", "wrong"]
 
 
+def swizzled(scale):
+    """By the offsets in cuBLAS's manual."""
+    row, column = torch.arange(len(scale))[:, None], torch.arange(scale.shape[1])
+    tile = row // 128 * (scale.shape[1] // 4) + column // 4
+    offsets = 512 * tile + 16 * (row % 32) + 4 * (row % 128 // 32) + column % 4
+    return scale.flatten()[offsets.flatten().argsort()]
+
+
 @pytest.mark.parametrize("packing", ["cuda", "rocm"])
 def test_microscaling_is_swizzled_on_cuda_alone(operands, packing):
     (a, b), exponents = operands, [torch.randint(120, 130, (rows, K // 32)) for rows in (M, N)]
     scales = [each.byte().view(torch.float8_e8m0fnu) for each in exponents]
     left, right = (spread_over(each.double(), len(each)) for each in scales)
-    stored = map(common_quantized.to_blocked, scales) if packing == "cuda" else scales
+    stored = map(swizzled, scales) if packing == "cuda" else scales
     call = Call(aten._scaled_mm.default, (a, b, *stored, None, None, BF16))
     assert statuses(call, (a.double() * left) @ (b.double() * right.T), packing) == [
         "right",

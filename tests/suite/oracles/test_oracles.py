@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from greenproof import problems
-from greenproof.conformance.core import test_fits, test_solvers
+from greenproof.conformance.core import test_solvers
 from greenproof.limits import budgets
 from greenproof.oracles import baseline, readout, step
 from greenproof.subjects.reference import Greenfit
@@ -46,6 +46,6 @@ def test_random_solves_stay_within_the_limit(method):
 )
 def test_step_limits_are_well_below_the_gradients(roundoff, widest):
     problem = problems.fit_problem("tiny", 0)
-    state, batch = baseline.initial_parameters(problem), test_fits.draw_batch(problem)
+    state, batch = baseline.initial_parameters(problem), step.draw_batch(problem)
     expected = step.expectations(problem, state, batch, roundoff)
     assert max(allowed / value.norm() for value, allowed in expected.values()) < widest

@@ -13,6 +13,7 @@ import pytest
 
 from greenproof import report
 from greenproof.records.runs import Suite
+from greenproof.records.sensitivity import OpSensitivity, Sensitivity
 from greenproof.records.timings import Tracked, read_timings
 from greenproof.report import page, store
 from greenproof.report.annex import Annex
@@ -224,3 +225,15 @@ def test_an_older_failure_is_filed_beside_a_later_one(shell, save, whole_run):
         run = whole_run(failure, date=f"2026-01-{day}T00:00:00Z")
         assert shell("report", "--add", save(shell.folder / op, run=run)).code == 0
     assert len([*shell.folder.glob("results/*/run.json")]) == 2
+
+
+def test_the_sensitivity_is_summed_up_and_its_misses_are_listed(shell, save, whole_run):
+    ops = [OpSensitivity("exp", "bfloat16", "real", 0.02)]
+    ops += [OpSensitivity("prod", "bfloat16", "real", None, "Rounding would explain it")]
+    measured = Sensitivity(suite=whole_run().suite, torch="2.13.0", date="2026-01-01", ops=ops)
+    save(shell.folder / "results", sensitivity=measured)
+    assert shell("report").code == 0
+    report = (shell.folder / "REPORT.md").read_text()
+    assert "| bfloat16 | real | 2 | 2% in 1 (50%) | 10% in 1 (50%) |" in report
+    details = (shell.folder / "report-details/sensitivity.md").read_text()
+    assert ("| prod | bfloat16 | real | none |" in details, "| exp" in details) == (True, False)

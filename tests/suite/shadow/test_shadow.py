@@ -268,7 +268,7 @@ def test_it_says_what_it_did_not_judge():
         torch.ones(2, device="meta") + 1
         compiled(x)
     assert ops(seen)["linalg_matrix_exp"].reasons == {"no formula for aten::linalg_matrix_exp": 5}
-    assert ops(seen)["mul"].reasons == {"an operand is sparse, nested or quantised": 1}
+    assert ops(seen)["mul"].reasons == {"a tensor of it is sparse, nested or quantised": 1}
     assert "the compiled region doubled at test_shadow.py:" in str(seen)
     assert str(seen).startswith("Not judged")
 
@@ -383,3 +383,21 @@ def test_a_gross_fault_in_16_bits_is_not_merely_imprecise(op, work, factor):
     with Faulty(**{op: lambda y: y * factor}), Shadow("cpu") as seen:
         work()
     assert ops(seen)[op].status == "wrong"
+
+
+def test_tf32_is_named_and_the_largest_error_comes_first(shell):
+    fault = """
+    from greenproof.emulator import interceptors
+    interceptors.update(exp=lambda op, x: op(x) * 1.001, tanh=lambda op, x: op(x) * 1.2)
+    """
+    program = """
+    import torch
+    torch.backends.cuda.matmul.allow_tf32 = True
+    x = torch.randn(32, 32).to("sim")
+    x @ x, x.exp(), x.bfloat16().tanh()
+    """
+    shell.write("fault.py", fault)
+    out = shell(
+        "shadow", "--device", "sim-cuda", "--import", "fault", shell.write("p.py", program)
+    ).out
+    assert all(each in out for each in ("1. mm", "TF32 or a like mode is switched on", "1. tanh"))

@@ -88,8 +88,8 @@ class Cases:
         if "finite" in entry.traits:
             regimes = [each for each in regimes if "NaN" not in each]
         shapes, self._lacking = entry.shapes, lacking
-        rare = [*shapes.degenerate, *shapes.large, *(shapes.full if full else ())]
-        rare += shapes.longest if full and type_name == entry.types[0] else ()
+        self._large = [*shapes.large, *(shapes.full if full else ())]
+        self._large += shapes.longest if full and type_name == entry.types[0] else ()
         real = (*shapes.real, *shapes.real_in_full) if full else shapes.real
         self._real = real if type_name in ("float16", "bfloat16") else ()
         learns = (
@@ -97,7 +97,7 @@ class Cases:
         ) and "forward" not in entry.traits
         self.axes: dict[str, Sequence[Any]] = {
             "types": dtypes,
-            "shape": [*shapes.usual, *rare, *self._real],
+            "shape": [*shapes.usual, *shapes.degenerate, *self._large, *self._real],
             "values": regimes[:1] if "structured" in entry.traits else regimes,
             "layout": (*LAYOUTS, *_FURTHER_LAYOUTS, *["conjugated"] * dtypes[0][0].is_complex),
             "laid out": WHICH,
@@ -145,6 +145,8 @@ class Cases:
             and pair.keys() - _OF_THE_MEMORY != {"types"}
         ):
             return self._in_pairs or not (self._is_mixed and "values" in pair)
+        if pair.keys() == {"form", "gradients"}:  # only the plain form has a backward pass
+            return pair["form"] == "plain"
         if pair.keys() == {"layout", "laid out"}:
             # 16-bit kernels load several elements at once, and so depend most on alignment.
             return self._in_pairs or self._is_half or pair["laid out"] == "all"
@@ -160,8 +162,10 @@ class Cases:
         picked = {axis: self.axes[axis][index] for axis, index in choice.items()}
         if picked["shape"] in self._real:
             return self.plainest(picked["shape"], learns=True)
+        if picked["shape"] in self._large and "argument self" in picked:  # and not a scalar
+            picked["argument self"] = self.axes["argument self"][0]
         if any(value in self._special for value in choice.items()):  # which others could mask
-            picked["values"] = self.axes["values"][0]
+            picked |= {axis: self.axes[axis][0] for axis in ("values", "form")}
         return self._build(picked)
 
     def _build(self, picked: dict[str, Any]) -> Case | None:

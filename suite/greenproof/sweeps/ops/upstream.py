@@ -71,12 +71,23 @@ def _has_16_by_16_filters(case: Case) -> bool:
     return weight.dtype == torch.bfloat16 and weight.shape[-1] == 16 and not weight.shape[1] % 4
 
 
+def _pads_patches_of_16(case: Case) -> object:
+    named = case.call.named
+    return case.draw.dtype == torch.float16 and named["stride"][-1] == 16 and named["padding"][-1]
+
+
 def _fills_a_vector_of_16_bits(case: Case) -> bool:
     return any(each.element_size() == 2 and each.numel() >= 16 for each in case.call.tensors)
 
 
 def _pools_infinities_with_channels_last(case: Case) -> bool:
     return "NaN" in case.draw.regime and case.call.args[0].stride(1) == 1
+
+
+def _expands_a_narrow_index(case: Case) -> bool:
+    index = case.call.named["index"]
+    is_expanded = index.ndim > 1 and not index.stride(-1)
+    return is_expanded and any(each.shape[1:] != index.shape[1:] for each in case.call.tensors)
 
 
 def _learns_in_float64(case: Case) -> object:
@@ -180,6 +191,8 @@ CORNERS = (
            _LEARNING | {"layout": ["channels-last"], "laid out": ["others"]}),
     Corner("strided-statistics", "batch_norm", _learns_with_strided_statistics,
            _LEARNING | {"shape": [(19, 4)], "layout": ["sliced"], "laid out": ["first", "others"]}),
+    Corner("narrow-index", "gather scatter_add scatter_reduce.two", _expands_a_narrow_index, None),
+    Corner("padded-patches", "conv2d", _pads_patches_of_16, None),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
     Corner("narrow", "convolution", _is_narrower_than_two_strides, None),
     Corner("sliced", "_fft_c2c", _transforms_a_sliced_plane, None),

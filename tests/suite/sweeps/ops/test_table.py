@@ -155,3 +155,8 @@ def test_an_op_that_is_never_judged_is_no_pass(monkeypatch):
     monkeypatch.setattr(registry.definition(torch.ops.aten._fft_r2c.default), "rule", None)
     found = sweep("_fft_r2c")
     assert (found.is_judged, found.count > 0) == (False, True)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_type_has_a_backward_pass(seed):
+    assert "silu_backward" in sweep("silu", "float64", seed).coverage.judged
