@@ -33,7 +33,7 @@ from greenproof.sweeps.ops.table import ENTRIES
 
 _POLICY = DEFAULT.sampling(2**14)
 _RECORDER = Recorder(HOST, vendor_of(HOST))
-_REAL = 2**17  # elements, where an entry names no real size
+_REAL = 2**18  # elements, where an entry names no real size
 
 
 def _shapes(entry: Entry, size: Size) -> list[Shape]:

@@ -33,6 +33,8 @@ def is_refusal(error: BaseException, of: str | None = None) -> bool:
     # torchax has an exception of its own.
     if isinstance(error, NotImplementedError) or type(error).__name__ == "OperatorNotFound":
         return True
+    if "DispatchStub: missing kernel" in str(error):  # which torch words as a failed assertion
+        return True
     text = _NAMESPACES.sub("", str(error).lower())
     if type(error) not in (TypeError, RuntimeError) or is_crash(error):
         return False

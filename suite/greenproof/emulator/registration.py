@@ -22,7 +22,7 @@ _METADATA_OPS = {"as_strided", "view", "_reshape_alias", "unfold", "is_set_to", 
 _WHOLE_OPS = {
     *("copy_", "_to_copy", "clone"),
     *("_linalg_check_errors", "native_layer_norm", "cholesky_solve"),
-    *("convolution", "convolution_backward", "embedding", "mode"),
+    *("convolution", "convolution_backward", "embedding", "mode", "conj_physical_"),
 }
 _AUTOCAST_OPS = (
     *("linear", "matmul", "mm", "addmm", "bmm", "baddbmm", "scaled_dot_product_attention"),

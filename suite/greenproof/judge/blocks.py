@@ -161,11 +161,13 @@ def of(call: Call, outputs: Outputs, size: float, seed: int | None) -> Iterator[
     With a `seed`, a group is one sample. A call that cannot be split is its own block.
     """
     wholes = _each_of_the_lists(call, outputs)
+    if call.has(Trait.ATTENTION) and (key := call.named.get("key")) is not None:
+        size *= min(key.shape[-1] / max(key.shape[-2], 1), 1)  # since its scores are larger still
     size = size if seed is None else max(size / len(wholes), _LEAST_OF_A_LIST)
     for whole in wholes:
         largest = max(map(Tensor.numel, whole.call.tensors + tensors_in(whole.outputs)))
         splits = _splits_of(whole) if largest > size else []
         choose = _all_in_turn if seed is None else _sampler(seed)
-        yield from (_split(whole, split, int(size), choose) for split in splits)
+        yield from (_split(whole, split, max(int(size), 1), choose) for split in splits)
         if not splits:
             yield iter([whole])

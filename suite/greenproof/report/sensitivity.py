@@ -13,7 +13,8 @@ def section(found: Sensitivity, annex: Annex) -> Iterator[str]:
     yield "## What the limits can see"
     yield (
         "Each op's first output is made too large and too small by one factor, on the CPU. The "
-        "table counts the ops in which both faults are called wrong. "
+        "table counts the ops in which both faults are called wrong. A real size is 512³ for a "
+        "product, and else near 2¹⁸ elements, of which 2¹⁴ are judged where the op can be split. "
         + markdown(f"Measured {found.date[:10]} at {markup.commit(found.suite)}")
         + markdown(f", with torch {found.torch}, by ")
         + "`nox -s sensitivity`."

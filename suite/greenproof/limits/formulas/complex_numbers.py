@@ -19,12 +19,12 @@ _MULTILINEAR = """
 """
 _FUNCTIONS = """
     abs acos acosh angle asin asinh atan atanh cos cosh div exp exp2 expm1 log log10 log1p log2 pow
-    reciprocal rsqrt sgn sigmoid sin sinh sqrt tan tanh
+    reciprocal rsqrt sgn sigmoid sigmoid_backward sin sinh sqrt tan tanh tanh_backward
 """
 # Libraries take these from the logarithm or the exponential, less a term near 1.
 _CANCELLING = "acos acosh asin asinh atan atanh expm1 log1p"
 _FROM_EXP = "cos cosh exp expm1 sigmoid sin sinh tan tanh"  # which may overflow before they do
-_OPERANDS = {"exponent", "other", "self"}
+_OPERANDS = {"exponent", "other", "output", "self"}
 _STEP = 2.0**-30
 
 define("_conj_physical complex conj_physical", Trait.MOVES)
