@@ -249,9 +249,8 @@ def _agrees_with_eager(compiled: GreenfitLearner, dut: DeviceUnderTest, eager: B
         for learner in (compiled, other)
     )
     compiled.model.zero_grad()
-    return found.shape == expected.shape and bool(
-        (found - expected).norm() <= _USABLE * expected.norm()
-    )
+    allowed = _USABLE * expected.norm()
+    return found.shape == expected.shape and bool((found - expected).norm() <= allowed)
 
 
 def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
@@ -270,16 +269,13 @@ def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
         learner.snapshot()
         return not done.diverged_in and not done.failed_solves
 
+    def moves_every_parameter() -> bool:
+        before = [each.detach().cpu().clone() for each in model.parameters()]
+        return run() and not any(map(torch.equal, before, (p.cpu() for p in model.parameters())))
+
     def judge() -> Answer:
-        before, eager = (
-            [p.detach().cpu().clone() for p in model.parameters()],
-            replace(branch, compile=False),
-        )
-        if not run() or any(
-            p.cpu().equal(old) for p, old in zip(model.parameters(), before, strict=True)
-        ):
-            return Answer(False)
-        if not _takes_a_right_step(dut, eager):
+        eager = replace(branch, compile=False)
+        if not (moves_every_parameter() and _takes_a_right_step(dut, eager)):
             return Answer(False)
         if branch.compile and not _agrees_with_eager(learner, dut, eager):
             return Answer(False)

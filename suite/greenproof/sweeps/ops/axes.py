@@ -92,35 +92,33 @@ class Cases:
         self._large += shapes.longest if full and type_name == entry.types[0] else ()
         real = (*shapes.real, *shapes.real_in_full) if full else shapes.real
         self._real = real if type_name in ("float16", "bfloat16") else ()
-        learns = (
-            dtypes[0][0].is_floating_point or dtypes[0][0].is_complex
-        ) and "forward" not in entry.traits
+        main = dtypes[0][0]
+        learns = (main.is_floating_point or main.is_complex) and "forward" not in entry.traits
+        arguments = {f"argument {name}": choices for name, choices in entry.choices.items()}
+        special = {f"argument {name}": each for name, each in entry.special_scalars.items()}
         self.axes: dict[str, Sequence[Any]] = {
             "types": dtypes,
             "shape": [*shapes.usual, *shapes.degenerate, *self._large, *self._real],
             "values": regimes[:1] if "structured" in entry.traits else regimes,
-            "layout": (*LAYOUTS, *_FURTHER_LAYOUTS, *["conjugated"] * dtypes[0][0].is_complex),
+            "layout": (*LAYOUTS, *_FURTHER_LAYOUTS, *["conjugated"] * main.is_complex),
             "laid out": WHICH,
             "form": list(entry.forms),
             "gradients": ("none", *WHICH) if learns else ("none",),
-            **{
-                f"argument {name}": (*choices, *entry.special_scalars.get(name, ()))
-                for name, choices in entry.choices.items()
-            },
+            **{axis: (*choices, *special.get(axis, ())) for axis, choices in arguments.items()},
             **pins,
         }
         self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
         self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
-        usual = {f"argument {n}": len(each) for n, each in entry.choices.items()}
-        usual = {axis: count for axis, count in usual.items() if axis not in pins}
-        self._special = [(a, i) for a in usual for i in range(usual[a], len(self.axes[a]))]
+        self._special = [
+            (axis, index)
+            for axis in special
+            for index in range(len(arguments[axis]), len(self.axes[axis]))
+        ]
+        rare_shapes = [("shape", i) for i in range(len(shapes.usual), len(self.axes["shape"]))]
         self.covering = Covering(
             {axis: len(values) for axis, values in self.axes.items()},
             self._is_wanted,
-            [
-                *(("shape", i) for i in range(len(shapes.usual), len(self.axes["shape"]))),
-                *self._special,
-            ],
+            [*rare_shapes, *self._special],
             Random(seed),
         )
 
