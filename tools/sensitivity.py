@@ -87,7 +87,7 @@ def _smallest(recording: Recording, type_name: str, size: Size) -> OpSensitivity
         tried = (_with_a_fault(recording, factor) for factor in (1 + fault, 1 - fault))
         if not (miss := next((each for each in tried if each.status != "wrong"), None)):
             return replace(found, smallest=fault)
-        found = replace(found, reason=found.reason or _reason(miss))
+        found = replace(found, reason=_reason(miss))
     return found
 
 

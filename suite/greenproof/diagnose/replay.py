@@ -24,14 +24,13 @@ from greenproof.support import signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
 _LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
+_WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ZEROS_ADD_NOTHING | Trait.ATTENTION
 _ENOUGH_DRAWS = 256
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
 def _is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
-    has_sums = (
-        call.has(Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION) or call.name == _LSTM
-    )
+    has_sums = call.has(_WITH_SUMS) or call.name == _LSTM
     most = _LARGEST_IF_URGENT if is_urgent else _LARGEST
     has_floats = any(t.is_floating_point() for t in call.tensors)
     return has_sums and has_floats and max(t.numel() for t in call.tensors) <= most
@@ -97,6 +96,8 @@ def _with_sparse(
         )
         gradient[slice(-2) if call.named["reverse"] else slice(2, None)] = 0
         return _redrawn(call, {id(t): _zeros(t)[0] for t in ends} | {id(by_output): gradient})
+    if call.has(Trait.ZEROS_ADD_NOTHING):  # large, or a mean would be subnormal in float16
+        return _redrawn(call, {id(t): sparse(t, scale=16) for t in floats})
     if call.name in ("cumprod", "prod"):
         few = sparse(floats[0])
         copies.storage_of(few).masked_fill_(copies.storage_of(few) == 0, 1)

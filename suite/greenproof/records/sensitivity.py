@@ -15,8 +15,8 @@ FILE = "sensitivity.json"
 # The faults that are tried. The first is the aim for most ops, and the third that for all.
 FAULTS = {
     "bfloat16": (0.02, 0.05, 0.1, 0.5),
-    "float16": (0.003, 0.01, 0.02, 0.5),
-    "float32": (0.0001, 0.0003, 0.001, 0.5),
+    "float16": (0.003, 0.01, 0.02, 0.1, 0.5),
+    "float32": (0.0001, 0.0003, 0.001, 0.01, 0.5),
 }
 Size = Literal["small", "real"]
 
@@ -27,7 +27,7 @@ class OpSensitivity:
     type: str
     size: Size
     smallest: float | None = None  # absent if every fault was missed
-    reason: str | None = None  # for which the least fault was missed
+    reason: str | None = None  # for the largest fault that was missed
 
 
 @dataclass(kw_only=True)

@@ -25,6 +25,6 @@ def section(found: Sensitivity, annex: Annex) -> Iterator[str]:
         for each in sorted(found.ops, key=lambda each: (-(each.smallest or 1), each.op))
         if each.reason
     ]
-    columns = ["Op", "Type", "Size", "Smallest fault caught", "What became of the smallest tried"]
+    columns = ["Op", "Type", "Size", "Smallest fault caught", "The largest fault that was missed"]
     body = [markup.table(columns, misses)] if misses else []
     yield annex.page("sensitivity", "The ops that miss the aim, and why", body)

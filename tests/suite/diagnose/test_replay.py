@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from greenproof.capture.dispatch import Watcher, proceed
 from greenproof.diagnose import reproducer
 from greenproof.judge import UNSETTLED
 from greenproof.limits.schema import base_name, tensors_in
@@ -106,3 +107,16 @@ def test_a_batch_norms_statistics_excuse_no_gradient():
     with Scaled("native_batch_norm_backward", 0), Shadow("cpu") as seen:
         y.backward(normal(8, 2, 600))
     assert [op.name for op in seen.result.having("wrong")] == ["native_batch_norm_backward"]
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "prod"])
+def test_a_long_loss_or_product_is_replayed_with_few_terms(name):
+    class Off(Watcher):
+        def handle(self, call):
+            result = proceed(call)
+            return result * 1.001 if call.name == name else result
+
+    x, target = 1 + torch.randn(2, 2**17) / 1000
+    with Off(), Shadow("cpu") as seen:
+        torch.nn.functional.mse_loss(x, target), x.prod()
+    assert [op.name for op in seen.result.having("wrong")] == [name]

@@ -142,3 +142,4 @@ def _rows(op: Any, named: Named, _: object) -> Splits:
 
 
 define("nll_loss_backward", axes=_rows)
+define("huber_loss mse_loss smooth_l1_loss", Trait.ZEROS_ADD_NOTHING)

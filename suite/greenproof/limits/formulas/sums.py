@@ -166,6 +166,7 @@ def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: object) -> Any
 
 define("_unsafe_masked_index_put_accumulate nansum", Trait.LINEAR)
 define("norm renorm", Trait.MULTIPLIES_OUT)
+define("linalg_vector_norm norm", Trait.ZEROS_ADD_NOTHING)
 define("logsumexp", Trait.CARRIES_MASKS, axes=axes.unreduced)
 
 
@@ -242,13 +243,17 @@ def _scatter(op: Any, named: Named) -> Any:
     return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
 
 
+def _rounds(factor: Ball) -> Tensor:
+    return (factor.reach != 1).double()
+
+
 def _multiplied(function: OnParts) -> Ball:
     """Each output is a product of elements."""
     arithmetic = IN_FORCE.get()
     y, size = function(lambda x: x.mid), function(lambda x: x.mid.abs())
-    grown = function(lambda x: x.reach * (1 + ARITHMETIC * arithmetic.unit))
+    grown = function(lambda x: x.reach * (1 + ARITHMETIC * arithmetic.unit * _rounds(x)))
     if arithmetic.admits(Shortcut.NARROW_SUMS):  # hundreds of roundings, but not all of one sign
-        narrow = function(lambda x: 1 + arithmetic.coarse * (x.reach != 1).double())
+        narrow = function(lambda x: 1 + arithmetic.coarse * _rounds(x))
         grown = grown * narrow.clamp(max=_MOST_GROWTH)
     # A partial product may underflow, and then meet the factors above 1.
     gain, least = function(lambda x: x.mid.abs().clamp(min=1)), arithmetic.wide_underflow
