@@ -270,8 +270,7 @@ def _prod(op: Any, named: Named) -> Ball:
     return _multiplied(_on_parts(op, moves.data_as_balls(named)))
 
 
-@primitive("index_reduce")
-@primitive("scatter_reduce", Trait.LINEAR)
+@primitive("index_reduce scatter_reduce", Trait.LINEAR)
 def _reduce_into(op: Any, named: Named) -> Ball:
     of, reduce, arithmetic = _on_parts(op, named), named["reduce"], IN_FORCE.get()
     if reduce == "prod":
