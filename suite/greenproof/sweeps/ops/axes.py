@@ -167,11 +167,12 @@ class Cases:
         return self._build(picked)
 
     def _build(self, picked: dict[str, Any]) -> Case | None:
-        if not (case := building.build(self.entry, picked, self._generator, self._lacking)):
-            return None
+        return building.build(self.entry, picked, self._generator, self._lacking, self._belongs)
+
+    def _belongs(self, case: Case) -> object:
         if self._corner:
-            return case if self._corner.holds(case) else None
-        return None if any(corner.holds(case) for corner in self._corners) else case
+            return self._corner.holds(case)
+        return not any(corner.holds(case) for corner in self._corners)
 
     def sweep(self, recorder: Recorder) -> Sweep:
         policy = DEFAULT.sampling(_FULL_SAMPLE if self._full else _QUICK_SAMPLE)

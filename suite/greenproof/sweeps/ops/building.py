@@ -1,6 +1,7 @@
 """The case that one choice on each axis makes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,9 +42,7 @@ def _call(entry: Entry, draw: Operands, form: str) -> Call:
     return Call(op, call.args, keywords | dict(zip(schema.written_names(op), stale, strict=False)))
 
 
-def _build(
-    entry: Entry, picked: dict[str, Any], generator: torch.Generator, lacking: set[torch.dtype]
-) -> Case | None:
+def _case(entry: Entry, picked: dict[str, Any], generator: torch.Generator) -> Case | None:
     arguments = {name: picked[f"argument {name}"] for name in entry.choices}
     (dtype, other), layout = picked["types"], picked["layout"]
     draw = Operands(picked["shape"], picked["values"], generator, dtype)
@@ -69,14 +68,27 @@ def _build(
         return None
     if not is_usual and draw.shape and call.tensors and not any(t.ndim for t in call.tensors):
         return None  # the shape was not used
-    # Dense, since torch's own kernels are not safe in every layout.
-    trial = placement.on_host.map_once(
-        lambda t: t.clone(memory_format=torch.contiguous_format), HOST
+    can_learn = picked["form"] == "plain" and "NaN" not in draw.regime
+    return Case(
+        placement,
+        draw,
+        is_usual=draw.shape in entry.shapes.usual,
+        may_be_invalid="claimed" not in traits,
+        may_be_refused="claimed" in traits,
+        learners=_learners(call, draw, picked["gradients"]) if can_learn else [],
+        # A gradient has the case's values where those make sums exact.
+        gradient=draw.shaped if draw.regime in ("small integers", "sparse") else draw.normal_of,
     )
+
+
+def _tried_on_the_host(entry: Entry, case: Case, lacking: set[torch.dtype]) -> Case | None:
+    """Dense, since torch's own kernels are not safe in every layout."""
+    call = case.call
+    trial = call.map_once(lambda t: t.clone(memory_format=torch.contiguous_format), HOST)
     try:
         outputs = tensors_in(trial.run())
     except Exception as error:
-        if not ("claimed" in traits or (is_refusal(error) and "implemented" in str(error))):
+        if not (case.may_be_refused or (is_refusal(error) and "implemented" in str(error))):
             raise
         outputs = []  # the host lacks this kernel, and the device may have it
     if [t.shape for t in trial.tensors] != [t.shape for t in call.tensors]:
@@ -86,27 +98,22 @@ def _build(
         dtypes.add(torch.float64)  # in which torch itself allocates an empty batch's statistics
     if dtypes & lacking:
         return None
-    can_learn = picked["form"] == "plain" and "NaN" not in draw.regime
-    can_learn &= any(map(is_inexact, outputs))
-    learners = _learners(call, draw, picked["gradients"]) if can_learn else []
-    # A gradient has the case's values where those make sums exact.
-    gradient = draw.shaped if draw.regime in ("small integers", "sparse") else draw.normal_of
-    return Case(
-        placement,
-        draw,
-        is_usual=draw.shape in entry.shapes.usual,
-        may_be_invalid="claimed" not in traits,
-        may_be_refused="claimed" in traits,
-        learners=learners,
-        gradient=gradient,
-    )
+    return case if any(map(is_inexact, outputs)) else replace(case, learners=[])
 
 
 def build(
-    entry: Entry, picked: dict[str, Any], generator: torch.Generator, lacking: set[torch.dtype]
+    entry: Entry,
+    picked: dict[str, Any],
+    generator: torch.Generator,
+    lacking: set[torch.dtype],
+    is_wanted: Callable[[Case], object],
 ) -> Case | None:
-    """None for a combination that the op does not take, which the host's own op tells."""
+    """None for a combination that the op does not take, which the host's own op tells.
+
+    A case that is not wanted is never run, as it may crash the host too.
+    """
     try:
-        return _build(entry, picked, generator, lacking)
+        case = _case(entry, picked, generator)
+        return _tried_on_the_host(entry, case, lacking) if case and is_wanted(case) else None
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return None

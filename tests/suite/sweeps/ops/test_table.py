@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from greenfit import devices
-from greenproof.capture.call import HOST
+from greenproof.capture.call import HOST, Call
 from greenproof.capture.copies import storage_key
 from greenproof.capture.recorder import Recorder
 from greenproof.limits import registry
@@ -160,3 +160,11 @@ def test_an_op_that_is_never_judged_is_no_pass(monkeypatch):
 @pytest.mark.parametrize("seed", range(10))
 def test_every_type_has_a_backward_pass(seed):
     assert "silu_backward" in sweep("silu", "float64", seed).coverage.judged
+
+
+def test_a_call_that_crashes_torch_is_not_even_tried_on_the_host(monkeypatch):
+    tried, run = [], Call.run
+    monkeypatch.setattr(Call, "run", lambda call: tried.append(call.named) or run(call))
+    cases_of("conv2d", "float16")
+    assert 16 in {each["stride"][0] for each in tried}
+    assert [each for each in tried if each["stride"][0] == 16 and each["padding"][0]] == []
