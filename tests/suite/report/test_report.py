@@ -13,7 +13,7 @@ import pytest
 
 from greenproof import report
 from greenproof.records.runs import Suite
-from greenproof.records.sensitivity import OpSensitivity, Sensitivity
+from greenproof.records.sensitivity import OpSensitivity, Sensitivity, read_sensitivity
 from greenproof.records.timings import Tracked, read_timings
 from greenproof.report import page, store
 from greenproof.report.annex import Annex
@@ -237,3 +237,10 @@ def test_the_sensitivity_is_summed_up_and_its_misses_are_listed(shell, save, who
     assert "| bfloat16 | real | 2 | 2% in 1 (50%) | 10% in 1 (50%) |" in report
     details = (shell.folder / "report-details/sensitivity.md").read_text()
     assert ("| prod | bfloat16 | real | none |" in details, "| exp" in details) == (True, False)
+
+
+def test_a_stored_sensitivity_opens(stored):
+    assert [op.smallest for op in read_sensitivity(stored / "sensitivity-1.json").ops] == [
+        0.02,
+        None,
+    ]
