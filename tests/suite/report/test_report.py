@@ -240,7 +240,7 @@ def test_the_sensitivity_is_summed_up_and_its_misses_are_listed(shell, save, who
 
 
 def test_a_stored_sensitivity_opens(stored):
-    assert [op.smallest for op in read_sensitivity(stored / "sensitivity-1.json").ops] == [
+    assert [op.smallest for op in read_sensitivity(stored / "format-1/sensitivity.json").ops] == [
         0.02,
         None,
     ]

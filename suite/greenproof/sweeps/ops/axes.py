@@ -144,7 +144,7 @@ class Cases:
         ):
             return self._in_pairs or not (self._is_mixed and "values" in pair)
         if pair.keys() == {"form", "gradients"}:  # only the plain form has a backward pass
-            return pair["form"] == "plain"
+            return bool(pair["form"] == "plain")
         if pair.keys() == {"layout", "laid out"}:
             # 16-bit kernels load several elements at once, and so depend most on alignment.
             return self._in_pairs or self._is_half or pair["laid out"] == "all"
