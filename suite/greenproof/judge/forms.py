@@ -6,7 +6,7 @@ from greenproof.capture.call import Call
 from greenproof.capture.function import Function
 from greenproof.judge import expectation
 from greenproof.limits.arithmetic import coarsest, finfo
-from greenproof.limits.schema import Outputs, tensors_in
+from greenproof.limits.schema import Outputs, either, tensors_in
 from greenproof.support import signals
 
 
@@ -27,7 +27,7 @@ def _types_in_doubt(call: Call, outputs: Outputs) -> dict[int, torch.dtype]:
     # The first has the type of all operands. On any backend, a statistic may be float32.
     operands = {each.dtype for each in call.tensors}
     first = set() if len(operands) > 1 or call.named.get("dtype") else operands
-    first = {given} if (given := call.named.get("input_dtype")) else first  # as CUDA has it
+    first = {given} if (given := either(call.named, "input_dtype", "out_dtype")) else first
     return {
         index: dtype
         for index, dtype in types.items()
