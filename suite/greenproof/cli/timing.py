@@ -7,7 +7,6 @@ from pathlib import Path
 
 from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
-from greenproof.benchmarks.plan import COMPILED
 from greenproof.records import provenance, run_folder
 from greenproof.report import comparison, store
 from greenproof.support.commands import (
@@ -72,7 +71,7 @@ def _bench(arguments: Arguments) -> int:
         say(harness.summary(timings))
     if timings.faults:
         return Exit.NOT_CONFORMANT
-    if arguments.compile and not any(case.median(COMPILED) for case in timings.cases):
+    if arguments.compile and not any(case.median(plan.COMPILED) for case in timings.cases):
         raise CommandError(
             "no compiled case was timed. If --budget was not too short, `greenproof run --profile "
             "full -k compiled` says why torch.compile does not work here.",

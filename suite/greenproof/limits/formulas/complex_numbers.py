@@ -36,14 +36,14 @@ def _in_double(op: Any, named: Named) -> Tensor:
 
 
 def _of_magnitudes(named: Named) -> Named:
-    def magnitude(name: str, value: Any) -> Any:
+    def magnitude(value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return None
         if isinstance(value, Tensor):
             return as_ball(value.abs()) if value.is_complex() else value
         return abs(value) if isinstance(value, complex) else value
 
-    return {name: magnitude(name, value) for name, value in named.items()}
+    return {name: magnitude(value) for name, value in named.items()}
 
 
 def _free_unless_finite(y: Tensor, radius: Tensor) -> Ball:

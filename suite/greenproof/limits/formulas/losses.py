@@ -99,6 +99,10 @@ def _logistic_loss(x: Tensor, target: Tensor, weight: Any, positive: Any, reduct
     return losses.mean() if reduction == _MEAN else losses.sum() if reduction else losses
 
 
+def _used_steps(named: Named) -> Tensor:
+    return torch.arange(len(named["log_probs"]))[:, None] < torch.as_tensor(named["input_lengths"])
+
+
 def _alignments(named: Named) -> tuple[Named, Tensor, Tensor, Tensor]:
     """The arguments of CTC's forward op, its two outputs, and the bound of each sample's loss.
 
@@ -109,8 +113,7 @@ def _alignments(named: Named) -> tuple[Named, Tensor, Tensor, Tensor]:
     x, forward = named["log_probs"], torch.ops.aten._ctc_loss
     loss, log_alpha = forward(*(named[name] for name in schema.bind(forward.default, (), {})))
     steps = torch.as_tensor(named["input_lengths"])
-    is_used = torch.arange(len(x))[:, None] < steps
-    size = loss.abs() + 2 * x.logsumexp(-1).clamp(min=0).where(is_used, 0).sum(0)
+    size = loss.abs() + 2 * x.logsumexp(-1).clamp(min=0).where(_used_steps(named), 0).sum(0)
     return named, loss, log_alpha, IN_FORCE.get().unit * steps * (2 * size + 3 * ELEMENTARY)
 
 
@@ -130,9 +133,8 @@ def _ctc_loss_backward(op: Any, named: Named) -> Ball:
     direct = x.exp() * named["grad"][:, None]
     aligned = (direct - y).abs() * (2 * radius[:, None]).expm1()
     radius = aligned + (ELEMENTARY + ARITHMETIC) * unit * (direct.abs() + y.abs())
-    is_used = torch.arange(len(x))[:, None] < torch.as_tensor(named["input_lengths"])
     is_impossible = loss.isinf()[:, None]
-    y = rounded(y, radius.where(is_used[..., None] & ~is_impossible, 0))
+    y = rounded(y, radius.where(_used_steps(named)[..., None] & ~is_impossible, 0))
     is_undefined = (is_impossible & (not named["zero_infinity"])) | ~x.isfinite()
     return Ball(y.mid, y.radius.masked_fill(is_undefined, math.inf))
 

@@ -96,12 +96,12 @@ def _near(x: Tensor, y: Tensor, dims: int, taps: int) -> Tensor:
         ratio = x.shape[axis] / max(y.shape[axis], 1)
         reach, x = math.ceil((taps / 2 + 1) * max(ratio, 1)), x.movedim(axis, -1)
         if reach > _WIDEST_BOX or not x.numel():
-            sums = x.sum(-1, keepdim=True).expand(*x.shape[:-1], y.shape[axis])
+            near = x.sum(-1, keepdim=True).expand(*x.shape[:-1], y.shape[axis])
         else:
             centres = ((torch.arange(y.shape[axis]) + 0.5) * ratio).long()
-            sums = functional.pad(x, (reach, reach)).unfold(-1, 2 * reach + 1, 1).sum(-1)
-            sums = sums[..., centres]
-        x = sums.movedim(-1, axis)
+            near = functional.pad(x, (reach, reach)).unfold(-1, 2 * reach + 1, 1).sum(-1)
+            near = near[..., centres]
+        x = near.movedim(-1, axis)
     return x
 
 
@@ -135,6 +135,8 @@ def _grid_sample(op: Any, named: Named) -> Any:
     """Right for a nearby grid, which admits either side of a jump, but for rounded weights."""
     named, arithmetic, dims = mids(named), IN_FORCE.get(), schema.spatial_dims(op)
     x, grid, roundoff = named["input"], named["grid"], arithmetic.unit + arithmetic.coarse
+    if ELEMENTARY * roundoff * max(x.shape[2:]) > 1:  # the corners say nothing of what lies between
+        raise NoLimit("its type cannot tell the input's pixels apart")
 
     def at(signs: tuple[int, ...]) -> list[Tensor]:
         shift = ELEMENTARY * roundoff * (1 + grid.abs()) * torch.tensor(signs)
@@ -150,8 +152,6 @@ def _grid_sample(op: Any, named: Named) -> Any:
         sizes = [1.6**dims * gradient.abs().sum(list(range(2, x.ndim)), keepdim=True), by_point]
         terms += max(x.shape[1], math.prod(grid.shape[1:-1]))
     each, results = 4 * dims * ELEMENTARY * roundoff, []
-    if ELEMENTARY * roundoff * max(x.shape[2:]) > 1:  # the corners say nothing of what lies between
-        raise NoLimit("its type cannot tell the input's pixels apart")
     for index, (y, size) in enumerate(zip(middle, sizes, strict=True)):
         moved = torch.stack([(corner[index] - y).abs() for corner in corners]).amax(0)
         error = sums.summation_error(size, torch.tensor(terms), exact=False, each=each)

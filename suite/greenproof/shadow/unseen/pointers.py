@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils import dlpack
 
 from greenproof.capture.call import Call
-from greenproof.limits.schema import tensors_in
+from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.records.shadows import POINTERS
 from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from, is_in
 
@@ -73,7 +73,7 @@ class Pointers:
 
     def note_allocation(self, tensor: Tensor) -> None:
         # Some of torch's own functions fill lengths and indices on the host through a pointer.
-        is_index = tensor.is_cpu and not (tensor.is_floating_point() or tensor.is_complex())
+        is_index = tensor.is_cpu and not is_inexact(tensor)
         storage = None if is_index or not self._is_watched(tensor.device) else _storage(tensor)
         if storage is not None:
             self.unwritten.add(storage)
@@ -96,7 +96,7 @@ class Pointers:
             self._note(POINTERS, reason)
 
     def _stays(self, copy: Tensor) -> bool:
-        return self._is_watched(copy.device) and (copy.is_floating_point() or copy.is_complex())
+        return self._is_watched(copy.device) and is_inexact(copy)
 
     def _note_export(self, holder: Any, *_: object, **__: object) -> None:
         if not (self._is_in_the_program() and self._is_watched(holder.device)):
