@@ -21,6 +21,12 @@ _COPIES = 3  # on the host at once: as downloaded, as laid out, and a result of 
 _MOST_SHARING = 8  # operands, above which none is searched for shared memory
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """As FSDP leaves a parameter. A tracing runtime's tensor never has memory of its own."""
+    has_memory = _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
+    return bool(has_memory and tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
 def _shortened(gap: int) -> int:
     """Keeps a gap's alignment, and whether there is one."""
     return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
@@ -78,12 +84,18 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
     return views if all(same_bits(views[key], copies[key]) for key in views) else {}
 
 
+def _unread(call: Call) -> Tensor | None:
+    """An operand that has no values, and needs none."""
+    has_none = call.reads_only_the_form and call.tensors and is_freed(call.tensors[0])
+    return call.tensors[0] if has_none else None
+
+
 def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
     """`earlier` has the values, by id, of the operands that have since been written to."""
     tensors = {id(t): t for t in call.tensors}
     if sum(t.numel() * t.element_size() for t in tensors.values()) > resources.memory() / _COPIES:
         raise MemoryError
-    unread = call.args[0] if call.reads_only_the_form and call.args else None
+    unread = _unread(call)
     copies = {
         key: zeros_like(t, t.shape)
         if t is unread
@@ -104,11 +116,12 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
 
 def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
     """The position of a float operand that the call has changed, beside what may be `written`."""
-    if call.reads_only_the_form:
-        return None
+    unread = _unread(call)
     for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
-        is_free = not now.is_floating_point() or any(_C._is_alias_of(now, t) for t in written)
-        if not (is_free or same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):
+        may_differ = now is unread or any(_C._is_alias_of(now, t) for t in written)
+        if may_differ or not now.is_floating_point():
+            continue
+        if not (same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):
             return position
     return None
 

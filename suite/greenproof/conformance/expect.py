@@ -103,7 +103,8 @@ class Expect:
         """A wrong result comes first, since an error or a refusal must not hide it."""
         if gaps := sweep.coverage.gaps:
             self.observe(not_judged=gaps)
-        self.wrong_ops |= sweep.wrong_ops
+        for name, share in sweep.wrong_ops.items():
+            self.wrong_ops[name] = max(self.wrong_ops.get(name, 0), share)
         if sweep.worst:
             self.relative = max(filter(None, [self.relative, sweep.relative]), default=None)
             with suppress(Miss):  # which is kept

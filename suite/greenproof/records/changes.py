@@ -62,7 +62,11 @@ def _has_grown(old: Check, new: Check) -> bool:
 def _hides_a_worse_op(old: Check, new: Check) -> bool:
     """Behind the op that it blames."""
     known = {str(old.cause): old.share or runs.UNBOUNDED} | (old.also_wrong or {})
-    return any(s / GROSS_GROWTH > known.get(op, 0) for op, s in (new.also_wrong or {}).items())
+    now = dict(new.also_wrong or {})
+    if new.cause in (old.also_wrong or ()):
+        now[str(new.cause)] = new.share or runs.UNBOUNDED
+    before = ((known.get(op, 0), share) for op, share in now.items())
+    return any(share / (GROWTH if was < GROSS else GROSS_GROWTH) > was for was, share in before)
 
 
 class _Baseline:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils import _python_dispatch
 
 from greenproof.capture.call import Call
+from greenproof.capture.copies import is_freed
 from greenproof.capture.dispatch import (
     COMPOSITE,
     Watcher,
@@ -81,12 +82,6 @@ def _is_tracing() -> bool:
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-
-
-def _is_freed(tensor: Tensor) -> bool:
-    """As FSDP leaves a parameter. A tracing runtime's tensor never has memory of its own."""
-    has_memory = _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
-    return bool(has_memory and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
 def _shows_nothing(output: Tensor) -> bool:
@@ -211,7 +206,10 @@ class ProgramWatcher(Watcher):
         is_seen = self._is_watched(x.device) and _is_dense(x) and not self.children.is_in_a_fork
         # A download makes each byte of a bool that is not 0 a 1.
         has_bool_bytes = call.op._overloadname == "dtype" and torch.bool in (x.dtype, call.args[1])
-        if not is_seen or has_bool_bytes or self._is_capturing() or _is_freed(x):
+        if not is_seen or has_bool_bytes or self._is_capturing():
+            return proceed(call)
+        if is_freed(x):
+            self.ledger.skip(call.name, "its operand's memory was freed")
             return proceed(call)
         was = Call(call.op, (x.detach(), *call.args[1:]), call.kwargs) if call.written else call
         views = tensors_in(result := proceed(call))

@@ -101,13 +101,15 @@ class Sweep:
             )
             return False
         found = missing.raised(error, self._running, self._moved.culprit(error))
-        if case.may_be_refused and not is_crash(error):
-            found = Missing(error, self._running)
         if case.may_be_invalid and not self._runs_on_the_host(case):
             self._refused_by_both = found if isinstance(found, Missing) else self._refused_by_both
             return False
-        self._errors.append(found)
         self.is_device_alive = is_alive(self.recorder.device)
+        # torch's checks of arguments raise these two. A driver's errors have classes of their own.
+        is_a_check = type(error) in (RuntimeError, ValueError) and not is_crash(error)
+        if case.may_be_refused and is_a_check and self.is_device_alive:
+            found = Missing(error, self._running)
+        self._errors.append(found)
         return True
 
     def _runs_on_the_host(self, case: Case) -> bool:

@@ -22,6 +22,7 @@ from greenproof.benchmarks import (
     workloads,
 )
 from greenproof.benchmarks.plan import Benchmark, Plan
+from greenproof.cli import main
 from greenproof.device.under_test import find_dut, open_dut
 from greenproof.records.timings import TimedCase, read_timings
 from greenproof.support import files
@@ -107,6 +108,14 @@ def test_the_gradients_of_a_timed_kernels_parameters_are_judged(sign):
 def test_refusals(shell, arguments, code, message):
     done = shell("bench", *arguments.split())
     assert (done.code, message in done.err, [*shell.folder.iterdir()]) == (code, True, [])
+
+
+def test_asking_for_compiled_timings_and_getting_none_is_no_success(
+    make_timings, monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setattr(harness, "run", lambda *_: make_timings())
+    codes = [main(["bench", f"--out={tmp_path}", *more]) for more in ([], ["--compile"])]
+    assert (codes, "no compiled case" in capsys.readouterr().err) == ([0, 4], True)
 
 
 def test_pytest_benchmark_runs_the_same_definitions(shell, monkeypatch):

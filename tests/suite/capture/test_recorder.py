@@ -91,6 +91,12 @@ def test_a_tracing_runtime_may_reuse_only_the_target_of_a_copy(op, position, exp
     assert recorder.after(call, before, result).side_effect == expected
 
 
+def test_an_op_that_reads_only_a_shape_may_not_change_the_values(recorder):
+    call = Call(aten.zeros_like.default, (torch.ones(3),))
+    before = recorder.before(call)
+    assert recorder.after(call, before, call.args[0].zero_()).side_effect == "changed its input 0"
+
+
 def test_operands_that_the_host_cannot_hold_are_not_downloaded(recorder):
     with pytest.raises(MemoryError):
         recorder.before(Call(aten.sum.default, (torch.ones(1).expand(2**45),)))

@@ -118,6 +118,8 @@ def test_a_wrong_answer_beside_a_peer_counts(tmp_path, save, whole_run, wrong_ti
     assert [main(["show", str(out)]), report(out)] == [1, 1]
     places = [f"--results={tmp_path / 'results'}", f"--out={tmp_path / 'REPORT.md'}"]
     assert main(["report", *places, "--require=cpu"]) == 1
+    [(_, [point])] = sources.from_results(out)
+    assert point.outcome == "failed"
 
 
 def test_wrong_timings_show_beside_any_suite(tmp_path, save, whole_run, wrong_timings):

@@ -227,3 +227,9 @@ def test_no_failure_is_lost_to_a_folders_name(
     build("--results", "runs")
     pages = [path.read_text() for path in sorted(Path("greenproof-site").glob("result-*.html"))]
     assert ["wrong answer" in text for text in pages] == [True, True]
+
+
+def test_asv_without_results_says_so(tmp_path, capsys):
+    (configuration := tmp_path / "asv.conf.json").write_text("{}")
+    assert not asv_pages.publish(configuration, tmp_path / "site")
+    assert "holds no results" in capsys.readouterr().err

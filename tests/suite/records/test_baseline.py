@@ -48,6 +48,15 @@ def run_of(make_run):
         (WRONG, MISSING, "newly missing"),
         (PASS, LEFT_OUT, "newly missing"),
         (WRONG, LEFT_OUT, "newly missing"),
+        *(
+            (check("fail", 500, also_wrong={"log": 3}), after, kind)
+            for after, kind in [
+                (check("fail", 500, also_wrong={"log": 5.9}), None),
+                (check("fail", 500, also_wrong={"log": 6.1}), "new failure"),
+                (check("fail", 500, also_wrong={"cos": 1.1}), "new failure"),
+                (check("fail", 600, cause="log", also_wrong={"exp": 500}), "new failure"),
+            ]
+        ),
         (WRONG, check("fail", 5.9), None),
         (WRONG, check("fail", 6.1), "error grew"),
         (WRONG, check("fail", UNBOUNDED), "error grew"),

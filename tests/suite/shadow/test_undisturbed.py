@@ -60,6 +60,18 @@ def test_progress_does_not_need_the_programs_stream(monkeypatch):
     seen.check()
 
 
+def test_a_view_of_a_freed_tensor_is_a_gap(shell):
+    program = """
+    import torch
+    from greenproof.shadow import watcher
+    x = torch.ones(64).to("sim").exp()
+    watcher.is_freed = lambda tensor: tensor is x  # mocked: the emulator cannot resize a storage
+    x[3]
+    """
+    done = shell("shadow", "--device", "sim-cuda", shell.write("program.py", program))
+    assert (done.code, "memory was freed" in done.out) == (4, True)
+
+
 def test_quantised_and_freed_tensors_and_the_scripts_own_modules(shell):
     shell.write("secrets.py", "KEY = 'own'")
     program = """

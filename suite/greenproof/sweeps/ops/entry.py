@@ -49,7 +49,7 @@ class Entry:
     finite: it is not defined for NaN or infinity.
     forward: its backward pass is not tried.
     optional: few models use it, so a device may lack it in every type.
-    claimed: a device claims the calls that it takes, and may refuse the others in any words.
+    claimed: a device claims the calls that it takes, and may refuse the others as invalid.
     Any other trait is a need, as `conformance/needs.py` names them.
 
     Each of `arguments` is a value, a function of the case's `Operands`, or a tuple of such choices

@@ -158,9 +158,10 @@ def test_each_suite_is_packed_verified_and_reported_on_its_own(ops_run, whole_ru
     ],
 )
 def test_all_suites_exit_with_the_worst_verdict(make_run, monkeypatch, verdicts, code):
-    folders = {}
+    folders, asked = {}, []
 
     def run(settings, options):
+        asked.append(settings.device)
         folders[settings.suite] = options.out.as_posix()
         return replace(make_run(), verdict=verdicts[len(folders) - 1])
 
@@ -169,6 +170,7 @@ def test_all_suites_exit_with_the_worst_verdict(make_run, monkeypatch, verdicts,
     arguments = cli.parse(["run", "--suite", "all", "--out", "o"])
     assert arguments.handler(arguments) == code
     assert folders == {"core": "o", "ops": "o/ops", "models": "o/models"}
+    assert asked == ["auto", "cpu", "cpu"]  # lest the CPU answer for a device that has vanished
 
 
 @pytest.mark.parametrize("suite", ["models", "all"])

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from greenproof.capture.dispatch import Watcher, proceed
+from greenproof.diagnose.missing import Missing
 from greenproof.limits.schema import tensors_in
 from greenproof.sweeps.ops import repeated
 from greenproof.sweeps.ops.axes import Cases
@@ -31,6 +32,23 @@ def is_caught(recorder):
         return (found.worst.judgement.status, found.worst.op) == ("wrong", fault[0])
 
     return is_caught
+
+
+@pytest.mark.parametrize(
+    ("error", "is_missing"),
+    [
+        (RuntimeError("Invalid scaling configuration"), True),
+        (RuntimeError("an illegal memory access was encountered"), False),
+        (KeyError("scale"), False),
+    ],
+)
+def test_only_a_refusal_excuses_an_op_that_a_device_need_not_claim(recorder, error, is_missing):
+    def fail(_):
+        raise error
+
+    with Spoiling("_grouped_mm", bool, fail):
+        cases = Cases(ENTRIES["_grouped_mm"], "bfloat16", 0, full=False, lacking=set())
+        assert isinstance(cases.sweep(recorder).error, Missing) == is_missing
 
 
 @pytest.mark.parametrize("name", ["addmm", "bmm", "mm"])
