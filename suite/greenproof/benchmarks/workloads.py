@@ -75,10 +75,10 @@ def solving(dut: DeviceUnderTest, case: SolveCase, solver: str, subject: Subject
     def judge() -> Answer:
         expected = expected_readout(*case, refined=isinstance(subject, Greenfit))
         weights, ok = run()
-        if not ok.cpu():
-            rows, anchors = case.phi.shape  # the work is fixed, so its time holds all the same
-            return Answer(workload.may_refuse_in_a_step(rows, anchors, expected.condition, case.l2))
         right = bool((expected.error(weights) <= expected.allowed).all())
+        if not ok.cpu():  # a cautious flag is no fault, if the weights are right
+            rows, anchors = case.phi.shape
+            right &= workload.may_refuse_in_a_step(rows, anchors, expected.condition, case.l2)
         return Answer(right, expected.prediction_error(weights))
 
     return Work(run, judge)

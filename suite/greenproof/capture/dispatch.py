@@ -1,7 +1,7 @@
 """Dispatch modes that also work on tracing runtimes, and what they need to know of an op."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,7 +13,9 @@ from greenproof.limits import registry
 from greenproof.limits.registry import Trait
 
 _C: Any = torch._C
-COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+_KEYS = _C.DispatchKey
+_VIEWS_THAT_COMPUTE = _C.DispatchKeySet(_KEYS.Conjugate).add(_KEYS.Negative).add(_KEYS.ZeroTensor)
+_AUTOCAST = [key for name, key in _KEYS.__members__.items() if name.startswith("Autocast")]
 
 
 def _hide_from_dynamo(function: Callable[..., Any]) -> bool:
@@ -41,7 +43,40 @@ class Watcher(TorchDispatchMode):
         raise NotImplementedError
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(Call(op, args, kwargs or {}))
+        with with_conjugate_views():
+            return self.handle(Call(op, args, kwargs or {}))
+
+
+def with_conjugate_views() -> AbstractContextManager[None]:
+    """Inside a mode, torch ignores them and their like, so that `pinv` of a complex is wrong."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    guard: AbstractContextManager[None] = _C._ForceDispatchKeyGuard(
+        included, excluded - _VIEWS_THAT_COMPUTE
+    )
+    return guard
+
+
+@contextmanager
+def with_autocast(op: Any, *further_keys: Any) -> Iterator[None]:
+    """As the ops inside `op` would have it with no mode: the caller's, unless `op` has used it."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    with _C._RestorePythonTLSSnapshot():
+        of_the_caller = _C._dispatch_tls_local_exclude_set()
+        for key in (key for key in (*_AUTOCAST, *further_keys) if not of_the_caller.has(key)):
+            if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                excluded = excluded.remove(key)
+        with _C._ForceDispatchKeyGuard(included, excluded.remove(_KEYS.PythonTLSSnapshot)):
+            yield
+
+
+def decompose(call: Call, mode: Watcher) -> Any:
+    """Runs a composite op, and lets `mode` see its parts."""
+    with with_autocast(call.op, _KEYS.ADInplaceOrView):
+        _push_mode(mode)
+        try:
+            return call.op._op_dk(_KEYS.CompositeImplicitAutograd, *call.args, **call.kwargs)
+        finally:
+            _pop_mode()
 
 
 def proceed(call: Call) -> Any:
@@ -88,8 +123,8 @@ def computes(op: Any) -> bool:
 @cache
 def is_composite(op: Any, device_type: str) -> bool:
     """Whether torch takes the op apart into others, and the device has no kernel for it."""
-    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), COMPOSITE)):
+    has_kernel, composite = _C._dispatch_has_kernel_for_dispatch_key, "CompositeImplicitAutograd"
+    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), composite)):
         return False
     keys = _C._dispatch_key_for_device(device_type), "CompositeExplicitAutograd"
     return not any(has_kernel(op.name(), key) for key in keys)

@@ -7,7 +7,6 @@ integers leave no room for error, and sparse operands keep n small.
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -15,17 +14,15 @@ from torch import Tensor
 
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.recorder import Recorder
-from greenproof.judge import Judgement, draws
+from greenproof.judge import Judgement
 from greenproof.limits.budgets import EXACT_INTEGERS
-from greenproof.limits.registry import NoLimit, Trait
+from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.support import signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
 _LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
 _WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ZEROS_ADD_NOTHING | Trait.ATTENTION
-_ENOUGH_DRAWS = 256
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
@@ -171,24 +168,3 @@ def worst(
     if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")
     return chosen
-
-
-def with_more_draws(real: Judgement, recorder: Recorder) -> Judgement:
-    """A few draws, as of a token, fit any distribution. These come from a generator of ours."""
-    call, (*_, drawn) = real.recording.call, tensors_in(real.recording.outputs)
-    if "generator" not in call.named or not 0 < drawn.numel() < _ENOUGH_DRAWS:
-        return real
-    try:
-        is_emulated = recorder.vendor.emulated
-        generator = torch.Generator(HOST if is_emulated else recorder.device).manual_seed(0)
-        again = call.with_arguments(generator=generator)
-        more = [recorder.replay(again).outputs for _ in range(_ENOUGH_DRAWS // drawn.numel() + 1)]
-    except RuntimeError as error:  # the device has no generator but the program's
-        signals.pass_on(error)
-        return real
-    pooled = [torch.stack(tensors_in(each)) for each in zip(*more, strict=True)]
-    with suppress(NoLimit):
-        if not (found := draws.measure(replace(real.recording, outputs=[*pooled]))).within:
-            detail = f"{found.detail}, when it was called {len(more)} times"
-            return Judgement.of(real.recording, found).described(detail)
-    return real

@@ -165,7 +165,8 @@ def _work(result: Result) -> set[tuple[object, ...]]:
     if isinstance(result, Shadowed):  # one that found nothing and did not finish is worth nothing
         faults = {(op.name,) for op in result.having("wrong") + result.having("imprecise")}
         events = {(event.op, event.cause) for event in result.nonfinite}
-        return {*faults, *events, *([] if result.partial else [()])}
+        found = {*faults, *events, *([] if result.partial else [()])}
+        return {(*_scope(result), *each) for each in found}
     device = result.device.target, result.device.name
     if isinstance(result, Timings):
         return {(*device, case.benchmark, case.size) for case in result.cases}

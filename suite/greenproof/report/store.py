@@ -201,7 +201,7 @@ def _each_has_a_failure(new: Result, earlier: Result) -> bool:
 
 
 def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path, Result]:
-    """A stored failure yields only to a later result that tried the same work."""
+    """A stored result yields only to a later one, and a failure to one that tried the same work."""
     kept = dict(incoming)
     for place, new in incoming.items():
         if (folder / place).is_file():
@@ -209,9 +209,9 @@ def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path
                 stored = _READERS.get(place.name, read_selftest)(folder / place)
                 is_later = stored.date > new.date
                 is_wider = run_folder.leaves_out_a_failure(new, stored)
-                if _each_has_a_failure(new, stored):
+                if _each_has_a_failure(new, stored) or (is_later and _rank(new) < _rank(stored)):
                     kept[_apart(place, new)] = kept.pop(place)
-                elif _rank(stored) < _rank(new) and (is_later or is_wider):
+                elif is_later or (is_wider and _rank(stored) < _rank(new)):
                     why = "is later" if is_later else "failed in work that was not repeated"
                     note(f"Note: {folder / place} {why}, so it stays. Remove it to replace it.")
                     del kept[place]

@@ -79,6 +79,12 @@ def _conclude(shadow: "Shadow", scratch: Path) -> int:
     return 0
 
 
+def _name(program: str) -> str:
+    """It tells two scripts of one name apart, and holds none of this machine's folders."""
+    path = Path(program).resolve()
+    return path.relative_to(Path.cwd()).as_posix() if Path.cwd() in path.parents else path.name
+
+
 def _start(request: Request, scratch: Path) -> int:
     require_torch()
     from greenproof.shadow import Shadow
@@ -91,7 +97,7 @@ def _start(request: Request, scratch: Path) -> int:
         progress=True,
         allow_unjudged=request.allow_unjudged,
     )
-    shadow.result.program, shadow.result.rank = Path(request.program[0]).name, request.rank
+    shadow.result.program, shadow.result.rank = _name(request.program[0]), request.rank
     own_process = os.getpid()
 
     # Python runs this after the program's threads and its own exit handlers, and before the

@@ -10,6 +10,7 @@ from greenproof.capture.call import Call, type_name
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
 from greenproof.diagnose import locations, replay, reproducer
+from greenproof.diagnose.more_draws import judged_with_more_draws
 from greenproof.diagnose.suspect import Suspect
 from greenproof.judge import DEFAULT, Judgement, judge
 from greenproof.records.runs import UNBOUNDED
@@ -100,7 +101,7 @@ class Ledger:
         size = _SIZE_OF_A_FIRST if is_first else _SIZE_OF_A_REPEAT
         operands, worst = None, (real := self._judge(recording, size, self.op(call.name).judged))
         if is_first and call.is_random and real.status == "right":
-            worst = replay.with_more_draws(real, self.recorder)
+            worst = judged_with_more_draws(real, self.recorder)
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
         if real.shortcut or (is_first and worst.status != "wrong" and real.was_compared):
             operands, worst = replay.worst(real, self._again, self._generator)

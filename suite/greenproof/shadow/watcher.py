@@ -7,18 +7,19 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils import _python_dispatch
 
 from greenproof.capture.call import Call
 from greenproof.capture.copies import is_freed
 from greenproof.capture.dispatch import (
-    COMPOSITE,
     Watcher,
     computes,
+    decompose,
     is_composite,
     numbers_as_tensors,
     proceed,
     tensor_positions,
+    with_autocast,
+    with_conjugate_views,
 )
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.judge import VACUOUS
@@ -59,6 +60,11 @@ def _treatment(op: Any, device_type: str) -> Treatment:
     if device_type != HOST and not computes(op) and registry.has(op, Trait.MOVES):
         return "pass" if schema.base_name(op) in _UNCHECKED_VIEWS.split() else "view"
     return "pass" if not computes(op) else "product" if registry.kinds_of_product(op) else "judge"
+
+
+def _is_custom(op: Any) -> bool:
+    is_an_op = isinstance(op, torch._ops.OpOverload)
+    return is_an_op and op.namespace != "aten" and _C._dispatch_has_kernel(op.name())
 
 
 def _devices(call: Call) -> list[torch.device]:
@@ -145,7 +151,13 @@ class ProgramWatcher(Watcher):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        with with_conjugate_views():
+            if not _is_custom(op):
+                return self._dispatch(op, types, args, kwargs or {})
+            with with_autocast(op):
+                return self._dispatch(op, types, args, kwargs or {})
+
+    def _dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not self.is_active or (_C._len_torch_dispatch_stack() and _is_tracing()):
             return op(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
@@ -181,11 +193,7 @@ class ProgramWatcher(Watcher):
             self.ledger.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
             return op(*args, **kwargs)
         if treatment == "decompose" and all(map(_is_dense, call.tensors)):
-            _python_dispatch._push_mode(self)
-            try:
-                return op._op_dk(COMPOSITE, *args, **kwargs)
-            finally:
-                _python_dispatch._pop_mode()
+            return decompose(call, self)
         roundoff = treatment == "product" and self._recorder.conventions(call).operand_roundoff
         key = id(op), roundoff, signature((*args, *kwargs.values()) if kwargs else args)
         history = self._histories.get(key) or self._histories.add(key, self._new_history(call))

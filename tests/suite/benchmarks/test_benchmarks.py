@@ -63,6 +63,12 @@ def test_the_judges_refuse_a_solver_that_does_not_refine(monkeypatch):
     assert [work().judge().right for work in works] == [False, False]
 
 
+def test_a_refusal_that_a_step_may_make_does_not_excuse_wrong_weights(monkeypatch):
+    monkeypatch.setattr(workloads.workload, "may_refuse_in_a_step", lambda *_: True)
+    monkeypatch.setattr(torch.linalg, "solve_triangular", lambda a, b, **_: 0 * b)
+    assert not workloads.solve(open_dut(Settings("cpu")), "64", "device").judge().right
+
+
 def test_a_wrong_answer_or_an_error_gets_no_timing(shell, monkeypatch):
     shell.write(
         "spoiled.py",

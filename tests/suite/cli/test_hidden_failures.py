@@ -67,6 +67,16 @@ def test_an_older_pass_replaces_no_later_failure(tmp_path, save, whole_run, fail
         assert [run.verdict for run in store.load(tmp_path / "results").runs] == [verdict]
 
 
+@pytest.mark.parametrize("older", ["whole_run", "failed_run"])
+def test_an_older_result_replaces_no_later_pass(tmp_path, save, whole_run, report, request, older):
+    run = whole_run() if older == "whole_run" else request.getfixturevalue(older)
+    report(save(tmp_path / "later", run=whole_run(date="2026-02-01T00:00:00Z")))
+    report(save(tmp_path / "older", run=run))
+    stored = {(e.run.date[:7], e.run.verdict) for e in store.load(tmp_path / "results").entries}
+    assert ("2026-02", "conformant") in stored
+    assert (("2026-01", "not-conformant") in stored) == (older == "failed_run")
+
+
 def test_trimmed_timings_cost_no_whole_ones(tmp_path, make_timings):
     whole = make_timings(solve={"32": 2, "64": 2})
     for timings in whole, replace(make_timings(), omitted=["solve 64"]):

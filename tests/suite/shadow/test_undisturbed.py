@@ -1,6 +1,7 @@
 """The shadow takes nothing from the program: no exception, stream, module or life."""
 
 import io
+import json
 import signal
 from functools import partial
 
@@ -120,3 +121,59 @@ def test_a_result_of_nan_alone_does_not_stand_for_later_calls():
     with Shadow("cpu") as seen:
         [torch.full((9,), value).sqrt() for value in (torch.nan, 4.0)]
     assert [op.judged for op in seen.result.ops if op.name == "sqrt"] == [2]
+
+
+@torch.library.custom_op("undisturbed::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return x @ x
+
+
+REAL, COMPLEX = (torch.arange(64.0).view(8, 8).cos().to(t) for t in (torch.float32, torch.cfloat))
+INSIDE_AN_OP = {
+    "autocast": lambda: torch.einsum("ab,bc->ac", REAL, REAL),
+    "autocast in a custom op": lambda: square(REAL),
+    "a conjugate in a composite": lambda: torch.fft.hfft(COMPLEX * 1j),
+    "a conjugate in a kernel": lambda: torch.linalg.pinv(COMPLEX + 1j * torch.eye(8)),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", INSIDE_AN_OP)
+def test_what_a_dispatch_mode_switches_off_stays_on(name, mode):
+    with mode(), torch.autocast("cpu"):
+        plain = INSIDE_AN_OP[name]()
+        with Shadow("cpu") as seen:
+            watched = INSIDE_AN_OP[name]()
+    assert (watched.dtype, watched.equal(plain)) == (plain.dtype, True)
+    assert not seen.result.having("wrong")
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "draw"),
+    [
+        ("bernoulli", "zero_()", "torch.bernoulli(torch.rand(100, 100).to('sim'))"),
+        ("normal_", "mul_(2)", "torch.randn(100, device='sim')"),
+        ("normal_", "mul_(2)", "torch.empty(1, device='sim').normal_()"),
+    ],
+)
+def test_grossly_wrong_draws(shell, name, fault, draw):
+    planted = f"""
+    from greenproof.emulator import interceptors
+    for name in "{name}", "{name}_":
+        interceptors[name] = lambda op, *args, **kwargs: op(*args, **kwargs).{fault}
+    """
+    shell.write("fault.py", planted)
+    program = shell.write("program.py", f"import torch; {draw}")
+    assert shell("shadow", "--device", "sim-cuda", "--import", "fault", program).code == 1
+
+
+@pytest.mark.parametrize("ending", ["", "; exit(1)"])
+def test_a_finding_outlives_a_run_of_another_script_of_that_name(shell, ending):
+    shell.write("vision/train.py", f"import torch; (-torch.ones(9)).log(){ending}")
+    shell.write("text/train.py", "import torch; (-torch.ones(2)).log()")
+    for folder in "vision", "text":
+        done = shell("shadow", "--device", "cpu", f"{folder}/train.py")
+    programs = {
+        json.loads(each.read_text())["program"] for each in done.folder.rglob("shadow.json")
+    }
+    assert programs == {"vision/train.py", "text/train.py"}

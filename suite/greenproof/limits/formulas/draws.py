@@ -63,11 +63,22 @@ def _exponential(named: Named, draws: Tensor, each: Sampled) -> Distribution:
     )
 
 
+def _of_discrete(ends: Tensor, chances: Tensor, error: float = 0.0) -> Distribution:
+    """A point drawn evenly from each draw's stretch of its distribution function is uniform."""
+    generator = torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
+    within = torch.rand(ends.shape, generator=generator, dtype=torch.float64)
+    points = (ends - within * chances).flatten().clamp(0, 1)
+    return Distribution(points, lambda x: x, 0 * points, 0 * points + 1, error)
+
+
 @_distribution("bernoulli")
 def _bernoulli(named: Named, draws: Tensor, each: Sampled) -> Distribution:
     chance = each(either(named, "p", "self"))
-    ends = (chance == 1).double(), (chance > 0).double()
-    return Distribution(each(draws), lambda x: (x >= 0) * (1 - chance) + (x >= 1) * chance, *ends)
+    drawn = each(draws)
+    chances = torch.where(drawn == 1, chance, (drawn == 0) * (1 - chance))
+    if (chances <= 0).any():
+        raise ImpossibleDraw("a value that has no chance")
+    return _of_discrete(chances.where(drawn == 0, 1), chances)
 
 
 @_distribution("_sample_dirichlet")
@@ -114,14 +125,9 @@ def _categories(named: Named, draws: Tensor, _: Sampled) -> Distribution:
         inside = inside[..., :1]  # the later ones have other distributions
     if not is_possible.all():
         raise ImpossibleDraw("a category twice, or one that has no weight")
-    # A point drawn evenly from each category's stretch of the distribution function is uniform.
     chances = weights / weights.sum(-1, keepdim=True)
-    generator = torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
-    within = torch.rand(inside.shape, generator=generator, dtype=torch.float64)
     ends, widths = (each.take_along_dim(inside, -1) for each in (chances.cumsum(-1), chances))
-    points = ends - within * widths
-    points, error = points.flatten().clamp(0, 1), DRAW * finfo(named["self"].dtype).eps
-    return Distribution(points, lambda x: x, 0 * points, 0 * points + 1, error)
+    return _of_discrete(ends, widths, DRAW * finfo(named["self"].dtype).eps)
 
 
 def _dropout_mask(op: Any, named: Named, outputs: Outputs) -> Distribution | None:
