@@ -14,6 +14,7 @@ from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import cell, full, needs, op, requirement
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.diagnose.missing import Missing, is_refusal
+from greenproof.limits import schema
 from greenproof.numerics import tf32
 from greenproof.support.settings import Settings
 from greenproof.sweeps.ops import repeated, vast
@@ -39,7 +40,8 @@ def swept(
     if not hasattr(torch.ops.aten, entry.packet):
         raise Missing(NotImplementedError("this torch predates it"), op=entry.base_name)
     lacking = {DTYPES[t][0][0] for t in OPTIONAL_TYPES if needed.settle(t, dut).is_lacking}
-    torch.manual_seed(seed)  # for the random ops
+    if schema.has_tag(entry.op, "nondeterministic_seeded"):  # seeding every backend takes a while
+        torch.manual_seed(seed)
     with tf32.switched_off(dut.vendor):
         cases = Cases(entry, name, seed, full=full, lacking=lacking, corner=corner)
         return cases.sweep(Recorder(device, dut.vendor))

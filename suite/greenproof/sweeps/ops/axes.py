@@ -109,21 +109,21 @@ class Cases:
         }
         self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
         self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
-        self._special = [
+        self._special = {
             (axis, index)
             for axis in special
             for index in range(len(arguments[axis]), len(self.axes[axis]))
-        ]
+        }
         rare_shapes = [("shape", i) for i in range(len(shapes.usual), len(self.axes["shape"]))]
         self.covering = Covering(
             {axis: len(values) for axis, values in self.axes.items()},
             self._is_wanted,
-            [*rare_shapes, *self._special],
+            {*rare_shapes, *self._special},
             Random(seed),
         )
 
     def _is_wanted(self, *values: Value) -> bool:
-        if any(value in self._special for value in values):
+        if not self._special.isdisjoint(values):
             return False
         pair, shapes = {axis: self.axes[axis][index] for axis, index in values}, self.entry.shapes
         shape = pair.get("shape", shapes.usual[0])
@@ -162,7 +162,7 @@ class Cases:
             return self.plainest(picked["shape"], learns=True)
         if picked["shape"] in self._large and "argument self" in picked:  # and not a scalar
             picked["argument self"] = self.axes["argument self"][0]
-        if any(value in self._special for value in choice.items()):  # which others could mask
+        if not self._special.isdisjoint(choice.items()):  # which others could mask
             picked |= {axis: self.axes[axis][0] for axis in ("values", "form")}
         return self._build(picked)
 

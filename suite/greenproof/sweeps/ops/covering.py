@@ -1,6 +1,6 @@
 """Chooses few cases that between them hold every wanted value, and every wanted pair of values."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import combinations_with_replacement, takewhile
 from random import Random
 
@@ -23,7 +23,7 @@ class Covering:
         self,
         axes: Mapping[str, int],
         is_wanted: Callable[[Value, Value], bool],
-        rare: Sequence[Value],
+        rare: set[Value],
         random: Random,
     ) -> None:
         values = sorted((axis, index) for axis, size in axes.items() for index in range(size))
@@ -34,7 +34,7 @@ class Covering:
         ]
         random.shuffle(pairs)
         self._targets = sorted(pairs, key=lambda pair: (pair[0] != pair[1], pair[0] in rare))
-        self._rare, self._random = set(rare), random
+        self._rare, self._random = rare, random
         self._unmet: dict[Value, set[Value]] = {value: set() for value in values}
         for a, b in pairs:
             self._unmet[a].add(b)
@@ -50,7 +50,7 @@ class Covering:
             unmet = self._unmet[value]
             return len(unmet & chosen) + (value in unmet) + self._random.random()
 
-        axes = [axis for axis in self._usual if axis not in dict(target)]
+        axes = [axis for axis in self._usual if axis not in (target[0][0], target[1][0])]
         for axis in self._random.sample(axes, len(axes)):
             chosen.add(max(self._usual[axis], key=gain))
         return dict(sorted(chosen))

@@ -7,7 +7,7 @@ from greenproof.sweeps.ops.covering import Covering
 
 
 def rows_of(axes, seed, is_valid=lambda row: True, is_wanted=lambda a, b: True, rare=()):
-    rows, covering = [], Covering(axes, is_wanted, rare, Random(seed))
+    rows, covering = [], Covering(axes, is_wanted, set(rare), Random(seed))
     covering.run(lambda row: is_valid(row) and not rows.append(row))
     return rows, covering
 
