@@ -58,7 +58,7 @@ class Call:
 
     @property
     def name(self) -> str:
-        return base_name(self.op)
+        return str(self.op) if self.op.namespace == "function" else base_name(self.op)
 
     @property
     def named(self) -> schema.Named:

@@ -65,9 +65,19 @@ def laid_out(values: Tensor, like: Tensor) -> Tensor:
     return _filled(zeros_like(like, values.shape), values)
 
 
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset())
+
+
 def _end(tensor: Tensor) -> int:
     spans = zip(tensor.shape, tensor.stride(), strict=True)
-    return int(tensor.storage_offset()) + 1 + sum((size - 1) * stride for size, stride in spans)
+    return _start(tensor) + 1 + sum((size - 1) * stride for size, stride in spans)
+
+
+def spans_meet(a: Tensor, b: Tensor) -> bool:
+    """Whether the stretches of their storage, from the first element to the last, overlap."""
+    starts, ends = ([each(x) * x.element_size() for x in (a, b)] for each in (_start, _end))
+    return max(starts) < min(ends)
 
 
 def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -139,9 +149,9 @@ def storage_key(tensor: Tensor) -> tuple[int, torch.dtype]:
     return tensor.untyped_storage()._cdata, tensor.dtype
 
 
-def upload(call: Call, device: torch.device) -> Call:
+def upload(call: Call, device: torch.device, *, must_copy: bool = False) -> Call:
     """A call on the host's operands, which running it leaves as they are."""
-    if device == HOST and not call.written:
+    if device == HOST and not (call.written or must_copy):
         return call
     stay = {id(call.tensors[position]) for position in call.on_host}
     buffers: dict[object, Tensor] = {}

@@ -18,12 +18,15 @@ _VIEWS_THAT_COMPUTE = _C.DispatchKeySet(_KEYS.Conjugate).add(_KEYS.Negative).add
 _AUTOCAST = [key for name, key in _KEYS.__members__.items() if name.startswith("Autocast")]
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> bool:
-    """Keeps torch.compile out of a function and all that it calls, if this torch can."""
+def hide_from_dynamo(function: Callable[..., Any], *, with_callees: bool = True) -> bool:
+    """Keeps torch.compile out of a function, if this torch can."""
     frames = _C._dynamo.eval_frame
     if can := hasattr(frames, "set_code_exec_strategy"):
-        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+        actions = frames._FrameAction
+        inner = actions.SKIP if with_callees else actions.DEFAULT
+        frames.set_code_exec_strategy(
+            function.__code__, frames._FrameExecStrategy(actions.SKIP, inner)
+        )
     return can
 
 
@@ -35,8 +38,8 @@ class Watcher(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """That imports it, and wraps each call. `_hide_from_dynamo` does the same once."""
-        return not _hide_from_dynamo(cls.__torch_dispatch__)
+        """That imports it, and wraps each call. `hide_from_dynamo` does the same once."""
+        return not hide_from_dynamo(cls.__torch_dispatch__)
 
     def handle(self, call: Call) -> Any:
         """Return `proceed(call)`, with whatever is to be done around it."""
@@ -57,16 +60,24 @@ def with_conjugate_views() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def with_autocast(op: Any, *further_keys: Any) -> Iterator[None]:
-    """As the ops inside `op` would have it with no mode: the caller's, unless `op` has used it."""
+def with_autocast(op: Any, *further_keys: Any) -> Iterator[bool]:
+    """As the ops inside `op` would have it with no mode: the caller's, unless `op` has used it.
+
+    Says whether it is on. It cannot be nested, until another op has been dispatched.
+    """
     included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    name = "aten::bilinear" if op.name() == "aten::_trilinear" else op.name()  # as it is called
+    if not _C._dispatch_has_kernel(name):
+        yield False
+        return
     with _C._RestorePythonTLSSnapshot():
         of_the_caller = _C._dispatch_tls_local_exclude_set()
-        for key in (key for key in (*_AUTOCAST, *further_keys) if not of_the_caller.has(key)):
-            if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
-                excluded = excluded.remove(key)
-        with _C._ForceDispatchKeyGuard(included, excluded.remove(_KEYS.PythonTLSSnapshot)):
-            yield
+        keys = [key for key in (*_AUTOCAST, *further_keys) if not of_the_caller.has(key)]
+        keys = [key for key in keys if not _C._dispatch_has_kernel_for_dispatch_key(name, key)]
+        for key in *keys, _KEYS.PythonTLSSnapshot:
+            excluded = excluded.remove(key)
+        with _C._ForceDispatchKeyGuard(included, excluded):
+            yield any(key in _AUTOCAST for key in keys)
 
 
 def decompose(call: Call, mode: Watcher) -> Any:

@@ -1,20 +1,26 @@
 """A function of tensors as data: the list of the ops that it runs."""
 
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.dispatch import Watcher, without_modes
+from greenproof.capture.dispatch import Watcher, computes, proceed, without_modes
 from greenproof.limits import registry, stepwise
-from greenproof.limits.registry import Definition, Trait
-from greenproof.limits.schema import mapped, outputs_in
+from greenproof.limits.registry import Definition, NoLimit, Trait
+from greenproof.limits.schema import mapped, outputs_in, tensors_in
+
+aten = torch.ops.aten
+Form = tuple[torch.dtype, list[int]]
 
 _C: Any = torch._C
 _PRODUCTS = Trait.MATMUL | Trait.CONVOLUTION | Trait.RNN
+# The judge's float64 values may have other strides than those that were traced.
+_RESHAPING = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
 
 
 @dataclass(frozen=True)
@@ -24,82 +30,147 @@ class Reference:
     number: int
 
 
+def _references(argument: Any) -> list[Reference]:
+    if isinstance(argument, list | tuple):
+        return [each for item in argument for each in _references(item)]
+    return [argument] if isinstance(argument, Reference) else []
+
+
 def _resolved(argument: Any, values: Sequence[Tensor | None]) -> Any:
     if isinstance(argument, list | tuple):
         return [_resolved(item, values) for item in argument]
-    return values[argument.number] if isinstance(argument, Reference) else argument
+    if not isinstance(argument, Reference):
+        return argument
+    # A formula leaves out an op's private notes, and that of its backward op does not read them.
+    return torch.zeros(()) if (value := values[argument.number]) is None else value
 
 
+def _run(step: Call, values: Sequence[Tensor | None]) -> Any:
+    args = _resolved(step.args, values)
+    if step.name.startswith("as_strided"):
+        raise NoLimit(f"it depends on strides, through {step.name}")
+    if step.op.is_view and any(values[each.number] is None for each in _references(step.args)):
+        return None
+    if step.op in _RESHAPING:
+        return args[0].reshape(args[1])
+    return step.op(*args, **{name: _resolved(each, values) for name, each in step.kwargs.items()})
+
+
+@dataclass(eq=False)
 class Function:
     """Takes the place of an op in a `Call`, and is its own formula."""
 
+    name: str
+    steps: list[Call]
+    results: list[Reference]
+    writes: list[bool]  # of each input, whether the function changes it
+    forms: list[Form] = field(default_factory=list)  # of the results
+    labels: list[str] = field(default_factory=list)  # of the results, in place of their numbers
+    elements: int = 0  # that its steps compute
+
     namespace, tags, is_view, _overloadname = "function", (), False, "default"
 
-    def __init__(
-        self, name: str, steps: list[Call], results: list[Reference], writes: list[bool]
-    ) -> None:
-        """`writes` says of each input whether the function changes it."""
-        self.name, self.steps, self.results, self.writes = name, steps, results, writes
-        inputs = (f"Tensor{f'(a{n}!)' * each} x{n}" for n, each in enumerate(writes))
-        signature = f"({', '.join(inputs)}) -> ({', '.join(['Tensor'] * len(results))})"
-        self._schema = torch._C.parse_schema(f"function::{name}{signature}")
-        self.definition = Definition(rule=stepwise.rule(self), is_in_place=name.endswith("_"))
-        for step in steps:
+    def __post_init__(self) -> None:
+        inputs = (f"Tensor{f'(a{n}!)' * each} x{n}" for n, each in enumerate(self.writes))
+        signature = f"({', '.join(inputs)}) -> ({', '.join(['Tensor'] * len(self.results))})"
+        identifier = re.sub(r"\W", "", self.name, flags=re.ASCII)
+        self._schema = torch._C.parse_schema(f"function::of_{identifier}_steps{signature}")
+        self.definition = Definition(rule=stepwise.rule(self))
+        for step in self.steps:
             self.definition.traits |= registry.definition(step.op).traits & _PRODUCTS
 
     def __call__(self, *inputs: Tensor) -> Any:
+        used = [_references([*step.args, *step.kwargs.values()]) for step in self.steps]
+        last_use = {each: n for n, some in enumerate([*used, self.results]) for each in some}
         values: list[Tensor | None] = [*inputs]
-        for step in self.steps:
-            kwargs = {name: _resolved(value, values) for name, value in step.kwargs.items()}
-            values += outputs_in(step.op(*_resolved(step.args, values), **kwargs))
-        results = _resolved(self.results, values)
+        for position, step in enumerate(self.steps):
+            values += outputs_in(_run(step, values))
+            for each in (each for each in used[position] if last_use[each] == position):
+                values[each.number] = None
+        results = [values[each.number] for each in self.results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def describe_output(self, number: int) -> str:
+        """After the results come the inputs that it changes."""
+        if number >= len(self.results):
+            changed = [position for position, each in enumerate(self.writes) if each]
+            return f"input {changed[number - len(self.results)]} after the call"
+        if self.labels:
+            return self.labels[number]
+        return f"output {number}" if len(self.results) > 1 else "output"
+
+    def without_writes(self) -> "Function":
+        """For a caller that does not know what became of the inputs."""
+        return replace(self, writes=[False] * len(self.writes))
+
+    def release(self) -> None:
+        """Frees its constants, since the caches of what is known of each op keep it alive."""
+        self.steps.clear()
 
     def __str__(self) -> str:
         return self.name
 
 
-class _Tracer(Watcher):
-    def __init__(self, inputs: list[Tensor]) -> None:
+class Tracer(Watcher):
+    """Lists the ops that run under it. A branch that is taken on a tensor's value is fixed."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.steps: list[Call] = []
-        self.values: list[Tensor | None] = []  # which keeps them alive, and so their ids apart
-        self.numbers: dict[int, Reference] = {}
-        self.written: list[Tensor] = []
+        self._inputs, self.steps, self._elements = inputs, list[Call](), 0
+        self._values: list[Tensor | None] = []  # which keeps them alive, and so their ids apart
+        self._numbers: dict[int, Reference] = {}
+        self._written: list[Tensor] = []
+        self._constants: list[tuple[Tensor, Tensor]] = []  # each with its first values
         self._number(inputs)
 
     def _number(self, result: object) -> None:
         for tensor in outputs_in(result):
-            self.numbers[id(tensor)] = Reference(len(self.values))
-            self.values.append(tensor)
+            self._numbers[id(tensor)] = Reference(len(self._values))
+            self._values.append(tensor)
 
-    def reference_to(self, tensor: Tensor) -> Any:
-        if id(tensor) not in self.numbers:  # a constant, which a later step may write to
-            self.steps.append(Call(torch.ops.aten.clone.default, (tensor.detach().clone(),)))
+    def _reference_to(self, tensor: Tensor) -> Any:
+        if id(tensor) not in self._numbers:
+            with without_modes():
+                values = tensor.detach().to(HOST, copy=True)
+            self._constants.append((tensor, values))
+            self.steps.append(Call(aten.clone.default, (values,)))  # a later step may write to it
             self._number(tensor)
-        return self.numbers[id(tensor)]
+        return self._numbers[id(tensor)]
 
     def handle(self, call: Call) -> Any:
-        self.steps.append(call.map(self.reference_to, HOST))
-        self.written += call.written
-        result = call.op(*call.args, **call.kwargs)
-        self._number(result)
+        if call.op.namespace == "prims":  # which have no formulas, but are stated in ATen's ops
+            with self:
+                return call.op.impl_aten(*call.args, **call.kwargs)
+        if call.op.namespace in ("prim", "profiler"):
+            return proceed(call)
+        self.steps.append(call.map(self._reference_to, HOST))
+        self._written += call.written
+        self._number(result := proceed(call))
+        self._elements += sum(map(Tensor.numel, tensors_in(result))) * computes(call.op)
         return result
 
+    def _has_changed(self, tensor: Tensor) -> bool:
+        return any(_C._is_alias_of(tensor, each) for each in self._written)
 
-def trace(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Function:
-    """Runs it on host copies of the inputs. A branch that it takes on their values is fixed."""
-    copies = [each.detach().to(HOST, copy=True) for each in inputs]
-    tracer = _Tracer(copies)
-    with without_modes(), torch.no_grad():
+    def restore_constants(self) -> None:
+        """Such as a module's running statistics."""
+        for tensor, values in self._constants:
+            if self._has_changed(tensor):
+                tensor.data.copy_(values)
+
+    def function(self, name: str, result: object) -> Function:
+        tensors = tensors_in(result)
+        results, writes = mapped(self._reference_to, tensors), map(self._has_changed, self._inputs)
+        forms = [(y.dtype, [*y.shape]) for y in tensors]
+        return Function(name, self.steps, results, [*writes], forms, elements=self._elements)
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> Function:
+    """Runs it on these very tensors, and undoes what it writes to any others."""
+    tracer = Tracer(inputs)
+    try:
         with tracer:
-            result = function(*copies)
-        results = [mapped(tracer.reference_to, y) for y in outputs_in(result) if y is not None]
-    writes = [any(_C._is_alias_of(x, w) for w in tracer.written) for x in copies]
-    name = getattr(function, "__name__", type(function).__name__)
-    return Function(
-        name if name.isidentifier() and name.isascii() else "anonymous",
-        tracer.steps,
-        results,
-        writes,
-    )
+            result = function(*inputs)
+        return tracer.function(name, result)
+    finally:
+        tracer.restore_constants()

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from greenfit.devices import Vendor
-from greenproof.capture import copies, function
+from greenproof.capture import copies
 from greenproof.capture.call import Call
 from greenproof.capture.dispatch import Watcher, computes, proceed
 from greenproof.capture.recording import Recording
 from greenproof.limits import registry
 from greenproof.limits.arithmetic import Conventions
 from greenproof.limits.registry import Trait
-from greenproof.limits.schema import Outputs, tensors_in
+from greenproof.limits.schema import Outputs
 from greenproof.numerics import tf32
 
 _NONE = Conventions()
@@ -85,18 +85,14 @@ class Recorder:
         result = proceed(call)
         return result, self.after(call, before, result)
 
-    def record_function(
-        self, kernel: Callable[..., Any], reference: Callable[..., Any], *inputs: Tensor
-    ) -> tuple[Any, Recording]:
-        """Runs `kernel` on the device. `reference` states, in torch's ops, what it computes."""
-        call = Call(function.trace(reference, inputs), inputs)
-        before = self.before(call)
-        result = kernel(*inputs)
-        given, count = tensors_in(result), len(call.op.results)
-        recording = self.after(call, before, [*given, *[None] * count][:count])
-        if len(given) != count:
-            recording.side_effect = f"gives {len(given)} outputs, expected {count}"
-        return result, recording
+    def after_function(self, call: Call, before: Call, results: Outputs) -> Recording:
+        """`results` are what a kernel gave in place of the call's `Function`."""
+        count = len(call.op.results)
+        padded = [*results, *[None] * count][:count]
+        recording = self.after(call, before, padded[0] if count == 1 else padded)
+        if len(results) != count:
+            recording.side_effect = f"gives {len(results)} outputs, expected {count}"
+        return recording
 
     def replay(self, before: Call) -> Recording:
         """Runs a call whose operands are on the host."""

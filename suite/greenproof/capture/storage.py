@@ -7,7 +7,7 @@ import io
 import math
 import re
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
@@ -60,7 +60,7 @@ def save(recording: Recording, path: Path) -> None:
                 keywords = {name: encoded(each) for name, each in kwargs.items()}
                 return {"call": [encoded(op), encoded(args), keywords, sorted(on_host), label]}
             case Function():
-                return {"function": encoded([value.name, value.steps, value.results, value.writes])}
+                return {"function": encoded([getattr(value, each.name) for each in fields(value)])}
             case Reference(number):
                 return {"reference": number}
             case torch._ops.OpOverload():
@@ -136,10 +136,11 @@ def _recording(archive: zipfile.ZipFile, path: Path) -> Recording:
             }:
                 keywords = {name: decoded(each) for name, each in kwargs.items()}
                 return Call(decoded(op), tuple(decoded(args)), keywords, frozenset(on_host), label)
-            case {"function": [str(name), [*steps], [*results], [*writes]]}:
+            case {"function": [str(name), [*steps], [*results], [*writes], forms, labels, _]}:
                 if not all(isinstance(each, dict) and "call" in each for each in steps):
                     raise ValueError("a function's step is no call")
-                return Function(name, decoded(steps), decoded(results), [*map(bool, writes)])
+                described = [*map(bool, writes)], decoded(forms), [*map(str, labels)]
+                return Function(name, decoded(steps), decoded(results), *described)
             case {"reference": int(number)}:
                 return Reference(number)
             case {"op": str(name)}:

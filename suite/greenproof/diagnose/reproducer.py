@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from greenproof.capture.call import Call
 from greenproof.capture.copies import storage_key, storage_of
+from greenproof.capture.function import Function, Reference
 from greenproof.capture.recorder import Recorder
 from greenproof.diagnose import locations, shrinking
 from greenproof.diagnose.suspect import Suspect
@@ -71,12 +74,12 @@ def flat(result):
     return [] if result is None else [result]
 
 
-for attempt in range($attempts):
+${definition}for attempt in range($attempts):
     operands, buffers = [], {}
     dirty_blocks = [torch.full((data[name].size,), nan).to(device) for name in data.files]
     del dirty_blocks  # some faults need memory that has been used
 $operands
-    result = torch.ops.$op($arguments)
+    result = $callable($arguments)
     written = $written
     outputs = [each for each in flat($returned) if not any(each is w for w in written)] + written
     for name, view, original in operands:
@@ -131,14 +134,46 @@ _PLACE = """\
     if outputs[0].device != torch.empty(0, device=device).device:
         sys.exit(f"the result is on {outputs[0].device}")
 """
+_ALIASES = """\
+    views = [view for _, view, _ in operands]
+    both = (flat(each) + views for each in (result, region(*views)))
+    found, eager = (len({y.untyped_storage().data_ptr() for y in each}) for each in both)
+    if found < eager:
+        sys.exit("an output shares memory that it should not")
+"""
 
 
 def _source(value: object, names: dict[int, str]) -> str:
     if isinstance(value, Tensor):
         return names[id(value)]
+    if isinstance(value, Reference):
+        return f"values[{value.number}]"
     if isinstance(value, list | tuple):
         return f"[{', '.join(_source(item, names) for item in value)}]"
     return "device" if isinstance(value, torch.device) else repr(value)
+
+
+def _arguments(call: Call, names: dict[int, str]) -> str:
+    keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
+    return ", ".join([*(_source(value, names) for value in call.args), *keywords])
+
+
+def _definition(function: Function, compiler: str) -> str:
+    """A region's graph as Python. It has no constants but its inputs."""
+    steps = (f"    values += every(torch.ops.{s.op}({_arguments(s, {})}))" for s in function.steps)
+    lines = [
+        "def every(result):",
+        "    is_several = isinstance(result, (list, tuple))",
+        "    return [y for item in result for y in every(item)] if is_several else [result]",
+        "\n",
+        "def region(*values):",
+        "    values = list(values)",
+        *steps,
+        f"    return {_source(function.results, {})}",
+        "\n",
+        f"compiled = torch.compile(region, backend={compiler!r}, fullgraph=True)",
+    ]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def _operand(name: str, buffer: str, tensor: Tensor, *, on_host: bool) -> str:
@@ -152,7 +187,8 @@ def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
     """The lines that show the fault, and the data that they need."""
     outputs, expected = found.recording.outputs, found.expected
     if expected is None and found.recording.side_effect:  # others are looked for in every script
-        return _PLACE * ("left its result" in found.recording.side_effect), {}
+        effect = found.recording.side_effect
+        return _PLACE * ("left its result" in effect) + _ALIASES * ("the memory of" in effect), {}
     if found.is_of_form:
         forms = [(y.dtype, list(y.shape)) for y in tensors_in(outputs)]
         return _FORM.substitute(forms=forms, detail=detail), {}
@@ -169,7 +205,7 @@ def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
     return lines, data
 
 
-def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> Path:
+def _write(found: Judgement, suspect: Suspect, folder: Path, set_up: list[str]) -> Path:
     """Returns the script, whose name follows from its content."""
     call, detail = found.recording.call, ascii(found.measurement.detail.replace("±", "+-"))
     check, data = _check(found, detail)
@@ -185,25 +221,27 @@ def _write(found: Judgement, attempts: int, folder: Path, set_up: list[str]) -> 
         operands.append(_operand(names[key], buffer, tensor, on_host=key in on_host))
     # Only the outputs that a backward op was asked for count.
     wanted = [f"result[{i}]" for i, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
-    keywords = (f"{name}={_source(value, names)}" for name, value in call.kwargs.items())
     script = _SCRIPT.substitute(
-        op=call.op,
+        op=re.sub(r"[^\w .:,]", "_", str(call.op)),
+        callable="compiled" if suspect.compiler else f"torch.ops.{call.op}",
+        definition=_definition(call.op, suspect.compiler) if suspect.compiler else "",
         preamble="\n".join(f"    {line}" for line in set_up),
         version=torch.__version__,
         switches="".join(f"{line}\n" for line in tf32.set_up_code()),
         detail=detail,
         where=locations.describe(found.wrong),
-        attempts=attempts,
+        attempts=2000 if suspect.repeats > 1 else 3,
         check=check,
         operands="\n".join(operands),
-        arguments=", ".join([*(_source(value, names) for value in call.args), *keywords]),
+        arguments=_arguments(call, names),
         written=_source(call.written, names),
         returned=f"[{', '.join(wanted)}]" if wanted else "result",
     )
     packed = io.BytesIO()
     np.savez_compressed(packed, **arrays)
     digest = hashlib.sha256(script.encode()).hexdigest()[:8]
-    path = folder / f"{call.name.replace('::', '_')}-{digest}.py"
+    stem = re.sub(r"\W+", "_", call.name, flags=re.ASCII)[:80]
+    path = folder / f"{stem}-{digest}.py"
     files.write_atomically(path.with_suffix(".npz"), packed.getvalue())
     files.write_atomically(path, script)
     return path
@@ -223,7 +261,11 @@ def draft(
     def smaller() -> Judgement | None:
         return shrinking.smallest(recording.call, recorder, suspect.policy)
 
-    if any(each.numel() > BLOCK for each in recording.call.tensors):
+    if isinstance(recording.call.op, Function):  # which only a compiler can run again
+        if not suspect.compiler:
+            return None
+        found: Judgement | None = suspect.judgement
+    elif any(each.numel() > BLOCK for each in recording.call.tensors):
         found = smaller() or whole()  # which needs float64 copies of all of it
     elif found := whole():
         found = smaller() or found
@@ -234,5 +276,5 @@ def draft(
     device = f"device = torch.device({str(recorder.device)!r})"
     set_up = [*preamble, *recorder.vendor.set_up_code(), device, "torch.zeros(1).to(device)"]
     with suppress(CommandError):  # a full disk must not hide the failure itself
-        return _write(found, 2000 if suspect.repeats > 1 else 3, folder, set_up), found
+        return _write(found, suspect, folder, set_up), found
     return None

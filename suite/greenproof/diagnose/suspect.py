@@ -12,6 +12,7 @@ class Suspect:
     policy: Policy
     culprit: str | None = None  # the op to blame, if that is not the call's own
     repeats: int = 1  # how many calls it took to see this
+    compiler: str | None = None  # the backend of torch.compile, if the call is of a region
 
     @property
     def op(self) -> str:

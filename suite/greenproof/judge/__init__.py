@@ -1,6 +1,6 @@
 """judge(recording, policy): a pure function, which needs no device."""
 
-from greenproof.judge.judgement import UNSETTLED, VACUOUS, Coverage, Judgement
+from greenproof.judge.judgement import OVERFLOWS, UNSETTLED, VACUOUS, Coverage, Judgement
 from greenproof.judge.judging import judge
 from greenproof.judge.policy import CORE, DEFAULT, KEEPS_SUBNORMALS, Policy
 
@@ -8,6 +8,7 @@ __all__ = [
     "CORE",
     "DEFAULT",
     "KEEPS_SUBNORMALS",
+    "OVERFLOWS",
     "UNSETTLED",
     "VACUOUS",
     "Coverage",

@@ -35,7 +35,8 @@ def _beyond_the_type(
     is_open = (value.abs() + allowed >= kind.max) & (actual == value.sign() * math.inf)
     if arithmetic.admits(Shortcut.OVERFLOW):
         is_open |= overflows & (actual == value.sign() * kind.max)
-    allowed = allowed.where(~(is_open & value.isfinite()), math.inf)
+    is_open &= value.isfinite() | (dtype.itemsize == 1)  # a float8 may have no infinity
+    allowed = allowed.where(~is_open, math.inf)
     return Expected(value.where(~overflows, value * math.inf), allowed)
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.function import Function
 from greenproof.judge.judgement import WrongCount
 from greenproof.limits import ball, registry, schema, stepwise
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, coarsest, finfo
@@ -40,14 +39,11 @@ def is_exact(call: Call, outputs: Outputs) -> bool:
 
 def working_type(call: Call, outputs: Outputs) -> torch.dtype:
     """The coarsest float type that the op may compute in. Operands are widened to the result's."""
-    if isinstance(call.op, Function):  # whose steps state their own types
-        return torch.float64 if call.main_type == "float64" else torch.float32
     if call.has(Trait.ROUNDS_ONCE):
         return torch.float32
     named = call.named
-    is_widened = (
-        schema.has_tag(call.op, "pointwise") or named.get("dtype") or named.get("half_to_float")
-    )
+    is_pointwise = schema.has_tag(schema.functional(call.op), "pointwise")  # `ne_` has no tag
+    is_widened = is_pointwise or named.get("dtype") or named.get("half_to_float")
     operands = call.tensors
     if is_widened:  # but not to the type of an `out`, which only receives
         operands = [x for x in call.read if x.ndim] or call.read if call.outs else []
@@ -119,7 +115,7 @@ def _without_outs(call: Call) -> Call:
     return Call(pure, call.args, {k: v for k, v in call.kwargs.items() if k in names})
 
 
-def _derived(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expected | None]:
+def derived(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expected | None]:
     named = call.named
     if schema.has_tag(call.op, "pointwise") and not any(map(is_inexact, call.tensors)):
         named = {name: schema.mapped(Tensor.double, value) for name, value in named.items()}
@@ -166,4 +162,4 @@ def of(
     is_float8 = any(y.is_floating_point() and y.element_size() == 1 for y in tensors)
     if is_aten and is_float8 and not call.has(Trait.ROUNDS_ONCE):
         raise NoLimit("arithmetic in float8 has no limit")
-    return _derived(call, outputs, arithmetic)
+    return derived(call, outputs, arithmetic)

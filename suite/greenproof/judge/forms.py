@@ -3,7 +3,6 @@
 import torch
 
 from greenproof.capture.call import Call
-from greenproof.capture.function import Function
 from greenproof.judge import expectation
 from greenproof.limits.arithmetic import coarsest, finfo
 from greenproof.limits.schema import Outputs, either, tensors_in
@@ -20,10 +19,10 @@ def missing_output(call: Call, outputs: Outputs) -> str | None:
 
 
 def _types_in_doubt(call: Call, outputs: Outputs) -> dict[int, torch.dtype]:
+    if call.op.namespace != "aten":
+        return {}
     new = enumerate(outputs[: len(outputs) - len(call.written)])
     types = {index: y.dtype for index, y in new if y is not None}
-    if call.op.namespace != "aten":
-        return types if isinstance(call.op, Function) else {}
     # The first has the type of all operands. On any backend, a statistic may be float32.
     operands = {each.dtype for each in call.tensors}
     first = set() if len(operands) > 1 or call.named.get("dtype") else operands

@@ -12,6 +12,7 @@ from greenproof.support.statuses import SEVERITY, CallStatus
 
 VACUOUS = "its limit is as large as its result"
 UNSETTLED = "it is far off, and the one shortcut that explains this would excuse any result"
+OVERFLOWS = "a step of it overflows its type"
 _NOTHING = Measurement(0, 1, "")
 
 
@@ -24,6 +25,16 @@ class Statistic(NamedTuple):
 
     weights: Tensor
     power: int
+
+
+class Lookalike(NamedTuple):
+    """What would pass for an output with no work done: an input, or else zeros."""
+
+    position: int | None
+    is_equal: bool = False  # to the right result, with no rounding
+
+
+ZEROS = Lookalike(None)
 
 
 @dataclass(slots=True)
@@ -41,6 +52,7 @@ class Judgement:
     # If an output is not finite where the float64 result is: the largest such result. NaN if that
     # result is not finite either.
     lost_value: float | None = None
+    lookalikes: dict[int, Lookalike] = field(default_factory=dict)  # by a function's output
     # Of the worst output, if it is outside a limit:
     output: int = 0
     wrong: Tensor | None = None  # which elements are, unless it was sampled

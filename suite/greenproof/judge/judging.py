@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.dispatch import without_modes
+from greenproof.capture.function import Function
 from greenproof.capture.recording import Recording
-from greenproof.judge import blocks, draws, expectation, forms
+from greenproof.judge import blocks, draws, expectation, forms, functions
 from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
 from greenproof.judge.expectation import as_real
@@ -19,6 +20,7 @@ from greenproof.judge.judgement import UNSETTLED, VACUOUS, Judgement, WrongCount
 from greenproof.judge.policy import COMBINABLE, DEFAULT, HYPOTHESES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
+from greenproof.limits.budgets import GROSS, NEGLIGIBLE_IN_FLOAT32
 from greenproof.limits.registry import (
     BrokenFormula,
     NoLimit,
@@ -29,8 +31,6 @@ from greenproof.limits.registry import (
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import Measurement
 from greenproof.support import signals
-
-_GROSS = 0.25  # a relative error that is no longer a loss of digits
 
 
 class _Trial:
@@ -86,7 +86,10 @@ class _Trial:
         alone = (COMBINABLE[each] for each in possible if self.under(each).status != "wrong")
         miss.status = "imprecise"
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
-        is_gross = (miss.measurement.relative or 1) >= _GROSS
+        is_gross = (miss.measurement.relative or 1) >= GROSS
+        if shortcut is Shortcut.FAST_FUNCTIONS and miss.expected is not None:
+            # Beside a zero, its error is absolute, and excuses no result of an ordinary size.
+            is_gross &= bool(miss.expected.abs().max() > NEGLIGIBLE_IN_FLOAT32)
         # A NaN that spreads has no size.
         if (shortcut or may_cut) and not says_much and is_gross and self._has_finite_operands():
             miss.status = "unjudged"  # until a replay settles it
@@ -151,6 +154,8 @@ def _of_group(recording: Recording, group: Iterator[Block], policy: Policy) -> J
 
 def _of_call(recording: Recording, policy: Policy) -> Judgement:
     call, outputs = recording.call, recording.outputs
+    if isinstance(call.op, Function):
+        return functions.judge(recording, policy)
     if not tensors_in(outputs):
         raise NoLimit("it returns no tensor")
     has_no_formula = (call.is_random and not has_formula(call.op)) or call.has(Trait.ALLOCATES)

@@ -16,7 +16,7 @@ from greenproof.limits.arithmetic import Arithmetic, coarsest
 from greenproof.limits.budgets import LONGEST_CHAIN, SAMPLES, unit_roundoff
 from greenproof.limits.schema import tensors_in
 
-_FEW_SAMPLES = 8  # which settle a clear case
+FEW_SAMPLES = 8  # which settle a clear case
 
 
 def _is_one_rounding(output: Output, roundoff: float) -> bool:
@@ -26,7 +26,7 @@ def _is_one_rounding(output: Output, roundoff: float) -> bool:
         return not (np.abs(actual - value) > roundoff * np.abs(value)).any()
 
 
-def _worst(errors: list[Errors], samples: int) -> Excess:
+def worst_excess(errors: list[Errors], samples: int) -> Excess:
     return max((each.excess(samples) for each in errors), key=lambda e: e.measurement.share)
 
 
@@ -68,15 +68,15 @@ class Spread:
             return None
         noisy = replace(self._arithmetic, noise=np.random.default_rng(0))
         for count in range(SAMPLES if self._is_short else 0):
-            if count == _FEW_SAMPLES:
-                if (found := _worst(errors, SAMPLES)).measurement.share < 0.5:
+            if count == FEW_SAMPLES:
+                if (found := worst_excess(errors, SAMPLES)).measurement.share < 0.5:
                     return found
-                if not (found := _worst(errors, _FEW_SAMPLES)).measurement.within:
+                if not (found := worst_excess(errors, FEW_SAMPLES)).measurement.within:
                     return found
             sample = self._evaluate(noisy)
             for each in errors:
                 each.add(sample[each.output.number].value)
-        return _worst(errors, SAMPLES)
+        return worst_excess(errors, SAMPLES)
 
     def refuses_zeros(self, number: int) -> bool:
         """By the limit that `excess` has found this output to meet."""

@@ -63,16 +63,29 @@ class _Moments:
     count: int = 0
     total: Tensor | float = 0.0
     squares: Tensor | float = 0.0
+    # Of magnified samples, the ends that they reached, since a jump does not scale with its cause.
+    ends: tuple[Tensor, Tensor] | None = None
+    magnification: float = 1
 
-    def add(self, sample: Tensor) -> None:
+    def add(self, sample: Tensor, magnification: float = 1) -> None:
+        """`sample` has been scaled back already."""
         self.count, self.total = self.count + 1, sample + self.total
         self.squares = sample.square() + self.squares
+        if magnification > 1:
+            low, high = self.ends or (sample, sample)
+            self.ends, self.magnification = (
+                (low.minimum(sample), high.maximum(sample)),
+                magnification,
+            )
 
     def mean_and_reach(self, samples: int) -> tuple[Tensor, Tensor]:
         """With the threshold for that many. A sample that is not finite leaves no limit."""
         mean = torch.as_tensor(self.total / max(self.count, 1), dtype=torch.float64)
         variance = (self.squares - self.count * mean.square()) / max(self.count - 1, 1)
         reach = threshold(samples, mean.numel()) * variance.clamp(min=0).sqrt()
+        if self.ends:
+            furthest = (mean - self.ends[0]).maximum(self.ends[1] - mean)
+            reach = reach.maximum(furthest * self.magnification)
         return mean.nan_to_num(0, 0, 0), reach.nan_to_num(math.inf, math.inf)
 
 
@@ -80,6 +93,10 @@ def _sums(x: Tensor, tile: Tile) -> Tensor:
     if tile[0] not in (1, len(x)) or tile[1] not in (1, x.shape[1]):
         return functional.avg_pool2d(x[None], tile, ceil_mode=True, divisor_override=1)[0]
     return x.sum([axis for axis in (0, 1) if tile[axis] > 1], keepdim=True)  # which is faster
+
+
+def _percent(share: float | Tensor) -> str:
+    return f"{100 * abs(float(share)):.3g}%"
 
 
 def _largest(share: Tensor) -> Tensor:
@@ -93,7 +110,9 @@ def _worst_tile(
     """Its kind, the share of its limit that each of that kind uses, its statistic and its limit."""
     limits = {tile: allowed(tile) for tile in statistics}
     shares = {tile: (statistics[tile].abs() / limits[tile]).nan_to_num(0) for tile in statistics}
-    tile = max(shares, key=lambda each: float(shares[each].max()))
+    tile, whole = max(shares, key=lambda each: float(shares[each].max())), next(iter(shares))
+    if shares[whole] > max(1, float(shares[tile].max()) / 2):  # which then describes it better
+        tile = whole
     found, limit = (each[tile][_largest(shares[tile])].item() for each in (statistics, limits))
     return tile, shares[tile], found, limit
 
@@ -101,13 +120,19 @@ def _worst_tile(
 class Errors:
     """Of one output, as a matrix of its last axis. An element with a wide bound weighs little."""
 
-    def __init__(self, output: Output, dtype: torch.dtype, kept: dict[int, Tensor] | None) -> None:
+    def __init__(
+        self,
+        output: Output,
+        dtype: torch.dtype,
+        kept: dict[int, Tensor] | None = None,
+        negligible: float = NEGLIGIBLE_IN_FLOAT32,  # unless the type is narrower
+    ) -> None:
         self.output, self._kept = output, kept
         self._roundoff = unit_roundoff(dtype) * (dtype.itemsize <= 2)
         self._value = self._flat(output.expected.value)
         self._error, size = self._flat(output.actual) - self._value, self._value.abs()
         scale = size + size[(size > 0) & size.isfinite()].median().nan_to_num(0)
-        self._negligible = (self._roundoff or NEGLIGIBLE_IN_FLOAT32) * scale
+        self._negligible = (self._roundoff or negligible) * scale
         self._negligible += finfo(dtype).tiny * finfo(dtype).eps
         bound = self._flat(output.expected.allowed) + self._roundoff * size
         self._weight, self._systematic = bound.minimum(scale).reciprocal(), torch.zeros_like(size)
@@ -117,6 +142,7 @@ class Errors:
         rows, columns = size.shape
         tiles = (rows, columns), (1, columns), (rows, 1), (min(rows, _TILE), min(columns, _TILE))
         self._tiles = [tile for tile in dict.fromkeys(tiles) if tile != (1, 1)]
+        self._shared = 0.0 if self._roundoff else negligible
         self._moments: dict[object, _Moments] = defaultdict(_Moments)
 
     def _flat(self, x: Tensor) -> Tensor:
@@ -140,12 +166,13 @@ class Errors:
         """So far, without chance."""
         return bool((self._error.abs() > self._negligible + self._systematic).any())
 
-    def add(self, sample: Tensor) -> None:
-        error = (self._flat(sample) - self._value).where(self._counts, 0)
-        self._moments["element"].add(error)
-        for kind, by_tile in ("gain", self._gains(error)), ("norm", self._norms(error)):
-            for tile, statistic in by_tile.items():
-                self._moments[kind, tile].add(statistic)
+    def add(self, sample: Tensor, magnification: float = 1) -> None:
+        error = (self._flat(sample) - self._value).where(self._counts, 0).div_(magnification)
+        self._moments["element"].add(error, magnification)
+        for tile, gain in self._gains(error).items():
+            self._moments["gain", tile].add(gain, magnification)
+        for tile, norm in self._norms(error).items():
+            self._moments["norm", tile].add(norm)
 
     @cached_property
     def _regression(self) -> tuple[Tensor, dict[Tile, Tensor]]:
@@ -190,11 +217,11 @@ class Errors:
         def allowed(tile: Tile) -> Tensor:
             mean, reach = self._moments["gain", tile].mean_and_reach(samples)
             shared = (mean * gains[tile].sign()).clamp(min=SHARED_ROUNDINGS * self._roundoff)
-            return systematic[tile] + reach + shared
+            return systematic[tile] + reach + shared + self._shared
 
         tile, share, found, limit = _worst_tile(gains, allowed)
-        words = f"{abs(found):.2%} too {'large' if found > 0 else 'small'} {self._where(tile)}"
-        detail = f"{self.output.what} is {words}, where rounding explains {limit:.2%}"
+        words = f"{_percent(found)} too {'large' if found > 0 else 'small'} {self._where(tile)}"
+        detail = f"{self.output.what} is {words}, where rounding explains {_percent(limit)}"
         worst = Measurement(share.max().item(), 1, detail, min(abs(found), 1))
         scaled = self._value * self._weight * self._by_element(_largest(share), tile)
         weights = scaled * self._weight / (scaled.square().sum() * math.copysign(limit, found))
@@ -210,9 +237,8 @@ class Errors:
 
         tile, share, found, limit = _worst_tile(self._norms(error), allowed)
         size = self._regression[1][tile][_largest(share)][0].sqrt()
-        words = (
-            f"{found / size:.2%} {self._where(tile)}, where rounding explains {limit / size:.2%}"
-        )
+        words = f"{_percent(found / size)} {self._where(tile)}"
+        words += f", where rounding explains {_percent(limit / size)}"
         detail = f"{self.output.what} has a root mean square error of {words}"
         worst = Measurement(share.max().item(), 1, detail, min(float(found / size), 1))
         weights = (self._weight / limit).square() * self._by_element(_largest(share), tile)
@@ -228,6 +254,11 @@ class Errors:
         """By the thresholds for that many samples."""
         return self._of(self._error, samples)
 
+    def refuse(self, other: Tensor, samples: int) -> bool:
+        """Whether the limit would refuse these values in place of the output."""
+        error = (self._flat(other) - self._value).where(self._counts, 0)
+        return not self._of(error, samples).measurement.within
+
     def refuse_zeros(self, samples: int) -> bool:
         is_whole = 2 * int(self._counts.sum()) >= self._counts.numel()
-        return is_whole and not self._of(-self._value, samples).measurement.within
+        return is_whole and self.refuse(torch.zeros(()), samples)

@@ -57,6 +57,9 @@ class Arithmetic:
     # With neither of these two, every rounding is at its worst.
     is_systematic: bool = False  # the bound leaves out the errors that vary at random
     noise: np.random.Generator | None = None  # each step errs at random, and carries no bound
+    # For a whole function, which has no useful bound: with `noise`, float32 steps err too, sums
+    # err as much as they typically do, and every error is multiplied by this.
+    magnification: float | None = None
     # From the op's traits:
     is_linear: bool = False
     multiplies_out: bool = False
@@ -72,6 +75,14 @@ class Arithmetic:
 
     def output(self, index: int) -> Tensor | None:
         return self.outputs[index] if index < len(self.outputs) else None
+
+    @property
+    def is_estimate(self) -> bool:
+        return self.magnification is not None
+
+    def roundings(self, count: int) -> float:
+        """Of how many roundings the error is that so many in a row make."""
+        return min(count, budgets.TYPICAL_SUM * math.sqrt(count)) if self.is_estimate else count
 
     @property
     def is_short(self) -> bool:
@@ -92,7 +103,8 @@ class Arithmetic:
 
     @property
     def operand_roundoff(self) -> float:
-        return self.conventions.operand_roundoff * self.admits(Shortcut.CUT_OPERANDS)
+        roundoff = self.conventions.operand_roundoff
+        return roundoff and roundoff * self.admits(Shortcut.CUT_OPERANDS)
 
     def fast_coarse(self, at_worst: int) -> float:
         """The error of a fast 16-bit function. It is mostly far below its worst."""

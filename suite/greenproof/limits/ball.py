@@ -88,7 +88,7 @@ def padded(op: Any, result: Any) -> Any:
     if (count := schema.count_of_returns(op)) < 2:
         return result
     given = [result] if isinstance(result, Tensor) else result
-    return (*given, *[None] * (count - len(given)))
+    return (*given, *[None] * count)[:count]
 
 
 def _may_be_flushed(values: Tensor, arithmetic: Arithmetic) -> bool:
@@ -157,6 +157,8 @@ def are_small_integers(*balls: Ball) -> bool:
 def rounded(mid: Tensor, radius: Tensor) -> Ball:
     """The result of a step whose error is `radius`, before it is stored in the op's type."""
     arithmetic = IN_FORCE.get()
+    if arithmetic.magnification == 0 and not mid.is_complex():
+        return exact(mid)
     if (coarse := arithmetic.coarse) and arithmetic.noise:
         mid, radius = noise.if_truncated(mid, arithmetic), radius.hypot(coarse * mid)
     elif coarse:
@@ -266,6 +268,10 @@ def evaluate(op: Any, named: Named) -> Any:
     if schema.functional(op) is not op and not (rule and op._schema.name.endswith("_")):
         return _write(op, named)
     named = {name: _widened(value) for name, value in named.items()}
+    if IN_FORCE.get().is_estimate and registry.has(op, Trait.SELECTS):  # a sample has no bounds
+        result = schema.invoke(op, mids(named))
+        chosen = mapped(lambda y: exact(y) if y.is_floating_point() else y, result)
+        return tuple(chosen) if isinstance(result, tuple) else chosen
     if rule and (result := rule(op, named)) is not NotImplemented:
         return result
     if schema.has_tag(op, "pointwise") and any(isinstance(each, Ball) for each in named.values()):

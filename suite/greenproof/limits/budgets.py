@@ -22,6 +22,7 @@ FAST_MATH = 8  # times a function's budget, for a fast version of it
 INTERMEDIATES = 2  # further roundings to a 16-bit type, of a split sum's parts or inside a sigmoid
 DRAW = 4  # times its type's epsilon, for a random draw that is scaled and shifted
 RANDOM_SUM = 4  # times √n: seven standard deviations of n independent roundings
+GROSS = 0.25  # a relative error that is no longer a loss of digits
 WIDEST_ANGLE = 100 * math.pi  # up to which a fast sine may be right only for a nearby argument
 
 # For the tests inside the worst-case bound:
@@ -31,6 +32,8 @@ MEAN_TRUNCATION = 0.72  # 1 / (2 ln 2): what a cut takes off on average, over a 
 SHARED_ROUNDINGS = 1.5  # of a 16-bit type, by which all of a result may be too large or small
 NEGLIGIBLE_IN_FLOAT32 = 2.0**-16  # a relative error that needs no explanation
 SAMPLES = 32
+TYPICAL_SUM = 2  # times √n, for the roundings of a sum inside a whole function
+MAGNIFICATION = 4  # of a function's sampled errors, so that samples meet every jump that it may
 FALSE_ALARM_OF_A_TEST = 1e-8  # the chance that right roundings fail one test of one output
 
 

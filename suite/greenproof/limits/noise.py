@@ -10,6 +10,10 @@ from greenproof.limits.budgets import MEAN_TRUNCATION, unit_roundoff
 _MANTISSA = 2**20  # the values of its bits in the upper half of a float64
 
 
+def _factor(arithmetic: Arithmetic) -> float:
+    return 1 if arithmetic.magnification is None else arithmetic.magnification
+
+
 def of_a_step(mid: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
     """`mid` with an error that is uniform within `radius`.
 
@@ -17,8 +21,12 @@ def of_a_step(mid: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
     alike, and their errors do not cancel in a sum. Only each tooth's phase is drawn.
     """
     assert arithmetic.noise
-    if not arithmetic.coarse:  # the systematic bound holds all errors of wider types
+    # For a single op, the systematic bound holds all errors of wider types.
+    if arithmetic.magnification == 0 or not (arithmetic.coarse or arithmetic.is_estimate):
         return mid
+    if not arithmetic.coarse:
+        share = torch.as_tensor(arithmetic.noise.uniform(-1, 1, mid.shape))
+        return torch.addcmul(mid, radius, share, value=_factor(arithmetic))
     teeth = round(0.5 / unit_roundoff(arithmetic.dtype))  # in a binade
     width = _MANTISSA // teeth
     place = (mid.numpy().view(np.int64) >> 32).astype(np.int32) & (_MANTISSA - 1)
@@ -26,16 +34,25 @@ def of_a_step(mid: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
     phases = arithmetic.noise.integers(width, size=teeth + 1, dtype=np.int32)
     place = (place + phases.take(place // width)) & (width - 1)
     share = torch.as_tensor((place + 0.5) * (2 / width) - 1)
-    return torch.addcmul(mid, radius.copysign(mid), share)
+    return torch.addcmul(mid, radius.copysign(mid), share, value=_factor(arithmetic))
 
 
 def of_a_constant(mid: Tensor, error: Tensor, arithmetic: Arithmetic) -> Tensor:
     """Its `error` is made or not, and is never larger. A limit allows it about twice."""
     assert arithmetic.noise
-    return mid + error * arithmetic.noise.uniform(-0.4, 0.4)
+    return mid + error * (arithmetic.noise.uniform(-0.4, 0.4) * _factor(arithmetic))
 
 
 def if_truncated(mid: Tensor, arithmetic: Arithmetic) -> Tensor:
     if arithmetic.noise and arithmetic.admits(Shortcut.TRUNCATION):
-        return mid * (1 - MEAN_TRUNCATION * unit_roundoff(arithmetic.dtype))
+        return mid * (1 - MEAN_TRUNCATION * unit_roundoff(arithmetic.dtype) * _factor(arithmetic))
     return mid
+
+
+def on_a_grid(mid: Tensor, dtype: torch.dtype, arithmetic: Arithmetic) -> Tensor:
+    """Rounding makes near values equal, which decides a choice among them. Noise never does."""
+    if (mid.to(dtype) == mid).all():  # as an input is
+        return mid
+    mantissa, exponent = mid.frexp()
+    step = unit_roundoff(dtype) * _factor(arithmetic)
+    return torch.ldexp((mantissa / step).round() * step, exponent)

@@ -66,6 +66,7 @@ class Trait(enum.Flag):
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()  # which may also use Winograd's or Fourier's transform
     RNN = enum.auto()
+    HOLDS_PRODUCTS = enum.auto()  # its kernel calls them as ops, so that autocast reaches them
     ATTENTION = enum.auto()  # a fused kernel, whose products do not go through BLAS
     MULTIPLIES_OUT = enum.auto()  # as norms take (x − μ)·r as x·r − μ·r, which is never exact
     ROUNDS_ONCE = enum.auto()  # it works in float32, whatever the type of its result

@@ -13,11 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenproof.limits import ball, registry, schema
+from greenproof.limits import ball, noise, registry, schema
 from greenproof.limits.arithmetic import IN_FORCE, Arithmetic, Shortcut, coarsest, finfo, in_force
 from greenproof.limits.ball import Ball, as_ball
+from greenproof.limits.budgets import unit_roundoff
 from greenproof.limits.registry import NoLimit, Rule, Trait
 from greenproof.limits.schema import Named, mapped, tensors_in
+
+_PLACES = Trait.MOVES | Trait.MAY_ACCUMULATE
 
 
 class _Typed(Tensor):
@@ -52,9 +55,16 @@ def cast(x: Ball, dtype: torch.dtype, arithmetic: Arithmetic) -> Ball:
 
     The bound still holds the unrounded value, since a compiler may leave a cast out.
     """
+    if arithmetic.is_estimate and arithmetic.admits(Shortcut.OVERFLOW):
+        arithmetic.has_overflowed |= bool(
+            (x.mid.nan_to_num(0, 0, 0).abs() > finfo(dtype).max).any()
+        )
     if dtype.itemsize == 2 and (arithmetic.is_systematic or arithmetic.noise):
         with in_force(replace(arithmetic, dtype=dtype)):
             return ball.rounded(x.mid.clone(), x.radius)
+    if arithmetic.is_estimate:
+        half_a_step = x.reach.clamp(min=finfo(dtype).tiny) * unit_roundoff(dtype)
+        return ball.bounded(x.mid.clone(), half_a_step * (x.mid != 0))
     ends = ((x.mid + sign * x.radius).to(dtype).double() for sign in (-1, 1))
     radius = torch.stack([x.radius, *((end - x.mid).abs() for end in ends)]).amax(0)
     kind, size = finfo(dtype), x.reach
@@ -71,9 +81,12 @@ def _result_type(op: Any, named: Named) -> torch.dtype:
     """Of its float outputs, by torch's promotion: a 0-d operand yields to the others."""
     if written := tensors_in([named[name] for name in schema.written_names(op)]):
         return written[0].dtype
-    if given := named.get("dtype") or (named.get("half_to_float") and torch.float32):
+    given = named.get("dtype") or named.get("out_dtype")
+    if given := given or (named.get("half_to_float") and torch.float32):
         return given
     floats = [each for each in tensors_in(list(named.values())) if each.is_floating_point()]
+    if floats and schema.count_of_returns(op) > 1:  # a norm, say, whose statistics may be wider
+        return floats[0].dtype
     dtypes = {each.dtype for each in floats if each.ndim} or {each.dtype for each in floats}
     if dtypes == {torch.float16, torch.bfloat16}:
         return torch.float32
@@ -90,9 +103,14 @@ def _step(op: Any, named: Named) -> Any:
         raise NoLimit("arithmetic in float8 has no limit")
     written = tensors_in([named[name] for name in schema.written_names(op)])
 
+    chooses = registry.definition(op).ties and not registry.has(op, _PLACES)
+    may_tie = chooses and outer.magnification
+
     def operand(x: Tensor) -> Tensor:
         """One of a wider type is first rounded to the result's."""
         is_other = x.is_floating_point() and dtype.is_floating_point and x.dtype != dtype
+        if may_tie and isinstance(x, _Typed) and x.is_floating_point():
+            return ball.exact(noise.on_a_grid(x.ball.mid, x.dtype, outer))
         if not is_other or x.element_size() < dtype.itemsize or any(x is w for w in written):
             return _untyped(x)
         return cast(as_ball(_untyped(x)), dtype, outer)

@@ -193,15 +193,16 @@ def is_partial(result: Result) -> bool:
     return bool(result.partial or (isinstance(result, Timings) and result.omitted))
 
 
-def _wrong_calls(result: Shadowed) -> list[object]:
-    return [(op.name, op.worst and op.worst.operands) for op in result.having("wrong")]
+def _findings(result: Shadowed) -> list[object]:
+    wrong = ((op.name, op.worst and op.worst.operands) for op in result.having("wrong"))
+    return [*wrong, *((event.call, event.origin) for event in result.nonfinite)]
 
 
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     """As a quick run does after a full one, if what failed is not in the quick profile."""
     if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
         # Nothing shows that a program made the same calls again, unless they failed again.
-        return any(call not in _wrong_calls(new) for call in _wrong_calls(earlier))
+        return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=[check for check in new.checks if check.status != "unsupported"])

@@ -128,7 +128,7 @@ class Shadowed:
     allow_unjudged: list[str] = field(default_factory=list)  # the names of the accepted gaps
     ops: list[OpResult] = field(default_factory=list)  # in the order of their first call
     nonfinite: list[NonFinite] = field(default_factory=list)  # earliest first
-    compiled: list[str] = field(default_factory=list)  # regions whose fused kernels are not seen
+    compiled: list[str] = field(default_factory=list)  # regions whose compiled code is not seen
     other_devices: dict[str, int] = field(default_factory=dict)  # calls that were not watched
     unseen: list[Gap] = field(default_factory=list)  # the gaps that no field above shows
     errors: list[str] = field(default_factory=list)  # in the user's formulas
@@ -144,10 +144,15 @@ class Shadowed:
         return sum(getattr(op, count) for op in self.ops)
 
 
+def _skipped(op: OpResult, reason: str) -> Gap:
+    name, _, region = op.name.partition(" ")
+    return Gap(name, f"{region}: {reason}" if region else reason)
+
+
 def gaps(record: Shadowed) -> list[Gap]:
     """All the work that was not judged, accepted or not. Sampling of repeats is no gap."""
     found = [
-        Gap(op.name, f"{count:,} of {counted(op.calls, 'call')}: {reason}")
+        _skipped(op, f"{count:,} of {counted(op.calls, 'call')}: {reason}")
         for op in sorted(record.ops, key=lambda op: -op.skipped)
         for reason, count in op.reasons.items()
     ]

@@ -209,7 +209,8 @@ def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path
                 stored = _READERS.get(place.name, read_selftest)(folder / place)
                 is_later = stored.date > new.date
                 is_wider = run_folder.leaves_out_a_failure(new, stored)
-                if _each_has_a_failure(new, stored) or (is_later and _rank(new) < _rank(stored)):
+                is_worse = _rank(new) < _rank(stored) and not isinstance(new, Selftest)
+                if _each_has_a_failure(new, stored) or (is_later and is_worse):
                     kept[_apart(place, new)] = kept.pop(place)
                 elif is_later or (is_wider and _rank(stored) < _rank(new)):
                     why = "is later" if is_later else "failed in work that was not repeated"

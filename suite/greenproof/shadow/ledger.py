@@ -12,7 +12,7 @@ from greenproof.capture.recording import Recording
 from greenproof.diagnose import locations, replay, reproducer
 from greenproof.diagnose.more_draws import judged_with_more_draws
 from greenproof.diagnose.suspect import Suspect
-from greenproof.judge import DEFAULT, Judgement, judge
+from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
     Gap,
@@ -24,6 +24,7 @@ from greenproof.records.shadows import (
     WorstCall,
 )
 from greenproof.shadow import nonfinite
+from greenproof.shadow.sampling import History
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
@@ -64,19 +65,42 @@ class Ledger:
         result.skipped += 1
         result.reasons[reason] = result.reasons.get(reason, 0) + 1
 
-    def repeat(self, name: str) -> None:
-        result = self._ops[name]
-        result.calls += 1
-        result.repeats += 1
+    def give_up(self, history: History, reason: str) -> None:
+        history.reason = _one_line(reason)
+        self.skip(history.name, history.reason)
 
-    def count_as_repeats(self, name: str, reason: str, count: int) -> None:
-        """Skipped calls, once another with their signature has been judged."""
-        result = self._ops[name]
-        result.skipped -= count
-        result.repeats += count
-        result.reasons[reason] -= count
-        if not result.reasons[reason]:
-            del result.reasons[reason]
+    def leave_out(self, history: History) -> None:
+        """A call that was not sampled."""
+        if history.was_judged:
+            result = self._ops[history.name]
+            result.calls += 1
+            result.repeats += 1
+        else:
+            self.skip(history.name, history.reason)
+            history.uninformative += history.reason == VACUOUS
+
+    def conclude(self, history: History, reason: str, *, is_blank: bool = False) -> None:
+        """After a sampled call. One that is judged makes repeats of those that showed nothing."""
+        history.reason = reason
+        history.was_judged |= not reason
+        history.uninformative += reason == VACUOUS
+        history.was_shown |= not (reason or is_blank)
+        if history.was_shown and (count := history.uninformative):
+            result, history.uninformative = self._ops[history.name], 0
+            result.skipped -= count
+            result.repeats += count
+            result.reasons[VACUOUS] -= count
+            if not result.reasons[VACUOUS]:
+                del result.reasons[VACUOUS]
+
+    def enter_function(
+        self, history: History, found: Judgement, origin: Origin, compiler: str | None = None
+    ) -> None:
+        if found.reason == OVERFLOWS:  # as a loss scaler's first steps are meant to
+            found.reason = VACUOUS
+        self.conclude(history, self._count(found.recording.call, origin, found, found, None))
+        if suspect := self.suspects.get(history.name):
+            self.suspects[history.name] = replace(suspect, compiler=compiler)
 
     def gap(self, name: str, reason: str, origin: Callable[[], Origin]) -> None:
         reason = _one_line(reason)

@@ -45,6 +45,10 @@ def is_a_users_file(filename: str) -> bool:
     return _owner(filename)[0] == "user" and not is_generated
 
 
+def is_outside_torch(filename: str) -> bool:
+    return _owner(filename)[0] is not None
+
+
 def short_name(filename: str, line: int) -> str:
     return f"{_owner(filename)[1] or Path(filename).name}:{line}"
 

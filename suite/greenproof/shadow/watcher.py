@@ -22,14 +22,15 @@ from greenproof.capture.dispatch import (
     with_conjugate_views,
 )
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.judge import VACUOUS
 from greenproof.limits import registry, schema
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import HOST
 from greenproof.shadow import nonfinite
+from greenproof.shadow.backward_passes import BackwardPasses
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.origins import Origins
+from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.unseen import threads
 from greenproof.shadow.unseen.children import Children
@@ -45,6 +46,7 @@ _CALLS_BETWEEN_REPORTS = 32
 # These change nothing, have no memory, or are told the strides of memory that is laid out anew.
 _UNCHECKED_VIEWS = "_efficientzerotensor _reshape_alias alias as_strided detach lift_fresh"
 _NOT_DENSE = "a tensor of it is sparse, nested or quantised"
+_CAPTURED = "it was recorded into a CUDA graph"
 _POSITIONS = ("start", "end", "index")
 
 Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
@@ -60,11 +62,6 @@ def _treatment(op: Any, device_type: str) -> Treatment:
     if device_type != HOST and not computes(op) and registry.has(op, Trait.MOVES):
         return "pass" if schema.base_name(op) in _UNCHECKED_VIEWS.split() else "view"
     return "pass" if not computes(op) else "product" if registry.kinds_of_product(op) else "judge"
-
-
-def _is_custom(op: Any) -> bool:
-    is_an_op = isinstance(op, torch._ops.OpOverload)
-    return is_an_op and op.namespace != "aten" and _C._dispatch_has_kernel(op.name())
 
 
 def _devices(call: Call) -> list[torch.device]:
@@ -109,6 +106,10 @@ class ProgramWatcher(Watcher):
         self._treatments: dict[int, tuple[Treatment, list[int]]] = {}
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
         self.children, self._compiled = Children(self._note_gap), CompiledCode(self._note_gap)
+        self._regions = RegionWatcher(ledger, self._lock, self._obstacle, report)
+        self._backward_passes = BackwardPasses(
+            ledger, self._lock, self._can_read, self._origins.current
+        )
         self._host = HostWork(self._note_gap)
         self._pointers = Pointers(self._note_gap, self._is_watched, self._is_in_the_program)
 
@@ -118,7 +119,8 @@ class ProgramWatcher(Watcher):
         with (
             threads.watching(self, self._note_gap),
             self.children.watching(),
-            self._compiled.watching(),
+            self._compiled.watching(self._is_running_the_program, self._regions.run),
+            self._backward_passes.watching(),
             self._pointers.watching(),
             self,
         ):
@@ -145,6 +147,22 @@ class ProgramWatcher(Watcher):
     def _is_in_the_program(self) -> bool:
         return self.is_active and threads.is_watched_by(self)
 
+    def _is_running_the_program(self) -> bool:
+        return self._is_in_the_program() and not (self.children.is_in_a_fork or _is_tracing())
+
+    def _obstacle(self, tensors: list[Tensor]) -> str | None:
+        """To judging a whole function of these."""
+        if self._is_capturing():
+            return _CAPTURED
+        if not all(type(x) in (Tensor, torch.nn.Parameter) and _is_dense(x) for x in tensors):
+            return _NOT_DENSE
+        is_here = not tensors or any(self._is_watched(x.device) for x in tensors)
+        return None if is_here else "it ran on another device"
+
+    def _can_read(self, tensors: list[Tensor]) -> bool:
+        is_transformed = _C._are_functorch_transforms_active() or torch.jit.is_tracing()
+        return not is_transformed and self._is_running_the_program() and not self._obstacle(tensors)
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Or torch.compile would give up, and the program's results would change."""
@@ -152,10 +170,7 @@ class ProgramWatcher(Watcher):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with with_conjugate_views():
-            if not _is_custom(op):
-                return self._dispatch(op, types, args, kwargs or {})
-            with with_autocast(op):
-                return self._dispatch(op, types, args, kwargs or {})
+            return self._dispatch(op, types, args, kwargs or {})
 
     def _dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not self.is_active or (_C._len_torch_dispatch_stack() and _is_tracing()):
@@ -194,6 +209,16 @@ class ProgramWatcher(Watcher):
             return op(*args, **kwargs)
         if treatment == "decompose" and all(map(_is_dense, call.tensors)):
             return decompose(call, self)
+        if op.namespace == "aten" and not call.has(Trait.HOLDS_PRODUCTS):
+            return self._watch_op(call, treatment)
+        with with_autocast(op) as is_on:
+            if not is_on or op.namespace != "aten":
+                return self._watch_op(call, treatment)
+            self.ledger.skip(call.name, "autocast chooses the types inside it")
+            return proceed(call)
+
+    def _watch_op(self, call: Call, treatment: Treatment) -> Any:
+        op, args, kwargs = call.op, call.args, call.kwargs
         roundoff = treatment == "product" and self._recorder.conventions(call).operand_roundoff
         key = id(op), roundoff, signature((*args, *kwargs.values()) if kwargs else args)
         history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
@@ -266,7 +291,7 @@ class ProgramWatcher(Watcher):
             return proceed(call)
         self._host.on_device.add(history.arithmetic_size)
         if history.is_hopeless or self._is_capturing():
-            reason = history.reason if history.is_hopeless else "it was recorded into a CUDA graph"
+            reason = history.reason if history.is_hopeless else _CAPTURED
             self.ledger.skip(history.name, reason)
             return proceed(call)
         if history.calls.take() or self._every_call or history.is_worth_another_try():
@@ -299,11 +324,7 @@ class ProgramWatcher(Watcher):
                 if is_due and "nan" in made and not self.ledger.record.nonfinite:
                     self.ledger.skip(history.name, "it made NaN, and overwrote its operand")
                     return result
-            if history.was_judged:
-                self.ledger.repeat(history.name)
-            else:
-                self.ledger.skip(history.name, history.reason)
-                history.uninformative += history.reason == VACUOUS
+            self.ledger.leave_out(history)
         except Exception as error:
             self._give_up(history, error)
         return result
@@ -327,20 +348,14 @@ class ProgramWatcher(Watcher):
 
     def _give_up(self, history: History, error: Exception) -> None:
         signals.pass_on(error)
-        history.reason = f"its tensors could not be read ({type(error).__name__})"
-        self.ledger.skip(history.name, history.reason)
+        self.ledger.give_up(history, f"its tensors could not be read ({type(error).__name__})")
 
     def _review(self, call: Call, before: Call, result: object, history: History) -> None:
         recording = self._recorder.after(call, before, result)
         is_blank = call.tensors and all(map(_shows_nothing, tensors_in(recording.outputs)))
         with self._lock:
             origin, is_first = self._origins.current(), not history.was_judged
-            history.reason = self.ledger.review(call, recording, origin, is_first=is_first)
-            history.was_judged |= not history.reason
-            history.uninformative += history.reason == VACUOUS
-            history.was_shown |= not (history.reason or is_blank)
-            if history.was_shown and history.uninformative:
-                self.ledger.count_as_repeats(history.name, VACUOUS, history.uninformative)
-                history.uninformative = 0
+            reason = self.ledger.review(call, recording, origin, is_first=is_first)
+            self.ledger.conclude(history, reason, is_blank=bool(is_blank))
         if is_blank:
             history.calls.hasten()

@@ -9,8 +9,6 @@ from greenfit.devices import Vendor
 from greenproof.capture import copies
 from greenproof.capture.call import Call
 from greenproof.capture.recorder import Recorder
-from greenproof.capture.recording import Recording
-from greenproof.judge import judge
 
 aten = torch.ops.aten
 
@@ -35,37 +33,6 @@ def test_operands_that_share_memory_still_do(recorder):
     x, y = recorder.record(Call(aten.mul.Tensor, (a, b)))[1].call.tensors
     assert copies.storage_key(x) == copies.storage_key(y) != copies.storage_key(a)
     assert (x.equal(a), y.equal(b), y.stride(), y.storage_offset()) == (True, True, (24, 1), 8)
-
-
-def gated(x, weight, total):
-    total.add_(x.sum(0))
-    return torch.nn.functional.silu(x @ weight).to(torch.bfloat16), x.softmax(-1)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "expected"),
-    [
-        (gated, "right"),
-        (lambda *x: [y * 1.1 for y in gated(*x)], "wrong"),
-        (lambda x, weight, total: gated(x, weight, total.clone()), "wrong"),
-        (lambda x, *rest: (gated(x, *rest), x.zero_())[0], "wrong"),
-        (lambda *x: gated(*x)[0], "wrong"),
-        (lambda *x: [y.float() for y in gated(*x)], "wrong"),
-    ],
-    ids=["right", "too large", "no update", "a changed input", "an output short", "another type"],
-)
-def test_a_function_is_recorded_and_judged_like_an_op(recorder, kernel, expected):
-    inputs = torch.rand(4, 8), torch.rand(8, 8), torch.ones(8)
-    assert judge(recorder.record_function(kernel, gated, *inputs)[1]).status == expected
-
-
-def test_a_modules_parameters_are_part_of_its_recording(recorder):
-    layers = torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.GELU()
-    model = torch.nn.Sequential(*layers).requires_grad_(False)
-    y, recording = recorder.record_function(model, model, torch.randn(5, 8))
-    model[0].weight.zero_()
-    found = [judge(Recording(recording.call, [each])).status for each in (y, y, y * 1.01)]
-    assert found == ["right", "right", "wrong"]
 
 
 class Tracing(Vendor):

@@ -13,6 +13,7 @@ from torch.nn import functional as f
 from greenproof.capture import storage
 from greenproof.capture.call import Call
 from greenproof.capture.copies import storage_key
+from greenproof.capture.function import trace
 from greenproof.capture.recording import Recording
 from greenproof.judge import judge
 from greenproof.limits.arithmetic import Conventions
@@ -59,7 +60,12 @@ def test_every_kind_of_argument_is_kept(reloaded):
     assert repr(reloaded(recording)) == repr(recording)
 
 
-def test_real_calls_get_the_same_judgement(calls_of, reloaded, recorder):
+def recording_of(function, *inputs):
+    call = Call(trace(function, [x.clone() for x in inputs], "f"), inputs)
+    return Recording(call, call.map_once(torch.clone, "cpu").run())
+
+
+def test_real_calls_get_the_same_judgement(calls_of, reloaded):
     def work(x, weight):
         y = f.scaled_dot_product_attention(x, x, x, is_causal=True).masked_fill(x > 2, -math.inf)
         return f.dropout(f.layer_norm(y.exp(), [8], weight), 0.5).half().sort()[0]
@@ -68,7 +74,7 @@ def test_real_calls_get_the_same_judgement(calls_of, reloaded, recorder):
         return f.layer_norm(x.mul_(2), [8], weight) + torch.arange(8.0).sin()
 
     inputs = torch.randn(1, 2, 5, 8), torch.randn(8)
-    recordings = [recorder.record_function(function, function, *inputs)[1]]
+    recordings = [recording_of(function, *inputs)]
     recordings += [Recording(*each) for each in calls_of(work, *inputs)]
     for recording in recordings:
         first, second = judge(recording), judge(reloaded(recording))
@@ -167,10 +173,8 @@ def test_a_pickle_and_a_compressed_archive_are_refused(path):
             storage.load(path)
 
 
-def test_no_edit_gives_a_traceback(path, recorder, damage):
-    recording = recorder.record_function(
-        torch.exp, lambda x: x.exp() * torch.ones(3), torch.ones(3)
-    )[1]
+def test_no_edit_gives_a_traceback(path, damage):
+    recording = recording_of(lambda x: x.exp() * torch.ones(3), torch.ones(3))
     refused = 0
     for seed in range(300):
         storage.save(recording, path)

@@ -163,3 +163,12 @@ def test_an_older_selftest_replaces_no_failed_one(tmp_path, root, save, report):
     for each in replace(passed, trials=trials, date="2099-01-01T00:00:00Z"), passed:
         report(save(tmp_path / "out", selftest=each))
     assert store.load(tmp_path / "results").selftest.trials == trials
+
+
+def test_an_older_selftest_leaves_no_folder_behind(tmp_path, root, save, report):
+    passed = read_selftest(root / "results/selftest.json")
+    trials = [replace(passed.trials[0], as_expected=False)]
+    failed = replace(passed, date="2020-01-01T00:00:00Z", trials=trials)
+    for name, each in ("a", passed), ("b", failed), ("c", passed):
+        report(save(tmp_path / name, selftest=each))
+    assert [each.name for each in (tmp_path / "results").iterdir()] == ["selftest.json"]

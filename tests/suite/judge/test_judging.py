@@ -129,3 +129,15 @@ def test_a_side_effect_is_wrong_unless_nothing_is_known_of_the_op():
         judge(Recording(call, call.run(), side_effect="changed its input 0")) for call in calls
     ]
     assert [each.status for each in found] == ["wrong", "unjudged"]
+
+
+def test_a_scalar_is_rounded_to_the_type_of_a_comparison_in_place(status):
+    x, other = torch.tensor([3 * 2.0**-24, 1, 1]).half(), torch.tensor(3.44 * 2**-24).bfloat16()
+    outputs = torch.tensor([[0, 1, 1], [1, 1, 1], [1, 1, 0]]).half()
+    found = [status(Call(aten.ne_.Tensor, (x, other)), y) for y in outputs]
+    assert found == ["right", "right", "wrong"]
+
+
+def test_a_fast_function_may_lose_a_tiny_result_and_no_other(status):
+    calls = (Call(aten.erf.default, (torch.tensor(x).bfloat16(),)) for x in (1e-14, 1e-3))
+    assert [status(call, torch.zeros(()).bfloat16()) for call in calls] == ["imprecise", "wrong"]

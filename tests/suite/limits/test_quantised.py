@@ -121,3 +121,10 @@ def test_a_grouped_product_may_leave_its_last_rows_unwritten(status):
 def test_a_cast_past_the_end_of_float8_saturates_or_is_nan(status, end, found):
     call = Call(aten._to_copy.default, (torch.tensor([1.1, 1e4]),), {"dtype": E4M3})
     assert status(call, torch.tensor([1.1, end]).to(E4M3)) == found
+
+
+@pytest.mark.parametrize(("end", "is_wrong"), [(448, False), (torch.nan, False), (-448, True)])
+def test_an_infinite_product_may_saturate_in_float8(status, end, is_wrong):
+    a, b = torch.ones(1, 16).to(E4M3), torch.full((16, 1), torch.inf).to(torch.float8_e5m2)
+    call = Call(aten._scaled_mm.default, (a, b, torch.ones(()), torch.ones(()), None, None, E4M3))
+    assert (status(call, torch.full((1, 1), end).to(E4M3)) == "wrong") == is_wrong

@@ -128,9 +128,14 @@ def square(x: torch.Tensor) -> torch.Tensor:
     return x @ x
 
 
+LIBRARY = torch.library.Library("undisturbed", "FRAGMENT")
+LIBRARY.define("cube(Tensor x) -> Tensor")
+LIBRARY.impl("cube", lambda x: x @ x @ x, "CompositeImplicitAutograd")
 REAL, COMPLEX = (torch.arange(64.0).view(8, 8).cos().to(t) for t in (torch.float32, torch.cfloat))
 INSIDE_AN_OP = {
     "autocast": lambda: torch.einsum("ab,bc->ac", REAL, REAL),
+    "autocast in a kernel": lambda: torch.bilinear(REAL, REAL, REAL[None]),
+    "a composite of another library": lambda: torch.ops.undisturbed.cube(REAL),
     "autocast in a custom op": lambda: square(REAL),
     "a conjugate in a composite": lambda: torch.fft.hfft(COMPLEX * 1j),
     "a conjugate in a kernel": lambda: torch.linalg.pinv(COMPLEX + 1j * torch.eye(8)),
@@ -152,6 +157,7 @@ def test_what_a_dispatch_mode_switches_off_stays_on(name, mode):
     ("name", "fault", "draw"),
     [
         ("bernoulli", "zero_()", "torch.bernoulli(torch.rand(100, 100).to('sim'))"),
+        ("randperm", "copy_(torch.arange(10))", "torch.randperm(10, device='sim')"),
         ("normal_", "mul_(2)", "torch.randn(100, device='sim')"),
         ("normal_", "mul_(2)", "torch.empty(1, device='sim').normal_()"),
     ],
@@ -177,3 +183,10 @@ def test_a_finding_outlives_a_run_of_another_script_of_that_name(shell, ending):
         json.loads(each.read_text())["program"] for each in done.folder.rglob("shadow.json")
     }
     assert programs == {"vision/train.py", "text/train.py"}
+
+
+def test_a_nan_finding_outlives_another_block_with_the_same_folder(tmp_path):
+    for x in -torch.ones(3), torch.ones(3):
+        with Shadow("cpu", out=tmp_path):
+            x.log()
+    assert json.loads((tmp_path / "last-whole-run/shadow.json").read_text())["nonfinite"]

@@ -70,6 +70,8 @@ def _saves_in_base_2(op: Any, saved: Tensor, scores: Tensor) -> bool:
 
 def _saved_log_sum_exp(op: Any, scores: Tensor) -> Tensor | None:
     """In the device's own shape, which may be padded. A masked row's entry is arbitrary."""
+    if IN_FORCE.get().is_estimate:  # for the backward op of the same function
+        return softmax.log_sum_exp(scores, -1)[..., 0]
     saved = IN_FORCE.get().output(1)
     if saved is None or not saved.numel() or saved.shape[:2] != scores.shape[:2]:
         return None

@@ -107,10 +107,13 @@ def _integers(named: Named, draws: Tensor, each: Sampled) -> Distribution:
 
 
 @_distribution("randperm")
-def _permutation(named: Named, draws: Tensor, each: Sampled) -> Distribution:
+def _permutation(named: Named, draws: Tensor, _: Sampled) -> Distribution:
     if (draws.sort()[0].diff() == 0).any():
         raise ImpossibleDraw("a number twice")
-    return _integers(named, draws, each)
+    first_half = draws[..., : (draws.shape[-1] + 1) // 2]  # all of any permutation is uniform
+    if ((draws < 0) | (draws >= named["n"])).any():
+        raise ImpossibleDraw("a number out of range")
+    return _integers(named, first_half, _sampler(first_half))
 
 
 @_distribution("multinomial")

@@ -37,11 +37,12 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Ball, Ball]:
         count = x.numel() // max(mean.numel(), 1)
         # A running mean changes at every element, so zeros are not free as they are in a sum.
         size = magnitude(x, dim=dims) / count
-        mean = bounded(mean.mid, mean.radius.maximum((count + ELEMENTARY) * arithmetic.unit * size))
+        running = (arithmetic.roundings(count) + ELEMENTARY) * arithmetic.unit * size
+        mean = bounded(mean.mid, mean.radius.maximum(running))
         squares = sum_of(_squared_distance, x, mean, dim=dims, keepdim=True)
         if arithmetic.admits(Shortcut.ONE_PASS_VARIANCE):
             offset = count * mean.mid.square()
-            cancelled = 3 * (count + ARITHMETIC) * arithmetic.unit * offset
+            cancelled = 3 * (arithmetic.roundings(count) + ARITHMETIC) * arithmetic.unit * offset
             cancelled = arithmetic.overflowing(cancelled, squares.mid + offset)
             squares = bounded(squares.mid, squares.radius + cancelled)
     return mean, squares

@@ -55,6 +55,8 @@ def bilinear(
     From the sums' magnitudes, `spread` gives the error that an algorithm adds to theirs.
     """
     arithmetic, terms = IN_FORCE.get(), _terms(function, as_ball(a), as_ball(b))
+    if arithmetic.is_estimate and terms.count.numel():
+        arithmetic.longest_sum = max(arithmetic.longest_sum, int(terms.count.max()))
     further = 0 if spread is None else spread(terms.size)
     if start is not None:  # the sum may begin with it, or be rounded before it is added
         start = as_ball(start)
@@ -84,6 +86,13 @@ def _rows_and_columns(op: Any, named: Named, outputs: Outputs) -> Splits:
 define("addmm baddbmm bmm mm", axes=_rows_and_columns)
 define("addmm baddbmm", Trait.CARRIES_MASKS)
 define("addmm", Trait.CARRIES_NAN)
+define(
+    """
+    _native_multi_head_attention _transformer_encoder_layer_fwd _trilinear affine_grid_generator
+    linalg_matrix_exp linalg_pinv
+    """,
+    Trait.HOLDS_PRODUCTS,
+)
 define("_addmm_activation bmm mm mv", Trait.MATMUL)
 
 

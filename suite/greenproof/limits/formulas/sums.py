@@ -20,6 +20,7 @@ from greenproof.limits.budgets import (
     INTERMEDIATES,
     LONGEST_CHAIN,
     TINY,
+    TYPICAL_SUM,
     unit_roundoff,
 )
 from greenproof.limits.formulas import moves
@@ -84,7 +85,19 @@ class Terms:
             self.drift + other.drift,
         )
 
+    def _typical_error(self, each: float) -> Tensor:
+        """Independent roundings, at the size that partial sums in no special order have."""
+        arithmetic, root = IN_FORCE.get(), self.count.clamp(min=1).sqrt()
+        partial = (self.size / root).add_(self.total.abs()).minimum(self.size)
+        share = TYPICAL_SUM * root * arithmetic.unit + each
+        if arithmetic.is_short and arithmetic.admits(Shortcut.NARROW_SUMS):
+            share = share + arithmetic.coarse * (root / 2 if arithmetic.is_linear else 1)
+        error = (share * partial).add_(self.size, alpha=ARITHMETIC * arithmetic.unit)
+        return arithmetic.overflowing(error, partial) if arithmetic.is_linear else error
+
     def error(self, each: float = 0.0) -> Tensor:
+        if IN_FORCE.get().is_estimate:
+            return self._typical_error(each)
         own = summation_error(self.size, self.count, exact=self.are_small_integers, each=each)
         return own if self.carried is None else own + self.carried
 

@@ -1,39 +1,40 @@
-"""Compiled code: torch.compile, AOTInductor, TorchScript's fuser and CUDA graphs."""
+"""Compiled code that is not judged: earlier regions, AOTInductor, TorchScript and CUDA graphs."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import CodeType
 from typing import Any
 
 import torch
 
 from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import COMPILED
-from greenproof.shadow import origins
-from greenproof.shadow.unseen import NoteGap, before_each_call
+from greenproof.shadow.regions.compilers import Compilers, Runner, name_of
+from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
 
 _C: Any = torch._C
 
 
-def _name(code: CodeType) -> str:
-    if code.co_filename.endswith("external_utils.py"):  # dynamo's wrapper for a built-in callable
-        return "around one of torch's own modules or functions"
-    return f"{code.co_name} at {origins.short_name(code.co_filename, code.co_firstlineno)}"
+_watched: set[str] = set()  # the regions that an earlier shadow has compiled
 
 
 def _regions() -> set[str]:
     """Every function that torch.compile holds code for. It is never imported just to ask."""
     codes = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", None)
-    return set(map(_name, list(codes.values.values()))) if codes else set()
+    return set(map(name_of, list(codes.values.values()))) if codes else set()
 
 
-def _compilations() -> tuple[int, int]:
-    """Counts that survive torch.compiler.reset(), and that see Inductor when it is used alone."""
+def _graphs() -> int:
+    """A count that survives torch.compiler.reset()."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def _has_code() -> bool:
+    """Of Inductor's, which may also be used alone."""
     cache = getattr(sys.modules.get("torch._inductor.codecache"), "PyCodeCache", None)
-    return counters.get("stats", {}).get("unique_graphs", 0), len(getattr(cache, "modules", ()))
+    return bool(getattr(cache, "modules", ()))
 
 
 def _then_look_for_fusion(call: Callable[..., Any], note: NoteGap) -> Callable[..., Any]:
@@ -50,29 +51,40 @@ def _then_look_for_fusion(call: Callable[..., Any], note: NoteGap) -> Callable[.
 class CompiledCode:
     def __init__(self, note: NoteGap) -> None:
         self._note, self._was_called, self._has_run_inductor = note, False, False
-        self._earlier, self._counts = _regions(), _compilations()
+        self._earlier, self._graphs, self._compilers = set[str](), _graphs(), Compilers()
+        self._sees_inductor = False
 
     def regions(self) -> set[str]:
-        """Those compiled under the shadow. Failing that, the earlier ones, if any was called."""
-        if new := _regions() - self._earlier:
-            return new
-        if _compilations() != self._counts or self._has_run_inductor:
-            return self._earlier or {"of unknown source"}
-        return self._earlier if self._was_called else set()
+        """Those that may have run, and whose compiled code is not watched."""
+        found = self._compilers.unwatched | (self._earlier if self._was_called else set())
+        has_missed_one = _graphs() - self._graphs > self._compilers.graphs
+        if has_missed_one or self._has_run_inductor or (_has_code() and not self._sees_inductor):
+            return found | (_regions() - _watched or {"of unknown source"})
+        return found
 
     def _on_frame_hook(self, set_hook: Callable[[Any], Any], hook: Any) -> Any:
         self._was_called |= hook is not None  # None switches compiling off, as optimizers do
         return set_hook(hook)
 
     def _on_inductor(self, *_: object) -> None:
-        self._has_run_inductor = True
+        self._has_run_inductor |= not is_called_from("greenproof.shadow.regions")
+
+    def _watch_inductor(self, undo: ExitStack) -> None:
+        for module in "output_code", "codecache":  # torch 2.6 moved it
+            loaded = sys.modules.get(f"torch._inductor.{module}")
+            if (graph := getattr(loaded, "CompiledFxGraph", None)) and not self._sees_inductor:
+                undo.enter_context(before_each_call(graph, "__call__", self._on_inductor))
+                self._sees_inductor = True
 
     def _note_call(self, reason: str, *_: object, **__: object) -> None:
         self._note(COMPILED, reason)
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
-        self._earlier, self._counts, self._was_called = _regions(), _compilations(), False
+    def watching(self, applies: Callable[[], bool], runner: Runner) -> Iterator[None]:
+        """`runner` gets each call of a region that is compiled from now on."""
+        _watched.intersection_update(_regions())
+        self._earlier, self._graphs = _regions() - _watched, _graphs() - self._compilers.graphs
+        self._was_called = self._sees_inductor = False
         launches = [(torch.cuda.CUDAGraph, "replay", "a CUDA graph was replayed")]
         launches += [
             (runner, method, "a model ran that AOTInductor had compiled")
@@ -87,13 +99,13 @@ class CompiledCode:
             for script in _C.ScriptFunction, _C.ScriptMethod:
                 call = _then_look_for_fusion(script.__call__, self._note)
                 undo.enter_context(overridden(script, "__call__", call))
-            for module in "output_code", "codecache":  # torch 2.6 moved it
-                loaded = sys.modules.get(f"torch._inductor.{module}")
-                if graph := getattr(loaded, "CompiledFxGraph", None):  # compiled ahead of time
-                    undo.enter_context(before_each_call(graph, "__call__", self._on_inductor))
+            self._watch_inductor(undo)
+            after_compiling = partial(self._watch_inductor, undo)
+            undo.enter_context(self._compilers.watching(applies, runner, after_compiling))
             if self._earlier:
                 frames: Any = sys.modules["torch._dynamo.eval_frame"]
                 frames.skip_code(self._on_frame_hook.__code__)
                 set_hook = partial(self._on_frame_hook, frames._maybe_set_eval_frame)
                 undo.enter_context(overridden(frames, "_maybe_set_eval_frame", set_hook))
             yield
+            _watched.update(_regions() - self._earlier - self.regions())

@@ -1,0 +1,198 @@
+"""Judges a whole function by samples of its rounding, since bounds compound until they say nothing.
+
+It is evaluated once in float64. If the errors need explaining, it is evaluated again with each
+step's rounding drawn at random, as the step's formula states it. docs/tolerances.md has the method.
+"""
+
+import math
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenproof.capture.recording import Recording
+from greenproof.judge import expectation
+from greenproof.judge.expectation import Expected
+from greenproof.judge.judgement import OVERFLOWS, VACUOUS, ZEROS, Judgement, Lookalike
+from greenproof.judge.policy import COMBINABLE, HYPOTHESES, Policy
+from greenproof.judge.spread import FEW_SAMPLES, worst_excess
+from greenproof.judge.statistics import Errors, Output
+from greenproof.limits import budgets
+from greenproof.limits.arithmetic import Arithmetic, Shortcut, finfo
+from greenproof.limits.ball import require_memory
+from greenproof.limits.budgets import MAGNIFICATION, SAMPLES
+from greenproof.limits.registry import NoLimit
+from greenproof.limits.schema import tensors_in
+from greenproof.numerics import measure
+from greenproof.numerics.measure import Measurement
+
+_NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
+_WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
+_SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
+_SHORTCUTS |= HYPOTHESES
+_TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUMULATOR
+
+
+def _lost(actual: Tensor, value: Tensor) -> Tensor:
+    """Where one is finite and the other is not. Near the type's end, either is right."""
+    found, most = actual.double(), finfo(actual.dtype).max
+    is_infinite_alike = (value.abs() >= most / 2) & (found == value.sign() * math.inf)
+    # A float8 may saturate, or have NaN alone.
+    may_be_lost = ~(value.abs() <= most) & (value.isnan() | found.isnan())
+    is_in_range = found.isfinite() & ((value.abs() <= 2 * most) | (found.abs() == most))
+    return ~(is_in_range | is_infinite_alike | (may_be_lost & ~found.isfinite()))
+
+
+def _candidates(output: Output) -> Shortcut:
+    """No shortcut is grossly off, and only those that truncate give a common factor."""
+    value = output.expected.value.double().nan_to_num(0, 0, 0).flatten()
+    error = output.actual.double().nan_to_num(0, 0, 0).flatten() - value
+    if (error.abs() > budgets.GROSS * (value.abs() + value.square().mean().sqrt())).any():
+        return Shortcut.NONE
+    gain = error @ value / (value @ value)
+    if len(value) > 1 and (error - gain * value).norm() < error.norm() / 2:
+        return _TRUNCATING if gain < 0 else Shortcut.TRUNCATION  # of a divisor, say
+    return ~Shortcut.NONE
+
+
+def _is_clearly_wrong(errors: Errors) -> bool:
+    excess = errors.excess(FEW_SAMPLES)
+    return not excess.measurement.within and bool(excess.wrong.double().mean() > _WIDESPREAD)
+
+
+class _Trial:
+    def __init__(self, recording: Recording) -> None:
+        self.recording, call = recording, recording.call
+        dtype = torch.float64 if call.main_type == "float64" else torch.float32
+        self.exact = Arithmetic(dtype, conventions=recording.conventions, magnification=0)
+        require_memory(
+            max(map(Tensor.numel, call.tensors + tensors_in(recording.outputs)), default=0)
+        )
+        self.exact.noise = np.random.default_rng(0)
+        self.values = {n: y for n, y in enumerate(self._evaluate(self.exact)) if y is not None}
+        if not self.values:
+            raise NoLimit("its formula gives none of its outputs")
+        self.outputs = [
+            Output(call.op.describe_output(number), number, actual, Expected(value, _NO_BOUND))
+            for number, value in self.values.items()
+            if (actual := recording.outputs[number]) is not None
+        ]
+
+    def fault_of_form(self) -> str | None:
+        function = self.recording.call.op
+        for number, (dtype, shape) in enumerate(function.forms):
+            y, what = self.recording.outputs[number], function.describe_output(number)
+            if number in self.values and (y is None or (y.dtype, [*y.shape]) != (dtype, shape)):
+                found = "nothing" if y is None else f"{y.dtype}{[*y.shape]}"
+                return f"gives {found} as its {what}, expected {dtype}{shape}"
+        return None
+
+    def _evaluate(self, arithmetic: Arithmetic) -> list[Tensor | None]:
+        found = expectation.derived(self.recording.call, self.recording.outputs, arithmetic)
+        return [each and each.value for each in found]
+
+    def _wrong(self, output: Output, measurement: Measurement, wrong: Tensor) -> Judgement:
+        found = Judgement(self.recording, "wrong", measurement, output=output.number, wrong=wrong)
+        found.expected = output.expected.value
+        found.allowed = torch.where(wrong, 0, _NO_BOUND)
+        return found
+
+    def lost_value(self) -> Judgement | None:
+        for output in (each for each in self.outputs if each.actual.is_floating_point()):
+            actual, value = output.actual.double(), output.expected.value.double()
+            is_usual = math.isfinite(actual.sum() + value.sum())
+            if is_usual or not (lost := _lost(output.actual, value)).any():
+                continue
+            self._evaluate(probe := replace(self.exact, shortcuts=Shortcut.OVERFLOW))
+            if probe.has_overflowed:
+                raise NoLimit(OVERFLOWS)
+            share = torch.zeros_like(value).masked_fill(lost, math.inf)
+            return self._wrong(output, measure.worst(output.what, share, actual, value, 0), lost)
+        return None
+
+    def _errors(self, output: Output, shortcuts: Shortcut) -> Errors:
+        negligible = budgets.NEGLIGIBLE_IN_FLOAT32 * self.exact.unit / budgets.U
+        is_cut = Shortcut.CUT_OPERANDS in shortcuts and self.exact.longest_sum
+        cut = self.recording.conventions.operand_roundoff if is_cut else 0
+        floats = (x for x in self.recording.call.tensors if x.is_floating_point())
+        if cut or any(x.element_size() <= 2 for x in floats):  # matrix units truncate
+            negligible += self.exact.longest_sum * budgets.U / 2 + cut
+        return Errors(output, output.actual.dtype, negligible=negligible)
+
+    def _lookalikes(self, errors: list[Errors]) -> dict[int, Lookalike]:
+        found: dict[int, Lookalike] = {}
+        for each in errors:
+            number, value = each.output.number, each.output.expected.value
+            for position, x in enumerate(self.recording.call.tensors):
+                is_alike = x.shape == value.shape and x.is_floating_point()
+                is_near = is_alike and not (x.double() - value).norm() > value.norm() / 2
+                if is_near and not each.refuse(x, SAMPLES):
+                    found[number] = Lookalike(position, is_equal=x.double().equal(value))
+            if not each.refuse(torch.zeros(()), SAMPLES):
+                found[number] = ZEROS
+        return found
+
+    def under(self, shortcuts: Shortcut) -> Judgement:
+        filled = [each for each in self.outputs if each.actual.numel()]
+        floats = [self._errors(y, shortcuts) for y in filled if y.actual.is_floating_point()]
+        errors = [each for each in floats if each.are_unexplained()]
+        integers = (y for y in filled if not y.actual.is_floating_point())
+        # An index or a flag may differ wherever a sample's does.
+        differences = {y.number: (y, y.actual != y.expected.value) for y in integers}
+        noisy = replace(self.exact, shortcuts=shortcuts, magnification=MAGNIFICATION)
+        noisy.noise = np.random.default_rng(0)
+        for count in range(SAMPLES):
+            if count == FEW_SAMPLES and errors:
+                if any(map(_is_clearly_wrong, errors)):
+                    break
+                errors = [e for e in errors if not e.excess(SAMPLES).measurement.share < 0.5]
+            if not (errors or any(wrong.any() for _, wrong in differences.values())):
+                break
+            sample = self._evaluate(noisy)
+            for each in errors:
+                each.add(torch.as_tensor(sample[each.output.number]), MAGNIFICATION)
+            for number, (output, wrong) in differences.items():
+                wrong.logical_and_(sample[number] == output.expected.value)
+        for output, wrong in (each for each in differences.values() if each[1].any()):
+            actual, value = output.actual, output.expected.value
+            first = measure.compare_exactly(output.what, actual.where(wrong, value), value)
+            return self._wrong(output, first, wrong)
+        if not floats:
+            return Judgement.of(
+                self.recording, Measurement(0, 1, f"{self.recording.call} is exact")
+            )
+        excess = worst_excess(floats, SAMPLES)
+        if not excess.measurement.within:
+            [output] = (each for each in filled if each.number == excess.number)
+            miss = self._wrong(output, excess.measurement, excess.wrong)
+            return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
+        found = Judgement.of(self.recording, excess.measurement)
+        found.lookalikes = self._lookalikes(floats)
+        informative = (each.output for each in floats if each.output.expected.value.any())
+        verdicts = {found.lookalikes.get(each.number) == ZEROS for each in informative}
+        return replace(found, status="unjudged", reason=VACUOUS) if verdicts == {True} else found
+
+
+def judge(recording: Recording, policy: Policy) -> Judgement:
+    trial = _Trial(recording)
+    if fault := trial.fault_of_form():
+        return Judgement.of_fault(recording, fault)
+    if lost := trial.lost_value():
+        return lost
+    miss = trial.under(policy.precise)
+    if miss.status != "wrong":
+        return miss
+    [output] = (each for each in trial.outputs if each.number == miss.output)
+    further = policy.legal & ~policy.precise & _candidates(output)
+    possible = [each for each in _SHORTCUTS if each in further and each in trial.exact.relevant]
+    together = reduce(or_, possible, policy.precise)
+    if len(possible) > 2 and trial.under(together).status == "wrong":
+        return miss
+    for shortcut in possible:
+        if trial.under(policy.precise | shortcut).status != "wrong":
+            miss.status, miss.shortcut = "imprecise", _SHORTCUTS[shortcut]
+            return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")
+    return miss

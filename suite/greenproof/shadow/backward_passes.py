@@ -1,0 +1,145 @@
+"""Judges the backward pass of an `autograd.Function` against the derivative of its forward pass.
+
+Each op in it may be right, and the whole still wrong. Many such functions exist to give another
+gradient than the true one, so only those that could have none are judged.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.capture import function
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.dispatch import computes, hide_from_dynamo, without_modes
+from greenproof.capture.function import Function, Tracer
+from greenproof.judge import judge
+from greenproof.limits.registry import Trait
+from greenproof.limits.schema import tensors_in
+from greenproof.records.shadows import Origin
+from greenproof.shadow.ledger import Ledger
+from greenproof.shadow.sampling import Histories, History, signature
+from greenproof.support import signals
+
+_MOST_ELEMENTS = 2**22
+# Another formula for the same derivative rounds in other places, which the limit does not know.
+_ANOTHER_FORMULA = 8
+_STEP_FUNCTIONS = (
+    "argmax argmin ceil clamp clamp_max clamp_min eq floor ge gt le lt round sign trunc"
+)
+
+
+def _has_one_gradient(forward: Function) -> bool:
+    """A straight-through estimator rounds, clips or compares; a reversal only copies."""
+    steps = [each for each in forward.steps if computes(each.op) or each.has(Trait.ALLOCATES)]
+    types = (each.kwargs.get("dtype") or torch.float32 for each in steps if each.moves)
+    is_opaque = any(
+        each.op.namespace != "aten"
+        or each.is_random
+        or each.has(Trait.ALLOCATES)
+        or each.name in _STEP_FUNCTIONS.split()
+        for each in steps
+    )
+    quantises = any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in types)
+    return not (is_opaque or quantises or any(forward.writes) or all(each.moves for each in steps))
+
+
+def _derivative(
+    forward: Function, inputs: list[Tensor], incoming: Any, learners: list[int]
+) -> Call:
+    """On the host, where the forward pass's constants are."""
+    given = {number: each for number, each in enumerate(incoming) if each is not None}
+
+    def backward(*tensors: Tensor) -> Any:
+        leaves = [x.detach().requires_grad_(n in learners) for n, x in enumerate(tensors)]
+        outputs = tensors_in(forward(*leaves[: len(inputs)]))
+        ends, wanted = [outputs[n] for n in given], [leaves[n] for n in learners]
+        return torch.autograd.grad(ends, wanted, leaves[len(inputs) :])
+
+    with torch.enable_grad():
+        traced = function.trace(backward, tensors := [*inputs, *given.values()], forward.name)
+    traced.labels = [f"the gradient of input {number}" for number in learners]
+    return Call(traced, tuple(tensors))
+
+
+class BackwardPasses:
+    def __init__(
+        self,
+        ledger: Ledger,
+        lock: threading.RLock,
+        applies: Callable[[list[Tensor]], bool],
+        origin: Callable[[], Origin],
+    ) -> None:
+        self._ledger, self._lock, self._applies, self._origin = ledger, lock, applies, origin
+        self._histories = Histories()
+
+    def _download(self, tensors: Sequence[Tensor | None]) -> list[Any]:
+        with without_modes():
+            return [x if x is None else x.detach().to(HOST, copy=True) for x in tensors]
+
+    def _history_if_due(self, kind: type, args: Sequence[object]) -> History | None:
+        name, tensors = f"{kind.__name__}.backward", [x for x in args if isinstance(x, Tensor)]
+        if kind.__module__.startswith("torch.") or name in self._ledger.record.allow_unjudged:
+            return None
+        learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if not (learns and self._applies(tensors)) or len({*map(id, tensors)}) < len(tensors):
+            return None
+        key = kind, signature(args)
+        history = self._histories.get(key) or self._histories.add(key, History(name))
+        is_small = sum(x.numel() for x in tensors) <= _MOST_ELEMENTS
+        is_due = history.calls.take() or self._ledger.record.every_call
+        return history if is_due and is_small and not history.is_hopeless else None
+
+    def _apply(self, apply: Callable[[], Any], history: History, tensors: list[Tensor]) -> Any:
+        inputs, origin = self._download(tensors), replace(self._origin(), backward=True)
+        with Tracer(tensors) as tracer:
+            result = apply()
+        forward, outputs = tracer.function(history.name, result), tensors_in(result)
+        node = next((y.grad_fn for y in outputs if y.grad_fn), None)
+        is_plain = not isinstance(result, tuple) or len(result) == len(outputs)
+        history.is_hopeless = not (node and is_plain and _has_one_gradient(forward))
+        incoming: list[Any] = []
+
+        def before(gradients: Any) -> None:
+            incoming[:] = self._download(gradients)
+
+        def after(gradients: Any, _: object) -> None:
+            given = {
+                n: each for n, each in enumerate(self._download(gradients)) if each is not None
+            }
+            # What torch cannot differentiate has no derivative to compare with.
+            with self._lock, without_modes(), signals.suppress(Exception):
+                call = _derivative(forward, inputs, incoming, [*given])
+                found = judge(self._ledger.recorder.of(call, [*given.values()]))
+                if found.status != "wrong" or found.measurement.share > _ANOTHER_FORMULA:
+                    remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
+                    words = found.measurement.detail + remedy * (found.status == "wrong")
+                    if found.status != "unjudged":
+                        self._ledger.enter_function(history, found.described(words), origin)
+
+        if node and not history.is_hopeless:
+            node.register_prehook(before)
+            node.register_hook(after)
+        return result
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        original = vars(torch.autograd.Function)["apply"]
+
+        def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
+            bound = original.__get__(None, kind)
+            if kwargs or not (history := self._history_if_due(kind, args)):
+                return bound(*args, **kwargs)
+            tensors = [x for x in args if isinstance(x, Tensor)]
+            return self._apply(lambda: bound(*args), history, tensors)
+
+        hide_from_dynamo(apply, with_callees=False)
+        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            torch.autograd.Function.apply = original  # type: ignore[method-assign]

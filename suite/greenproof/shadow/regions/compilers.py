@@ -1,0 +1,125 @@
+"""Gets between AOTAutograd and a backend's compilers, for the forward and the backward graph."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial, wraps
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from greenfit.devices.vendor import overridden
+from greenproof.capture import graphs
+from greenproof.shadow import origins
+from greenproof.shadow.regions import inductor
+from greenproof.shadow.unseen import before_each_call
+
+if TYPE_CHECKING:
+    from torch.fx import GraphModule
+
+Boxed = Callable[[list[Any]], Any]  # compiled code, which empties the list of its arguments
+
+
+@dataclass(eq=False)
+class Region:
+    name: str
+    source: str  # the first line of its function
+    backend: str
+    graph: "GraphModule"  # as the compiler was given it
+    is_backward: bool
+    returned: int  # how many of its first outputs the program gets
+    lowered: inductor.Lowered | None = None
+
+
+# Compiled code outlives the block that compiled it, and so asks at each call who is watching.
+Runner = Callable[[Region, Boxed, list[Any]], Any]
+_runners: list[tuple[Callable[[], bool], Runner]] = []
+
+
+def name_of(code: CodeType) -> str:
+    if code.co_filename.endswith("external_utils.py"):  # dynamo's wrapper for a built-in callable
+        return "one of torch's own modules or functions"
+    return f"{code.co_name} at {origins.short_name(code.co_filename, code.co_firstlineno)}"
+
+
+def _watched(region: Region, compiled: Any) -> Boxed:
+    boxed = compiled if getattr(compiled, "_boxed_call", False) else lambda args: compiled(*args)
+
+    @torch.compiler.disable
+    def run(args: list[Any]) -> Any:
+        runner = next((each for applies, each in reversed(_runners) if applies()), None)
+        return runner(region, boxed, args) if runner else boxed(args)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _compile(
+    compiler: Any, code: CodeType, backend: str, is_backward: bool, graph: Any, inputs: Any
+) -> Boxed:
+    name = f"compiled {name_of(code)}{', backward' * is_backward}"
+    source = origins.short_name(code.co_filename, code.co_firstlineno)
+    notes = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
+    returned = 0 if is_backward or not notes else notes.num_forward_returns
+    region = Region(name, source, backend, graphs.copy_of(graph), is_backward, returned)
+    with inductor.lowering() as lowered:
+        compiled = compiler(graph, inputs)
+    region.lowered = lowered[0] if len(lowered) == 1 else None
+    return _watched(region, compiled)
+
+
+class Compilers:
+    def __init__(self) -> None:
+        self.graphs = 0  # that Dynamo handed to a backend, as far as they were seen
+        self.unwatched: set[str] = set()  # regions whose backend does not use AOTAutograd
+        self._current: list[tuple[CodeType, str]] = []  # until its compilers are wrapped
+        self._undo: ExitStack | None = None
+        self._after_compiling: Callable[[], object] = bool
+
+    def _wrap_backend(self, call_backend: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(call_backend)
+        def call(output_graph: Any, *args: Any) -> Any:
+            code, backend = output_graph.root_tx.f_code, output_graph.compiler_fn
+            self._current = current = [(code, getattr(backend, "__name__", "inductor"))]
+            compiled = call_backend(output_graph, *args)
+            self.graphs += 1
+            self._after_compiling()
+            self.unwatched |= {name_of(code)} if current else set()
+            return compiled
+
+        return call
+
+    def _wrap_compilers(self, simplified: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        for code, backend in [self._current.pop()] if self._current else ():
+            for kind in "fw_compiler", "bw_compiler", "inference_compiler":
+                is_backward = kind == "bw_compiler"
+                options[kind] = partial(_compile, options[kind], code, backend, is_backward)
+        return simplified(*args, **options)
+
+    def _install(self, undo: ExitStack, *_: object, **__: object) -> None:
+        if self._undo is not undo:
+            from torch._dynamo.backends import common
+            from torch._dynamo.output_graph import OutputGraph
+
+            self._undo = undo
+            call = self._wrap_backend(OutputGraph.call_user_compiler)
+            undo.enter_context(overridden(OutputGraph, "call_user_compiler", call))
+            wrap = partial(self._wrap_compilers, common.aot_module_simplified)  # type: ignore[attr-defined]
+            undo.enter_context(overridden(common, "aot_module_simplified", wrap))
+
+    @contextmanager
+    def watching(
+        self, applies: Callable[[], bool], runner: Runner, after_compiling: Callable[[], None]
+    ) -> Iterator[None]:
+        """Dynamo takes seconds to import, and so is left alone until the program compiles."""
+        self._after_compiling = after_compiling
+        with ExitStack() as undo:
+            _runners.append((applies, runner))
+            undo.callback(_runners.remove, (applies, runner))
+            if "torch._dynamo" in sys.modules:
+                self._install(undo)
+            else:
+                undo.enter_context(before_each_call(torch, "compile", partial(self._install, undo)))
+            yield

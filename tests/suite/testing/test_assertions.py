@@ -1,0 +1,272 @@
+"""A kernel's test refuses every way to be wrong, and no way to be right."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as f
+
+from greenproof.numerics import tf32
+from greenproof.testing import assert_correct, assert_result, awkward_inputs
+
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
+each_type = pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def fused(function):
+    """With float32 intermediates."""
+    return lambda *inputs: function(*(x.float() for x in inputs)).to(inputs[0].dtype)
+
+
+def rms_norm(x, weight):
+    return x * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt().to(x.dtype) * weight
+
+
+def mlp(x, up, down):
+    return x + (f.layer_norm(x, x.shape[-1:]) @ up).relu() @ down
+
+
+def attention(q, k, v):
+    return f.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def pooled(x, weight):
+    return f.max_pool2d(f.conv2d(x, weight / 4).tanh(), 2)
+
+
+def loss(x):
+    return f.cross_entropy(x, torch.arange(len(x)))
+
+
+FUNCTIONS = {
+    rms_norm: [(32, 200), (200,)],
+    mlp: [(24, 48), (48, 96), (96, 48)],
+    attention: [(1, 2, 40, 16)] * 3,
+    pooled: [(2, 3, 14, 14), (8, 3, 3, 3)],
+    loss: [(40, 50)],
+}
+
+
+def inputs_of(function, dtype, *, learn=False):
+    return [torch.randn(shape).to(dtype).requires_grad_(learn) for shape in FUNCTIONS[function]]
+
+
+def failure(check, *arguments, **options):
+    with pytest.raises(AssertionError) as caught:
+        check(*arguments, **options)
+    return str(caught.value)
+
+
+@each_type
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_eager_and_fused_kernels_pass_forward_and_backward(function, dtype):
+    for kernel in function, fused(function):
+        assert assert_correct(kernel, function, *inputs_of(function, dtype, learn=True)) is None
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(BF16, 1.05), (F16, 1.01), (F32, 1.0005)], ids=str)
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_small_factor_is_refused(function, dtype, factor):
+    inputs = inputs_of(function, dtype)
+    result = fused(lambda *x: function(*x) * factor)(*inputs)
+    message = failure(assert_result, result, function, *inputs)
+    assert ("is wrong" if result.ndim else "what rounding explains") in message
+
+
+def last_tile(value):
+    return lambda y: torch.cat([y[:, :192], y[:, 192:] * 0 + value], 1)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (last_tile(0), ["the last 8 columns", "never written"]),
+        (last_tile(1), ["the last 8 columns", "a tile at the edge"]),
+        (last_tile(torch.nan), ["the last 8 columns", "an overflow"]),
+        (lambda y: y * 1.024, ["too large overall", "every element", "a factor of 1.02"]),
+        (lambda y: y.index_fill(0, torch.tensor(7), 1), ["Where: row 7"]),
+        (lambda y: y.float(), ["gives torch.float32[32, 200]", "expected torch.bfloat16"]),
+        (lambda y: y.T, ["[200, 32]"]),
+        (lambda y: (y, y), ["gives 2 outputs"]),
+        (lambda y: None, ["gives nothing"]),
+    ],
+)
+def test_a_failure_says_where_and_why(spoil, words):
+    inputs = inputs_of(rms_norm, BF16)
+    message = failure(assert_correct, lambda *x: spoil(rms_norm(*x)), rms_norm, *inputs)
+    assert [each for each in words if each not in message] == [], message
+
+
+def gated(x, total):
+    total.add_(x.sum(0))
+    return x.sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda x, total: gated(x, total.clone()), "input 1 after the call"),
+        (lambda x, total: (gated(x, total), x.zero_())[0], "changed its input 0"),
+    ],
+)
+def test_inputs_are_judged_and_the_callers_stay(kernel, words):
+    x, total = torch.randn(4, 8), torch.ones(8)
+    assert_correct(gated, gated, x, total)
+    assert words in failure(assert_correct, kernel, gated, x, total)
+    assert (bool(x.all()), total.tolist()) == (True, [1] * 8)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda x, y: x * x.detach().sigmoid() * y, "gradient of input 0"),
+        (lambda x, y: f.silu(x) * y.detach(), "gradient of input 1"),
+        (lambda x, y: (f.silu(x) * y).detach(), "has no gradient"),
+    ],
+)
+def test_gradients_are_judged(kernel, words):
+    inputs = torch.randn(2, 500).bfloat16().requires_grad_().unbind()
+    assert words in failure(assert_correct, kernel, lambda x, y: f.silu(x) * y, *inputs)
+
+
+def test_two_modules_are_judged_in_their_parameters_and_keep_their_state():
+    reference = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.GELU())
+    kernel, x = copy.deepcopy(reference), torch.randn(20, 8, requires_grad=True)
+    assert_correct(kernel, reference, x)
+    kernel[1].weight.register_hook(lambda gradient: gradient * 1.01)
+    assert "gradient of 1.weight" in failure(assert_correct, kernel, reference, x)
+    assert (reference[1].running_mean.any(), reference[0].weight.grad) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "words"),
+    [
+        (torch.relu, torch.rand(50), "input 0, unchanged, would also pass"),
+        (torch.relu, -torch.rand(50), "zeros would also pass"),
+        (lambda x: x + 1e-4 * x.sin(), torch.randn(50).bfloat16(), "input 0, unchanged"),
+        (lambda x: (x.exp(), x.relu()), -torch.rand(50), "zeros would also pass as its output 1"),
+        (torch.sign, torch.randn(9, requires_grad=True), "as its gradient of input 0"),
+        (lambda x: (x - x.mean()).mean(), torch.randn(500).bfloat16(), "all rounding"),
+        (lambda x: x.exp(), torch.zeros(0), "gives no values"),
+        (f.dropout, torch.randn(50), "random numbers"),
+        (torch.linalg.matrix_exp, torch.randn(3, 3), "no formula"),
+    ],
+)
+def test_what_cannot_be_judged_does_not_pass(function, x, words):
+    message = failure(assert_correct, function, function, x)
+    assert ("cannot be judged" in message, words in message) == (True, True), message
+
+
+def test_a_copy_may_return_its_input():
+    assert_correct(torch.clone, lambda x: x.T.contiguous().T, torch.rand(4, 4))
+    assert "is wrong" in failure(assert_correct, torch.clone, lambda x: x.T, torch.rand(4, 4))
+
+
+def in_16_bits(a, b):
+    return sum(x @ y for x, y in zip(a.split(8, 1), b.split(8), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "dtype"),
+    [
+        ("tf32", lambda a, b: tf32.keep_mantissa_bits(a) @ tf32.keep_mantissa_bits(b), F32),
+        ("16-bit accumulation", in_16_bits, F16),
+    ],
+)
+def test_a_shortcut_must_be_allowed_by_name_and_excuses_nothing_else(name, kernel, dtype):
+    inputs = torch.randn(24, 1024).to(dtype), torch.randn(1024, 24).to(dtype)
+    assert f"allow={name!r}" in failure(assert_correct, kernel, torch.mm, *inputs)
+    assert_correct(kernel, torch.mm, *inputs, allow=name)
+    assert "is wrong" in failure(
+        assert_result, kernel(*inputs) * 1.02, torch.mm, *inputs, allow=name
+    )
+
+
+def test_an_unknown_shortcut_lists_the_known_ones():
+    with pytest.raises(ValueError, match="'tf32'"):
+        assert_correct(torch.exp, torch.exp, torch.ones(3), allow="TF-32")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_index_may_differ_only_where_rounding_decides_it(seed):
+    torch.manual_seed(seed)
+    a, b = torch.randn(500, 64).bfloat16(), torch.randn(64, 300).bfloat16()
+
+    def best(a, b):
+        return (a @ b).argmax(-1)
+
+    for result in best(a, b), best(a.float(), b.float()):
+        assert_result(result, best, a, b)
+    assert "is wrong" in failure(assert_result, (a @ b).topk(2)[1][:, 1], best, a, b)
+
+
+def test_float64_is_held_to_its_own_precision():
+    x = torch.randn(50, dtype=torch.float64)
+    assert_result(x.exp().sum(), lambda x: x.exp().sum(), x)
+    assert "is wrong" in failure(assert_result, x.float().exp().double(), torch.exp, x)
+
+
+class Exported:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_numpy_dlpack_and_other_arguments():
+    def reference(x, options):
+        return {"y": (x * options["scale"]).exp()}
+
+    x = np.linspace(-1, 1, 20, dtype=np.float32)[::-1]
+    for result in np.exp(2 * x), Exported(torch.tensor(np.exp(2 * x))):
+        assert_result([result], reference, x, {"scale": 2})
+    assert "is wrong" in failure(assert_result, np.exp(x), reference, x, {"scale": 2})
+
+
+@pytest.mark.parametrize("draw", awkward_inputs())
+def test_a_right_kernel_passes_on_every_awkward_input(draw):
+    x, weight = draw(requires_grad=True), draw(draw.columns)
+    assert assert_correct(fused(rms_norm), rms_norm, x, weight) is None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "first"),
+    [
+        (lambda x: x.as_strided(x.shape, (x.shape[1], 1), 0).softmax(-1), "offset"),
+        (lambda x: x.exp() / x.exp().sum(-1, keepdim=True), "large"),
+        (lambda x: f.pad(x[:, :1024].softmax(-1), (0, max(x.shape[1] - 1024, 0))), "5x1025"),
+    ],
+)
+def test_awkward_inputs_find_what_plain_ones_do_not(kernel, first):
+    def fails(draw):
+        try:
+            assert_correct(kernel, lambda x: x.softmax(-1), draw())
+        except AssertionError:
+            return True
+        return False
+
+    assert first in next(filter(fails, awkward_inputs(dtypes=[F32]))).__name__
+
+
+def test_on_an_accelerator(shell):
+    program = """
+    import torch
+    from greenproof import emulator
+    from greenproof.testing import assert_correct
+    from greenproof.device.under_test import find_dut
+    from greenproof.support.settings import Settings
+
+    device = find_dut(Settings("sim-cuda")).device
+    x, bias = torch.randn(9, 4).to(device).T.requires_grad_(), torch.randn(9).to(device)
+    assert_correct(lambda x: (x + bias).exp(), lambda x: x.exp() * bias.exp(), x)
+    print("passed")
+    emulator.interceptors["exp"] = lambda op, x: op(x) * 1.01
+    assert_correct(torch.exp, torch.exp, x)
+    """
+    done = shell.python(shell.write("program.py", program))
+    assert ("passed" in done.out, "exp is wrong" in done.err) == (True, True), done.err
