@@ -129,7 +129,7 @@ def conformance(target: matrix.Target) -> None:
         suite = entry.option(arguments, "--suite")
         for device in target.devices:
             vendor = [] if target.emulates else ["--vendor", device]
-            out = OUT / device / (suite if suite in ("ops", "models") else "")  # as `all` has them
+            out = OUT / device / (suite if suite not in (None, "core", "all") else "")
             options = ["--device", device, *vendor, "--profile", "full", "--out", out]
             judge("run", *options, *arguments)
 
@@ -301,6 +301,15 @@ def tests_models(session: nox.Session) -> None:
     greenproof.module("pytest", "-m", "models", "-n", "auto", *greenproof.arguments)
 
 
+@nox.session(name="tests-compiled")
+def tests_compiled(session: nox.Session) -> None:
+    """The compiled suite, faults in Inductor, and Liger's kernels. Needs a C++ compiler."""
+    greenproof = Greenproof(session, extras="test,models")
+    if not greenproof.python:
+        session.install("triton", "liger-kernel")
+    greenproof.module("pytest", "-m", "compiled", "-n", "auto", *greenproof.arguments)
+
+
 @nox.session(name="tests-suites")
 def tests_suites(session: nox.Session) -> None:
     """The ops and models suites on each healthy variant, over five seeds. It takes hours."""
@@ -328,6 +337,12 @@ def tests_browser(session: nox.Session) -> None:
 def sensitivity(session: nox.Session) -> None:
     """Measure the smallest relative fault that is called wrong, for each op and type."""
     Greenproof(session).tool("sensitivity.py")
+
+
+@nox.session(name="kernel-cost")
+def kernel_cost(session: nox.Session) -> None:
+    """Measure the time to judge a kernel's result of a million elements."""
+    Greenproof(session).tool("kernel_cost.py")
 
 
 @nox.session(name="shadow-cost")

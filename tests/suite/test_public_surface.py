@@ -56,6 +56,7 @@ IMPORTS = {
     "greenproof.cli": "main",
     "greenproof.emulator": "PERSONALITIES Emulator Personality install interceptors",
     "greenproof.emulator.registration": "register",
+    "greenproof.testing": "Inputs assert_correct assert_result awkward_inputs",
     "greenproof.oracles.baseline": "initial_parameters",
     "greenproof.oracles.step": "Batch",
     "greenproof.problems": "OUTPUTS SIZES Problem Size fit_problem",

@@ -69,21 +69,21 @@ def _start(tensor: Tensor) -> int:
     return int(tensor.storage_offset())
 
 
-def _end(tensor: Tensor) -> int:
+def end(tensor: Tensor) -> int:
     spans = zip(tensor.shape, tensor.stride(), strict=True)
     return _start(tensor) + 1 + sum((size - 1) * stride for size, stride in spans)
 
 
 def spans_meet(a: Tensor, b: Tensor) -> bool:
     """Whether the stretches of their storage, from the first element to the last, overlap."""
-    starts, ends = ([each(x) * x.element_size() for x in (a, b)] for each in (_start, _end))
+    starts, ends = ([each(x) * x.element_size() for x in (a, b)] for each in (_start, end))
     return max(starts) < min(ends)
 
 
 def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[int, Tensor]:
     """Operands that share their memory, as a fused projection's do, unless they lie far apart."""
     start = min(int(t.storage_offset()) for t in originals) // _ALIGNMENT * _ALIGNMENT
-    extent = max(map(_end, originals)) - start
+    extent = max(map(end, originals)) - start
     if extent > 2 * sum(t.numel() for t in originals) + _ALIGNMENT:
         return {}
     buffer, views = torch.zeros(extent, dtype=originals[0].dtype, device=HOST), {}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import Watcher, computes, proceed, without_modes
 from greenproof.limits import registry, stepwise
@@ -47,8 +48,8 @@ def _resolved(argument: Any, values: Sequence[Tensor | None]) -> Any:
 
 def _run(step: Call, values: Sequence[Tensor | None]) -> Any:
     args = _resolved(step.args, values)
-    if step.name.startswith("as_strided"):
-        raise NoLimit(f"it depends on strides, through {step.name}")
+    if step.op is aten.as_strided.default:  # of a contiguous tensor, as the tracer has made sure
+        args[0] = args[0].clone(memory_format=torch.contiguous_format)
     if step.op.is_view and any(values[each.number] is None for each in _references(step.args)):
         return None
     if step.op in _RESHAPING:
@@ -67,6 +68,7 @@ class Function:
     forms: list[Form] = field(default_factory=list)  # of the results
     labels: list[str] = field(default_factory=list)  # of the results, in place of their numbers
     elements: int = 0  # that its steps compute
+    reads_memory: bool = False  # by strides of its own, so that values alone do not define it
 
     namespace, tags, is_view, _overloadname = "function", (), False, "default"
 
@@ -80,6 +82,8 @@ class Function:
             self.definition.traits |= registry.definition(step.op).traits & _PRODUCTS
 
     def __call__(self, *inputs: Tensor) -> Any:
+        if self.reads_memory:
+            raise NoLimit("it depends on how its tensors lie in memory, through as_strided")
         used = [_references([*step.args, *step.kwargs.values()]) for step in self.steps]
         last_use = {each: n for n, some in enumerate([*used, self.results]) for each in some}
         values: list[Tensor | None] = [*inputs]
@@ -121,6 +125,7 @@ class Tracer(Watcher):
         self._numbers: dict[int, Reference] = {}
         self._written: list[Tensor] = []
         self._constants: list[tuple[Tensor, Tensor]] = []  # each with its first values
+        self._restrided: list[tuple[Call, Tensor]] = []
         self._number(inputs)
 
     def _number(self, result: object) -> None:
@@ -146,11 +151,18 @@ class Tracer(Watcher):
         self.steps.append(call.map(self._reference_to, HOST))
         self._written += call.written
         self._number(result := proceed(call))
+        if call.name.startswith("as_strided"):
+            self._restrided.append((call, result))
         self._elements += sum(map(Tensor.numel, tensors_in(result))) * computes(call.op)
         return result
 
     def _has_changed(self, tensor: Tensor) -> bool:
         return any(_C._is_alias_of(tensor, each) for each in self._written)
+
+    def _is_a_plain_view(self, call: Call, view: Tensor) -> bool:
+        x = call.args[0]
+        is_whole = x.is_contiguous() and not x.storage_offset() and copies.end(view) <= x.numel()
+        return call.op is aten.as_strided.default and is_whole and not self._has_changed(view)
 
     def restore_constants(self) -> None:
         """Such as a module's running statistics."""
@@ -162,7 +174,10 @@ class Tracer(Watcher):
         tensors = tensors_in(result)
         results, writes = mapped(self._reference_to, tensors), map(self._has_changed, self._inputs)
         forms = [(y.dtype, [*y.shape]) for y in tensors]
-        return Function(name, self.steps, results, [*writes], forms, elements=self._elements)
+        reads_memory = not all(self._is_a_plain_view(*each) for each in self._restrided)
+        return Function(
+            name, self.steps, results, [*writes], forms, [], self._elements, reads_memory
+        )
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> Function:

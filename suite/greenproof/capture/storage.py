@@ -136,11 +136,11 @@ def _recording(archive: zipfile.ZipFile, path: Path) -> Recording:
             }:
                 keywords = {name: decoded(each) for name, each in kwargs.items()}
                 return Call(decoded(op), tuple(decoded(args)), keywords, frozenset(on_host), label)
-            case {"function": [str(name), [*steps], [*results], [*writes], forms, labels, _]}:
+            case {"function": [str(name), [*steps], [*results], [*writes], forms, labels, *sizes]}:
                 if not all(isinstance(each, dict) and "call" in each for each in steps):
                     raise ValueError("a function's step is no call")
                 described = [*map(bool, writes)], decoded(forms), [*map(str, labels)]
-                return Function(name, decoded(steps), decoded(results), *described)
+                return Function(name, decoded(steps), decoded(results), *described, *sizes)
             case {"reference": int(number)}:
                 return Reference(number)
             case {"op": str(name)}:

@@ -9,6 +9,8 @@ from greenproof.support.errors import Exit, require_model_libraries, require_tor
 from greenproof.support.settings import SUITES
 from greenproof.support.text import aligned, counted, say
 
+_LISTED = [suite for suite in SUITES if suite != "compiled"]  # whose ops are the compiler's choice
+
 
 def _doctor(arguments: Arguments) -> int:
     examination = doctor.examine(arguments.imports)
@@ -18,7 +20,7 @@ def _doctor(arguments: Arguments) -> int:
 
 def _ops(arguments: Arguments) -> int:
     require_torch_and_pytest()
-    suites = SUITES if arguments.suite == "all" else (arguments.suite,)
+    suites = _LISTED if arguments.suite == "all" else (arguments.suite,)
     if "models" in suites:
         require_model_libraries()
     from greenproof.conformance import inventory
@@ -43,5 +45,5 @@ def register(command: AddCommand) -> None:
     add_imports(examine)
     examine.add_argument("--json", action="store_true", help="print the same findings as JSON")
     add = command("ops", _ops, "list the ops that a suite needs", "", "--suite models").add_argument
-    add("--suite", choices=[*SUITES, "all"], default="core", help="default: core")
+    add("--suite", choices=[*_LISTED, "all"], default="core", help="default: core")
     add("--json", action="store_true", help="print the same list as JSON")

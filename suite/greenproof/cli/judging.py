@@ -40,7 +40,7 @@ from greenproof.support.errors import (
     require_model_libraries,
     require_torch_and_pytest,
 )
-from greenproof.support.settings import PROFILES, SUITES, Settings, pinned
+from greenproof.support.settings import PROFILES, SUITES, WITH_MODELS, Settings, pinned
 from greenproof.support.text import listed, note, printable, say
 
 _JOBS_LIMIT = 64
@@ -51,8 +51,8 @@ def _suites(arguments: Arguments) -> tuple[str, ...]:
     if arguments.suite != "core" and arguments.subject != runs.REFERENCE_SUBJECT:
         raise CommandError("only the core suite has a subject. Leave out --subject or --suite.")
     if arguments.k and len(suites) > 1:
-        raise CommandError("-k narrows one suite. Name it with --suite core, ops or models.")
-    if "models" in suites:
+        raise CommandError("-k narrows one suite. Name it with --suite, as in --suite ops.")
+    if {*WITH_MODELS} & {*suites}:
         require_model_libraries()
     return suites
 
@@ -71,7 +71,10 @@ def _baselines(
     if arguments.fail_fast:
         raise CommandError("--fail-fast would stop at a known failure. Omit it with --baseline.")
     baseline.require_apart(arguments.baseline, arguments.out)
-    found = {suite: baseline.read(_folder(arguments.baseline, suite, suites)) for suite in suites}
+    folders = {suite: _folder(arguments.baseline, suite, suites) for suite in suites}
+    if len(suites) > 1 and not folders["compiled"].exists():  # it is then judged by its verdict
+        del folders["compiled"]
+    found = {suite: baseline.read(folder) for suite, folder in folders.items()}
     for suite, each in found.items():
         each.require_settings(replace(settings, suite=suite))
     return found
@@ -99,6 +102,10 @@ def _without_stale_runs(folders: dict[str, Path], done: Container[str]) -> Itera
         if not is_refused or len(unreached) < len(folders):  # a mere refusal changes nothing
             for folder in unreached:
                 run_folder.set_aside(folder, run_folder.RUN)
+
+
+def _names_no_compiler(run: runs.Run) -> bool:
+    return any(each.name == "compiler-backend" and each.is_lacking for each in run.capabilities)
 
 
 def _worst(codes: Collection[int]) -> int:
@@ -134,6 +141,12 @@ def _run(arguments: Arguments) -> int:
     folders = {suite: _folder(options.out, suite, suites) for suite in suites}
     with _without_stale_runs(folders, done):
         for suite in suites:
+            if suite == "compiled" and any(map(_names_no_compiler, done.values())):
+                note(
+                    "Note: the device has no backend for torch.compile, so that suite is left out."
+                )
+                del codes[suite]
+                break
             own = replace(options, out=folders[suite], baseline=baselines.get(suite))
             done[suite] = runner.run(replace(settings, suite=suite), own)
             codes[suite] = _exit_code(done[suite], own.baseline)

@@ -7,11 +7,14 @@ from typing import Any
 import pytest
 from torch import Tensor
 
+from greenproof.diagnose.missing import Raised
 from greenproof.diagnose.suspect import Suspect
+from greenproof.judge import UNSETTLED
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
 from greenproof.records.runs import Check
-from greenproof.support.statuses import share_of_limit
+from greenproof.shadow import Shadow
+from greenproof.support.statuses import SEVERITY, share_of_limit
 from greenproof.sweeps.runner import Sweep
 
 
@@ -115,6 +118,28 @@ class Expect:
             raise RuntimeError(
                 f"none of its {sweep.count} cases could be judged: {'; '.join(gaps)}"
             )
+
+    def shadow_is_right(self, seen: Shadow, region: str = "") -> None:
+        """`region` names the compiled ones, whose own names change with their source's lines."""
+        ops = seen.result.ops
+        self.observe(not_judged=[f"{op.name} ({why})" for op in ops for why in op.reasons])
+        judged = [(op, op.worst) for op in ops if op.worst]
+        names = {op.name: region if op.is_a_region else op.name for op in ops}
+        self.that(judged, "it ran no op on the device")
+        judged.sort(key=lambda pair: (SEVERITY.index(pair[0].status), pair[1].share))
+        self.wrong_ops = {names[op.name]: w.share for op, w in judged if op.status == "wrong"}
+        op, worst = judged[-1]
+        place = f", in {worst.origin.module}" if worst.origin.module else ""
+        place += ", in the backward pass" * (op.is_a_region and worst.origin.backward)
+        measurement = Measurement(worst.share, 1, worst.detail + place)
+        if op.status == "imprecise":
+            self.imprecise = names[op.name], measurement
+        else:
+            if not measurement.within:
+                self.cause, self.suspect = names[op.name], seen.suspect(op.name)
+            self.within(measurement)
+        if unsettled := [op.name for op in ops if UNSETTLED in op.reasons]:
+            raise Raised(unsettled[0], f"{unsettled[0]} could not be judged: {UNSETTLED}")
 
     def observe(self, **facts: object) -> None:
         """Add to what the run reports about the device."""

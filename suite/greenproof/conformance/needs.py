@@ -4,8 +4,10 @@ A check is skipped only for a need that its `needs` mark declares and that was s
 The manifest lists the same marks, and the audit holds each skip against them.
 """
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 
@@ -63,6 +65,16 @@ def _compiler(dut: DeviceUnderTest) -> Probe:
     return _has(not (why := compiler.obstacle(dut.device)), why or "")
 
 
+def _triton(dut: DeviceUnderTest) -> Probe:
+    """A kernel that then fails to compile is an error, and no lack."""
+    if not find_spec("triton"):
+        return Probe("absent", "Triton is not installed")
+    if dut.is_host:
+        is_on = os.environ.get("TRITON_INTERPRET") == "1"
+        return _has(is_on, "on a CPU, it runs only with TRITON_INTERPRET=1")
+    return _has(dut.vendor.compiler == "inductor" and dut.device.type != "mps", "it has no driver")
+
+
 def _complex64(dut: DeviceUnderTest) -> Probe:
     def trial(device: torch.device) -> Probe:
         values = torch.tensor([1 + 2j])
@@ -96,6 +108,8 @@ _OTHER_NEEDS: dict[str, Callable[[DeviceUnderTest], Probe]] = {
 _CORE_NEEDS = (*FEATURES, *_OTHER_NEEDS)
 _OTHER_NEEDS |= {
     "compiler": _compiler,
+    "compiler-backend": lambda dut: _has(dut.vendor.compiler, "its vendor names none"),
+    "triton": _triton,
     "memory": _memory,
     "complex64": _complex64,
     "microscaling": lambda _: _has(hasattr(torch, "float8_e8m0fnu"), "this torch predates it"),
@@ -111,7 +125,11 @@ NEEDS = {
         *("float64", "float16", "bfloat16", "float8", "complex64", "microscaling"),
         *("host", "known-packing", "memory", "second-device"),
     ),
-    "models": ("float16", "bfloat16", "float8", "autocast", "half", *attention.NEEDS),
+    "models": (
+        *("float16", "bfloat16", "float8", "autocast", "half", *attention.NEEDS),
+        "compiler-backend",  # by which `--suite all` knows whether to go on
+    ),
+    "compiled": ("float16", "bfloat16", "accelerator", "compiler", "triton"),
 }
 ALL_NEEDS = (*FEATURES, *_OTHER_NEEDS)
 

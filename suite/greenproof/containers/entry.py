@@ -16,6 +16,7 @@ from greenproof.records import provenance
 from greenproof.support import processes
 from greenproof.support.commands import exit_code
 from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import WITH_MODELS
 from greenproof.support.text import note
 
 RESULTS = Path("/results")
@@ -37,7 +38,7 @@ def option(words: list[str], name: str) -> str | None:
 
 
 def wants_models(words: list[str]) -> bool:
-    return option(words, "--suite") in ("models", "all")
+    return option(words, "--suite") in (*WITH_MODELS, "all")
 
 
 def with_device(words: list[str], device: str) -> list[str]:

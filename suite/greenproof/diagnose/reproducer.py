@@ -134,6 +134,17 @@ _PLACE = """\
     if outputs[0].device != torch.empty(0, device=device).device:
         sys.exit(f"the result is on {outputs[0].device}")
 """
+# As the region reached Inductor. Tracing it again would rearrange its writes.
+_INDUCTOR = """\
+def compiled(*inputs):
+    from torch._inductor import compile_fx, config, decomposition
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    config.fx_graph_cache = False
+    graph = make_fx(lambda *x: region(*x), decomposition.select_decomp_table(), "fake")(*inputs)
+    return compile_fx.compile_fx_inner(graph, list(inputs))(list(inputs))
+
+"""
 _ALIASES = """\
     views = [view for _, view, _ in operands]
     both = (flat(each) + views for each in (result, region(*views)))
@@ -171,7 +182,9 @@ def _definition(function: Function, compiler: str) -> str:
         *steps,
         f"    return {_source(function.results, {})}",
         "\n",
-        f"compiled = torch.compile(region, backend={compiler!r}, fullgraph=True)",
+        _INDUCTOR
+        if compiler == "inductor"
+        else f"compiled = torch.compile(region, backend={compiler!r})\n",
     ]
     return "".join(f"{line}\n" for line in lines)
 
@@ -230,7 +243,7 @@ def _write(found: Judgement, suspect: Suspect, folder: Path, set_up: list[str]) 
         switches="".join(f"{line}\n" for line in tf32.set_up_code()),
         detail=detail,
         where=locations.describe(found.wrong),
-        attempts=2000 if suspect.repeats > 1 else 3,
+        attempts=1 if suspect.compiler else 2000 if suspect.repeats > 1 else 3,
         check=check,
         operands="\n".join(operands),
         arguments=_arguments(call, names),

@@ -14,6 +14,7 @@ from greenproof.fleet.pools import Pool
 from greenproof.records.run_folder import folder_of
 from greenproof.support import processes
 from greenproof.support.errors import MODEL_LIBRARIES, CommandError, Exit
+from greenproof.support.settings import WITH_MODELS
 
 _LONGEST_INSTALL = 3600  # seconds
 
@@ -22,7 +23,7 @@ _LONGEST_INSTALL = 3600  # seconds
 def _new_environment(pool: Pool) -> Iterator[str]:
     """A kept one might hold a build of torch that was picked for another driver."""
     assert pool.listed
-    libraries = ["numpy", "pytest", *(MODEL_LIBRARIES if "models" in pool.suites else ())]
+    libraries = ["numpy", "pytest", *(MODEL_LIBRARIES if {*WITH_MODELS} & {*pool.suites} else ())]
     libraries += ["tomli"] if sys.version_info < (3, 11) else []
     installs = [*torch_builds.pip_commands(pool.listed.name), ["install", *libraries]]
     with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as folder:

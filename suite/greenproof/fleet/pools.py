@@ -32,7 +32,7 @@ class Pool:
     hardware: bool = True
     device: str = ""
     imports: tuple[str, ...] = ()
-    suites: tuple[Literal["core", "ops", "models"], ...] = ("core",)
+    suites: tuple[Literal["core", "ops", "models", "compiled"], ...] = ("core",)
     profile: Literal["quick", "full"] = "full"
     waivers: str = ""
     baseline: str = ""

@@ -31,6 +31,7 @@ from greenproof.numerics.measure import Measurement
 
 _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
+_ENOUGH_FOR_A_FACTOR = 32  # elements
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
 _TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUMULATOR
@@ -53,7 +54,7 @@ def _candidates(output: Output) -> Shortcut:
     if (error.abs() > budgets.GROSS * (value.abs() + value.square().mean().sqrt())).any():
         return Shortcut.NONE
     gain = error @ value / (value @ value)
-    if len(value) > 1 and (error - gain * value).norm() < error.norm() / 2:
+    if len(value) >= _ENOUGH_FOR_A_FACTOR and (error - gain * value).norm() < error.norm() / 2:
         return _TRUNCATING if gain < 0 else Shortcut.TRUNCATION  # of a divisor, say
     return ~Shortcut.NONE
 

@@ -37,6 +37,7 @@ class Setting:
     precision: Precision
     seed: int
     is_oracle: bool = False
+    compiler: str | None = None  # the backend of torch.compile, if the models are to be compiled
 
     @property
     def dtype(self) -> torch.dtype:
@@ -49,6 +50,8 @@ class Setting:
         model = copy.deepcopy(model)
         for parameter in model.parameters():
             parameter.data = parameter.data.to(self.precision.weights).to(self.dtype)
+        if self.compiler:
+            model.compile(backend=self.compiler)
         return model.to(self.device)
 
     def normal(self, generator: torch.Generator, *shape: int) -> Tensor:

@@ -187,7 +187,7 @@ class Run:
     schema: Literal[1] = 1
     specification: str
     verdict: Verdict
-    covers: Literal["core", "ops", "models"] = "core"  # the suite that the verdict is for
+    covers: Literal["core", "ops", "models", "compiled"] = "core"  # the verdict's suite
     device: Device
     suite: Suite
     date: str

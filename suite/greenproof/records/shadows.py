@@ -81,6 +81,10 @@ class OpResult:
         if self.status != "unjudged" and not self.worst:
             raise ValueError(f"{self.name!r:.60} is {self.status}, and has no worst call")
 
+    @property
+    def is_a_region(self) -> bool:
+        return self.name.startswith(f"{COMPILED} ")
+
 
 @dataclass
 class NonFinite:
@@ -145,8 +149,9 @@ class Shadowed:
 
 
 def _skipped(op: OpResult, reason: str) -> Gap:
-    name, _, region = op.name.partition(" ")
-    return Gap(name, f"{region}: {reason}" if region else reason)
+    if op.is_a_region:
+        return Gap(COMPILED, f"{op.name.removeprefix(COMPILED).strip()}: {reason}")
+    return Gap(op.name, reason)
 
 
 def gaps(record: Shadowed) -> list[Gap]:

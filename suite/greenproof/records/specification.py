@@ -43,6 +43,7 @@ _fit = partial(Requirement, layer=4, has_oracle=True)
 _identity = partial(Requirement, layer=5, is_bit_identity=True)
 _op = partial(Requirement, uses_subject=False, suite="ops", has_two_limits=True)
 _model = partial(Requirement, uses_subject=False, suite="models")
+_compiled = partial(Requirement, uses_subject=False, suite="compiled", has_two_limits=True)
 
 REQUIREMENTS = {
     "1.1": _primitive(Level.REQUIRED, "Copies arrive whole and in time"),
@@ -101,6 +102,9 @@ REQUIREMENTS = {
     "6.6": _op(Level.CONDITIONAL, "Large calls are right every time", may_be_missing=True),
     "7.1": _model(Level.CONDITIONAL, "Each op of a model is right", has_two_limits=True),
     "7.2": _model(Level.CONDITIONAL, "A model is right end to end", layer=1),
+    "8.1": _compiled(Level.CONDITIONAL, "Compiled fusions are right"),
+    "8.2": _compiled(Level.CONDITIONAL, "Each region of a compiled model is right", layer=1),
+    "8.3": _compiled(Level.CONDITIONAL, "Triton's kernels are right"),
 }
 _UNKNOWN = Requirement(Level.REQUIRED, "")  # a stored run may name any number
 

@@ -17,10 +17,16 @@ _LABELS: dict[runs.Evidence, str] = {
     "emulated": ", EMULATED",
 }
 MISSING_HEADING = ["Checks blocked", "Op", "Types", "Schema"]
-_SUITES = {"core": "the Cholesky workload", "ops": "each ATen op", "models": "LoRA and diffusion"}
+_SUITES = {
+    "core": "the Cholesky workload",
+    "ops": "each ATen op",
+    "models": "LoRA and diffusion",
+    "compiled": "torch.compile and Triton",
+}
 _LEFT_TO_FULL = {
     "core": "large sizes and long repetition",
     "ops": "large sizes, vast outputs and a second device",
+    "compiled": "float16 fusions and 16-bit models",
 }
 
 

@@ -15,8 +15,9 @@ from greenproof.support.text import counted, listed, markdown
 _FINDINGS_SHOWN = 10
 _IDENTITY = ["Target", "Device", "Suite", "Evidence", "Verdict"]
 _TERMS = """\
-A *suite* is what was judged: `core` is this workload, `ops` each ATen op, and `models` LoRA and
-diffusion. *Evidence* says what a run shows about hardware; an emulated one shows nothing."""
+A *suite* is what was judged: `core` is this workload, `ops` each ATen op, `models` LoRA and
+diffusion, and `compiled` torch.compile and Triton. *Evidence* says what a run shows about hardware;
+an emulated one shows nothing."""
 
 
 def _verdict(run: Run) -> str:

@@ -34,6 +34,7 @@ _EXAMPLES = {
     "core": "kernel, solvers or ops.accuracy[mm-sizes]",
     "ops": "gelu, bfloat16 or aten.accuracy[mm-float32]",
     "models": "lora, diffusion or float16",
+    "compiled": "fusion, dynamic, triton or swiglu",
 }
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 

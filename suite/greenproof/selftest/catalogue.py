@@ -5,6 +5,7 @@ pull requests. Each is imitated on the emulator, and none was reproduced on hard
 """
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,8 +18,8 @@ from greenproof import emulator
 from greenproof.emulator.device import Interceptor
 from greenproof.numerics import tf32
 from greenproof.records.selftests import HEALTHY
+from greenproof.selftest import compiler_faults, healthy, op_faults, subject_faults
 from greenproof.selftest import device_faults as kernels
-from greenproof.selftest import healthy, op_faults, subject_faults
 from greenproof.selftest.device_faults import on_inputs, on_result
 
 ExpectedOutcome = Literal["not-conformant", "warn", "unavailable", "conformant"]
@@ -80,6 +81,17 @@ def _for_ops_suite(kind: str, source: str, ops: str, fault: Interceptor, *checks
     variant = _in_op(name, kind, source, description, ops, fault)
     selection = " or ".join(f"[{each}" for each in checks or ops.split()[:1])
     return replace(variant, suite="ops", selection=f"({selection}) and not upstream")
+
+
+def _in_the_compiler(planted: compiler_faults.LoweringFault) -> Variant:
+    """On the CPU, since the emulator has no compiler."""
+    fault, fusion = planted.fault, re.split(r"[\[-]", planted.check)[1]
+    name, description = (
+        f"compiled-{fault.__name__.replace('_', '-')}",
+        str(fault.__doc__).rstrip("."),
+    )
+    variant = Variant(name, "Compiler", description, "", planted.plant, "cpu", f"compiled {fusion}")
+    return replace(variant, suite="compiled", selection=planted.check)
 
 
 def _misreport(function: str, answer: object) -> Callable[[], None]:
@@ -254,5 +266,13 @@ _HEALTHY = (
 # fmt: on
 
 # The longest first, so that parallel jobs end together.
-_ALL = (*_HEALTHY, *_REPORTED, *_SAME_KINDS_ELSEWHERE, *_OF_ANY_OP, *_IMPLEMENTATION)
+_OF_THE_COMPILER = tuple(map(_in_the_compiler, compiler_faults.FAULTS))
+_ALL = (
+    *_HEALTHY,
+    *_OF_THE_COMPILER,
+    *_REPORTED,
+    *_SAME_KINDS_ELSEWHERE,
+    *_OF_ANY_OP,
+    *_IMPLEMENTATION,
+)
 VARIANTS = {variant.name: variant for variant in _ALL}

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from greenproof.support.errors import CommandError
 
 PROFILES = ("quick", "full")
-SUITES = ("core", "ops", "models")
+SUITES = ("core", "ops", "models", "compiled")
+WITH_MODELS = ("models", "compiled")  # the suites that need Hugging Face's libraries
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Settings:
         if profile not in PROFILES:
             raise CommandError(f"GREENPROOF_PROFILE must be quick or full, not {profile!r}")
         if (suite := read("SUITE", cls.suite)) not in SUITES:
-            raise CommandError(f"GREENPROOF_SUITE must be core, ops or models, not {suite!r}")
+            raise CommandError(
+                f"GREENPROOF_SUITE must be one of {', '.join(SUITES)}, not {suite!r}"
+            )
         if not seed.isdecimal():
             raise CommandError(f"GREENPROOF_SEED must be a whole number, not {seed!r}")
         return cls(

@@ -10,15 +10,11 @@ import torch
 from greenproof.conformance.expect import Expect
 from greenproof.conformance.marks import needs, requirement
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.diagnose.missing import Raised
-from greenproof.judge import UNSETTLED
 from greenproof.models import attention, oracle, programs
 from greenproof.models.programs import Precision, Program, ProgramOutputs, Setting
 from greenproof.numerics import tf32
-from greenproof.numerics.measure import Measurement
 from greenproof.shadow import Shadow
 from greenproof.support.settings import Settings
-from greenproof.support.statuses import SEVERITY
 
 F32, F16 = torch.float32, torch.float16
 # With what each needs. None stands for the device's preferred 16-bit type.
@@ -68,26 +64,9 @@ def test_ops(
     seen = Shadow(Settings.from_environment().device)
     with prepared(program, setting, backend, dut) as work, seen:
         work()
-    expect.observe(
-        not_judged=[f"{op.name} ({why})" for op in seen.result.ops for why in op.reasons]
-    )
-    judged = [(op, op.worst) for op in seen.result.ops if op.worst]
-    expect.that(judged, "the model ran no op on the device")
-    expect.wrong_ops = {op.name: worst.share for op, worst in judged if op.status == "wrong"}
-    op, worst = max(judged, key=lambda pair: (SEVERITY.index(pair[0].status), pair[1].share))
-    place = f", in {worst.origin.module}" if worst.origin.module else ""
-    measurement = Measurement(worst.share, 1, worst.detail + place)
-    if op.status == "imprecise":
-        expect.imprecise = op.name, measurement
-    else:
-        if not measurement.within:
-            expect.cause, expect.suspect = op.name, seen.suspect(op.name)
-        expect.within(measurement)
-    if unsettled := [op.name for op in seen.result.ops if UNSETTLED in op.reasons]:
-        raise Raised(unsettled[0], f"{unsettled[0]} could not be judged: {UNSETTLED}")
-    if backend not in (None, "math") and not any(
-        attention.is_of(backend, o.name) for o, _ in judged
-    ):
+    expect.shadow_is_right(seen)
+    judged = (op.name for op in seen.result.ops if op.worst)
+    if backend not in (None, "math") and not any(attention.is_of(backend, name) for name in judged):
         raise RuntimeError(f"no {backend} attention was judged, though the device offers it")
 
 

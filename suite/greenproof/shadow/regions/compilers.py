@@ -12,6 +12,7 @@ import torch
 
 from greenfit.devices.vendor import overridden
 from greenproof.capture import graphs
+from greenproof.records.shadows import COMPILED
 from greenproof.shadow import origins
 from greenproof.shadow.regions import inductor
 from greenproof.shadow.unseen import before_each_call
@@ -25,7 +26,7 @@ Boxed = Callable[[list[Any]], Any]  # compiled code, which empties the list of i
 @dataclass(eq=False)
 class Region:
     name: str
-    source: str  # the first line of its function
+    source: str | None
     backend: str
     graph: "GraphModule"  # as the compiler was given it
     is_backward: bool
@@ -39,9 +40,20 @@ _runners: list[tuple[Callable[[], bool], Runner]] = []
 
 
 def name_of(code: CodeType) -> str:
-    if code.co_filename.endswith("external_utils.py"):  # dynamo's wrapper for a built-in callable
+    if code.co_filename.endswith("external_utils.py"):  # Dynamo's wrapper for a built-in callable
         return "one of torch's own modules or functions"
     return f"{code.co_name} at {origins.short_name(code.co_filename, code.co_firstlineno)}"
+
+
+def _name_and_source(frame: Any) -> tuple[str, str | None]:
+    """Of the frame that Dynamo compiles. For torch's own code, the place is its first caller."""
+    code = frame.f_code
+    if origins.is_outside_torch(code.co_filename):
+        return name_of(code), origins.short_name(code.co_filename, code.co_firstlineno)
+    called = frame.f_locals.get("fn", frame.f_locals.get("self", code.co_name))
+    name = called if isinstance(called, str) else getattr(called, "__name__", type(called).__name__)
+    source = origins.Origins().current().source
+    return f"{name} at {source}" if source else name, source
 
 
 def _watched(region: Region, compiled: Any) -> Boxed:
@@ -57,16 +69,23 @@ def _watched(region: Region, compiled: Any) -> Boxed:
 
 
 def _compile(
-    compiler: Any, code: CodeType, backend: str, is_backward: bool, graph: Any, inputs: Any
+    compiler: Any,
+    name: str,
+    source: str | None,
+    backend: str,
+    graph: Any,
+    inputs: Any,
+    *,
+    is_backward: bool,
 ) -> Boxed:
-    name = f"compiled {name_of(code)}{', backward' * is_backward}"
-    source = origins.short_name(code.co_filename, code.co_firstlineno)
+    name = f"{COMPILED} {name}{', backward' * is_backward}"
     notes = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     returned = 0 if is_backward or not notes else notes.num_forward_returns
     region = Region(name, source, backend, graphs.copy_of(graph), is_backward, returned)
     with inductor.lowering() as lowered:
         compiled = compiler(graph, inputs)
     region.lowered = lowered[0] if len(lowered) == 1 else None
+    region.backend = "inductor" if lowered else backend
     return _watched(region, compiled)
 
 
@@ -74,28 +93,30 @@ class Compilers:
     def __init__(self) -> None:
         self.graphs = 0  # that Dynamo handed to a backend, as far as they were seen
         self.unwatched: set[str] = set()  # regions whose backend does not use AOTAutograd
-        self._current: list[tuple[CodeType, str]] = []  # until its compilers are wrapped
+        self._current: list[tuple[str, str | None, str]] = []  # until its compilers are wrapped
         self._undo: ExitStack | None = None
         self._after_compiling: Callable[[], object] = bool
 
     def _wrap_backend(self, call_backend: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(call_backend)
         def call(output_graph: Any, *args: Any) -> Any:
-            code, backend = output_graph.root_tx.f_code, output_graph.compiler_fn
-            self._current = current = [(code, getattr(backend, "__name__", "inductor"))]
+            frame, backend = output_graph.root_tx, getattr(output_graph.compiler_fn, "__name__", "")
+            self._current = current = [(*_name_and_source(frame), backend)]
             compiled = call_backend(output_graph, *args)
             self.graphs += 1
             self._after_compiling()
-            self.unwatched |= {name_of(code)} if current else set()
+            self.unwatched |= {name_of(frame.f_code)} if current else set()
             return compiled
 
         return call
 
     def _wrap_compilers(self, simplified: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        for code, backend in [self._current.pop()] if self._current else ():
+        for described in [self._current.pop()] if self._current else ():
             for kind in "fw_compiler", "bw_compiler", "inference_compiler":
                 is_backward = kind == "bw_compiler"
-                options[kind] = partial(_compile, options[kind], code, backend, is_backward)
+                options[kind] = partial(
+                    _compile, options[kind], *described, is_backward=is_backward
+                )
         return simplified(*args, **options)
 
     def _install(self, undo: ExitStack, *_: object, **__: object) -> None:

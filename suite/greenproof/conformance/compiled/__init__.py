@@ -1,0 +1,1 @@
+"""The compiled suite: a vendor's compiler stack."""

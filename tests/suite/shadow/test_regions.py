@@ -1,0 +1,195 @@
+"""Compiled regions, and the backward pass of an autograd.Function."""
+
+import pytest
+import torch
+from torch._dynamo.backends.common import aot_autograd
+
+from greenproof.conformance.compiled.test_compiled import run_fusion
+from greenproof.models.programs import Precision, Setting
+from greenproof.records import shadows
+from greenproof.selftest.compiler_faults import FAULTS
+from greenproof.shadow import Shadow
+from greenproof.shadow.regions import judging
+
+aten = torch.ops.aten
+X = torch.linspace(-3, 3, 96).view(8, 12)
+
+
+def replacing(right, wrong):
+    """A backend that miscompiles one op."""
+
+    def compiler(graph, _):
+        for node in graph.graph.find_nodes(op="call_function", target=right):
+            node.target = wrong
+        graph.recompile()
+        return lambda *args: graph(*args)
+
+    return aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)
+
+
+def layer(x):
+    return (2 * x).tanh().softmax(-1) * x
+
+
+def shadowed(work, **options):
+    torch.compiler.reset()
+    with Shadow("cpu", **options) as seen:
+        work()
+    return seen
+
+
+def regions(seen):
+    return {op.name.endswith("backward"): op for op in seen.result.ops if op.is_a_region}
+
+
+def trained(backend, dtype=torch.float32):
+    x = X.to(dtype, copy=True).requires_grad_()
+    return torch.autograd.grad(torch.compile(layer, backend=backend)(x), x, X.to(dtype))
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("right", "wrong", "expected"),
+    [
+        (None, None, ["right", "right"]),
+        (aten.tanh.default, aten.sin.default, ["wrong", "right"]),
+        (aten.tanh_backward.default, aten.sigmoid_backward.default, ["right", "wrong"]),
+    ],
+)
+def test_each_graph_is_judged_against_itself(right, wrong, expected, dtype):
+    seen = shadowed(lambda: trained(replacing(right or aten.cos.default, wrong), dtype))
+    assert [op.status for op in regions(seen).values()] == expected
+    assert shadows.exit_code(seen.result) == ("wrong" in expected)
+    assert ("from test_regions.py:" in str(seen)) == ("wrong" in expected)
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize(
+    ("function", "right", "wrong", "words"),
+    [
+        (lambda x: x.clone(), aten.clone.default, aten.alias.default, "in the memory of"),
+        (lambda x: x.exp().sum(), aten.exp.default, aten.exp_.default, "changed its input 0"),
+        (lambda x: x.mul_(2).sum(), aten.copy_.default, aten.copy.default, "input 0 after"),
+    ],
+)
+def test_aliases_and_updates_are_part_of_the_result(function, right, wrong, words):
+    seen = shadowed(lambda: torch.compile(function, backend=replacing(right, wrong))(X.clone()))
+    assert words in regions(seen)[False].worst.detail
+
+
+def test_calls_are_sampled_and_a_later_block_still_sees_them():
+    compiled = torch.compile(layer, backend="aot_eager")
+    first = shadowed(lambda: [compiled(X) for _ in range(20)])
+    with Shadow("cpu") as second:
+        y = compiled(X)
+    counts = [(op.judged, op.repeats) for seen in (first, second) for op in regions(seen).values()]
+    assert (counts, y.equal(compiled(X))) == ([(2, 18), (1, 0)], True)
+    second.check()
+
+
+def test_a_region_that_draws_is_a_gap():
+    def work():
+        torch.compile(lambda x: torch.dropout(x, 0.5, True), backend="aot_eager")(X)
+
+    [gap] = shadows.open_gaps(shadowed(work).result)
+    assert (gap.name, "random numbers" in gap.reason) == ("compiled", True)
+    shadowed(work, allow_unjudged=["compiled"]).check()
+
+
+def function_of(forward, backward):
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return forward(x)
+
+        @staticmethod
+        def backward(context, gradient):
+            return gradient * backward(*context.saved_tensors)
+
+    return Custom
+
+
+def silu(x):
+    return x * x.sigmoid()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("forward", "backward", "expected"),
+    [
+        (silu, lambda x: silu(x) + x.sigmoid() * (1 - silu(x)), "right"),
+        (silu, torch.sigmoid, "wrong"),
+        (lambda x: (4 * x).round() / 4, torch.ones_like, None),  # a straight-through estimator
+        (torch.clone, lambda x: -torch.ones_like(x), None),  # a gradient reversal
+    ],
+)
+def test_a_backward_pass_is_held_to_the_derivative(forward, backward, expected, dtype):
+    def work():
+        function_of(forward, backward).apply(
+            X.to(dtype, copy=True).requires_grad_()
+        ).sum().backward()
+
+    seen = shadowed(work)
+    assert {op.name: op.status for op in seen.result.ops}.get("Custom.backward") == expected
+    assert shadows.exit_code(seen.result) == (expected == "wrong")
+    shadowed(work, allow_unjudged=["Custom.backward"]).check()
+
+
+@pytest.fixture
+def lowerings():
+    from torch._inductor import config, lowering
+
+    before = dict(lowering.lowerings)
+    with config.patch(fx_graph_cache=False):
+        yield
+    lowering.lowerings.update(before)
+
+
+@pytest.mark.parametrize("is_too_large", [False, True])
+def test_inductors_kernels_are_judged_one_by_one_and_named(lowerings, monkeypatch, is_too_large):
+    def work():
+        torch.compile(lambda x: ((x.cos() @ x.T).tanh() @ x).exp())(X / 4)
+
+    monkeypatch.setattr(judging, "_MOST_ELEMENTS", 0 if is_too_large else 2**20)
+    healthy = shadowed(work)
+    healthy.check()
+    assert regions(healthy)[False].in_part == is_too_large
+    FAULTS[0].plant()
+    assert (
+        "in cpp_fused_tanh_1, from test_regions.py:" in regions(shadowed(work))[False].worst.detail
+    )
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("planted", FAULTS, ids=lambda each: each.fault.__name__)
+def test_faults_in_inductors_lowerings(lowerings, planted):
+    kind, _, case = planted.check.partition("[")
+    name, dtype = case.split("-")
+    setting = Setting(torch.device("cpu"), Precision(getattr(torch, dtype)), 0)
+    sizes = [(37, 131), (19, 64)][: 1 + (kind == "dynamic")]
+    planted.plant()
+    seen = shadowed(lambda: run_fusion(name, setting, "inductor", sizes))
+    assert "wrong" in [op.status for op in regions(seen).values()], str(seen)
+
+
+@pytest.mark.compiled
+def test_a_region_has_a_reproducer(shell):
+    shell.write("fault.py", "from greenproof.selftest.compiler_faults import *; FAULTS[0].plant()")
+    program = shell.write(
+        "program.py", "import torch; torch.compile(torch.nn.Tanh())(torch.randn(50))"
+    )
+    done = shell("shadow", "--device", "cpu", "--import", "fault", program)
+    [script] = done.folder.glob("reproducers/*.py")
+    assert (done.code, "compiled Tanh at program.py:1" in done.out) == (1, True), done.out
+    shell.write("fault.py", "")
+    assert shell.python(script).code == 0
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(("device", "code"), [("cpu", 0), ("sim-cuda", 4)])
+def test_the_suite(shell, device, code):
+    shell.seconds = 3600
+    done = shell("run", "--device", device, "--suite", "compiled", TRITON_INTERPRET="1")
+    assert done.code == code, done.out
