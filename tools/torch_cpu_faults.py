@@ -25,6 +25,16 @@ def reduced_out() -> Pair:
     return aten.binary_cross_entropy(x, x, None, 2, out=torch.zeros(())), -4 * x[0].log()
 
 
+def long_logsumexp() -> Pair:
+    x = torch.zeros(70_000)
+    return x.half().logsumexp(0), x.logsumexp(0).half()
+
+
+def rank_one() -> Pair:
+    q = torch.linalg.qr(torch.full((17, 17), 1 + 1j)).Q
+    return q.isnan().sum(), torch.tensor(0)
+
+
 def conjugated_out() -> Pair:
     factors, right = torch.linalg.lu_factor(torch.eye(2) + 0j), torch.full((2, 2), 1j)
     base = torch.zeros_like(right)
@@ -139,7 +149,7 @@ def sliced() -> None:
 FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
     *(conjugated_out, spilled_nan, wide_filter, lost_step, lost_depth),
-    *(broadcast, empty, gradient_layout, strided_statistics),
+    *(broadcast, empty, gradient_layout, strided_statistics, long_logsumexp, rank_one),
 ]
 CRASHES = {
     each.__name__: each for each in (frozen_input, narrow, narrow_index, padded_patches, sliced)

@@ -60,7 +60,8 @@ def _run(node: Node, values: Mapping[Node, Any]) -> Any:
     target: Any = node.target
     if isinstance(target, torch._ops.HigherOrderOperator):
         raise NoLimit(f"{target.name()} runs a graph of its own, which has no formula")
-    args, kwargs = (map_arg(each, values.__getitem__) for each in (node.args, dict(node.kwargs)))
+    args: Any = map_arg(node.args, values.__getitem__)
+    kwargs: Any = map_arg(node.kwargs, values.__getitem__)
     if target is torch.ops.aten.view.default:  # a meta kernel may give other strides
         target = torch.ops.aten.reshape.default
     if target is torch.ops.prims.convert_element_type.default:

@@ -156,7 +156,7 @@ class _Trial:
             for each in errors:
                 each.add(torch.as_tensor(sample[each.output.number]), MAGNIFICATION)
             for number, (output, wrong) in differences.items():
-                wrong.logical_and_(sample[number] == output.expected.value)
+                wrong.logical_and_(torch.as_tensor(sample[number]) == output.expected.value)
         for output, wrong in (each for each in differences.values() if each[1].any()):
             actual, value = output.actual, output.expected.value
             first = measure.compare_exactly(output.what, actual.where(wrong, value), value)

@@ -160,7 +160,7 @@ class ProgramWatcher(Watcher):
         return None if is_here else "it ran on another device"
 
     def _can_read(self, tensors: list[Tensor]) -> bool:
-        is_transformed = _C._are_functorch_transforms_active() or torch.jit.is_tracing()
+        is_transformed = _C._are_functorch_transforms_active() or _C._is_tracing()
         return not is_transformed and self._is_running_the_program() and not self._obstacle(tensors)
 
     @classmethod

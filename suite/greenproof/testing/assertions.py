@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils import dlpack
 
 from greenfit.devices import vendor_of
 from greenproof.capture import copies, function
@@ -26,7 +27,7 @@ def _as_tensor(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return torch.from_numpy(np.array(value))  # a copy, which has no negative stride
     is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
-    return torch.from_dlpack(value) if is_foreign else value
+    return dlpack.from_dlpack(value) if is_foreign else value
 
 
 def _name(kernel: Kernel) -> str:

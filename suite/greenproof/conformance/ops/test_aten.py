@@ -41,7 +41,7 @@ def swept(
         raise Missing(NotImplementedError("this torch predates it"), op=entry.base_name)
     lacking = {DTYPES[t][0][0] for t in OPTIONAL_TYPES if needed.settle(t, dut).is_lacking}
     if schema.has_tag(entry.op, "nondeterministic_seeded"):  # seeding every backend takes a while
-        torch.manual_seed(seed)
+        torch.manual_seed(seed + 1)  # or its draws would follow those of the operands
     with tf32.switched_off(dut.vendor):
         cases = Cases(entry, name, seed, full=full, lacking=lacking, corner=corner)
         return cases.sweep(Recorder(device, dut.vendor))

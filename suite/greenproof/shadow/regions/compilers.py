@@ -59,13 +59,13 @@ def _name_and_source(frame: Any) -> tuple[str, str | None]:
 def _watched(region: Region, compiled: Any) -> Boxed:
     boxed = compiled if getattr(compiled, "_boxed_call", False) else lambda args: compiled(*args)
 
-    @torch.compiler.disable
     def run(args: list[Any]) -> Any:
         runner = next((each for applies, each in reversed(_runners) if applies()), None)
         return runner(region, boxed, args) if runner else boxed(args)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+    hidden: Boxed = torch.compiler.disable(run)
+    vars(hidden)["_boxed_call"] = True
+    return hidden
 
 
 def _compile(

@@ -4,6 +4,7 @@ No program can rely on them, so they are swept apart from their ops, under an ad
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -58,9 +59,13 @@ def _scales_16_bits_by_zero(case: Case) -> object:
     return case.call.named["alpha"] == 0 and case.draw.dtype in (torch.bfloat16, torch.float16)
 
 
+def _has_nan_in_bfloat16(case: Case) -> bool:
+    return case.draw.dtype == torch.bfloat16 and "NaN" in case.draw.regime
+
+
 def _has_nan_beside_a_ragged_tile(case: Case) -> bool:
     """AMX multiplies tiles of 16 rows and 32 terms, and fills a short one from the next row."""
-    if case.draw.dtype != torch.bfloat16 or "NaN" not in case.draw.regime:
+    if not _has_nan_in_bfloat16(case):
         return False
     inner = case.draw.shape[1]
     return inner % 32 > 0 and any(each.numel() > 16 * inner for each in case.call.read)
@@ -101,6 +106,16 @@ def _counts_past_float16(case: Case) -> object:
 def _sums_past_float16(case: Case) -> object:
     x, dim = case.call.args[:2]
     return x.dtype == torch.float16 and x.ndim and x.shape[dim] > _FLOAT16_COUNTS
+
+
+def _holds_more_than_float16_counts(case: Case) -> object:
+    x, dims = case.call.args[:2]
+    return x.dtype == torch.float16 and x.ndim and prod(map(x.size, dims)) > _FLOAT16_COUNTS
+
+
+def _is_complex_of_rank_one(case: Case) -> bool:
+    x = case.call.args[0]
+    return x.dtype == torch.complex64 and 0 in x.stride()[-2:]
 
 
 def _repeats_along_dim(case: Case) -> object:
@@ -174,6 +189,8 @@ CORNERS = (
     Corner("spilled-nan", "addbmm addmm baddbmm bmm linear matmul mm",
            _has_nan_beside_a_ragged_tile,
            {"shape": [(17, 33, 31)], "values": ["NaN and infinities"]}, "bfloat16"),
+    Corner("spilled-nan", "_grouped_mm", _has_nan_in_bfloat16,
+           {"shape": [(32, 136, 24)], "values": ["NaN and infinities"]}, "bfloat16"),
     Corner("wide-filter", "conv2d", _has_16_by_16_filters,
            {"shape": [(1, 4, 28, 43)], "argument _window": [(16, 10)]}, "bfloat16"),
     Corner("lost-step", "_fused_sgd_", _fills_a_vector_of_16_bits, {"shape": [(67,)]}, "bfloat16"),
@@ -183,6 +200,10 @@ CORNERS = (
     Corner("long", "linspace", _counts_past_float16, _LONG, "float16"),
     Corner("long", "_log_softmax", _sums_past_float16,
            _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
+    Corner("long", "logsumexp", _holds_more_than_float16_counts,
+           _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
+    Corner("rank-one", "linalg_qr", _is_complex_of_rank_one,
+           {"shape": [(17, 1)], "layout": ["broadcast"], "laid out": ["all"]}, "complex64"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim,
            {"layout": ["broadcast"], "laid out": ["all"], "argument dim": [0]}),
     Corner("broadcast", "_int_mm", _repeats_a_row, {"layout": ["broadcast"]}, "small-int"),

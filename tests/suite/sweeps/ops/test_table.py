@@ -147,7 +147,7 @@ def test_each_kind_of_upstream_fault_shows_without_the_suite(shell, root):
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # the faulty kernel is then not used
         kinds.remove("alpha-zero")
     if not torch.cpu._is_amx_tile_supported():
-        kinds -= {"spilled-nan", "wide-filter"}
+        kinds -= {"spilled-nan", "wide-filter", "rank-one"}  # which were seen only on such a CPU
     assert {kind for kind in kinds if any(name.startswith(kind) for name in shown)} == kinds
 
 
