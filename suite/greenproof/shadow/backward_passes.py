@@ -115,11 +115,14 @@ class BackwardPasses:
             with self._lock, without_modes(), signals.suppress(Exception):
                 call = _derivative(forward, inputs, incoming, [*given])
                 found = judge(self._ledger.recorder.of(call, [*given.values()]))
-                if found.status != "wrong" or found.measurement.share > _ANOTHER_FORMULA:
+                if found.status == "wrong" and found.measurement.share > _ANOTHER_FORMULA:
                     remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
-                    words = found.measurement.detail + remedy * (found.status == "wrong")
-                    if found.status != "unjudged":
-                        self._ledger.enter_function(history, found.described(words), origin)
+                    found = found.described(found.measurement.detail + remedy)
+                    self._ledger.enter_function(history, found, origin)
+                    return  # with the steps that its reproducer needs
+                if found.status in ("right", "imprecise"):
+                    self._ledger.enter_function(history, found, origin)
+                call.op.release()
 
         if node and not history.is_hopeless:
             node.register_prehook(before)

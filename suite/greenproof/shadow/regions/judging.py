@@ -15,6 +15,7 @@ from greenproof.capture import copies, graphs
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import without_modes
 from greenproof.capture.recorder import Recorder
+from greenproof.capture.recording import Recording
 from greenproof.judge import VACUOUS, Judgement, judge
 from greenproof.limits.registry import NoLimit
 from greenproof.shadow import origins
@@ -53,6 +54,12 @@ def _new_alias(inputs: list[tuple[Node, Any]], outputs: list[tuple[Node, Any]]) 
     return None
 
 
+def _judged(recording: Recording) -> Judgement:
+    if (found := judge(recording)).status != "wrong":  # or its reproducer needs the steps
+        recording.call.op.release()
+    return found
+
+
 class Sample:
     """Make it, `run` the compiled code once, and ask for the `judgement`."""
 
@@ -87,7 +94,7 @@ class Sample:
         )
         if call.op.elements > _MOST_ELEMENTS and not recording.side_effect:
             return Judgement(recording, "unjudged", reason="it is too large to be judged whole")
-        found = judge(recording)
+        found = _judged(recording)
         if found.status != "wrong":
             return found
         ends = wanted[found.output : found.output + 1] if not found.is_of_form else ()
@@ -102,7 +109,7 @@ class Sample:
         nodes = graphs.upstream(launch.written, known)
         call = graphs.as_call(graph, known, [*launch.written], self.region.name, nodes)
         on_host = Call(call.op.without_writes(), call.args).map(lambda x: x.to(HOST), HOST)
-        found = judge(self.recorder.of(on_host, [*launch.written.values()]))
+        found = _judged(self.recorder.of(on_host, [*launch.written.values()]))
         place = f", in {launch.kernel}{_source_lines(nodes - known.keys())}"
         return found.described(found.measurement.detail + place)
 
