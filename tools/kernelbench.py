@@ -3,7 +3,7 @@
     python tools/kernelbench.py KernelBench/level2
 
 Each module runs with a batch of 2, in three types. Two right results must pass, and three planted
-faults must not. docs/kernels.md describes them.
+faults must not. A fault is faint if its error is below twice that of a right result.
 """
 
 import argparse
@@ -19,9 +19,19 @@ from torch._dynamo.utils import same
 
 from greenproof.testing import assert_result
 
+Rule = Callable[[Tensor], None]
+
 FACTORS = {torch.bfloat16: 1.03, torch.float16: 1.005, torch.float32: 1.0001}
 RIGHT = "eager", "fused"
 TILE = 16
+
+
+class InFloat32(nn.Sequential):
+    """For a layer that the CPU lacks in 16 bits."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self[0](x.to(torch.promote_types(x.dtype, torch.float32)))
+        return y.to(x.dtype)
 
 
 def load(path: Path, dtype: torch.dtype, most_elements: int) -> tuple[nn.Module, Tensor]:
@@ -38,6 +48,9 @@ def load(path: Path, dtype: torch.dtype, most_elements: int) -> tuple[nn.Module,
                 x = half
         except RuntimeError:
             continue
+    for name, child in module.named_children():
+        if isinstance(child, nn.AvgPool3d):
+            setattr(module, name, InFloat32(child))
     return module.to(dtype), x.to(dtype)
 
 
@@ -58,9 +71,7 @@ def candidates(module: nn.Module, x: Tensor) -> Iterator[tuple[str, Tensor]]:
     yield "dropped term", widened(module, shorter).to(x.dtype)
 
 
-def rules(module: nn.Module, x: Tensor, eager: Tensor) -> dict[str, Callable[[Tensor], None]]:
-    exact = widened(module, x, torch.float64)
-
+def rules(module: nn.Module, x: Tensor, eager: Tensor, exact: Tensor) -> dict[str, Rule]:
     def dynamo(y: Tensor) -> None:
         assert same(eager, y, exact, log_error=lambda *_: None)
 
@@ -72,7 +83,7 @@ def rules(module: nn.Module, x: Tensor, eager: Tensor) -> dict[str, Callable[[Te
     }
 
 
-def refusal(rule: Callable[[Tensor], None], y: Tensor) -> str | None:
+def refusal(rule: Rule, y: Tensor) -> str | None:
     try:
         rule(y)
     except AssertionError as error:
@@ -82,13 +93,10 @@ def refusal(rule: Callable[[Tensor], None], y: Tensor) -> str | None:
 
 def score(module: nn.Module, x: Tensor, name: str) -> Iterator[tuple[str, str, bool]]:
     """Each result's kind, each rule, and whether it refuses."""
-    results = dict(candidates(module, x))
-    try:
-        results["eager"] = module(x)
-    except NotImplementedError:  # the CPU lacks a few ops in 16 bits
-        print(f"{name}: does not run")
-        return
-    tests = rules(module, x, results["eager"])
+    results = {"eager": module(x), **dict(candidates(module, x))}
+    exact = widened(module, x, torch.float64)
+    errors = {kind: (y.double() - exact).norm() for kind, y in results.items()}
+    tests = rules(module, x, results["eager"], exact)
     if "cannot be judged" in (words := refusal(tests["assert_result"], results["fused"]) or ""):
         print(f"{name}: {words}")
         return
@@ -96,11 +104,13 @@ def score(module: nn.Module, x: Tensor, name: str) -> Iterator[tuple[str, str, b
         if kind not in RIGHT and y.equal(results["fused"]):
             print(f"{name}, {kind}: changes no bit")
             continue
+        is_faint = kind not in RIGHT and errors[kind] < 2 * max(errors[each] for each in RIGHT)
+        label = "faint" if is_faint else kind
         for rule, test in tests.items():
             is_refused = (words := refusal(test, y)) is not None
             if rule == "assert_result" and is_refused == (kind in RIGHT):
-                print(f"{name}, {kind}: {words or 'passes'}")
-            yield kind, rule, is_refused
+                print(f"{name}, {kind}{' (faint)' * is_faint}: {words or 'passes'}")
+            yield label, rule, is_refused
 
 
 def main() -> None:

@@ -23,7 +23,7 @@ from greenproof.judge.statistics import Errors, Output
 from greenproof.limits import budgets
 from greenproof.limits.arithmetic import Arithmetic, Shortcut, finfo
 from greenproof.limits.ball import require_memory
-from greenproof.limits.budgets import MAGNIFICATION, SAMPLES
+from greenproof.limits.budgets import MAGNIFICATION, MANY_SAMPLES, SAMPLES
 from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics import measure
@@ -31,6 +31,7 @@ from greenproof.numerics.measure import Measurement
 
 _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
+_DOUBTFUL = 0.8  # of the limit that more samples are expected to give
 _ENOUGH_FOR_A_FACTOR = 32  # elements
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
@@ -145,16 +146,22 @@ class _Trial:
         differences = {y.number: (y, y.actual != y.expected.value) for y in integers}
         noisy = replace(self.exact, shortcuts=shortcuts, magnification=MAGNIFICATION)
         noisy.noise = np.random.default_rng(0)
-        for count in range(SAMPLES):
+        for count in range(MANY_SAMPLES):
             if count == FEW_SAMPLES and errors:
                 if any(map(_is_clearly_wrong, errors)):
                     break
                 errors = [e for e in errors if not e.excess(SAMPLES).measurement.share < 0.5]
+            if count == SAMPLES:
+                is_open = all(e.excess(SAMPLES).measurement.within for e in errors)
+                errors = [e for e in errors if is_open and e.gain_share(MANY_SAMPLES) > _DOUBTFUL]
+                if not errors:
+                    break
             if not (errors or any(wrong.any() for _, wrong in differences.values())):
                 break
             sample = self._evaluate(noisy)
             for each in errors:
-                each.add(torch.as_tensor(sample[each.output.number]), MAGNIFICATION)
+                values = torch.as_tensor(sample[each.output.number])
+                each.add(values, MAGNIFICATION, may_jump=noisy.has_ties)
             for number, (output, wrong) in differences.items():
                 wrong.logical_and_(torch.as_tensor(sample[number]) == output.expected.value)
         for output, wrong in (each for each in differences.values() if each[1].any()):

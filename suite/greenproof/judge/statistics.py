@@ -166,11 +166,11 @@ class Errors:
         """So far, without chance."""
         return bool((self._error.abs() > self._negligible + self._systematic).any())
 
-    def add(self, sample: Tensor, magnification: float = 1) -> None:
+    def add(self, sample: Tensor, magnification: float = 1, *, may_jump: bool = False) -> None:
         error = (self._flat(sample) - self._value).where(self._counts, 0).div_(magnification)
         self._moments["element"].add(error, magnification)
         for tile, gain in self._gains(error).items():
-            self._moments["gain", tile].add(gain, magnification)
+            self._moments["gain", tile].add(gain, magnification if may_jump else 1)
         for tile, norm in self._norms(error).items():
             self._moments["norm", tile].add(norm)
 
@@ -215,7 +215,8 @@ class Errors:
         gains, systematic = map(self._gains, (error, self._systematic.copysign(self._value)))
 
         def allowed(tile: Tile) -> Tensor:
-            mean, reach = self._moments["gain", tile].mean_and_reach(samples)
+            moments = self._moments["gain", tile]
+            mean, reach = moments.mean_and_reach(max(samples, moments.count))
             shared = (mean * gains[tile].sign()).clamp(min=SHARED_ROUNDINGS * self._roundoff)
             return systematic[tile] + reach + shared + self._shared
 
@@ -253,6 +254,9 @@ class Errors:
     def excess(self, samples: int) -> Excess:
         """By the thresholds for that many samples."""
         return self._of(self._error, samples)
+
+    def gain_share(self, samples: int) -> float:
+        return self._of_gains(self._error, samples).measurement.share if self._tiles else 0
 
     def refuse(self, other: Tensor, samples: int) -> bool:
         """Whether the limit would refuse these values in place of the output."""

@@ -268,10 +268,12 @@ def evaluate(op: Any, named: Named) -> Any:
     if schema.functional(op) is not op and not (rule and op._schema.name.endswith("_")):
         return _write(op, named)
     named = {name: _widened(value) for name, value in named.items()}
-    if IN_FORCE.get().is_estimate and registry.has(op, Trait.SELECTS):  # a sample has no bounds
-        result = schema.invoke(op, mids(named))
-        chosen = mapped(lambda y: exact(y) if y.is_floating_point() else y, result)
-        return tuple(chosen) if isinstance(result, tuple) else chosen
+    if (arithmetic := IN_FORCE.get()).is_estimate:  # a sample has no bounds
+        arithmetic.has_ties |= registry.has(op, Trait.JUMPS)
+        if registry.has(op, Trait.SELECTS):
+            result = schema.invoke(op, mids(named))
+            chosen = mapped(lambda y: exact(y) if y.is_floating_point() else y, result)
+            return tuple(chosen) if isinstance(result, tuple) else chosen
     if rule and (result := rule(op, named)) is not NotImplemented:
         return result
     if schema.has_tag(op, "pointwise") and any(isinstance(each, Ball) for each in named.values()):

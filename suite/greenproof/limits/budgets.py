@@ -32,6 +32,7 @@ MEAN_TRUNCATION = 0.72  # 1 / (2 ln 2): what a cut takes off on average, over a 
 SHARED_ROUNDINGS = 1.5  # of a 16-bit type, by which all of a result may be too large or small
 NEGLIGIBLE_IN_FLOAT32 = 2.0**-16  # a relative error that needs no explanation
 SAMPLES = 32
+MANY_SAMPLES = 128  # of a whole function, where they could show that it is off by a factor
 TYPICAL_SUM = 2  # times √n, for the roundings of a sum inside a whole function
 MAGNIFICATION = 4  # of a function's sampled errors, so that samples meet every jump that it may
 FALSE_ALARM_OF_A_TEST = 1e-8  # the chance that right roundings fail one test of one output

@@ -72,6 +72,7 @@ class Trait(enum.Flag):
     ROUNDS_ONCE = enum.auto()  # it works in float32, whatever the type of its result
     COMPLEX = enum.auto()  # its formula holds for complex operands too
     REORDERS = enum.auto()  # its factors may come in another order than in its formula
+    JUMPS = enum.auto()  # it is no continuous function of its operands
     CARRIES_NAN = enum.auto()  # loss scaling relies on it, so no shortcut may lose one
     CARRIES_MASKS = enum.auto()  # a mask's −∞ is meant to pass through it
 

@@ -120,7 +120,8 @@ def _step(op: Any, named: Named) -> Any:
     own.dtype = coarsest(frozenset({outer.dtype, dtype}))
     result, _ = ball.derive(op, operands, own)
     outer.longest_sum, outer.has_overflowed = own.longest_sum, own.has_overflowed
-    outer.has_ties = own.has_ties
+    gives_integers = any(not y.is_floating_point() for y in tensors_in(result))
+    outer.has_ties = own.has_ties or (outer.is_estimate and gives_integers)
     if len(written) == 1 and isinstance(result, Tensor):
         return written[0]
     typed = mapped(lambda x: _typed(x, dtype), result)

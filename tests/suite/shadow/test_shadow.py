@@ -260,7 +260,7 @@ def test_it_says_what_it_did_not_judge():
     def doubled(x):
         return x.sin() * 2
 
-    x, compiled = torch.ones(3, 3), torch.compile(doubled, backend="aot_eager")
+    x, compiled = torch.ones(3, 3), torch.compile(doubled, backend=lambda graph, _: graph)
     with Shadow("cpu") as seen:
         for _ in range(5):
             torch.linalg.matrix_exp(x)

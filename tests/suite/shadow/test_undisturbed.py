@@ -164,6 +164,7 @@ def test_what_a_dispatch_mode_switches_off_stays_on(name, mode):
 )
 def test_grossly_wrong_draws(shell, name, fault, draw):
     planted = f"""
+    import torch
     from greenproof.emulator import interceptors
     for name in "{name}", "{name}_":
         interceptors[name] = lambda op, *args, **kwargs: op(*args, **kwargs).{fault}

@@ -19,7 +19,7 @@ from greenproof.limits.budgets import (
     SPECIAL,
     WIDEST_ANGLE,
 )
-from greenproof.limits.registry import Tie, Trait, formula, primitive
+from greenproof.limits.registry import Tie, Trait, define, formula, primitive
 from greenproof.limits.schema import Named
 
 TensorOrNumber = Tensor | float
@@ -58,6 +58,14 @@ _BRANCHES: dict[str, Callable[[Tensor], Tensor]] = {
     **dict.fromkeys(("digamma", "lgamma", "polygamma"), lambda x: x.ceil().clamp(max=1)),
 }
 _NOT_OPERANDS = {"n", "decimals"}
+
+define(
+    """
+    angle atan2 ceil copysign eq floor fmod frexp ge gt heaviside le lt ne remainder round sgn sign
+    signbit threshold trunc
+    """,
+    Trait.JUMPS,
+)
 
 
 def _sum_of_two(a: Ball, b: Ball, sign: int) -> Ball:
