@@ -279,7 +279,8 @@ def verdict(run: Run) -> Verdict:
 
     if any(map(counts_against, run.checks)):
         return "not-conformant"
-    if not run.is_whole or run.stopped or run.objections or unmet(run):
+    is_empty = all(check.status == "unsupported" for check in run.checks)
+    if is_empty or not run.is_whole or run.stopped or run.objections or unmet(run):
         return "incomplete"
     waived = any(check.status == "waived" for check in run.checks)
     return "conformant-with-waivers" if waived else "conformant"

@@ -109,3 +109,8 @@ def test_a_released_manifest_never_changes(name, checksum):
     """Stored runs are judged by it. Raise specification.VERSION instead."""
     text = (manifest.FOLDER / f"{name}.json").read_text("utf-8")
     assert hashlib.sha256(text.encode()).hexdigest().startswith(checksum)
+
+
+def test_a_run_that_left_out_every_check_is_no_pass(make_run):
+    left_out = [runs.Check("compiled.fusion[swiglu-float32]", "8.1", "unsupported")]
+    assert make_run(covers="compiled", checks=left_out).verdict == "incomplete"

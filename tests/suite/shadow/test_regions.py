@@ -191,5 +191,5 @@ def test_a_region_has_a_reproducer(shell):
 @pytest.mark.parametrize(("device", "code"), [("cpu", 0), ("sim-cuda", 4)])
 def test_the_suite(shell, device, code):
     shell.seconds = 3600
-    done = shell("run", "--device", device, "--suite", "compiled", TRITON_INTERPRET="1")
+    done = shell("run", "--device", device, "--suite", "compiled")
     assert done.code == code, done.out

@@ -92,7 +92,6 @@ def cases(dtype):
 @pytest.fixture
 def kernel_of(monkeypatch):
     """The interpreter lacks libdevice, and leaves a float argument as a Python number."""
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     from triton import language
     from triton.runtime import interpreter
 

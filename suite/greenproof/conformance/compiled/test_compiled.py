@@ -114,7 +114,7 @@ def test_model(expect: Expect, dut: DeviceUnderTest, setting: Setting, name: str
 
 
 @requirement("8.3")
-@needs("triton")
+@needs("compiler", "triton")  # or these alone would make a verdict
 @each_type(float16=[], bfloat16=[needs("accelerator")])  # Triton's interpreter lacks bfloat16
 @each_of([*_REFERENCES], "triton")
 def test_triton(expect: Expect, dut: DeviceUnderTest, setting: Setting, name: str) -> None:
