@@ -40,6 +40,7 @@ from greenproof.support.text import (
 )
 
 _LONGEST_LOG = 50_000  # bytes, from the end
+_MEGABYTES_OF_CALLS = 2  # for each run, as the archive has room for
 _TIME_TO_STORE = 10  # seconds, for a command that is interrupted, and again for the archive
 _SHARE_FOR_THE_BUDGET = 0.7  # of the timings' time, since `bench` finishes what it has begun
 _TIME_FOR_ALL_BENCHMARKS = 120  # seconds; with less, only the solvers are timed
@@ -117,7 +118,7 @@ class Session:
             words += [f"--budget={_SHARE_FOR_THE_BUDGET * seconds}"]
             words += ["--quick"] if seconds < _TIME_FOR_ALL_BENCHMARKS else []
         if step.name in hardware.RUNS:
-            words += [f"--timeout={self.options.timeout}"]
+            words += [f"--timeout={self.options.timeout}", f"--keep-calls={_MEGABYTES_OF_CALLS}"]
         return processes.python("greenproof", *words)
 
     def _execute(self, step: Step, seconds: float, output: Path, log: Path) -> int | None:

@@ -97,8 +97,8 @@ def score(module: nn.Module, x: Tensor, name: str) -> Iterator[tuple[str, str, b
     exact = widened(module, x, torch.float64)
     errors = {kind: (y.double() - exact).norm() for kind, y in results.items()}
     tests = rules(module, x, results["eager"], exact)
-    if "cannot be judged" in (words := refusal(tests["assert_result"], results["fused"]) or ""):
-        print(f"{name}: {words}")
+    if "cannot be judged" in (reason := refusal(tests["assert_result"], results["fused"]) or ""):
+        print(f"{name}: {reason}")
         return
     for kind, y in results.items():
         if kind not in RIGHT and y.equal(results["fused"]):

@@ -57,7 +57,7 @@ jobs:
             --trusted="$TRUSTED" >> "$GITHUB_OUTPUT"
 
   pool:
-    name: pool ${{ matrix.name }}
+    name: pool ${{ matrix.artifact }}
     needs: plan
     if: needs.plan.outputs.jobs != '[]'
     strategy:
@@ -66,9 +66,10 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.jobs) }}
     runs-on: ${{ matrix.labels }}
     continue-on-error: ${{ !matrix.required }}
-    timeout-minutes: 240
+    timeout-minutes: ${{ matrix.minutes }}
     env:
       POOL: ${{ matrix.name }}
+      SHARD: ${{ matrix.shard }}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -80,15 +81,15 @@ jobs:
           path: .greenproof
           persist-credentials: false
       - name: Judge
-        timeout-minutes: 230 # before the job's, so that what it has finished is kept
+        timeout-minutes: ${{ matrix.minutes_to_judge }} # before the job's, so that what it has finished is kept
         run: |
           .greenproof/.github/greenproof fleet run "$POOL" --pools="$POOLS" --targets="$TARGETS" \
-            --timings="$TIMINGS" --run-id="$GITHUB_RUN_ID"
+            --shard="$SHARD" --timings="$TIMINGS" --run-id="$GITHUB_RUN_ID"
       - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           # The gate gets every pool's folder back under its own name.
-          name: greenproof-pool-${{ matrix.name }}
+          name: greenproof-pool-${{ matrix.artifact }}
           path: greenproof-run/
           overwrite: true
 

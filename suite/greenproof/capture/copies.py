@@ -125,11 +125,14 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
 
 
 def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
-    """The position of a float operand that the call has changed, beside what may be `written`."""
+    """The position of an operand that the call has changed, beside what may be `written`.
+
+    An op's integers do not count, since some hold its state.
+    """
     unread = _unread(call)
     for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
         may_differ = now is unread or any(_C._is_alias_of(now, t) for t in written)
-        if may_differ or not now.is_floating_point():
+        if may_differ or not (now.is_floating_point() or call.op.namespace == "function"):
             continue
         if not (same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):
             return position

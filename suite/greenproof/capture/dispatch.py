@@ -90,6 +90,19 @@ def decompose(call: Call, mode: Watcher) -> Any:
             _pop_mode()
 
 
+def unwrap(call: Call, mode: Watcher) -> Any:
+    """Runs an op's own kernel, and lets `mode` see the ops that it calls."""
+    own = _C._dispatch_key_for_device(call.tensors[0].device.type)
+    is_own = _C._dispatch_has_kernel_for_dispatch_key(call.op.name(), own)
+    key = getattr(_KEYS, own) if is_own else _KEYS.CompositeExplicitAutograd
+    _push_mode(mode)
+    try:
+        with _C._SetExcludeDispatchKeyGuard(_KEYS.PythonTLSSnapshot, False):
+            return call.op._op_dk(key, *call.args, **call.kwargs)
+    finally:
+        _pop_mode()
+
+
 def proceed(call: Call) -> Any:
     if "device" not in call.kwargs or any(not tensor.is_cpu for tensor in call.tensors):
         return call.op(*call.args, **call.kwargs)

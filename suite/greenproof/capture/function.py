@@ -1,6 +1,7 @@
 """A function of tensors as data: the list of the ops that it runs."""
 
 import re
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -69,6 +70,7 @@ class Function:
     labels: list[str] = field(default_factory=list)  # of the results, in place of their numbers
     elements: int = 0  # that its steps compute
     reads_memory: bool = False  # by strides of its own, so that values alone do not define it
+    firsts: list[int] = field(default_factory=list)  # the number of each step's first output
 
     namespace, tags, is_view, _overloadname = "function", (), False, "default"
 
@@ -93,6 +95,12 @@ class Function:
                 values[each.number] = None
         results = [values[each.number] for each in self.results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def producer(self, value: object) -> Call | None:
+        """The step that gave it. An input has none."""
+        if not isinstance(value, Reference) or value.number < len(self.writes):
+            return None
+        return self.steps[bisect(self.firsts, value.number) - 1] if self.firsts else None
 
     def describe_output(self, number: int) -> str:
         """After the results come the inputs that it changes."""
@@ -126,6 +134,7 @@ class Tracer(Watcher):
         self._written: list[Tensor] = []
         self._constants: list[tuple[Tensor, Tensor]] = []  # each with its first values
         self._restrided: list[tuple[Call, Tensor]] = []
+        self._firsts: list[int] = []
         self._number(inputs)
 
     def _number(self, result: object) -> None:
@@ -139,6 +148,7 @@ class Tracer(Watcher):
                 values = tensor.detach().to(HOST, copy=True)
             self._constants.append((tensor, values))
             self.steps.append(Call(aten.clone.default, (values,)))  # a later step may write to it
+            self._firsts.append(len(self._values))
             self._number(tensor)
         return self._numbers[id(tensor)]
 
@@ -149,6 +159,7 @@ class Tracer(Watcher):
         if call.op.namespace in ("prim", "profiler"):
             return proceed(call)
         self.steps.append(call.map(self._reference_to, HOST))
+        self._firsts.append(len(self._values))
         self._written += call.written
         self._number(result := proceed(call))
         if call.name.startswith("as_strided"):
@@ -175,9 +186,8 @@ class Tracer(Watcher):
         results, writes = mapped(self._reference_to, tensors), map(self._has_changed, self._inputs)
         forms = [(y.dtype, [*y.shape]) for y in tensors]
         reads_memory = not all(self._is_a_plain_view(*each) for each in self._restrided)
-        return Function(
-            name, self.steps, results, [*writes], forms, [], self._elements, reads_memory
-        )
+        facts = self._elements, reads_memory, self._firsts
+        return Function(name, self.steps, results, [*writes], forms, [], *facts)
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> Function:

@@ -32,6 +32,10 @@ _SETTINGS = torch.dtype, torch.layout, torch.memory_format
 _BY_NAME = {str(value): value for value in vars(torch).values() if isinstance(value, _SETTINGS)}
 
 
+class UnknownHere(CommandError):
+    """The recording may be sound."""
+
+
 @dataclass(kw_only=True)
 class _Description:
     """Whatever JSON has no type for is a table with one key, which names its kind."""
@@ -98,7 +102,7 @@ def _op(name: str) -> Any:
     try:
         schema = torch._C._get_schema(f"{namespace}::{packet}", overload.removeprefix("default"))
     except RuntimeError:
-        raise CommandError(
+        raise UnknownHere(
             f"this torch has no op {name!r:.80}. Import the module that defines it, or use the "
             "torch that made the recording."
         ) from None

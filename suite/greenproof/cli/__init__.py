@@ -8,7 +8,16 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 import greenproof
-from greenproof.cli import advising, diagnosing, fleet, judging, shadowing, submitting, timing
+from greenproof.cli import (
+    advising,
+    diagnosing,
+    fleet,
+    judging,
+    rejudging,
+    shadowing,
+    submitting,
+    timing,
+)
 from greenproof.support import files
 from greenproof.support.commands import Arguments, exit_code
 from greenproof.support.text import printable
@@ -45,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=handler, parser=added)
         return added
 
-    for group in (judging, diagnosing, shadowing, advising, timing, submitting, fleet):
+    for group in (judging, rejudging, diagnosing, shadowing, advising, timing, submitting, fleet):
         group.register(command)
     return parser
 

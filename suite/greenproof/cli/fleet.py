@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from greenproof.cli import options
 from greenproof.fleet import gate, job, pools, summary
 from greenproof.records import history
 from greenproof.support.commands import AddCommand, Arguments, add_out, path, word
@@ -27,9 +28,7 @@ def _plan(arguments: Arguments) -> int:
     def may_run(pool: pools.Pool) -> bool:
         return pool.is_hosted or arguments.trusted == "true"
 
-    jobs = [
-        {"name": p.name, "labels": p.labels, "required": p.required} for p in fleet if may_run(p)
-    ]
+    jobs = [each for pool in fleet if may_run(pool) for each in pool.jobs()]
     say(f"jobs={json.dumps(jobs)}")
     say(f"skipped={' '.join(pool.name for pool in fleet if not may_run(pool))}")
     return 0
@@ -38,16 +37,21 @@ def _plan(arguments: Arguments) -> int:
 def _job(arguments: Arguments) -> int:
     pool, timed = pools.find(_pools(arguments), arguments.pool), arguments.timings == "true"
     out, run_id = arguments.out / pool.name, arguments.run_id or ""
-    job.run(pool, out, timed=timed, run_id=run_id)
-    judged = gate.judge(pool, out, timed=timed, run_id=run_id)
-    say(as_lines(["", f"Pool {pool.name}: {judged.outcome}", *(f"  {r}" for r in judged.reasons)]))
+    shard, title = arguments.shard, f"Pool {pool.name}"
+    if shard and shard.count != pool.shards:
+        raise CommandError(f"{pool.name} has {counted(pool.shards, 'shard')}. Correct --shard.")
+    shards = [shard] if shard and pool.shards > 1 else pool.parts
+    job.run(pool, out, shards, timed=timed, run_id=run_id)
+    judged = gate.judge(pool, out, timed=timed, run_id=run_id, shards=shards)
+    title += f", shard {shard} alone" * (len(shards) < pool.shards)
+    say(as_lines(["", f"{title}: {judged.outcome}", *(f"  {r}" for r in judged.reasons)]))
     return judged.code
 
 
 def _gate(arguments: Arguments) -> int:
-    options = {"timed": arguments.timings == "true", "trusted": arguments.trusted == "true"}
+    switches = {"timed": arguments.timings == "true", "trusted": arguments.trusted == "true"}
     fleet = [
-        gate.judge(pool, arguments.out / pool.name, **options, run_id=arguments.run_id or "")
+        gate.judge(pool, arguments.out / pool.name, **switches, run_id=arguments.run_id or "")
         for pool in _pools(arguments)
     ]
     say(summary.render(fleet))
@@ -93,6 +97,7 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
         add("--targets", default="", help="further pools, from greenproof's matrix: 'cpu cuda'")
         if name == "run":
             add("pool", metavar="POOL", type=word, help="its results go to DIR/POOL")
+            add("--shard", metavar="K/N", type=options.shard, help="default: each in turn")
         else:
             _add_switch(step, "--trusted", "true", "false skips the self-hosted pools")
         if name != "plan":

@@ -2,16 +2,18 @@
 
 import argparse
 import shlex
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from greenproof.benchmarks import harness
+from greenproof.cli.options import add_keep_calls, shard
 from greenproof.identity import digests
 from greenproof.records import (
     audit,
     baseline,
+    merging,
     run_folder,
     runs,
     shadow_folder,
@@ -39,6 +41,7 @@ from greenproof.support.errors import (
     Exit,
     require_model_libraries,
     require_torch_and_pytest,
+    worst_of,
 )
 from greenproof.support.settings import PROFILES, SUITES, WITH_MODELS, Settings, pinned
 from greenproof.support.text import listed, note, printable, say
@@ -70,6 +73,8 @@ def _baselines(
         return {}
     if arguments.fail_fast:
         raise CommandError("--fail-fast would stop at a known failure. Omit it with --baseline.")
+    if arguments.shard:
+        raise CommandError("a shard is never as good as a baseline. Give that to `merge` instead.")
     baseline.require_apart(arguments.baseline, arguments.out)
     folders = {suite: _folder(arguments.baseline, suite, suites) for suite in suites}
     if len(suites) > 1 and not folders["compiled"].exists():  # it is then judged by its verdict
@@ -108,10 +113,6 @@ def _names_no_compiler(run: runs.Run) -> bool:
     return any(each.name == "compiler-backend" and each.is_lacking for each in run.capabilities)
 
 
-def _worst(codes: Collection[int]) -> int:
-    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes)
-
-
 def _run(arguments: Arguments) -> int:
     settings = Settings(
         device=arguments.device,
@@ -132,11 +133,15 @@ def _run(arguments: Arguments) -> int:
         arguments.fail_fast,
         waivers.read(arguments.waivers) if arguments.waivers else (),
         jobs=arguments.jobs,
+        shard=arguments.shard,
+        resume=arguments.resume,
+        keep_calls=arguments.keep_calls,
     )
     if arguments.waivers and not options.waivers:
         note(f"Note: {arguments.waivers} holds no waiver.")
     baselines = _baselines(arguments, settings, suites)
     done: dict[str, runs.Run] = {}
+    asked: list[tuple[Settings, runner.Options]] = []
     codes = dict.fromkeys(suites, Exit.INCOMPLETE)
     folders = {suite: _folder(options.out, suite, suites) for suite in suites}
     with _without_stale_runs(folders, done):
@@ -148,26 +153,27 @@ def _run(arguments: Arguments) -> int:
                 del codes[suite]
                 break
             own = replace(options, out=folders[suite], baseline=baselines.get(suite))
-            done[suite] = runner.run(replace(settings, suite=suite), own)
+            asked.append((replace(settings, suite=suite), own))
+            done[suite] = runner.run(*asked[-1])
             codes[suite] = _exit_code(done[suite], own.baseline)
             settings = replace(settings, device=pinned(settings.device, done[suite].device.target))
             if done[suite].stopped:
                 break
+    for each in () if any(map(runner.can_go_on, done.values())) else asked:
+        runner.discard_journal(*each)
     if len(suites) > 1:
         say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
-    return _worst(codes.values())
+    return worst_of(codes.values())
 
 
 def _show_shadows(folder: Path) -> list[int]:
     """The folder's own, and those of a job's ranks."""
-    own = [folder] if (folder / shadows.FILE).exists() else []
-    ranks = {each: shadows.read(each / shadows.FILE) for each in shadow_folder.rank_folders(folder)}
-    records = {each: shadows.read(each / shadows.FILE) for each in own} | ranks
+    records, ranks = shadow_folder.results(folder), shadow_folder.ranks(folder)
     for each, record in records.items():
         say(shadow_summary.render(record, each))
     codes: list[int] = [shadows.exit_code(record) for record in records.values()]
     for each in folder.glob("rank-[0-9]*"):
-        if each not in ranks and run_folder.kept(each, shadows.FILE):
+        if not (each / shadows.FILE).exists() and run_folder.kept(each, shadows.FILE):
             note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
             codes.append(Exit.INCOMPLETE)
     if ranks and (why := shadow_folder.why_not_one_job([*ranks.values()])):
@@ -176,7 +182,7 @@ def _show_shadows(folder: Path) -> list[int]:
     return codes
 
 
-def _show_run(folder: Path, against: Path | None, *, whole: bool) -> int:
+def _show_run(folder: Path, against: Path | None, *, whole: bool = False) -> int:
     run = audit.read_run(folder / "run.json")
     if against:
         baseline.require_apart(against, folder)
@@ -223,7 +229,38 @@ def _show(arguments: Arguments) -> int:
     if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
         say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
         codes.append(Exit.NOT_CONFORMANT)
-    return _worst(codes)
+    return worst_of(codes)
+
+
+def _merge(arguments: Arguments) -> int:
+    """Every suite is merged before any is stored, so that a refusal changes nothing."""
+    out, merged = arguments.out, dict[Path, tuple[runs.Run, list[Path]]]()
+    places = [each.resolve() for each in arguments.folders]
+    for given, place in zip(arguments.folders, places, strict=True):
+        if not place.is_dir():
+            raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
+        if place == out.resolve() or places.count(place) > 1:
+            raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
+    for suite in SUITES:
+        folders = [run_folder.folder_of(each, suite) for each in arguments.folders]
+        shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
+        if shards:
+            merged[run_folder.folder_of(out, suite)] = merging.merged(shards), [*shards]
+        elif any(map(run_folder.attempts, folders)):
+            raise CommandError(
+                f"no shard has finished the {suite} suite. Repeat them with --resume.",
+                Exit.INCOMPLETE,
+            )
+    if not merged:
+        raise CommandError("these folders hold no run. Name the --out folder of each shard.")
+    for folder in (run_folder.folder_of(out, suite) for suite in SUITES):
+        if folder in merged:
+            run_folder.publish(*merged[folder], folder)
+    codes = [
+        _show_run(folder, arguments.baseline and arguments.baseline / folder.relative_to(out))
+        for folder in merged
+    ]
+    return worst_of(codes)
 
 
 def _digests(arguments: Arguments) -> int:
@@ -277,6 +314,9 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add_digests(parser)
     add("--waivers", metavar="FILE", type=path, help="known failures, in TOML; they still run")
     _add_baseline(parser)
+    add("--resume", action="store_true", help="go on from the finished checks in --out")
+    add("--shard", metavar="K/N", type=shard, help="run the Kth of N parts, for `merge`")
+    add_keep_calls(parser, "store recordings for `rejudge`")
     add_out(parser)
     add("-k", metavar="EXPR", type=word, help="run only the checks whose ids match, as in pytest")
 
@@ -309,6 +349,7 @@ def register(command: AddCommand) -> None:
             "--device cuda --suite ops",
             "--import torch_acme --device acme --waivers waivers.toml",
             "--device vulkan --baseline last-night",
+            "--device cuda --suite ops --shard 2/4 --resume --out shard-2",
             "--device sim-mps -k 'solvers and hybrid'",
         )
     )
@@ -316,6 +357,11 @@ def register(command: AddCommand) -> None:
     show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
     show.add_argument("--all", action="store_true", help="list every failed or advisory check")
     _add_baseline(show)
+    purpose = "make the shards of a run into its one result"
+    merge = command("merge", _merge, purpose, "shard-1 shard-2 shard-3 --out greenproof-run")
+    merge.add_argument("folders", metavar="DIR", type=path, nargs="+", help="each shard's --out")
+    _add_baseline(merge)
+    add_out(merge)
     purpose = "check that planted faults are caught"
     _add_selftest(command("selftest", _selftest, purpose, "--only always-tf32"))
     purpose = "check that the CPU code path gives its recorded bits"

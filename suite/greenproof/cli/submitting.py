@@ -1,7 +1,7 @@
 """`pack`, `verify` and `manifest`."""
 
 from greenproof import submission
-from greenproof.records import manifest, run_folder, specification
+from greenproof.records import manifest, run_folder, shadow_folder, specification
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
 from greenproof.support.errors import CommandError, require_torch_and_pytest
@@ -20,6 +20,8 @@ def _pack(arguments: Arguments) -> int:
     say(submission.verify(arguments.out).render())
     for folder in run_folder.further_suites(arguments.folder).values():
         note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
+    if (arguments.folder / run_folder.RUN).exists() and shadow_folder.results(arguments.folder):
+        note("Note: the shadow's result is not in it. That needs a folder of its own to be packed.")
     return 0
 
 
@@ -60,14 +62,19 @@ def _manifest(arguments: Arguments) -> int:
 
 
 def register(command: AddCommand) -> None:
-    purpose = "make a run's folder into one archive for others to check"
+    purpose = "make a result's folder into one archive for others to check"
     pack = command("pack", _pack, purpose, "greenproof-run --out submission.zip")
     pack.epilog = f"{pack.epilog}\n\nIt exits with 0 whatever the verdict; verify judges that."
     add = pack.add_argument
-    add("folder", metavar="RUN_DIR", type=path, help="the --out folder of run, and of bench")
+    add(
+        "folder",
+        metavar="RUN_DIR",
+        type=path,
+        help="the --out folder of run and bench, or of shadow",
+    )
     add("--out", metavar="FILE", type=path, required=True, help="the ZIP file to write")
 
-    purpose = "check a submission, with no device and no torch"
+    purpose = "check a submission, with no device; only its kept calls need torch"
     verify = command("verify", _verify, purpose, "acme.zip", "acme.zip --html acme.html")
     verify.epilog = f"{verify.epilog}{_VERIFY_EXIT_CODES}"
     verify.add_argument("file", metavar="FILE", type=path, help="written by pack")

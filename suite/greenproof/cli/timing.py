@@ -8,7 +8,7 @@ from pathlib import Path
 from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
 from greenproof.records import provenance, run_folder
-from greenproof.report import comparison, store
+from greenproof.report import comparison, shadow_comparison, store
 from greenproof.support.commands import (
     AddCommand,
     Arguments,
@@ -84,8 +84,11 @@ def _compare(arguments: Arguments) -> int:
     pair = arguments.before, arguments.after
     for folder in run_folder.further_suites(arguments.after).values():
         note(f"Note: {folder} is not compared. Name it to compare that suite.")
+    shadowed = shadow_comparison.of(*pair)
     if arguments.json:
-        say(json.dumps(comparison.of(*pair).as_json(), indent=1))
+        say(json.dumps((shadowed or comparison.of(*pair)).as_json(), indent=1))
+    elif shadowed:
+        say(as_lines(shadowed.describe(whole=arguments.all)))
     else:
         say(as_lines(comparison.describe(*pair, whole=arguments.all)))
     return 0
@@ -123,7 +126,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_compare(parser: argparse.ArgumentParser) -> None:
-    kinds = "an --out folder, a submission, run.json or timings.json"
+    kinds = "an --out folder, a submission, run.json, timings.json or shadow.json"
     parser.add_argument("before", metavar="A", type=path, help=f"the earlier result: {kinds}")
     parser.add_argument("after", metavar="B", type=path, help="the later one")
     parser.add_argument("--all", action="store_true", help="list every check that changed")

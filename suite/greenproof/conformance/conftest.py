@@ -29,6 +29,7 @@ from greenproof.device.under_test import DeviceUnderTest, open_dut
 from greenproof.diagnose import locations, reproducer
 from greenproof.diagnose.missing import Missing, Raised, is_refusal
 from greenproof.diagnose.suspect import Suspect
+from greenproof.diagnose.witness import Witness
 from greenproof.identity import digests
 from greenproof.numerics import torch_defaults
 from greenproof.records import reproducers, runs
@@ -289,6 +290,8 @@ def _result(item: pytest.Item, call: pytest.CallInfo[None]) -> Check:
         if is_wanted and (len(drafted) < reproducers.TRIES or check.severity > 2 * max(drafted)):
             check.reproducer = _reproducer(expect.suspect)
             drafted += [check.severity] if check.reproducer else []
+    if settings().calls and status != "unsupported":
+        check.kept = expect.witness.keep(Path(settings().calls), check.id)
     return check
 
 
@@ -305,5 +308,6 @@ def pytest_runtest_makereport(
         elif check.status in ("unsupported", "missing") and not check.failed:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, check.detail)
     if EXPECT in item.stash:
-        item.stash[EXPECT].suspect = None  # it may hold large tensors
+        expect = item.stash[EXPECT]
+        expect.suspect, expect.witness = None, Witness()  # they may hold large tensors
     return report

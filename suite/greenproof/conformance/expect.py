@@ -9,6 +9,7 @@ from torch import Tensor
 
 from greenproof.diagnose.missing import Raised
 from greenproof.diagnose.suspect import Suspect
+from greenproof.diagnose.witness import Witness
 from greenproof.judge import UNSETTLED
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
@@ -40,6 +41,7 @@ class Expect:
         self.further_error = False
         self.cause: str | None = None
         self.suspect: Suspect | None = None
+        self.witness = Witness()
         self.wrong_ops: dict[str, float] = {}  # with the largest share of a limit that each used
         self.imprecise: tuple[str, Measurement] | None = None  # the worst such call, with its op
         self.observed: dict[str, Any] = {}
@@ -87,6 +89,7 @@ class Expect:
 
     def op_is_right(self, suspect: Suspect) -> None:
         """After an imprecise call, the check goes on, and ends in a warning."""
+        self.witness.offer(suspect.judgement)
         if suspect.judgement.status != "imprecise":
             self.blame(suspect)
             self.within(suspect.measurement)
@@ -101,9 +104,11 @@ class Expect:
             self.suspect and found.share <= self.suspect.measurement.share
         ):
             self.cause, self.suspect = suspect.op, suspect
+            self.witness.offer(suspect.judgement)
 
     def sweep_is_right(self, sweep: Sweep) -> None:
         """A wrong result comes first, since an error or a refusal must not hide it."""
+        self.witness.offer(sweep.witness.found)
         if gaps := sweep.coverage.gaps:
             self.observe(not_judged=gaps)
         for name, share in sweep.wrong_ops.items():
@@ -122,6 +127,8 @@ class Expect:
     def shadow_is_right(self, seen: Shadow, region: str = "") -> None:
         """`region` names the compiled ones, whose own names change with their source's lines."""
         ops = seen.result.ops
+        for witness in seen.witnesses.values():
+            self.witness.offer(witness.found)
         self.observe(not_judged=[f"{op.name} ({why})" for op in ops for why in op.reasons])
         judged = [(op, op.worst) for op in ops if op.worst]
         names = {op.name: region if op.is_a_region else op.name for op in ops}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
+from greenproof.dashboard.shadowed import SHADOW
 from greenproof.records import history, runs
 from greenproof.records.history import Point
 from greenproof.records.specification import requirement
@@ -18,6 +19,8 @@ _MOVERS = 6
 
 
 def label(number: str) -> str:
+    if number == SHADOW:
+        return "The ops of a shadowed program"
     return f"{number} {requirement(number).title}".strip()
 
 

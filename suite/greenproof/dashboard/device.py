@@ -36,7 +36,7 @@ class DeviceView:
         suite = self.suites[name]
         labels = (caveat.partition(":")[0] for caveat in suite.caveats)
         words = [label.lower() for label in labels if label not in _SHOWN_APART]
-        if suite.specification != specification.VERSION:
+        if suite.specification not in ("", specification.VERSION):
             words.append(f"specification {suite.specification}")
         return words
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 import greenproof
-from greenproof.dashboard import asv_pages, charts, site_folder, sources
+from greenproof.dashboard import asv_pages, charts, shadowed, site_folder, sources
 from greenproof.dashboard.device import DeviceView
 from greenproof.records import history
 from greenproof.records.history import POOL_NAME, Point
@@ -40,6 +40,7 @@ def _templates(**shared: object) -> jinja2.Environment:
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # and in their own order
     templates.filters |= {"slug": slug, "printable": printable, "counted": counted}
     templates.globals |= {"version": greenproof.__version__, "label": charts.label} | shared
+    templates.globals["SHADOW"] = shadowed.SHADOW
     return templates
 
 
@@ -56,6 +57,8 @@ def _pools(given: Sources) -> Iterator[tuple[str, str, list[Point], bool]]:
         yield name, page("pool", name), points, True
     for name, points in sources.from_results(given.results) if given.results else ():
         yield name, page("result", name), points, False
+    for point in shadowed.points(given.results) if given.results else ():
+        yield point.pool, page("shadow", point.pool), [point], False
 
 
 def _write(given: Sources, folder: Path) -> int:
@@ -81,7 +84,8 @@ def _write(given: Sources, folder: Path) -> int:
     if not devices:
         raise CommandError("no run was found. Check the folders of --history and --results.")
     numbers = sorted({n for each in devices for n in each.requirements}, key=charts.in_order)
-    suites = [name for name in SUITES if any(name in each.suites for each in devices)]
+    kinds = *SUITES, shadowed.SHADOW
+    suites = [name for name in kinds if any(name in each.suites for each in devices)]
     today = history.now().date()
     render("index.html", devices=devices, suites=suites, numbers=numbers, today=today)
     render("compare.html", devices=devices, data=[each.to_compare() for each in devices])

@@ -2,6 +2,10 @@
 
 import os
 import platform
+import sys
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +15,8 @@ from greenfit import devices
 from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenproof.records import provenance
 from greenproof.support.text import anonymous
+
+_CODE = {".py", ".so", ".pyd", ".dll", ".dylib"}
 
 
 def numerics_variables() -> dict[str, str]:
@@ -31,3 +37,18 @@ def describe() -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "variables": numerics_variables(),
     } | ({"image": built.image, "base_image": built.base_image} if built else {})
+
+
+def _checksum(name: str) -> str:
+    module = sys.modules[name]
+    folders = map(Path, getattr(module, "__path__", ()))
+    paths = [p for each in folders for p in sorted(each.rglob("*")) if _CODE & {*p.suffixes}]
+    checksum = 0
+    for path in paths or [Path(getattr(module, "__file__", None) or "")]:
+        checksum = zlib.crc32(path.read_bytes(), checksum) if path.is_file() else checksum
+    return f"{checksum:08x}"
+
+
+def of_plug_ins(names: Sequence[str]) -> dict[str, Any]:
+    """A vendor rebuilds one without changing its version, and it is then another driver."""
+    return {"plug_ins": {name: _checksum(name) for name in names}} if names else {}

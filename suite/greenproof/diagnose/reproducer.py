@@ -2,7 +2,9 @@
 
 import hashlib
 import io
+import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -187,6 +189,13 @@ def _definition(function: Function, compiler: str) -> str:
         else f"compiled = torch.compile(region, backend={compiler!r})\n",
     ]
     return "".join(f"{line}\n" for line in lines)
+
+
+def compiled(function: Function, compiler: str, device: torch.device) -> Callable[..., Any]:
+    """As its script would compile it."""
+    names: dict[str, Any] = {"torch": torch, "device": device, "inf": math.inf, "nan": math.nan}
+    exec(_definition(function, compiler), names)
+    return names["compiled"]  # type: ignore[no-any-return]
 
 
 def _operand(name: str, buffer: str, tensor: Tensor, *, on_host: bool) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,26 +72,24 @@ def _lengths(size: int) -> list[int]:
     return sorted(length for length in edges | {size // 2, size - size // 2} if 0 < length < size)
 
 
+def wrong_on_the_device(call: Call, recorder: Recorder, policy: Policy) -> Judgement | None:
+    """The host goes first: it refuses an invalid call, which might bring a device down."""
+    with suppress(NotImplementedError):  # an op that only the device has
+        host = Recorder(HOST, recorder.vendor)
+        if recorder.device != HOST and judge(host.replay(call), policy).status == "wrong":
+            return None  # the operands make no sense
+    found = judge(recorder.replay(call), policy)
+    return found if found.status == "wrong" else None
+
+
 class _Shrinker:
     def __init__(self, recorder: Recorder, policy: Policy) -> None:
         self.recorder, self.policy = recorder, policy
-        self.host = Recorder(HOST, recorder.vendor)
         self.deadline = time.monotonic() + _SECONDS
 
-    def _is_wrong(self, call: Call, recorder: Recorder) -> Judgement | None:
-        found = judge(recorder.replay(call), self.policy)
-        return found if found.status == "wrong" else None
-
     def failure(self, make: Callable[[], Call]) -> Judgement | None:
-        """The host goes first: it refuses an invalid call, which might bring a device down."""
         try:
-            call = make()
-            try:
-                if self.recorder.device != HOST and self._is_wrong(call, self.host):
-                    return None  # the cut made nonsense of the operands
-            except NotImplementedError:
-                pass  # an op that only the device has
-            found = self._is_wrong(call, self.recorder)
+            found = wrong_on_the_device(call := make(), self.recorder, self.policy)
         except Exception:
             return None
         if not found or found.expected is None:

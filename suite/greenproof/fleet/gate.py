@@ -6,11 +6,12 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from greenproof.fleet import receipt
-from greenproof.fleet.pools import Pool
+from greenproof.fleet.pools import Pool, job_folder
 from greenproof.records import (
     audit,
     baseline,
     history,
+    merging,
     provenance,
     runs,
     specification,
@@ -19,7 +20,7 @@ from greenproof.records import (
 )
 from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.run_folder import folder_of
-from greenproof.records.runs import Device, Run
+from greenproof.records.runs import Device, Run, Shard
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import listed
@@ -36,6 +37,7 @@ _SKIPPED = "a fork's pull request gets no self-hosted runner"
 class Judged:
     pool: Pool
     run_id: str = ""
+    shards: Sequence[Shard | None] = (None,)  # a job answers only for its own
     runs: list[Run] = field(default_factory=list)
     timings: Timings | None = None
     failures: list[str] = field(default_factory=list)
@@ -123,16 +125,44 @@ def _no_longer_waived(reported: Run, run: Run) -> list[str]:
     return [check.id for check in run.checks if check.failed and check.id in waived]
 
 
+def _reported(found: Judged, suite: str, folder: Path, shard: Shard | None) -> Run:
+    _require_job(found, folder := job_folder(folder, shard))
+    _require_new(folder, path := folder_of(folder, suite) / "run.json", _SILENT)
+    run = audit.read_run(path)
+    _require_run(found.pool, suite, run)
+    if run.shard != shard:
+        raise CommandError(f"the result is of shard {run.shard or '1/1'}, not {shard or '1/1'}.")
+    _judge_date(found, suite, run.date)
+    return run
+
+
+def _merged(found: Judged, suite: str, folder: Path) -> Run:
+    """A shard that cannot be used is missing, and must not hide the others' failures."""
+    shards: dict[str, Run] = {}
+    for shard in found.shards:
+        try:
+            shards[f"shard {shard}"] = _reported(found, suite, folder, shard)
+        except CommandError as error:
+            found.gaps.append(f"{suite}, shard {shard}: {error}")
+    if not shards:
+        raise CommandError("no shard gave a result.")
+    try:
+        return merging.merged(shards)
+    except CommandError as error:
+        found.gaps.append(f"{suite}: {error}")
+        name = max(shards, key=lambda name: sum(check.failed for check in shards[name].checks))
+        return merging.merged({name: shards[name]})
+
+
 def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
-    pool, path = found.pool, folder_of(folder, suite) / "run.json"
-    _require_new(folder, path, _SILENT)
-    reported = audit.read_run(path)
-    _require_run(pool, suite, reported)
-    _judge_date(found, suite, reported.date)
+    pool, (first, *others) = found.pool, found.shards
+    reported = _merged(found, suite, folder) if others else _reported(found, suite, folder, first)
     found.runs.append(run := _under_own_waivers(pool, reported))
     code, reason = runs.EXIT_CODES[run.verdict], run.verdict.replace("-", " ")
     if pool.baseline:
-        baseline.require_apart(known := folder_of(Path(pool.baseline), suite), path.parent)
+        baseline.require_apart(
+            known := folder_of(Path(pool.baseline), suite), folder_of(folder, suite)
+        )
         gate = baseline.Gate(baseline.read(known), run)
         code, reason = gate.code, f"against its baseline, {gate.outcome}"
         if not (code or run.is_whole):
@@ -141,6 +171,9 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
         reason = listed(reason, failing)
     if code and (lost := _no_longer_waived(reported, run)):
         reason += listed("; waived by the job, and not by the pool's waivers today", lost)
+    is_one_shard = reported.shard and not (reported.stopped or reported.objections)
+    if code == Exit.INCOMPLETE and is_one_shard:  # which has done its part
+        return
     if code:
         (found.failures if code == Exit.NOT_CONFORMANT else found.gaps).append(f"{suite}: {reason}")
 
@@ -176,13 +209,20 @@ def _require_job(found: Judged, folder: Path) -> None:
 
 
 def judge(
-    pool: Pool, folder: Path, *, timed: bool = False, trusted: bool = True, run_id: str = ""
+    pool: Pool,
+    folder: Path,
+    *,
+    timed: bool = False,
+    trusted: bool = True,
+    run_id: str = "",
+    shards: Sequence[Shard | None] = (),
 ) -> Judged:
-    found = Judged(pool, run_id, is_skipped=not (trusted or pool.is_hosted))
+    found = Judged(pool, run_id, shards or pool.parts, is_skipped=not (trusted or pool.is_hosted))
     if found.is_skipped:
         return found
     try:
-        _require_job(found, folder)
+        if pool.shards == 1:
+            _require_job(found, folder)
     except CommandError as error:
         found.gaps.append(str(error))
         return found
@@ -191,9 +231,11 @@ def judge(
             _judge_suite(found, suite, folder)
         except CommandError as error:
             found.gaps.append(f"{suite}: {error}")
-    if found.runs:
+    if found.runs and pool.parts[0] in found.shards:
+        path = job_folder(folder, pool.parts[0]) / "timings.json"
         try:  # a wrong answer counts even if no timings were asked for, and so does damage
-            _judge_timings(found, path := folder / "timings.json")
+            _require_job(found, path.parent)
+            _judge_timings(found, path)
         except CommandError as error:
             is_asked = timed and pool.timings != "none"
             found.gaps += [f"timings: {error}"] if is_asked or _is_damaged(path) else []

@@ -3,15 +3,16 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
 from greenproof.fleet import receipt
-from greenproof.fleet.pools import Pool
+from greenproof.fleet.pools import Pool, job_folder
 from greenproof.records.run_folder import folder_of
+from greenproof.records.runs import Shard
 from greenproof.support import processes
 from greenproof.support.errors import MODEL_LIBRARIES, CommandError, Exit
 from greenproof.support.settings import WITH_MODELS
@@ -51,25 +52,33 @@ def _greenproof(pool: Pool) -> Iterator[list[str]]:
             yield [python, *processes.python("greenproof")[1:]]
 
 
-def _commands(pool: Pool, out: Path, *, timed: bool) -> Iterator[list[str]]:
+def _commands(pool: Pool, out: Path, shard: Shard | None, *, timed: bool) -> Iterator[list[str]]:
     """Never `auto`, which would pass on the CPU when the device is gone."""
     device = [f"--device={pool.device or pool.target}", *(f"--import={m}" for m in pool.imports)]
     for suite in pool.suites:
         options = [f"--suite={suite}", f"--profile={pool.profile}"]
         options += [f"--vendor={pool.target}"] if pool.target in matrix.load().targets else []
         options += [f"--waivers={pool.waivers}"] if pool.waivers else []
-        options += [f"--baseline={folder_of(Path(pool.baseline), suite)}"] if pool.baseline else []
+        options += [f"--timeout={pool.timeout}"] if pool.timeout else []
+        if shard:
+            options.append(f"--shard={shard}")
+        elif pool.baseline:
+            options.append(f"--baseline={folder_of(Path(pool.baseline), suite)}")
         yield ["run", *device, *options, f"--out={folder_of(out, suite)}"]
-    if timed and pool.timings != "none":
+    if timed and pool.timings != "none" and (not shard or shard.number == 1):
         yield ["bench", *device, *(["--quick"] if pool.timings == "quick" else []), f"--out={out}"]
 
 
-def run(pool: Pool, out: Path, *, timed: bool, run_id: str = "") -> None:
+def run(
+    pool: Pool, out: Path, shards: Sequence[Shard | None], *, timed: bool, run_id: str = ""
+) -> None:
     """Leaves the results in `out`. What they amount to is for the gate to say."""
     if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
         raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
-    receipt.write(out, pool.name, run_id)
+    for shard in shards:
+        receipt.write(job_folder(out, shard), pool.name, run_id)
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
-        for words in _commands(pool, out, timed=timed):
-            relay([*greenproof, *words], passes_signals_up=True)
+        for shard in shards:
+            for words in _commands(pool, job_folder(out, shard), shard, timed=timed):
+                relay([*greenproof, *words], passes_signals_up=True)

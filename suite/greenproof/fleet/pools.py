@@ -12,12 +12,14 @@ from greenproof.records import baseline, waivers
 from greenproof.records.history import POOL_NAME
 from greenproof.records.provenance import CHECKOUT
 from greenproof.records.run_folder import folder_of
+from greenproof.records.runs import Shard
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
 
 FILE = Path("greenproof-pools.toml")
-MOST_POOLS = 256  # the jobs that GitHub makes of one matrix
+MOST_JOBS = 256  # that GitHub makes of one matrix
+_TO_UPLOAD = 10  # minutes, so that a job which runs out of time keeps what it has finished
 _HOSTED_LABEL = re.compile(
     r"ubuntu-slim|(ubuntu|macos|windows)-(latest|[\d.]+)(-(arm|intel|x?large|vs\d+|\d+-cores))?",
     re.IGNORECASE,
@@ -38,6 +40,9 @@ class Pool:
     baseline: str = ""
     required: bool = True
     timings: Literal["none", "quick", "full"] = "full"
+    shards: int = 1
+    timeout: float = 0  # seconds for each check, if not the default
+    minutes: int = 240  # for each job
     python: str = ""
     image: str = ""
     name: str = field(init=False)
@@ -48,6 +53,11 @@ class Pool:
         self.suites = tuple(dict.fromkeys(self.suites))
         if not (self.labels and all(self.labels) and self.suites):
             raise ValueError("labels and suites each need an entry, and none may be empty")
+        if not 1 <= self.shards <= MOST_JOBS or self.timeout < 0 or self.minutes < _TO_UPLOAD * 2:
+            raise ValueError(
+                f"shards must be 1 to {MOST_JOBS}, timeout some seconds, and minutes at least "
+                f"{_TO_UPLOAD * 2}"
+            )
         if self.python and self.image:
             raise ValueError("python and image both say where torch is, so give only one")
         is_a_plug_in = self.target not in ("", "auto", *matrix.load().targets)
@@ -81,6 +91,26 @@ class Pool:
         """On GitHub's own runners, where a fork's code can do no harm."""
         return len(self.labels) == 1 and bool(_HOSTED_LABEL.fullmatch(self.labels[0]))
 
+    @property
+    def parts(self) -> list[Shard | None]:
+        """One for each of its jobs."""
+        return (
+            [Shard(k + 1, self.shards) for k in range(self.shards)] if self.shards > 1 else [None]
+        )
+
+    def jobs(self) -> Iterator[dict[str, object]]:
+        """The entries of GitHub's matrix."""
+        for shard in self.parts:
+            yield {
+                "name": self.name,
+                "labels": self.labels,
+                "required": self.required,
+                "shard": str(shard or "1/1"),
+                "artifact": self.name + (f".{shard.number}" if shard else ""),
+                "minutes": self.minutes,
+                "minutes_to_judge": self.minutes - _TO_UPLOAD,
+            }
+
     def has_model(self, device_name: str) -> bool:
         """By whole words, as an A100 is no A10."""
         pattern = rf"(?<![a-z\d]){re.escape(self.model)}(?![a-z\d])"
@@ -93,14 +123,18 @@ class Fleet:
     pools: dict[str, Pool]
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.pools) <= MOST_POOLS:
-            raise ValueError(f"it needs 1 to {MOST_POOLS} tables such as [pools.cuda-h100]")
+        if not 0 < len(self.pools) <= MOST_JOBS:
+            raise ValueError(f"it needs 1 to {MOST_JOBS} tables such as [pools.cuda-h100]")
         for name in self.pools:
             if not POOL_NAME.fullmatch(name):
                 raise ValueError(
                     f"the pool name {name!r:.60} must be up to 60 lower-case letters, digits, "
                     "hyphens and underscores"
                 )
+
+
+def job_folder(of_the_pool: Path, shard: Shard | None) -> Path:
+    return of_the_pool / f"shard-{shard.number}" if shard else of_the_pool
 
 
 def check_files(pool: Pool) -> None:
@@ -155,9 +189,9 @@ def load(path: Path, targets: str = "") -> list[Pool]:
         raise CommandError(f"there is no {path}. Write one as docs/fleet.md shows.")
     own = {pool.name: pool for pool in _from_file(path)} if path.exists() else {}
     found = {pool.name: pool for pool in _from_matrix(words)} | own
-    if len(found) > MOST_POOLS:
+    if (count := sum(pool.shards for pool in found.values())) > MOST_JOBS:
         raise CommandError(
-            f"{path} and --targets make {len(found)} pools, and GitHub runs up to {MOST_POOLS}. "
+            f"{path} and --targets make {count} jobs, and GitHub runs up to {MOST_JOBS}. "
             "Leave some out."
         )
     return list(found.values())

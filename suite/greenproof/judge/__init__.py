@@ -2,13 +2,14 @@
 
 from greenproof.judge.judgement import OVERFLOWS, UNSETTLED, VACUOUS, Coverage, Judgement
 from greenproof.judge.judging import judge
-from greenproof.judge.policy import CORE, DEFAULT, KEEPS_SUBNORMALS, Policy
+from greenproof.judge.policy import CORE, DEFAULT, KEEPS_SUBNORMALS, POLICIES, Policy
 
 __all__ = [
     "CORE",
     "DEFAULT",
     "KEEPS_SUBNORMALS",
     "OVERFLOWS",
+    "POLICIES",
     "UNSETTLED",
     "VACUOUS",
     "Coverage",

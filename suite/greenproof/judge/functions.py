@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.recording import Recording
-from greenproof.judge import expectation
+from greenproof.judge import expectation, integers
 from greenproof.judge.expectation import Expected
+from greenproof.judge.integers import Range, Ties
 from greenproof.judge.judgement import OVERFLOWS, VACUOUS, ZEROS, Judgement, Lookalike
 from greenproof.judge.policy import COMBINABLE, HYPOTHESES, Policy
 from greenproof.judge.spread import FEW_SAMPLES, worst_excess
@@ -60,6 +61,11 @@ def _candidates(output: Output) -> Shortcut:
     return ~Shortcut.NONE
 
 
+def _is_near(x: Tensor, value: Tensor) -> bool:
+    distance, size = (y.where(value.isfinite(), 0).norm() for y in (x.double() - value, value))
+    return bool(distance <= size / 2)
+
+
 def _is_clearly_wrong(errors: Errors) -> bool:
     excess = errors.excess(FEW_SAMPLES)
     return not excess.measurement.within and bool(excess.wrong.double().mean() > _WIDESPREAD)
@@ -74,7 +80,10 @@ class _Trial:
             max(map(Tensor.numel, call.tensors + tensors_in(recording.outputs)), default=0)
         )
         self.exact.noise = np.random.default_rng(0)
-        self.values = {n: y for n, y in enumerate(self._evaluate(self.exact)) if y is not None}
+        self._function, self._choices = integers.with_choices(call.op)
+        self._sample = self._evaluate(self.exact)
+        values = self._sample[: len(recording.outputs)]
+        self.values = {number: y for number, y in enumerate(values) if y is not None}
         if not self.values:
             raise NoLimit("its formula gives none of its outputs")
         self.outputs = [
@@ -93,8 +102,18 @@ class _Trial:
         return None
 
     def _evaluate(self, arithmetic: Arithmetic) -> list[Tensor | None]:
-        found = expectation.derived(self.recording.call, self.recording.outputs, arithmetic)
-        return [each and each.value for each in found]
+        """The outputs, and then the operands of the choices."""
+        call, outputs = self.recording.call, self.recording.outputs
+        start, end = len(call.op.results), len(self._function.results)
+        outputs = [*outputs[:start], *[None] * (end - start), *outputs[start:]]
+        found = expectation.derived(replace(call, op=self._function), outputs, arithmetic)
+        values = [each and each.value for each in found]
+        return [*values[:start], *values[end:], *values[start:end]]
+
+    def _limit_of_integers(self, output: Output) -> Range | Ties:
+        if choice := self._choices.get(output.number):
+            return Ties(output, choice, torch.as_tensor(self._sample[choice.position]))
+        return Range(output)
 
     def _wrong(self, output: Output, measurement: Measurement, wrong: Tensor) -> Judgement:
         found = Judgement(self.recording, "wrong", measurement, output=output.number, wrong=wrong)
@@ -130,8 +149,7 @@ class _Trial:
             number, value = each.output.number, each.output.expected.value
             for position, x in enumerate(self.recording.call.tensors):
                 is_alike = x.shape == value.shape and x.is_floating_point()
-                is_near = is_alike and not (x.double() - value).norm() > value.norm() / 2
-                if is_near and not each.refuse(x, SAMPLES):
+                if is_alike and _is_near(x, value) and not each.refuse(x, SAMPLES):
                     found[number] = Lookalike(position, is_equal=x.double().equal(value))
             if not each.refuse(torch.zeros(()), SAMPLES):
                 found[number] = ZEROS
@@ -141,9 +159,8 @@ class _Trial:
         filled = [each for each in self.outputs if each.actual.numel()]
         floats = [self._errors(y, shortcuts) for y in filled if y.actual.is_floating_point()]
         errors = [each for each in floats if each.are_unexplained()]
-        integers = (y for y in filled if not y.actual.is_floating_point())
-        # An index or a flag may differ wherever a sample's does.
-        differences = {y.number: (y, y.actual != y.expected.value) for y in integers}
+        limits = [self._limit_of_integers(y) for y in filled if not y.actual.is_floating_point()]
+        missed = limits
         noisy = replace(self.exact, shortcuts=shortcuts, magnification=MAGNIFICATION)
         noisy.noise = np.random.default_rng(0)
         for count in range(MANY_SAMPLES):
@@ -156,29 +173,32 @@ class _Trial:
                 errors = [e for e in errors if is_open and e.gain_share(MANY_SAMPLES) > _DOUBTFUL]
                 if not errors:
                     break
-            if not (errors or any(wrong.any() for _, wrong in differences.values())):
+            missed = [each for each in missed if each.refused(each.output.actual).any()]
+            if not (errors or missed):
                 break
             sample = self._evaluate(noisy)
             for each in errors:
                 values = torch.as_tensor(sample[each.output.number])
                 each.add(values, MAGNIFICATION, may_jump=noisy.has_ties)
-            for number, (output, wrong) in differences.items():
-                wrong.logical_and_(torch.as_tensor(sample[number]) == output.expected.value)
-        for output, wrong in (each for each in differences.values() if each[1].any()):
-            actual, value = output.actual, output.expected.value
-            first = measure.compare_exactly(output.what, actual.where(wrong, value), value)
-            return self._wrong(output, first, wrong)
+            for limit in missed:
+                limit.add(sample)
+        for limit in missed:
+            output, actual, value = limit.output, limit.output.actual, limit.output.expected.value
+            if (wrong := limit.refused(actual)).any():
+                first = measure.compare_exactly(output.what, actual.where(wrong, value), value)
+                return self._wrong(output, first, wrong)
+        blank = (each for each in limits if not each.refused(each.output.actual * False).any())
+        lookalikes = {each.output.number: ZEROS for each in blank}
         if not floats:
-            return Judgement.of(
-                self.recording, Measurement(0, 1, f"{self.recording.call} is exact")
-            )
+            exact = Measurement(0, 1, f"{self.recording.call} is exact")
+            return replace(Judgement.of(self.recording, exact), lookalikes=lookalikes)
         excess = worst_excess(floats, SAMPLES)
         if not excess.measurement.within:
             [output] = (each for each in filled if each.number == excess.number)
             miss = self._wrong(output, excess.measurement, excess.wrong)
             return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
         found = Judgement.of(self.recording, excess.measurement)
-        found.lookalikes = self._lookalikes(floats)
+        found.lookalikes = lookalikes | self._lookalikes(floats)
         informative = (each.output for each in floats if each.output.expected.value.any())
         verdicts = {found.lookalikes.get(each.number) == ZEROS for each in informative}
         return replace(found, status="unjudged", reason=VACUOUS) if verdicts == {True} else found

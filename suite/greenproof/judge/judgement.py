@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from greenproof.capture.recording import Recording
+from greenproof.judge.policy import DEFAULT, Policy
 from greenproof.numerics.measure import Measurement
 from greenproof.support.statuses import SEVERITY, CallStatus
 
@@ -43,6 +44,7 @@ class Judgement:
     status: CallStatus
     # Of the worst element: by the legal limit if the call is wrong, and else by the precise one.
     measurement: Measurement = _NOTHING
+    policy: Policy = DEFAULT
     reason: str = ""  # why it is unjudged
     shortcut: str = ""  # that explains an error beyond the precise limit
     is_error: bool = False  # that reason is a mistake in a user's formula

@@ -183,8 +183,7 @@ def _of_call(recording: Recording, policy: Policy) -> Judgement:
     raise gap or NoLimit("its formula gives none of its outputs")
 
 
-def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
-    """Raises nothing of its own, since no call may crash the program that made it."""
+def _judged(recording: Recording, policy: Policy) -> Judgement:
     default_dtype = torch.get_default_dtype()
     try:
         if recording.default_dtype != default_dtype:
@@ -209,4 +208,11 @@ def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
             torch.set_default_dtype(default_dtype)
     if recording.side_effect and not found.is_unbounded:
         return Judgement.of_fault(recording, recording.side_effect)
+    return found
+
+
+def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
+    """Raises nothing of its own, since no call may crash the program that made it."""
+    found = _judged(recording, policy)
+    found.policy = policy
     return found

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from greenproof.limits.arithmetic import Shortcut
-from greenproof.support.statuses import TF32, CallStatus
+from greenproof.support.statuses import TF32, CallStatus, PolicyName
 
 # A device may take these beside any other: a switch allows the first, and the rest concern special
 # values alone.
@@ -47,3 +47,11 @@ DEFAULT = Policy()
 _ROUNDING = Shortcut.FLUSHED_RESULTS | Shortcut.ROUNDED_INTERMEDIATES | Shortcut.CUT_OPERANDS
 CORE = Policy(_ROUNDING, _ROUNDING | Shortcut.FLUSHED_OPERANDS, between="right")
 KEEPS_SUBNORMALS = Policy(Shortcut.NONE, Shortcut.NONE)
+
+POLICIES: dict[PolicyName, Policy] = {
+    "default": DEFAULT,
+    "core": CORE,
+    "keeps-subnormals": KEEPS_SUBNORMALS,
+    # A ring passes each partial sum on in the tensors' own type.
+    "collective": Policy(Shortcut.FLUSHED_RESULTS | Shortcut.NARROW_SUMS),
+}

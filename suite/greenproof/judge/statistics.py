@@ -29,6 +29,7 @@ from greenproof.numerics.measure import Measurement
 Tile = tuple[int, int]  # rows and columns
 
 _TILE = 16
+_LEAST_FILL, _MASKS = 100, 2  # which may have been added up
 
 
 def threshold(samples: int, count: int, false_alarm: float = FALSE_ALARM_OF_A_TEST) -> float:
@@ -95,6 +96,15 @@ def _sums(x: Tensor, tile: Tile) -> Tensor:
     return x.sum([axis for axis in (0, 1) if tile[axis] > 1], keepdim=True)  # which is faster
 
 
+def _typical(sizes: Tensor) -> Tensor:
+    """The median, without a mask's fill value: a large one that many elements share."""
+    for _ in range(_MASKS):
+        if len(sizes) and (largest := sizes.max()) >= _LEAST_FILL:
+            rest = sizes[sizes < largest * 15 / 16]
+            sizes = rest if 0 < len(rest) < len(sizes) * 7 / 8 else sizes
+    return sizes.median().nan_to_num(0)
+
+
 def _percent(share: float | Tensor) -> str:
     return f"{100 * abs(float(share)):.3g}%"
 
@@ -131,7 +141,7 @@ class Errors:
         self._roundoff = unit_roundoff(dtype) * (dtype.itemsize <= 2)
         self._value = self._flat(output.expected.value)
         self._error, size = self._flat(output.actual) - self._value, self._value.abs()
-        scale = size + size[(size > 0) & size.isfinite()].median().nan_to_num(0)
+        scale = size + _typical(size[(size > 0) & size.isfinite()])
         self._negligible = (self._roundoff or negligible) * scale
         self._negligible += finfo(dtype).tiny * finfo(dtype).eps
         bound = self._flat(output.expected.allowed) + self._roundoff * size

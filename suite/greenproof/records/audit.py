@@ -3,6 +3,7 @@
 `run`, `show`, `compare`, `report` and `verify` all go through `objections`.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from greenproof.records import manifest, runs, specification, waivers
+from greenproof.records import kept_calls, manifest, runs, specification, waivers
 from greenproof.records.manifest import ListedCheck, Manifest
 from greenproof.records.runs import Check, Run
+from greenproof.records.shadows import Shadowed
 from greenproof.records.specification import Level
 from greenproof.support.settings import PROFILES
+from greenproof.support.statuses import SEVERITY
 from greenproof.support.text import counted, listed
 
 _FIRST = "1.0"  # its runs have no digests of their code, and hold any subject to greenfit's bits
@@ -122,6 +125,21 @@ def _measurement(check: Check, entry: ListedCheck) -> Iterator[str]:
         yield "a pass that is over its limit"
 
 
+def _kept_call(check: Check, run: Run) -> Iterator[str]:
+    if not (call := check.kept):
+        return
+    if call.policy == "collective" or (call.policy == "default" and run.covers == "core"):
+        yield "a kept call that was judged by laxer limits than its suite's"
+    is_excused = check.status == "warn" and check.rule.has_two_limits
+    is_missed = check.status in ("pass", "unsupported") or (is_excused and call.status == "wrong")
+    if call.status != "right" and is_missed:
+        yield "a status that its kept call contradicts"
+    is_comparable = call.status != "imprecise" and not check.rule.has_oracle
+    share = math.inf if check.share is None else check.share
+    if is_comparable and call.share > share and not kept_calls.agree(call.share, share):
+        yield "a measurement that its kept call exceeds"
+
+
 def _may_warn(entry: ListedCheck, level: Level, run: Run) -> bool:
     has_two_limits = specification.requirement(entry.requirement).has_two_limits
     return has_two_limits or level.is_advisory(run.device.backend)
@@ -202,7 +220,8 @@ def objections(run: Run, known: Manifest) -> list[str]:
     for check in run.checks:
         if entry := expected.get(check.id):
             level = levels[entry.requirement]
-            for fault in (*_measurement(check, entry), *_status(check, entry, level, run)):
+            of_its_status = _status(check, entry, level, run)
+            for fault in (*_measurement(check, entry), *of_its_status, *_kept_call(check, run)):
                 faults[fault].append(check.id)
             if check.status == "waived" != statuses[check.id]:
                 faults["waived, with no waiver that can cover it"].append(check.id)
@@ -220,6 +239,26 @@ def objections(run: Run, known: Manifest) -> list[str]:
     if again.verdict != run.verdict:
         found.append(f"the verdict is given as {run.verdict}, and the checks say {again.verdict}")
     return list(dict.fromkeys([*(run.objections or ()), *found]))
+
+
+def _of_a_shadow(record: Shadowed) -> Iterator[str]:
+    for op in record.ops:
+        counted_as = "wrong" if op.wrong else "imprecise" if op.imprecise else "right"
+        is_over = op.status == "right" and op.worst and op.worst.share > 1
+        if op.status != (counted_as if op.judged else "unjudged") or is_over:
+            yield f"the status of {op.name:.80} is not that of its calls"
+        if op.calls != op.judged + op.repeats + op.skipped or op.skipped != sum(
+            op.reasons.values()
+        ):
+            yield f"the calls of {op.name:.80} do not add up"
+        if op.kept and SEVERITY.index(op.kept.status) > SEVERITY.index(op.status):
+            yield f"the status of {op.name:.80} is better than that of its kept call"
+
+
+def objections_to(result: Run | Shadowed) -> list[str]:
+    if isinstance(result, Run):
+        return objections(result, runs.manifest_of(result))
+    return [*_of_a_shadow(result)]
 
 
 def judged(run: Run) -> Run:

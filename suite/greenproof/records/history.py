@@ -20,7 +20,7 @@ from greenproof.support.text import anonymous, slug
 SCHEMA = 1
 # Names become jobs, artifacts, folders and pages, so they keep to what all of those allow.
 POOL_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
-_MOST_MISSES, _LONGEST_DETAIL = 20, 300  # the run itself has them all
+MOST_MISSES, LONGEST_DETAIL = 20, 300  # the run itself has them all
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
 _RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
 
@@ -104,9 +104,9 @@ def _suite(run: Run) -> SuiteResult:
             finding.headline,
             len(finding.checks),
             finding.checks[0].id,
-            textwrap.shorten(view.explanation(finding.checks[0]), _LONGEST_DETAIL),
+            textwrap.shorten(view.explanation(finding.checks[0]), LONGEST_DETAIL),
         )
-        for kind, finding in found[:_MOST_MISSES]
+        for kind, finding in found[:MOST_MISSES]
     ]
     return SuiteResult(
         verdict=run.verdict,

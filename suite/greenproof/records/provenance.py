@@ -63,7 +63,7 @@ def code_digest() -> str:
     sources = {
         path.relative_to(root.parent).as_posix(): path.read_text("utf-8", "replace")
         for root in (Path(origin).parent for origin in origins if origin)
-        for pattern in ("[!.]*.py", "digests.json", "*.css")
+        for pattern in ("[!.]*.py", "digests.json", "durations.json", "*.css")
         for path in root.rglob(pattern)
     }
     text = "\0".join(name + sources[name] for name in sorted(sources))

@@ -32,8 +32,3 @@ def first_that_fail(
     except KeyboardInterrupt:
         return shown, True
     return shown, False
-
-
-def remove(script: Path) -> None:
-    for path in script, script.with_suffix(".npz"):
-        path.unlink(missing_ok=True)

@@ -9,13 +9,13 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from greenproof.records import junit, runs, shadows
+from greenproof.records import junit, kept_calls, runs, shadows
 from greenproof.records.runs import Run
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.shadows import Shadowed
@@ -30,6 +30,8 @@ Result = Run | Shadowed | Timings | Selftest
 RUN, JUNIT = "run.json", "junit.xml"
 LAST_WHOLE_RUN = "last-whole-run"
 EARLIER_RUNS = "earlier-runs"
+EARLIER = LAST_WHOLE_RUN, EARLIER_RUNS
+UNFINISHED, ATTEMPT = "unfinished", "attempt-"  # a folder, and how the names in it start
 REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take them for its own
@@ -86,6 +88,11 @@ def further_suites(folder: Path) -> dict[str, Path]:
     return {suite: each for suite, each in found.items() if (each / RUN).is_file()}
 
 
+def attempts(folder: Path) -> list[Path]:
+    """The folders of runs that have not ended."""
+    return [path for path in folder.glob(f"{UNFINISHED}/{ATTEMPT}{'?' * 8}") if path.is_dir()]
+
+
 def _read(path: Path) -> Result | None:
     try:
         return _READERS[path.name](path)
@@ -100,27 +107,44 @@ def _is_ours(path: Path) -> bool:
     try:
         if path.name == JUNIT:
             return junit.is_ours(files.read_bytes(path))
+        if kept_calls.NAME.fullmatch(path.name):
+            return kept_calls.is_intact(path.name, files.read_bytes(path, kept_calls.LARGEST))
         script = files.read_bytes(path.with_suffix(".py"))
     except CommandError:
         return False
     return path.stem.endswith(hashlib.sha256(script).hexdigest()[:8])
 
 
-def _reproducers(folder: Path, name: str) -> dict[str, Path]:
-    """Those of the kind of result that is stored under `name`."""
-    prefix = _PREFIXES.get(name)
-    found = () if prefix is None else folder.glob(f"{REPRODUCERS}/{prefix}*")
-    ours = (
-        path for path in found if OUR_REPRODUCER.fullmatch(path.name.removeprefix(prefix or ""))
-    )
-    return {f"{REPRODUCERS}/{path.name}": path for path in ours}
+def _attachments(folder: Path, name: str) -> dict[str, Path]:
+    """The reproducers and kept calls of the kind of result that is stored under `name`."""
+    if name not in _PREFIXES:
+        return {}
+    return {
+        f"{kind}/{path.name}": path
+        for kind, pattern in ((REPRODUCERS, OUR_REPRODUCER), (kept_calls.FOLDER, kept_calls.NAME))
+        for path in folder.glob(f"{kind}/*")
+        if path.name.startswith(SHADOWS_PREFIX) == (name == shadows.FILE)
+        and pattern.fullmatch(path.name.removeprefix(_PREFIXES[name]))
+    }
 
 
 def _cited(result: Result) -> set[str]:
     if isinstance(result, Shadowed):
-        return {Path(op.reproducer.script).stem for op in result.ops if op.reproducer}
-    checks = result.checks if isinstance(result, Run) else []
-    return {Path(check.reproducer).stem for check in checks if check.reproducer}
+        names = [op.reproducer.script for op in result.ops if op.reproducer]
+        names += [op.kept.file for op in result.ops if op.kept]
+    else:
+        checks = result.checks if isinstance(result, Run) else []
+        names = [check.reproducer for check in checks if check.reproducer]
+        names += [check.kept.file for check in checks if check.kept]
+    return {Path(name).stem for name in names}
+
+
+def cited_in(folder: Path, result: Run | Shadowed) -> dict[str, Path]:
+    found, cited = (
+        _attachments(folder, RUN if isinstance(result, Run) else shadows.FILE),
+        _cited(result),
+    )
+    return {name: path for name, path in found.items() if path.stem in cited}
 
 
 def _remove_ours(*paths: Path) -> None:
@@ -156,7 +180,7 @@ def _replace(folder: Path, contents: dict[str, bytes | Path]) -> None:
 
 def _remove_uncited(folder: Path, name: str, result: Result) -> None:
     cited = _cited(result)
-    _remove_ours(*(path for path in _reproducers(folder, name).values() if path.stem not in cited))
+    _remove_ours(*(path for path in _attachments(folder, name).values() if path.stem not in cited))
 
 
 def _work(result: Result) -> set[tuple[object, ...]]:
@@ -230,9 +254,8 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
     if is_partial(earlier) or (place / name).exists():
         place = out / EARLIER_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
-    cited = _cited(earlier)
-    reproducers = {key: path for key, path in _reproducers(out, name).items() if path.stem in cited}
-    _replace(place, {**reproducers, name: content})
+    beside = cited_in(out, earlier) if isinstance(earlier, Run | Shadowed) else {}
+    _replace(place, {**beside, name: content})
     _remove_uncited(place, name, earlier)
     if name != shadows.FILE:  # which is stored as it starts, when it may yet become whole
         note(f"Note: the earlier {name} is kept in {place}.")
@@ -245,8 +268,9 @@ def kept(out: Path, name: str) -> list[Path]:
 def _drop_superseded(out: Path, name: str, new: Result) -> None:
     for path in kept(out, name):
         if (earlier := _read(path)) and supersedes(new, earlier):
-            _remove_ours(*_reproducers(path.parent, name).values(), path)
-            for folder in path.parent / REPRODUCERS, path.parent, out / EARLIER_RUNS:
+            _remove_ours(*_attachments(path.parent, name).values(), path)
+            inner = path.parent / REPRODUCERS, path.parent / kept_calls.FOLDER
+            for folder in *inner, path.parent, out / EARLIER_RUNS:
                 with suppress(OSError):  # it holds something else
                     folder.rmdir()
 
@@ -261,19 +285,22 @@ def _changing(out: Path) -> Iterator[None]:
 def store(
     result: Result, out: Path, name: str, beside: dict[str, bytes | Path] | None = None
 ) -> None:
-    """Only a whole result removes the reproducers of earlier ones."""
+    """Only a whole result removes the reproducers and kept calls of earlier ones."""
     contents = {**(beside or {}), name: files.encoded(files.to_json(result))}
     with _changing(out):
         _keep_earlier(out, name, result)
         _replace(out, contents)
         if not result.partial:
             _remove_uncited(out, name, result)
+            with suppress(OSError):  # unless it holds any
+                (out / kept_calls.FOLDER).rmdir()
         _drop_superseded(out, name, result)
 
 
-def publish(run: Run, scratch: Path, out: Path) -> None:
-    """`scratch` holds the run's reproducers."""
-    store(run, out, RUN, {**_reproducers(scratch, RUN), JUNIT: junit.render(run)})
+def publish(run: Run, sources: Iterable[Path], out: Path) -> None:
+    """`sources` are the folders that hold its reproducers and kept calls."""
+    beside = {name: path for each in sources for name, path in cited_in(each, run).items()}
+    store(run, out, RUN, {**beside, JUNIT: junit.render(run)})
 
 
 def set_aside(out: Path, *names: str) -> None:
@@ -284,11 +311,18 @@ def set_aside(out: Path, *names: str) -> None:
             _remove_ours(*([out / JUNIT] if name == RUN else []), out / name)
 
 
+def withdraw(folder: Path, name: str) -> None:
+    """Removes a running record, once what it holds is stored elsewhere."""
+    with suppress(OSError):
+        _remove_ours(folder / name)
+        folder.rmdir()
+
+
 def rescue(run: Run, scratch: Path) -> Path | None:
     """A temporary folder with a run that its own folder could not take, if there is room."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="greenproof-run-"))
-        publish(run, scratch, folder)
+        publish(run, [scratch], folder)
     except (OSError, CommandError):
         return None
     return folder

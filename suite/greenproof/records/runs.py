@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from greenproof.records import manifest, specification
+from greenproof.records.kept_calls import KeptCall
 from greenproof.records.specification import Level, Requirement
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
@@ -17,6 +18,7 @@ from greenproof.support.statuses import share_of_limit
 SCHEMA = 1
 DATE = "%Y-%m-%dT%H:%M:%SZ"  # the format of a stored date
 REFERENCE_SUBJECT = "greenfit"
+MOST_SHARDS = 256
 OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 UNBOUNDED = sys.float_info.max
@@ -68,6 +70,7 @@ class Check:
     further_error: bool | None = None  # that failure was an error, which no waiver excuses
     crashed: bool | None = None  # the error ended its worker, or hung it
     output: str | None = None  # the end of what the backend printed
+    kept: KeptCall | None = None
 
     @property
     def rule(self) -> Requirement:
@@ -182,6 +185,19 @@ class WaiverUse:
     waived: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Shard:
+    number: int
+    count: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.number <= self.count <= MOST_SHARDS:
+            raise ValueError(f"a shard is K/N, with K from 1 to N, and N up to {MOST_SHARDS}")
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.count}"
+
+
 @dataclass(kw_only=True)
 class Run:
     schema: Literal[1] = 1
@@ -199,6 +215,9 @@ class Run:
     imports: list[str] = field(default_factory=list)
     selection: str | None = None
     require_digests: bool = False
+    shard: Shard | None = None
+    merged_shards: int | None = None
+    resumed_from: str | None = None  # the date of its first sitting
     stopped: str | None = None  # why the run ended early
     environment: dict[str, Any]
     capabilities: list[SettledNeed] = field(default_factory=list)
@@ -242,6 +261,12 @@ def missing_ops(run: Run) -> list[MissingOp]:
             op.types = list(dict.fromkeys([*op.types, *refused]))
             op.schemas = list(dict.fromkeys(filter(None, [*op.schemas, check.op_schema])))
     return sorted(found.values(), key=lambda op: -op.checks)
+
+
+def add_observed(observed: dict[str, Any], more: dict[str, Any]) -> None:
+    for name, value in more.items():
+        earlier = observed.get(name)
+        observed[name] = sorted({*earlier, *value}) if isinstance(earlier, list) else value
 
 
 def may_leave_out(subject: str, requirement: str) -> bool:

@@ -1,17 +1,20 @@
 """A shadow's claim on its folder, the folders of a job's ranks, and the storing of a result."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from greenproof.records import reproducers, run_folder, runs
+from greenproof.records import jobs, reproducers, run_folder, runs, shadows
 from greenproof.records.run_folder import REPRODUCERS, SHADOWS_PREFIX
-from greenproof.records.shadows import FILE, Reproducer, Shadowed
+from greenproof.records.shadows import FILE, Gap, Reproducer, Shadowed
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note
 
+PART = re.compile(r"(rank|process|process-id)-\d+")  # the name of a subfolder with one's result
 _LOCK = ".shadow-lock"
 _SKEW = 30  # seconds, between the clocks of a job's machines, and their starts
 
@@ -20,9 +23,44 @@ def of_rank(out: Path, index: int) -> Path:
     return out / f"rank-{index}"
 
 
-def rank_folders(out: Path) -> list[Path]:
-    found = (path.parent for path in out.glob(f"rank-[0-9]*/{FILE}"))
-    return sorted(found, key=lambda folder: (len(folder.name), folder.name))
+def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
+    found = (path.parent for path in out.glob(f"{kind}-[0-9]*/{FILE}"))
+    ordered = sorted(found, key=lambda folder: (len(folder.name), folder.name))
+    return {folder: shadows.read(folder / FILE) for folder in ordered}
+
+
+def ranks(out: Path) -> dict[Path, Shadowed]:
+    """Of a job whose launcher started a shadow for each."""
+    found = _subfolders(out, "rank").items()
+    return {folder: _with_its_parts(folder, each) for folder, each in found if not each.part_of}
+
+
+def _with_its_parts(folder: Path, record: Shadowed) -> Shadowed:
+    """If the command was killed, nothing has gathered them."""
+    running = _subfolders(folder, "process-id").values() if record.ending == "running" else ()
+    parts = [each for each in running if each.part_of == record.job and jobs.has_worked(each)]
+    return jobs.combined(record, jobs.named(parts)) if parts else record
+
+
+def results(out: Path) -> dict[Path, Shadowed]:
+    own = {out: _with_its_parts(out, shadows.read(out / FILE))} if (out / FILE).exists() else {}
+    return own | ranks(out)
+
+
+def whole(out: Path) -> Shadowed | None:
+    """The folder's results as one."""
+    found, of_ranks = results(out), ranks(out)
+    if not of_ranks:
+        return found.get(out)
+    parts = {folder.name.replace("-", " "): each for folder, each in of_ranks.items()}
+    first = found.get(out) or replace(next(iter(parts.values())), rank=None)
+    record = jobs.combined(first, parts, with_main=out in found)
+    record.keep_calls = any(each.keep_calls for each in found.values())
+    accepted = (set(each.allow_unjudged) for each in found.values())
+    record.allow_unjudged = sorted(set.intersection(*accepted))
+    if why := why_not_one_job([*of_ranks.values()]):
+        record.unseen.append(Gap("ranks", f"the folder does not hold one whole job: {why}"))
+    return record
 
 
 def why_not_one_job(ranks: Sequence[Shadowed]) -> str | None:
@@ -63,8 +101,8 @@ def wait_for_other_ranks(out: Path) -> None:
             pass
 
 
-def publish(record: Shadowed, scratch: Path, out: Path) -> bool:
-    """Stores the record, with those of the reproducers in `scratch` that show their fault.
+def confirm_reproducers(record: Shadowed, scratch: Path) -> bool:
+    """Keeps those of the drafts in `scratch` that show their fault in a fresh process.
 
     Returns whether Ctrl-C cut their trial short.
     """
@@ -74,14 +112,20 @@ def publish(record: Shadowed, scratch: Path, out: Path) -> bool:
     shown, was_interrupted = reproducers.first_that_fail(
         [[scratch / draft.script] for _, draft in new]
     )
-    beside: dict[str, bytes | Path] = {}
     for op, draft in new:
         script, op.reproducer = scratch / draft.script, None
         if script in shown:
-            name = f"{REPRODUCERS}/{SHADOWS_PREFIX}{script.stem}"
-            beside |= {name + suffix: script.with_suffix(suffix) for suffix in (".npz", ".py")}
-            op.reproducer = Reproducer(f"{name}.py", draft.call, draft.where)
-    run_folder.store(record, out, FILE, beside)
-    for path in run_folder.kept(out, FILE):
-        note(f"Note: an earlier result is kept in {path.parent}.")
+            name = f"{REPRODUCERS}/{SHADOWS_PREFIX}{script.name}"
+            (scratch / REPRODUCERS).mkdir(exist_ok=True)
+            for suffix in ".npz", ".py":
+                script.with_suffix(suffix).replace((scratch / name).with_suffix(suffix))
+            op.reproducer = Reproducer(name, draft.call, draft.where)
     return was_interrupted
+
+
+def publish(record: Shadowed, sources: Sequence[Path], out: Path) -> None:
+    """`sources` are the folders that hold its reproducers and kept calls."""
+    beside = {k: v for each in sources for k, v in run_folder.cited_in(each, record).items()}
+    run_folder.store(record, out, FILE, {**beside})
+    for path in () if record.part_of else run_folder.kept(out, FILE):
+        note(f"Note: an earlier result is kept in {path.parent}.")

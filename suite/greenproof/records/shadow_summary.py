@@ -13,6 +13,7 @@ from greenproof.support.text import as_lines, counted, highlighted, listed, prin
 
 _MARGINS_SHOWN = 3
 _NONFINITE_SHOWN = 3
+_PROCESSES_SHOWN = 8
 _TF32_ADVICE = [
     "  TF32 or a like mode is switched on, so float32 products keep about 3 digits and differ from",
     "  the CPU's. To switch it off on CUDA, set torch.backends.cuda.matmul.allow_tf32 and",
@@ -26,11 +27,14 @@ _ENDINGS = {
 }
 
 
-def _place(origin: Origin) -> str:
+def place(origin: Origin) -> str:
     lines = ", through ".join(filter(None, (origin.source, origin.library)))
     parts = [origin.module and f"in {origin.module}", lines and f"at {lines}"]
     start = "the backward pass of a call" if origin.backward else "called"
-    return " ".join(filter(None, [start, *parts])) if any(parts) else "called outside Python"
+    words = " ".join(filter(None, [start, *parts])) if any(parts) else "called outside Python"
+    if not origin.process:
+        return words
+    return f"in {origin.process}, {words}" if any(parts) else f"in {origin.process}"
 
 
 def _relative_error(op: OpResult) -> float:
@@ -38,7 +42,7 @@ def _relative_error(op: OpResult) -> float:
     return (op.worst and op.worst.relative_error) or 1
 
 
-def _finding(number: int, op: OpResult, out: Path | None) -> Iterator[str]:
+def _finding(number: int, op: OpResult, record: Shadowed, out: Path | None) -> Iterator[str]:
     assert op.worst
     worst, limit = op.worst, "legal" if op.status == "wrong" else "precise"
     sizes = [f"{100 * error:.2g}%"] if (error := _relative_error(op)) < 0.995 else []
@@ -53,12 +57,13 @@ def _finding(number: int, op: OpResult, out: Path | None) -> Iterator[str]:
         yield f"     seen when the call was run again on {worst.replayed_with} operands"
     if worst.where:
         yield f"     outside the limit: {worst.where}"
-    yield f"     {_place(worst.origin)}"
+    yield f"     {place(worst.origin)}"
     if op.reproducer and out:
         yield f"     reproducer: {out / op.reproducer.script}"
         yield f"       {op.reproducer.call}; wrong: {op.reproducer.where}"
-    elif op.status == "wrong" and out:
-        yield "     no reproducer showed it in a fresh process"
+    elif op.status == "wrong" and out and not worst.is_collective:
+        remedy = "; with --keep-calls, one gets the program's values" * (not record.keep_calls)
+        yield f"     no reproducer showed it in a fresh process{remedy}"
 
 
 def _how_infinity_became_nan(op: str) -> str:
@@ -111,7 +116,7 @@ def _nonfinite(record: Shadowed) -> Iterator[str]:
     for number, event in enumerate(record.nonfinite[:_NONFINITE_SHOWN], start=1):
         verb = "was given" if event.cause == "data" else "made"
         yield f"  {number}. {event.op} {verb} {event.made}: {event.call}"
-        yield f"     {_place(event.origin)}"
+        yield f"     {place(event.origin)}"
         yield f"     {_explanation(event)}"
     if (more := len(record.nonfinite) - _NONFINITE_SHOWN) > 0:
         yield f"  and {more} more in {shadows.FILE}"
@@ -121,7 +126,7 @@ def _gaps(gaps: list[Gap]) -> Iterator[str]:
     for gap in gaps:
         yield f"  {gap.name}: {gap.reason}"
         if gap.origin:
-            yield f"     {_place(gap.origin)}"
+            yield f"     {place(gap.origin)}"
 
 
 def _open_gaps(record: Shadowed) -> Iterator[str]:
@@ -131,17 +136,43 @@ def _open_gaps(record: Shadowed) -> Iterator[str]:
         yield f"  To accept {'this' if len(gaps) == 1 else 'these'}: {options}"
 
 
-def _tally(record: Shadowed, out: Path | None) -> Iterator[str]:
+def tally(record: Shadowed) -> str:
     judged, repeats, skipped, in_part = map(
         record.total, ("judged", "repeats", "skipped", "in_part")
     )
     calls, ops = counted(record.total("calls"), "call"), counted(len(record.ops), "op")
     partly = f" ({in_part:,} on a part)" if in_part else ""
-    place = f"; results in {out}" if out else ""
-    yield (
+    return (
         f"{calls} of {ops} in {record.seconds:.0f} s: {judged:,} judged{partly}, "
-        f"{counted(repeats, 'repeat')} of those, {skipped:,} skipped{place}"
+        f"{counted(repeats, 'repeat')} of those, {skipped:,} skipped"
     )
+
+
+def caveats(record: Shadowed) -> Iterator[str]:
+    """As a run's, for the places that show both."""
+    if record.ending != "finished":
+        yield f"ENDED EARLY: {_ENDINGS[record.ending]}"
+    names = {gap.name: gap.name in record.allow_unjudged for gap in shadows.gaps(record)}
+    for label, is_accepted in ("NOT JUDGED", False), ("ACCEPTED WITHOUT BEING JUDGED", True):
+        if some := [name for name in names if names[name] == is_accepted]:
+            yield f"{listed(label, some, _PROCESSES_SHOWN)}."
+    if record.errors:
+        yield f"{listed('ERRORS IN FORMULAS', record.errors)}."
+    if record.nonfinite:
+        yield f"NOT FINITE: the run had {record.nonfinite[0].made}, in {record.nonfinite[0].op}."
+    if record.keep_calls:
+        yield "PROGRAM'S TENSORS: its kept calls and reproducers may hold weights and data."
+    if record.device.evidence != "hardware":
+        label = record.device.evidence.replace("real runtime, no hardware", "on the host")
+        yield f"{label.upper()}: the result does not vouch for any hardware."
+
+
+def _footer(record: Shadowed, out: Path | None) -> Iterator[str]:
+    yield tally(record) + (f"; results in {out}" if out else "")
+    if record.processes:
+        yield f"{listed('With the results of', record.processes, _PROCESSES_SHOWN)}."
+    for op in (op for op in record.ops if op.wrong_in):
+        yield f"{listed(f'{op.name} is wrong in', op.wrong_in or [], _PROCESSES_SHOWN)}."
     names = dict.fromkeys(gap.name for gap in shadows.gaps(record))
     if refused := [name for name in names if name not in record.allow_unjudged]:
         yield f"{listed('Not judged', refused)}."
@@ -156,9 +187,15 @@ def _tally(record: Shadowed, out: Path | None) -> Iterator[str]:
         yield f"The run had {first.made}, first in {first.op}."
     if record.ending != "finished":
         yield _ENDINGS[record.ending]
-    if not judged:
+    if not record.total("judged"):
         others = " or ".join(f"--device {name}" for name in record.other_devices)
         yield f"Nothing was judged.{f' To watch what it used: {others}' if others else ''}"
+    kept, scripts = (sum(bool(getattr(op, n)) for op in record.ops) for n in ("kept", "reproducer"))
+    if record.keep_calls and out and (kept or scripts):
+        yield (
+            f"{out} holds the program's own tensors, which may be weights and data, in "
+            f"{counted(kept, 'kept call')} and {counted(scripts, 'reproducer')}."
+        )
     if record.device.emulated:
         yield "This device is emulated, so the result says nothing about hardware."
 
@@ -172,9 +209,7 @@ def _verdict(record: Shadowed) -> str:
     return "NO JUDGED OP IS WRONG" + (f", {imprecise} IMPRECISE" if imprecise else "")
 
 
-def render(record: Shadowed, out: Path | None) -> str:
-    """`out` is the folder in which the record is stored, if it is."""
-
+def finding_lines(record: Shadowed, out: Path | None) -> list[str]:
     def by_share(status: CallStatus) -> list[tuple[float, OpResult]]:
         shares = [(op.worst.share, op) for op in record.having(status) if op.worst]
         return sorted(shares, key=lambda each: -each[0])
@@ -182,7 +217,9 @@ def render(record: Shadowed, out: Path | None) -> str:
     def findings(status: CallStatus) -> list[str]:
         """The largest error first, since a share of a tight limit may be of no consequence."""
         ops = sorted((op for _, op in by_share(status)), key=_relative_error, reverse=True)
-        lines = [line for number, op in enumerate(ops, 1) for line in _finding(number, op, out)]
+        lines = [
+            line for number, op in enumerate(ops, 1) for line in _finding(number, op, record, out)
+        ]
         return lines + _TF32_ADVICE * any(op.worst and op.worst.shortcut == TF32 for op in ops)
 
     # Margins under an incomplete verdict would read like a pass.
@@ -198,9 +235,14 @@ def render(record: Shadowed, out: Path | None) -> str:
         "NaN or infinity, earliest first": list(_nonfinite(record)),
         "Wrong": findings("wrong"),
     }
-    lines = [line for title, body in sections.items() if body for line in ("", title, *body)]
+    return [line for title, body in sections.items() if body for line in ("", title, *body)]
+
+
+def render(record: Shadowed, out: Path | None) -> str:
+    """`out` is the folder in which the record is stored, if it is."""
+    lines = finding_lines(record, out)
     verdict = highlighted(_verdict(record), good=not shadows.exit_code(record))
     device = printable(f"{record.device.name} [{record.device.target}]")
     rank = f", rank {record.rank.index} of {record.rank.world_size}" if record.rank else ""
-    tally = as_lines(_tally(record, out))
-    return f"{as_lines(lines)}\n\nVerdict: {verdict} on {device}{rank}\n{tally}"
+    footer = as_lines(_footer(record, out))
+    return f"{as_lines(lines)}\n\nVerdict: {verdict} on {device}{rank}\n{footer}"

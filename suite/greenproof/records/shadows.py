@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records.runs import Device, Suite
+from greenproof.records.kept_calls import KeptCall
+from greenproof.records.runs import Device, Suite, Verdict
 from greenproof.support import files
 from greenproof.support.errors import Exit
 from greenproof.support.statuses import CallStatus
@@ -29,6 +30,7 @@ class Origin:
     library: str | None = None  # the line in another package, if that made the call
     module: str | None = None
     backward: bool = False
+    process: str | None = None  # such as "rank 1", in the result of several
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class WorstCall:
     replayed_with: str | None = None  # other operands than the program's
     relative_error: float | None = None  # of the element that is furthest off, up to 1
     shortcut: str | None = None  # that explains an imprecise call
+    is_collective: bool | None = None
 
 
 @dataclass
@@ -76,6 +79,8 @@ class OpResult:
     wrong: int = 0
     worst: WorstCall | None = None
     reproducer: Reproducer | None = None
+    kept: KeptCall | None = None
+    wrong_in: list[str] | None = None  # these processes, in the result of several
 
     def __post_init__(self) -> None:
         if self.status != "unjudged" and not self.worst:
@@ -123,12 +128,16 @@ class Shadowed:
     ending: Ending = "running"  # of the program
     program: str | None = None
     rank: Rank | None = None
+    job: str | None = None  # an id, which the results of its child processes have as `part_of`
+    part_of: str | None = None
+    processes: list[str] | None = None  # whose results this one holds too
     device: Device
     suite: Suite
     torch: str
     date: str
     seconds: float = 0
     every_call: bool = False
+    keep_calls: bool = False  # its kept calls and reproducers hold the program's own values
     allow_unjudged: list[str] = field(default_factory=list)  # the names of the accepted gaps
     ops: list[OpResult] = field(default_factory=list)  # in the order of their first call
     nonfinite: list[NonFinite] = field(default_factory=list)  # earliest first
@@ -184,6 +193,12 @@ def exit_code(record: Shadowed) -> Exit:
         return Exit.NOT_CONFORMANT
     is_incomplete = record.partial or record.errors or open_gaps(record)
     return Exit.INCOMPLETE if is_incomplete else Exit.CONFORMANT
+
+
+def verdict(record: Shadowed) -> Verdict:
+    """In a run's words."""
+    code = exit_code(record)
+    return "incomplete" if code == Exit.INCOMPLETE else "not-conformant" if code else "conformant"
 
 
 def read(path: Path) -> Shadowed:

@@ -101,6 +101,12 @@ def _caveats(run: Run) -> Iterator[str]:
     if run.not_run:
         narrowed = " (-k narrowed the run)" if run.selection else ""
         yield f"PARTIAL: {counted(len(run.not_run), 'check')} did not run{narrowed}."
+    if run.shard:
+        yield f"SHARD: this is {run.shard} of a run. `greenproof merge` gives the verdict of all."
+    if run.merged_shards:
+        yield f"MERGED: it was run in {counted(run.merged_shards, 'shard')}."
+    if run.resumed_from:
+        yield f"RESUMED: it was cut off, and went on from the checks of {run.resumed_from[:10]}."
     if unmet := [check.id for check in runs.unmet(run)]:
         yield listed("REQUIRED AND LEFT OUT", unmet)
     if isinstance(repeated := run.observed.get("repeated_alone"), list) and repeated:

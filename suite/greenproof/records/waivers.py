@@ -1,6 +1,7 @@
 """Known failures that do not count against a run: reading them, and what each one covers."""
 
 import datetime
+import hashlib
 import json
 import operator
 import re
@@ -259,3 +260,7 @@ def outcome(use: WaiverUse, run: Run) -> str:
 def lapsed(run: Run, today: datetime.date) -> list[Waiver]:
     """Waivers that the verdict rests on, and that have expired since."""
     return [use.waiver for use in run.waivers if use.waived and use.waiver.expires < today]
+
+
+def digest(waivers: Sequence[Waiver]) -> str:
+    return hashlib.sha256(files.encoded(to_toml(waivers))).hexdigest()[:8] if waivers else ""

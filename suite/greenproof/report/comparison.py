@@ -23,7 +23,7 @@ _MOVED_FIGURE = 0.05
 
 def _read(path: Path) -> tuple[Run | None, Timings | None]:
     if zipfile.is_zipfile(path):
-        found = submission.verify(path)
+        found = submission.verify(path, rejudge=False)
         if found.objections:
             raise CommandError(f"{path} is damaged, or was edited. `greenproof verify` says how.")
         return found.run, found.timings

@@ -22,7 +22,6 @@ from greenproof.support.text import note, slug
 
 _SUBMITTED = "submitted--"
 _PARTIAL = "--partial-"
-_EARLIER = (run_folder.LAST_WHOLE_RUN, run_folder.EARLIER_RUNS)
 _LONGEST_PART = 45  # five of them must fit in a file name
 _WORST_FIRST = ("not-conformant", "incomplete", "conformant-with-waivers", "conformant")
 _SELFTEST = "selftest.json"
@@ -72,7 +71,7 @@ def _refuse(error: OSError) -> None:
 
 def _may_hold_results(folder: Path) -> bool:
     leads_back = folder.resolve() in (each.resolve() for each in folder.absolute().parents)
-    return not (folder.name.startswith(".") or folder.name in _EARLIER or leads_back)
+    return not (folder.name.startswith(".") or folder.name in run_folder.EARLIER or leads_back)
 
 
 def load(

@@ -2,9 +2,9 @@
 
 import signal
 import sys
-import tempfile
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
@@ -12,6 +12,7 @@ from typing import Any, cast
 from greenproof.identity import digests
 from greenproof.records import (
     audit,
+    kept_calls,
     known_faults,
     provenance,
     reproducers,
@@ -23,8 +24,11 @@ from greenproof.records import (
     waivers,
 )
 from greenproof.records.baseline import Baseline
-from greenproof.records.runs import Check, Run, Suite, Waiver
-from greenproof.run.supervisor import Supervisor
+from greenproof.records.runs import Check, Run, Shard, Suite, Waiver
+from greenproof.run import journal
+from greenproof.run.journal import Journal
+from greenproof.run.schedule import FinishedCheck
+from greenproof.run.supervisor import FAILED_FAST, Supervisor
 from greenproof.support import processes, resources, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
@@ -36,6 +40,8 @@ _EXAMPLES = {
     "models": "lora, diffusion or float16",
     "compiled": "fusion, dynamic, triton or swiglu",
 }
+_SETTINGS = "suite", "subject", "profile", "seed", "vendor"
+_OPTIONS = "shard", "timeout", "soak", "fail_fast", "require_digests", "keep_calls"
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 
 
@@ -50,6 +56,27 @@ class Options:
     waivers: tuple[Waiver, ...] = ()
     baseline: Baseline | None = None
     jobs: int = 0  # as many as suit the machine
+    shard: Shard | None = None
+    resume: bool = False
+    keep_calls: float = 0  # megabytes
+
+
+def _as_typed(settings: Settings, options: Options) -> journal.Asked:
+    """Those that a resumed run must share with its first sitting."""
+    typed = {
+        "--device": settings.device.lower(),
+        "--import": " ".join(settings.imports),
+        **{f"--{name}": getattr(settings, name) for name in _SETTINGS},
+        **{f"--{name.replace('_', '-')}": getattr(options, name) for name in _OPTIONS},
+        "-k": options.selection,
+        "--digests": bool(settings.digests),
+        "--waivers": waivers.digest(waivers.for_suite(options.waivers, settings.suite)),
+    }
+    return {
+        name: "given" if value is True else f"{value:g}" if type(value) is float else str(value)
+        for name, value in typed.items()
+        if value or name == "--seed"
+    }
 
 
 class Progress:
@@ -76,6 +103,17 @@ class Progress:
             text.note(line)
 
 
+def _keep_if_worse(first: Supervisor, seed: int, result: FinishedCheck) -> None:
+    check = result.check
+    if check.status == "unsupported":
+        detail = f"it passed once, and was then left out: {check.detail}"
+        check = Check(check.id, check.requirement, "error", detail=detail)
+    if check.status != "pass" or (check.share or 0) > (first.checks[check.id].share or 0):
+        first.checks[check.id] = check = replace(check, seed=seed)
+        if first.on_result:
+            first.on_result(FinishedCheck(check))
+
+
 def _soak(first: Supervisor, seconds: float) -> None:
     """Repeat what passed, on new seeds, until the time is up. Each check keeps its worst result."""
     deadline = time.monotonic() + seconds
@@ -96,6 +134,7 @@ def _soak(first: Supervisor, seconds: float) -> None:
             capabilities=first.capabilities,
             jobs=first.jobs,
         )
+        again.on_result = partial(_keep_if_worse, first, seed)
         try:
             again.run()
         finally:
@@ -103,14 +142,6 @@ def _soak(first: Supervisor, seconds: float) -> None:
             first.observed["soak_checks"] = first.observed.get("soak_checks", 0) + len(again.checks)
             if repeated := again.observed.get("repeated_alone"):
                 first.observed.setdefault("repeated_alone", []).extend(repeated)
-            for check in again.checks.values():
-                if check.status == "unsupported":
-                    detail = f"it passed once, and was then left out: {check.detail}"
-                    check = Check(check.id, check.requirement, "error", detail=detail)
-                if check.status != "pass" or (check.share or 0) > (
-                    first.checks[check.id].share or 0
-                ):
-                    first.checks[check.id] = replace(check, seed=seed)
 
 
 def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: float) -> Run:
@@ -131,6 +162,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
         imports=list(settings.imports),
         selection=options.selection,
         require_digests=options.require_digests,
+        shard=options.shard,
         stopped=supervisor.stopped,
         environment=supervisor.environment,
         capabilities=list(supervisor.capabilities.values()),
@@ -141,7 +173,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
     return waivers.apply(options.waivers, replace(run, missing_ops=runs.missing_ops(run)))
 
 
-def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor:
+def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal) -> Supervisor:
     progress = Progress()
 
     def on_progress(supervisor: Supervisor) -> None:
@@ -152,17 +184,32 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
             supervisor.checks |= {check.id: check for check in so_far.checks}
         progress(supervisor)
 
+    def without_checks() -> Run:
+        return replace(_record(supervisor, options, suite, 0), checks=[], not_run=[], observed={})
+
+    def admit(supervisor: Supervisor) -> None:
+        if options.baseline and supervisor.device:
+            options.baseline.require_device(supervisor.device)
+        log.require_same(without_checks())
+        if log.finished:
+            text.note(f"Going on from {text.counted(len(log.finished), 'finished check')}")
+
     supervisor = Supervisor(
         settings,
         options.timeout,
         on_progress,
         options.selection,
         fail_fast=options.fail_fast,
+        shard=options.shard,
+        finished=log.finished,
+        admit=admit,
+        on_result=lambda result: log.add(result, None if log.start else without_checks()),
         jobs=options.jobs,
         wants_fingerprint=True,
     )
-    if options.baseline:
-        supervisor.admit = options.baseline.require_device
+    if log.start:
+        supervisor.capabilities = {each.name: each for each in log.start.run.capabilities}
+        supervisor.fingerprint = log.start.run.suite.limits
     try:
         supervisor.run()
         _soak(supervisor, options.soak)
@@ -176,7 +223,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite) -> Supervisor
         supervisor.stopped = text.anonymous(f"the system refused to go on ({error})")
     if supervisor.planned is None:
         raise CommandError("interrupted before any check ran.", Exit.INCOMPLETE)
-    if not supervisor.planned:
+    if not (supervisor.planned or options.shard):  # there may be more shards than work
         raise CommandError(
             f"-k {options.selection!r} selects no check of the {settings.profile} profile. "
             f"Try a part of an id, such as {_EXAMPLES[settings.suite]}."
@@ -194,14 +241,13 @@ def _confirm_reproducers(supervisor: Supervisor, scratch: Path) -> None:
     is_interrupted = supervisor.stopped == _INTERRUPTED
     shown, _ = reproducers.first_that_fail([] if is_interrupted else scripts, supervisor.timeout)
     for check in chain.from_iterable(groups.values()):
-        if (script := scratch / str(check.reproducer)) not in shown:
+        if scratch / str(check.reproducer) not in shown:
             check.reproducer = None
-            reproducers.remove(script)
 
 
 def _store(run: Run, scratch: Path, out: Path) -> None:
     try:
-        run_folder.publish(run, scratch, out)
+        run_folder.publish(run, [scratch], out)
     except CommandError as error:
         kept = run_folder.rescue(run, scratch)
         text.say(terminal.render(run, kept, whole=not kept))
@@ -213,7 +259,7 @@ def _store(run: Run, scratch: Path, out: Path) -> None:
 def _keep_digests(run: Run, settings: Settings) -> None:
     """The first run on a build without digests records those that later runs must match."""
     identity = [check for check in run.checks if check.rule.is_bit_identity]
-    if run.stopped or any(check.failed for check in identity):
+    if run.stopped or run.shard or any(check.failed for check in identity):
         return
     if any(map(runs.lacks_digests, identity)):
         try:
@@ -222,23 +268,36 @@ def _keep_digests(run: Run, settings: Settings) -> None:
             text.note(f"Note: {error}")
 
 
+def can_go_on(run: Run) -> bool:
+    return run.stopped not in (None, FAILED_FAST)
+
+
+def discard_journal(settings: Settings, options: Options) -> None:
+    """Once the command has ended. Until then, --resume would not repeat its earlier suites."""
+    journal.discard(options.out, _as_typed(settings, options))
+
+
 def run(settings: Settings, options: Options) -> Run:
     """Judges the device, stores the run and prints its summary."""
-    started, suite = time.monotonic(), replace(provenance.suite(), code=provenance.code_digest())
-    run_folder.require_writable(options.out)
+    suite = replace(provenance.suite(), code=provenance.code_digest())
+    typed = _as_typed(settings, options)
     options = replace(options, waivers=waivers.for_suite(options.waivers, settings.suite))
-    if settings.digests and not digests.own_entries(settings.digests):
-        run_folder.require_writable(Path(settings.digests))
-    # Not in the run's folder, where it would stay if this process were killed.
-    with tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch:
-        settings = replace(settings, reproducers=str(Path(scratch, run_folder.REPRODUCERS)))
-        supervisor = _supervise(settings, options, suite)
-        _confirm_reproducers(supervisor, Path(scratch))
+    with journal.opened(options.out, typed, suite.code, resume=options.resume) as log:
+        if settings.digests and not digests.own_entries(settings.digests):
+            run_folder.require_writable(Path(settings.digests))
+        first_sitting, scratch = log.start.run.date if log.start else None, log.folder
+        settings = replace(settings, reproducers=str(scratch / run_folder.REPRODUCERS))
+        settings = replace(settings, calls=str(scratch) if options.keep_calls else "")
+        supervisor = _supervise(settings, options, suite, log)
+        _confirm_reproducers(supervisor, scratch)
         with processes.on_stop_signals(signal.SIG_IGN):
-            record = _record(supervisor, options, suite, time.monotonic() - started)
-            record = known_faults.annotate(record)
+            kept_calls.choose(supervisor.checks.values(), [scratch], options.keep_calls)
+            record = _record(supervisor, options, suite, log.seconds)
+            record = known_faults.annotate(replace(record, resumed_from=first_sitting))
             record = audit.judged(replace(record, verdict=runs.verdict(record)))
-            _store(record, Path(scratch), options.out)
+            _store(record, scratch, options.out)
+        if can_go_on(record) and log.start:
+            text.note("To go on from the finished checks, repeat the command with --resume.")
     if settings.digests:
         _keep_digests(record, settings)
     return record

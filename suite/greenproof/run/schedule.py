@@ -4,10 +4,23 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from greenproof.records.runs import Check
+from greenproof.records.runs import Check, SettledNeed, Shard
 
 DIGESTS = "digests"  # the group of checks that wait for a child process of the lead worker
 VAST = "vast"  # that of checks with tensors of gigabytes
+
+
+@dataclass(kw_only=True)
+class Brief:
+    """What a worker is told as it starts."""
+
+    selection: str | None = None
+    shard: Shard | None = None
+    only: list[str] | None = None
+    finished: list[str]  # which it plans, and need not prepare for
+    settled: list[SettledNeed]
+    wants_fingerprint: bool
+    is_lead: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,7 @@ class Schedule:
         self._handed_out.remove(check.id)
 
     def finish(self, result: FinishedCheck) -> None:
+        self._handed_out.add(result.check.id)
         self._results[result.check.id] = result
 
     def release(self, *, past_gaps: bool = False) -> FinishedCheck | None:

@@ -9,16 +9,20 @@ import os
 import pkgutil
 import runpy
 import sys
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from greenproof.records import shadows
-from greenproof.run.shadowing import INTERRUPTED, STARTED, Request
-from greenproof.support import files
+from greenproof.run import following
+from greenproof.run.following import STARTED
+from greenproof.run.shadowing import INTERRUPTED, Request, rank_by_launcher
+from greenproof.support import files, signals
 from greenproof.support.commands import exit_code
 from greenproof.support.errors import require_torch
+from greenproof.support.settings import pinned
 
 if TYPE_CHECKING:
     from greenproof.shadow import Shadow
@@ -70,45 +74,79 @@ def _run_program(request: Request) -> None:
         sys.exit(1)
 
 
-def _conclude(shadow: "Shadow", scratch: Path) -> int:
-    """The parent learns how the program ended, and runs the reproducers once the device is free."""
-    shadow.stop("running")
-    if not (scratch / INTERRUPTED).exists():
-        shadow.draft_reproducers(scratch)
-    shadows.write(shadow.result, scratch)
-    return 0
-
-
 def _name(program: str) -> str:
     """It tells two scripts of one name apart, and holds none of this machine's folders."""
     path = Path(program).resolve()
     return path.relative_to(Path.cwd()).as_posix() if Path.cwd() in path.parents else path.name
 
 
-def _start(request: Request, scratch: Path) -> int:
-    require_torch()
+def _conclude(shadow: "Shadow", ending: shadows.Ending, scratch: Path, own: Path) -> int:
+    """The command runs the reproducers, once the device is free."""
+    shadow.stop(ending)
+    if not (scratch / INTERRUPTED).exists():
+        shadow.draft_attachments(own)
+    shadows.write(shadow.result, own)
+    return 0
+
+
+def _watch(request: Request, scratch: Path, *, is_main: bool) -> "Shadow":
     from greenproof.shadow import Shadow
 
+    process, out = os.getpid(), Path(request.out)
+    own = scratch if is_main else following.scratch_of(scratch, process)
+    own.mkdir(parents=True, exist_ok=is_main)  # an id that is used again leaves a gap
     shadow = Shadow(
         request.device,
         imports=request.imports,
         every_call=request.every_call,
-        out=request.out,
-        progress=True,
+        out=out if is_main else following.running_record(out, process),
+        progress=is_main,
         allow_unjudged=request.allow_unjudged,
+        keep_calls=request.keep_calls,
     )
-    shadow.result.program, shadow.result.rank = _name(request.program[0]), request.rank
-    own_process = os.getpid()
+    record = shadow.result
+    record.program, record.rank = request.program[0], rank_by_launcher()
+    record.job, record.part_of = (request.job, None) if is_main else (None, request.job)
+    device = pinned(request.device, record.device.target)
+    inherited = replace(request, device=device, out=str(out.absolute()))
+
+    def follow_a_fork() -> None:
+        with signals.suppress(Exception):  # as when the device cannot be opened in a fork
+            _watch(inherited, scratch, is_main=False)
+            shadow.retire()
+            sys.modules["torch"].set_num_threads(1)  # OpenMP's threads would be awaited for ever
+
+    def conclude(status: int = 0) -> None:
+        if os.getpid() == process and (own / STARTED).exists() and record.ending == "running":
+            has_failed = status or hasattr(sys, "last_value")
+            ending: shadows.Ending = "failed" if has_failed else "finished"
+            # The command knows better how the main process ended.
+            exit_code(lambda: _conclude(shadow, "running" if is_main else ending, scratch, own))
 
     # Python runs this after the program's threads and its own exit handlers, and before the
     # handlers that close the device.
-    @atexit.register
-    def conclude() -> None:
-        if os.getpid() == own_process and (scratch / STARTED).exists():
-            exit_code(lambda: _conclude(shadow, scratch))
-
+    atexit.register(conclude)
+    if not is_main:  # multiprocessing ends a fork without them
+        leave = os._exit
+        os._exit = lambda status: (conclude(status), leave(status))[1]  # type: ignore[func-returns-value]
+    shadow.children.following = following.Following(files.plain(inherited), scratch)
+    shadow.children.follow_a_fork = follow_a_fork
     shadow.start()
-    (scratch / STARTED).touch()
+    (own / STARTED).touch()
+    return shadow
+
+
+def follow(order: dict[str, Any], *, has_started_another: bool) -> None:
+    """In a child of the program. If this raises, its parent reports a gap."""
+    request = files.convert(Request, order["request"])
+    shadow = _watch(request, Path(order["scratch"]), is_main=False)
+    if has_started_another:
+        shadow.children.note_start("before torch was imported, a program")
+
+
+def _start(request: Request, scratch: Path) -> int:
+    require_torch()
+    _watch(replace(request, program=[_name(request.program[0])]), scratch, is_main=True)
     return 0
 
 

@@ -6,19 +6,20 @@ import os
 import signal
 import tempfile
 import time
+import uuid
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from greenproof.records import run_folder, shadow_folder, shadow_summary, shadows
+from greenproof.records import jobs, kept_calls, run_folder, shadow_folder, shadow_summary, shadows
 from greenproof.records.shadows import Rank
+from greenproof.run import following
+from greenproof.run.following import STARTED
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.text import say
+from greenproof.support.text import say, slug
 
-# Files by which the two processes tell each other.
-STARTED = "started"  # shadow.json is this program's, and not an earlier one's
-INTERRUPTED = "interrupted"
+INTERRUPTED = "interrupted"  # a file by which the command tells the program's processes
 # As torchrun, Open MPI, MPICH and Slurm's srun set them.
 _RANK_VARIABLES = {
     "RANK": "WORLD_SIZE",
@@ -42,7 +43,7 @@ def _is_in_the_foreground() -> bool:
     return False
 
 
-def _rank() -> Rank | None:
+def rank_by_launcher() -> Rank | None:
     for names in _RANK_VARIABLES.items():
         index, size = (os.environ.get(name, "") for name in names)
         if index.isdecimal() and size.isdecimal() and int(size) > 1:
@@ -59,7 +60,9 @@ class Request:
     every_call: bool
     out: str
     allow_unjudged: list[str]
+    keep_calls: bool = False
     rank: Rank | None = None
+    job: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     gc_threshold: tuple[int, ...] = field(default_factory=gc.get_threshold)  # Python's default
 
 
@@ -92,6 +95,31 @@ def _ending(code: int, scratch: Path) -> shadows.Ending:
     return "failed" if code else "finished"
 
 
+def _store(main: shadows.Shadowed, scratch: Path, out: Path) -> shadows.Shadowed:
+    """The result of all its processes, and each child's own in a subfolder."""
+    children = [*following.gathered(scratch, out)]
+    for record, drafts in (main, scratch), *children:
+        shadow_folder.confirm_reproducers(record, drafts)
+    parts, sources = (
+        jobs.named([part for part, _ in children]),
+        [scratch, *(d for _, d in children)],
+    )
+    whole = jobs.combined(main, parts) if parts else main
+    kept_calls.choose(whole.ops, sources, kept_calls.MEGABYTES)
+    try:
+        shadow_folder.publish(whole, sources, out)
+        for name, part in parts.items():
+            part.ops = [
+                replace(op, kept=None) for op in part.ops
+            ]  # which the whole has chosen from
+            shadow_folder.publish(part, sources, out / slug(name))
+    except CommandError:
+        say(shadow_summary.render(whole, None))
+        raise
+    following.remove_running_records(scratch, out)
+    return whole
+
+
 def _run(request: Request, scratch: Path) -> tuple[shadows.Shadowed | None, int]:
     """The record, unless the program never started, and its process's exit code."""
     out, words = Path(request.out), [json.dumps(files.plain(request)), str(scratch)]
@@ -107,18 +135,13 @@ def _run(request: Request, scratch: Path) -> tuple[shadows.Shadowed | None, int]
         raise CommandError("stopped before the program had started.", Exit.INCOMPLETE)
     record = shadows.read((scratch if (scratch / shadows.FILE).exists() else out) / shadows.FILE)
     record.ending = _ending(code, scratch)
-    try:
-        shadow_folder.publish(record, scratch, out)
-    except CommandError:
-        say(shadow_summary.render(record, None))
-        raise
-    return record, code
+    return _store(record, scratch, out), code
 
 
 def run(request: Request) -> int:
     """Prints the summary, and returns the exit code."""
     shared = out = Path(request.out)
-    if rank := _rank():
+    if rank := rank_by_launcher():
         out = shadow_folder.of_rank(shared, rank.index)
     with (
         shadow_folder.claimed(out),

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from greenproof.records.runs import Check, Device, SettledNeed
-from greenproof.run.schedule import DIGESTS, VAST, FinishedCheck, Planned, Schedule
+from greenproof.records import runs
+from greenproof.records.runs import Check, Device, SettledNeed, Shard
+from greenproof.run.schedule import DIGESTS, VAST, Brief, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
 from greenproof.support.channel import Worker, WorkerDied
 from greenproof.support.errors import CommandError, failed_to_open, is_out_of_memory
@@ -18,6 +19,7 @@ from greenproof.support.text import anonymous, counted, note, printable
 
 CRASHES_IN_A_ROW = 10
 CRASHES_IN_ALL = 60
+FAILED_FAST = "--fail-fast was given"
 _DEVICE_LOST = "the device did not come back"
 # Loading torch and a driver is not a check, and a short --timeout must not cut it off.
 _START_UP_SECONDS = 120.0
@@ -70,7 +72,10 @@ class Supervisor:
     planned: list[str] | None = None  # all checks of the selection, unless given
     deadline: float = math.inf
     fail_fast: bool = False
-    admit: Callable[[Device], None] | None = None  # may refuse the device, before any check
+    shard: Shard | None = None
+    finished: dict[str, FinishedCheck] = field(default_factory=dict)  # in an earlier sitting
+    admit: Callable[["Supervisor"], None] | None = None  # may refuse the device, before any check
+    on_result: Callable[[FinishedCheck], None] | None = None  # as it comes, in any order
     # These two are settled by the first worker, unless given, and hold for every later one.
     device: Device | None = None
     capabilities: dict[str, SettledNeed] = field(default_factory=dict)
@@ -158,13 +163,16 @@ class Supervisor:
         job.is_briefed = True
         for each in self._on_device:
             each.had_company = len(self._on_device) > 1
-        job.worker.send(
+        brief = Brief(
             selection=self.selection,
+            shard=self.shard,
             only=self.pending,
-            settled=[files.plain(each) for each in self.capabilities.values()],
-            fingerprint=self.wants_fingerprint and not self.fingerprint and job.is_lead,
+            finished=[*self.finished],
+            settled=[*self.capabilities.values()],
+            wants_fingerprint=self.wants_fingerprint and not self.fingerprint and job.is_lead,
             is_lead=job.is_lead,
         )
+        job.worker.send(**files.plain(brief))
 
     def _assign(self, job: _Job, schedule: Schedule) -> None:
         others = [each for each in self._on_device if each is not job]
@@ -238,21 +246,24 @@ class Supervisor:
 
     def _open(self, opened: dict[str, Any]) -> None:
         found = files.convert(Device, opened["device"])
-        if self.admit and not self.device:
-            self.admit(found)
         self.device = self.device or found
         if (found.target, found.name) != (self.device.target, self.device.name):
             raise CommandError(f"a new worker found {found.name} [{found.target}] in its place")
         if not self.environment:
             self.environment, self.notice = opened["environment"], opened["notice"]
+            if self.admit:
+                self.admit(self)
 
     def _plan(self, message: dict[str, Any]) -> None:
         plan = [Planned(**each) for each in message["selected"]]
-        self._schedule = Schedule(plan)
-        self.jobs = self.jobs or resources.suitable_jobs(len(plan), message["free_memory"])
+        self._schedule, left = Schedule(plan), len(plan) - len(self.finished)
+        self.jobs = self.jobs or resources.suitable_jobs(left, message["free_memory"])
         if self.planned is None:
             self.planned, self.deselected = [each.id for each in plan], message["deselected"]
             self.on_progress(self)
+        for earlier in filter(None, (self.finished.get(each.id) for each in plan)):
+            self._schedule.finish(earlier)
+        self._release(self._schedule)
 
     def _go_on_with_fewer(self, workers: int, reason: str) -> None:
         if max(workers, 1) < self.jobs:
@@ -271,14 +282,17 @@ class Supervisor:
             self._go_on_with_fewer(1, f"{check.id} ran out of memory; it is repeated alone")
             return
         self._schedule.finish(result)
-        while not self.stopped and (released := self._schedule.release()):
+        if self.on_result:
+            self.on_result(result)
+        self._release(self._schedule)
+
+    def _release(self, schedule: Schedule) -> None:
+        while not self.stopped and (released := schedule.release()):
             self._record(released)
-            self._stop_if_failing_fast(self._schedule.first)
+            self._stop_if_failing_fast(schedule.first)
 
     def _record(self, result: FinishedCheck) -> None:
-        for name, value in result.observed.items():
-            earlier = self.observed.get(name)
-            self.observed[name] = sorted({*earlier, *value}) if isinstance(earlier, list) else value
+        runs.add_observed(self.observed, result.observed)
         self.checks[result.check.id] = result.check
         self.on_progress(self)
         if result.check.status != "error":
@@ -297,7 +311,7 @@ class Supervisor:
                 else following.requirement == first.requirement
             )
             if not same:
-                self.stopped = self.stopped or "--fail-fast was given"
+                self.stopped = self.stopped or FAILED_FAST
 
     def _after_crash(self, job: _Job, how: str, output: str | None) -> None:
         if not self._schedule:

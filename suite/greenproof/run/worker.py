@@ -4,23 +4,15 @@ import faulthandler
 import os
 import sys
 from contextlib import suppress
-from typing import Any
 
-from greenproof.records.runs import SettledNeed
+from greenproof.run.schedule import Brief
 from greenproof.support import files
 from greenproof.support.channel import Channel
 from greenproof.support.errors import CommandError, require_torch_and_pytest
 from greenproof.support.settings import Settings
 
 
-def _run(
-    channel: Channel,
-    selection: str | None,
-    only: list[str] | None,
-    settled: list[Any],
-    fingerprint: bool,
-    is_lead: bool,
-) -> None:
+def _run(channel: Channel, brief: Brief) -> None:
     import pytest
 
     from greenproof.conformance import needs
@@ -32,12 +24,14 @@ def _run(
     settings = Settings.from_environment()
     opened = under_test.open_dut(settings)
     load_subject(settings.subject)
-    for capability in settled:
-        needs.adopt(files.convert(SettledNeed, capability), opened)
+    for capability in brief.settled:
+        needs.adopt(capability, opened)
+    subject, is_a_module, _ = settings.subject.partition(":")
+    plug_ins = [*settings.imports, *[subject] * bool(is_a_module)] if brief.is_lead else []
     channel.send(
         "opened",
         device=files.plain(opened.description()),
-        environment=environment.describe(),
+        environment=environment.describe() | environment.of_plug_ins(plug_ins),
         notice=opened.notice,
     )
     arguments = [str(FOLDER), "-c", str(FOLDER / "pytest.ini"), f"--confcutdir={FOLDER}"]
@@ -45,10 +39,9 @@ def _run(
     arguments += ["--capture=no", "--assert=plain"]
     # What the backend prints or warns of is kept with each check, so pytest itself stays silent.
     arguments += ["-p", "no:terminal", "-p", "no:warnings"]
-    if selection is not None:
+    if (selection := brief.selection) is not None:
         arguments.append(f"-k={selection}")
-    plug_in = WorkerPlugin(channel, opened, only, fingerprint=fingerprint, is_lead=is_lead)
-    code = pytest.main(arguments, plugins=[plug_in])
+    code = pytest.main(arguments, plugins=[WorkerPlugin(channel, opened, brief)])
     if code == pytest.ExitCode.USAGE_ERROR and selection is not None:
         raise CommandError(
             f"-k {selection!r} is not an expression. Join parts of ids with and, or and not, and "
@@ -61,7 +54,7 @@ def main() -> None:
     channel = Channel()
     try:
         require_torch_and_pytest()
-        _run(channel, **next(channel.requests()))
+        _run(channel, files.convert(Brief, next(channel.requests())))
     except CommandError as error:
         channel.send("refused", message=str(error), code=error.code)
     with suppress(OSError):

@@ -21,7 +21,8 @@ from greenproof.conformance.marks import (
     requirement_of,
 )
 from greenproof.device.under_test import DeviceUnderTest, open_device
-from greenproof.run.schedule import DIGESTS, VAST, Planned
+from greenproof.run import sharding
+from greenproof.run.schedule import DIGESTS, VAST, Brief, Planned
 from greenproof.support import files
 from greenproof.support.channel import Channel, printed_so_far
 from greenproof.support.errors import Exit, is_out_of_memory
@@ -44,23 +45,14 @@ def _free_memory(vendor: Vendor, device: torch.device) -> list[int]:
 
 
 class WorkerPlugin:
-    def __init__(
-        self,
-        channel: Channel,
-        dut: DeviceUnderTest,
-        only: list[str] | None,
-        *,
-        fingerprint: bool,
-        is_lead: bool,
-    ) -> None:
-        self.send, self.requests, self.dut = channel.send, channel.requests(), dut
-        self.only = None if only is None else set(only)
-        self.fingerprint, self.is_lead = fingerprint, is_lead
+    def __init__(self, channel: Channel, dut: DeviceUnderTest, brief: Brief) -> None:
+        self.send, self.requests = channel.send, channel.requests()
+        self.dut, self.brief = dut, brief
         self.deselected: list[str] = []
 
     def pytest_configure(self, config: pytest.Config) -> None:
         config.option.tbstyle = "native"  # the others parse the source of every frame
-        config.stash[DIGESTS_ON_DEMAND] = not self.is_lead
+        config.stash[DIGESTS_ON_DEMAND] = not self.brief.is_lead
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:  # or the checks that are left would make a verdict
@@ -72,13 +64,17 @@ class WorkerPlugin:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        if self.only is not None:
-            items[:] = [item for item in items if check_id(item) in self.only]
-        plan = (Planned(check_id(i), requirement_of(i), op_of(i), _group(i)) for i in items)
+        brief, settings = self.brief, Settings.from_environment()
+        plan = [Planned(check_id(i), requirement_of(i), op_of(i), _group(i)) for i in items]
+        own = {each.id for each in plan} if brief.only is None else set(brief.only)
+        if brief.shard:
+            own &= sharding.of_shard(plan, brief.shard, settings.suite, settings.profile)
+        left = own - set(brief.finished)
+        items[:] = [item for item in items if check_id(item) in left]
         self.send(
             "planned",
-            selected=list(map(asdict, plan)),
-            deselected=self.deselected,
+            selected=[asdict(each) for each in plan if each.id in own],
+            deselected=self.deselected + [each.id for each in plan if each.id not in own],
             free_memory=[
                 *_free_memory(vendor_of(HOST), HOST),
                 *_free_memory(self.dut.vendor, self.dut.device),
@@ -99,7 +95,8 @@ class WorkerPlugin:
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         suite, items = Settings.from_environment().suite, session.items
-        limits = allowances.fingerprint(allowances.current(suite)) if self.fingerprint else None
+        is_wanted = self.brief.wants_fingerprint
+        limits = allowances.fingerprint(allowances.current(suite)) if is_wanted else None
         gc.freeze()  # or each full collection walks all of torch
         self.send("ready", limits=limits)
         by_id = {check_id(item): item for item in items}

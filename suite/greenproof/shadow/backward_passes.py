@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from greenproof.capture import function
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import computes, hide_from_dynamo, without_modes
 from greenproof.capture.function import Function, Tracer
-from greenproof.judge import judge
+from greenproof.judge import Judgement, judge
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
@@ -25,7 +26,8 @@ from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.support import signals
 
-_MOST_ELEMENTS = 2**22
+_MOST_ELEMENTS = 2**22  # of the inputs
+_MOST_COMPUTED = 2**25
 # Another formula for the same derivative rounds in other places, which the limit does not know.
 _ANOTHER_FORMULA = 8
 _STEP_FUNCTIONS = (
@@ -48,20 +50,20 @@ def _has_one_gradient(forward: Function) -> bool:
     return not (is_opaque or quantises or any(forward.writes) or all(each.moves for each in steps))
 
 
-def _derivative(
-    forward: Function, inputs: list[Tensor], incoming: Any, learners: list[int]
-) -> Call:
-    """On the host, where the forward pass's constants are."""
-    given = {number: each for number, each in enumerate(incoming) if each is not None}
+def _derivative(call: Call, given: dict[int, Tensor], learners: list[int]) -> Call:
+    """On the host, where the forward pass's constants are. `given` is by the output's number."""
+    forward, inputs = call.op, call.tensors
 
     def backward(*tensors: Tensor) -> Any:
         leaves = [x.detach().requires_grad_(n in learners) for n, x in enumerate(tensors)]
         outputs = tensors_in(forward(*leaves[: len(inputs)]))
         ends, wanted = [outputs[n] for n in given], [leaves[n] for n in learners]
-        return torch.autograd.grad(ends, wanted, leaves[len(inputs) :])
+        return torch.autograd.grad(ends, wanted, leaves[len(inputs) :], materialize_grads=True)
 
     with torch.enable_grad():
-        traced = function.trace(backward, tensors := [*inputs, *given.values()], forward.name)
+        tensors = [*inputs, *given.values()]
+        traced = function.trace(backward, [x.clone() for x in tensors], forward.name)
+    traced = traced.without_writes()
     traced.labels = [f"the gradient of input {number}" for number in learners]
     return Call(traced, tuple(tensors))
 
@@ -94,39 +96,71 @@ class BackwardPasses:
         is_due = history.calls.take() or self._ledger.record.every_call
         return history if is_due and is_small and not history.is_hopeless else None
 
-    def _apply(self, apply: Callable[[], Any], history: History, tensors: list[Tensor]) -> Any:
-        inputs, origin = self._download(tensors), replace(self._origin(), backward=True)
-        with Tracer(tensors) as tracer:
-            result = apply()
-        forward, outputs = tracer.function(history.name, result), tensors_in(result)
-        node = next((y.grad_fn for y in outputs if y.grad_fn), None)
-        is_plain = not isinstance(result, tuple) or len(result) == len(outputs)
-        history.is_hopeless = not (node and is_plain and _has_one_gradient(forward))
+    def _judge(self, call: Call, gradients: list[Tensor]) -> Judgement | None:
+        found = judge(self._ledger.recorder.of(call, [*gradients]))
+        if found.status == "wrong" and found.measurement.share > _ANOTHER_FORMULA:
+            return found  # with the steps that a kept call needs
+        call.op.release()
+        return found if found.status in ("right", "imprecise") else None
+
+    def watch(
+        self,
+        history: History,
+        forward: Call,
+        inputs: list[Tensor],
+        outputs: list[Tensor],
+        origin: Origin,
+        remark: str,
+        *,
+        counts_passes: bool = False,
+    ) -> None:
+        """If one node of autograd's graph leads from the outputs to the inputs, it is judged.
+
+        `forward` holds the inputs as they were, on the host. A fault gets the `remark`.
+        """
+        nodes = {y.grad_fn for y in outputs if y.requires_grad}
+        if len(nodes) != 1 or forward.op.elements > _MOST_COMPUTED or not (node := nodes.pop()):
+            return
+        with without_modes():
+            edges = {get_gradient_edge(x)[:2]: n for n, x in enumerate(inputs) if x.requires_grad}
+        learners = {i: edges.get(edge) for i, edge in enumerate(node.next_functions) if edge[0]}
+        ends = {y.output_nr: n for n, y in enumerate(outputs) if y.requires_grad}
         incoming: list[Any] = []
 
         def before(gradients: Any) -> None:
             incoming[:] = self._download(gradients)
 
         def after(gradients: Any, _: object) -> None:
-            given = {
-                n: each for n, each in enumerate(self._download(gradients)) if each is not None
-            }
             # What torch cannot differentiate has no derivative to compare with.
             with self._lock, without_modes(), signals.suppress(Exception):
-                call = _derivative(forward, inputs, incoming, [*given])
-                found = judge(self._ledger.recorder.of(call, [*given.values()]))
-                if found.status == "wrong" and found.measurement.share > _ANOTHER_FORMULA:
-                    remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
-                    found = found.described(found.measurement.detail + remedy)
-                    self._ledger.enter_function(history, found, origin)
-                    return  # with the steps that its reproducer needs
-                if found.status in ("right", "imprecise"):
-                    self._ledger.enter_function(history, found, origin)
-                call.op.release()
+                given = {ends[i]: each for i, each in enumerate(incoming) if each is not None}
+                on_host = self._download(gradients)
+                found = {n: on_host[i] for i, n in learners.items() if n is not None}
+                call = _derivative(forward, given, [*found])
+                zeros = (torch.zeros(shape, dtype=dtype) for dtype, shape in call.op.forms)
+                results = [
+                    z if y is None else y for y, z in zip(found.values(), zeros, strict=True)
+                ]
+                judged = None if self._ledger.is_wrong(history.name) else self._judge(call, results)
+                if judged and judged.status == "wrong":
+                    judged = judged.described(judged.measurement.detail + remark)
+                if judged and (counts_passes or judged.status == "wrong"):
+                    self._ledger.enter_function(history, judged, origin)
 
-        if node and not history.is_hopeless:
+        if None not in learners.values() and len({*learners.values()}) == len(learners):
             node.register_prehook(before)
             node.register_hook(after)
+
+    def _apply(self, apply: Callable[[], Any], history: History, tensors: list[Tensor]) -> Any:
+        inputs, origin = self._download(tensors), replace(self._origin(), backward=True)
+        with Tracer(tensors) as tracer:
+            result = apply()
+        forward, outputs = tracer.function(history.name, result), tensors_in(result)
+        history.is_hopeless = not _has_one_gradient(forward)
+        if not history.is_hopeless:
+            call = Call(forward, (*inputs,))
+            remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
+            self.watch(history, call, tensors, outputs, origin, remedy, counts_passes=True)
         return result
 
     @contextmanager

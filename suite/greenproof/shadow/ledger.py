@@ -1,5 +1,6 @@
 """Judges the calls that were sampled, and keeps the worst of each op."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,10 +10,13 @@ import torch
 from greenproof.capture.call import Call, type_name
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
-from greenproof.diagnose import locations, replay, reproducer
+from greenproof.diagnose import locations, replay, reproducer, stand_ins
 from greenproof.diagnose.more_draws import judged_with_more_draws
 from greenproof.diagnose.suspect import Suspect
-from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
+from greenproof.diagnose.witness import Witness
+from greenproof.judge import DEFAULT, OVERFLOWS, POLICIES, VACUOUS, Judgement, judge
+from greenproof.limits.registry import NoLimit
+from greenproof.records.run_folder import SHADOWS_PREFIX
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
     Gap,
@@ -25,6 +29,7 @@ from greenproof.records.shadows import (
 )
 from greenproof.shadow import nonfinite
 from greenproof.shadow.sampling import History
+from greenproof.support import signals
 from greenproof.support.text import anonymous, printable
 
 _OPERANDS_KEPT = 12
@@ -35,6 +40,13 @@ _SIZE_OF_A_FIRST, _SIZE_OF_A_REPLAY, _SIZE_OF_A_REPEAT = 2**20, 2**18, 2**14
 
 def _one_line(reason: str) -> str:
     return printable(anonymous(reason))[:200]
+
+
+def why_not(error: Exception) -> str:
+    signals.pass_on(error)
+    if isinstance(error, NoLimit):
+        return str(error)
+    return _one_line(f"it could not be recorded ({type(error).__name__}: {error})")
 
 
 def _operands_of(call: Call) -> list[Operand]:
@@ -48,6 +60,7 @@ class Ledger:
     def __init__(self, record: Shadowed, recorder: Recorder) -> None:
         self.record, self.recorder = record, recorder
         self.suspects: dict[str, Suspect] = {}  # each wrong op's worst call
+        self.witnesses: dict[str, Witness] = defaultdict(Witness)  # with `keep_calls`
         self.has_news = False  # a finding that must not wait to be stored
         self._ops: dict[str, OpResult] = {}
         self._ranks: dict[str, tuple[float, float]] = {}
@@ -56,8 +69,12 @@ class Ledger:
 
     def op(self, name: str) -> OpResult:
         if name not in self._ops:
+            self.has_news |= not self._ops  # a process that is killed must not seem idle
             self.record.ops.append(self._ops.setdefault(name, OpResult(name)))
         return self._ops[name]
+
+    def is_wrong(self, name: str) -> bool:
+        return name in self._ops and self._ops[name].status == "wrong"
 
     def skip(self, name: str, reason: str) -> None:
         result = self.op(name)
@@ -98,7 +115,8 @@ class Ledger:
     ) -> None:
         if found.reason == OVERFLOWS:  # as a loss scaler's first steps are meant to
             found.reason = VACUOUS
-        self.conclude(history, self._count(found.recording.call, origin, found, found, None))
+        reason = self._count(history.name, found.recording.call, origin, found, found, None)
+        self.conclude(history, reason)
         if suspect := self.suspects.get(history.name):
             self.suspects[history.name] = replace(suspect, compiler=compiler)
 
@@ -130,22 +148,30 @@ class Ledger:
         if real.shortcut or (is_first and worst.status != "wrong" and real.was_compared):
             operands, worst = replay.worst(real, self._again, self._generator)
         self.has_news |= self._nonfinite.review(real, origin, is_wrong=worst.status == "wrong")
-        return self._count(call, origin, real, worst, operands)
+        return self._count(call.name, call, origin, real, worst, operands)
 
     def review_view(self, call: Call, recording: Recording, origin: Callable[[], Origin]) -> None:
         """Views compute nothing, so one that is right is not counted as work."""
         if (found := judge(recording)).status != "right":
-            self._count(call, origin(), found, found, None)
+            self._count(call.name, call, origin(), found, found, None)
 
     def _count(
-        self, call: Call, origin: Origin, real: Judgement, worst: Judgement, operands: str | None
+        self,
+        name: str,
+        call: Call,
+        origin: Origin,
+        real: Judgement,
+        worst: Judgement,
+        operands: str | None,
     ) -> str:
-        name, result = call.name, self.op(call.name)
+        result = self.op(name)
         if real.is_error and not any(e.startswith(f"{name}: ") for e in self.record.errors):
             self.record.errors.append(f"{name}: {_one_line(real.reason)}")
         if worst.status == "unjudged":
             self.skip(name, reason := _one_line(worst.reason))
             return reason
+        if self.record.keep_calls:
+            self.witnesses[name].offer(worst)
         result.calls += 1
         result.judged += 1
         result.in_part += worst.is_sampled or real.status == "unjudged"
@@ -167,6 +193,7 @@ class Ledger:
                 replayed_with=operands,
                 relative_error=relative,
                 shortcut=worst.shortcut or None,
+                is_collective=worst.policy == POLICIES["collective"] or None,
             )
             if worst.status == "wrong":
                 self.suspects[name] = Suspect(
@@ -174,10 +201,13 @@ class Ledger:
                 )
         return ""
 
-    def draft_reproducers(self, folder: Path, preamble: list[str]) -> None:
+    def draft_attachments(self, folder: Path, preamble: list[str]) -> None:
         """Runs smaller calls on the device, and so waits until the program has ended."""
-        for name, suspect in self.suspects.items():
-            if drafted := reproducer.draft(suspect, self.recorder, folder, preamble):
+        for name, witness in self.witnesses.items():
+            self._ops[name].kept = witness.keep(folder, SHADOWS_PREFIX + name)
+        for name, own in self.suspects.items():
+            suspect = own if self.record.keep_calls else stand_ins.of(own, self.recorder)
+            if drafted := suspect and reproducer.draft(suspect, self.recorder, folder, preamble):
                 script, found = drafted
                 call, where = str(found.recording.call), locations.describe(found.wrong)
                 self._ops[name].reproducer = Reproducer(script.name, call, where)

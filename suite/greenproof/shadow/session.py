@@ -13,10 +13,19 @@ import torch
 import greenproof
 from greenproof.device import under_test
 from greenproof.diagnose.suspect import Suspect
-from greenproof.records import provenance, run_folder, shadow_folder, shadow_summary, shadows
+from greenproof.diagnose.witness import Witness
+from greenproof.records import (
+    kept_calls,
+    provenance,
+    run_folder,
+    shadow_folder,
+    shadow_summary,
+    shadows,
+)
 from greenproof.records.runs import Suite
 from greenproof.shadow import formulas
 from greenproof.shadow.ledger import Ledger
+from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.watcher import ProgramWatcher
 from greenproof.support import signals
 from greenproof.support.errors import CommandError
@@ -33,6 +42,7 @@ class Shadow:
     `imports` names plug-ins, as `--import` does. With `every_call`, repeated signatures are not
     sampled. With `out`, shadow.json and the reproducers are stored in that folder.
     `allow_unjudged` names the gaps that `check` accepts, as `--allow-unjudged` does.
+    With `keep_calls`, `out` also gets recordings and reproducers with the program's own tensors.
     """
 
     def __init__(
@@ -44,6 +54,7 @@ class Shadow:
         out: str | Path | None = None,
         progress: bool = False,
         allow_unjudged: Sequence[str] = (),
+        keep_calls: bool = False,
     ) -> None:
         for module in imports:
             under_test.import_module(module)
@@ -56,10 +67,11 @@ class Shadow:
         self._progress = sys.stderr if progress else None  # the program may put its log there
         self.result = shadows.Shadowed(
             device=self._dut.description(),
-            suite=Suite(greenproof.__version__),
+            suite=Suite(greenproof.__version__, code=provenance.code_digest() if out else None),
             torch=str(torch.__version__),
             date=provenance.now(),
             every_call=every_call,
+            keep_calls=keep_calls,
             allow_unjudged=[allow_unjudged]
             if isinstance(allow_unjudged, str)
             else [*allow_unjudged],
@@ -109,8 +121,11 @@ class Shadow:
         with self._claim, tempfile.TemporaryDirectory(prefix="greenproof-") as scratch:
             self.stop(ending)
             if self._out and ending != "interrupted":
-                self.draft_reproducers(Path(scratch))
-                if shadow_folder.publish(self.result, Path(scratch), self._out):
+                self.draft_attachments(drafts := Path(scratch))
+                was_interrupted = shadow_folder.confirm_reproducers(self.result, drafts)
+                kept_calls.choose(self.result.ops, [drafts], kept_calls.MEGABYTES)
+                shadow_folder.publish(self.result, [drafts], self._out)
+                if was_interrupted:
                     raise KeyboardInterrupt  # which was meant for the program
 
     def start(self) -> None:
@@ -128,13 +143,25 @@ class Shadow:
         self.result.errors += formulas.unusable(self._dut.device.type)
         self._update()
 
-    def draft_reproducers(self, folder: Path) -> None:
+    def draft_attachments(self, folder: Path) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
-            self._ledger.draft_reproducers(folder, self._preamble)
+            self._ledger.draft_attachments(folder, self._preamble)
 
     def suspect(self, op: str) -> Suspect | None:
         """The worst call of an op, if it was wrong, for a reproducer of the caller's own."""
         return self._ledger.suspects.get(op)
+
+    @property
+    def witnesses(self) -> dict[str, Witness]:
+        return self._ledger.witnesses
+
+    @property
+    def children(self) -> Children:
+        return self._watcher.children
+
+    def retire(self) -> None:
+        """In a fork that has started a shadow of its own."""
+        self._watcher.is_active, self.children.is_retired = False, True
 
     def check(self) -> None:
         """Raises an AssertionError with the summary where the command would not exit with 0."""

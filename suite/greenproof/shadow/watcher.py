@@ -18,6 +18,7 @@ from greenproof.capture.dispatch import (
     numbers_as_tensors,
     proceed,
     tensor_positions,
+    unwrap,
     with_autocast,
     with_conjugate_views,
 )
@@ -28,13 +29,15 @@ from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import HOST
 from greenproof.shadow import nonfinite
 from greenproof.shadow.backward_passes import BackwardPasses
+from greenproof.shadow.collectives import plans
+from greenproof.shadow.collectives.watcher import Collectives
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.origins import Origins
+from greenproof.shadow.regions.unwatched import CompiledCode
 from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.unseen import threads
 from greenproof.shadow.unseen.children import Children
-from greenproof.shadow.unseen.compiled import CompiledCode
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import Pointers
 from greenproof.support import signals
@@ -49,7 +52,13 @@ _NOT_DENSE = "a tensor of it is sparse, nested or quantised"
 _CAPTURED = "it was recorded into a CUDA graph"
 _POSITIONS = ("start", "end", "index")
 
-Treatment = Literal["pass", "view", "allocate", "decompose", "judge", "product", "opaque"]
+# The kernels of these namespaces only call other ops, c10d's among them.
+_WRAPPERS = "_c10d_functional", "_dtensor", "fsdp"
+_WITHOUT_VALUES = "barrier", "monitored_barrier_", "wait_tensor", "_wrap_tensor_autograd"
+
+Treatment = Literal[
+    "pass", "view", "allocate", "decompose", "unwrap", "collective", "judge", "product", "opaque"
+]
 
 
 def _treatment(op: Any, device_type: str) -> Treatment:
@@ -57,6 +66,11 @@ def _treatment(op: Any, device_type: str) -> Treatment:
         return "opaque"
     if is_composite(op, device_type):  # autograd does that, unless inference mode is on
         return "decompose"
+    if op.namespace == "c10d" or op.namespace in _WRAPPERS:
+        if op._opname in (*plans.OPS, *_WITHOUT_VALUES):
+            return "collective"
+        if op.namespace in _WRAPPERS:
+            return "unwrap"
     if registry.has(op, Trait.ALLOCATES) and not schema.written_names(op):
         return "allocate"
     if device_type != HOST and not computes(op) and registry.has(op, Trait.MOVES):
@@ -106,10 +120,13 @@ class ProgramWatcher(Watcher):
         self._treatments: dict[int, tuple[Treatment, list[int]]] = {}
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
         self.children, self._compiled = Children(self._note_gap), CompiledCode(self._note_gap)
-        self._regions = RegionWatcher(ledger, self._lock, self._obstacle, report)
         self._backward_passes = BackwardPasses(
             ledger, self._lock, self._can_read, self._origins.current
         )
+        self._regions = RegionWatcher(
+            ledger, self._lock, self._obstacle, report, self._backward_passes
+        )
+        self._collectives = Collectives(ledger, self._lock, self._unreadable, self._origins.current)
         self._host = HostWork(self._note_gap)
         self._pointers = Pointers(self._note_gap, self._is_watched, self._is_in_the_program)
 
@@ -121,6 +138,7 @@ class ProgramWatcher(Watcher):
             self.children.watching(),
             self._compiled.watching(self._is_running_the_program, self._regions.run),
             self._backward_passes.watching(),
+            self._collectives.watching(),
             self._pointers.watching(),
             self,
         ):
@@ -131,6 +149,7 @@ class ProgramWatcher(Watcher):
     def collect(self) -> None:
         """Adds to the record what nothing announces."""
         self.children.collect()
+        self._collectives.note_rank()
         record, regions = self.ledger.record, self._compiled.regions()
         record.compiled = sorted({*record.compiled, *regions})
 
@@ -150,12 +169,16 @@ class ProgramWatcher(Watcher):
     def _is_running_the_program(self) -> bool:
         return self._is_in_the_program() and not (self.children.is_in_a_fork or _is_tracing())
 
-    def _obstacle(self, tensors: list[Tensor]) -> str | None:
-        """To judging a whole function of these."""
+    def _unreadable(self, tensors: list[Tensor]) -> str | None:
         if self._is_capturing():
             return _CAPTURED
-        if not all(type(x) in (Tensor, torch.nn.Parameter) and _is_dense(x) for x in tensors):
-            return _NOT_DENSE
+        are_plain = all(type(x) in (Tensor, torch.nn.Parameter) and _is_dense(x) for x in tensors)
+        return None if are_plain else _NOT_DENSE
+
+    def _obstacle(self, tensors: list[Tensor]) -> str | None:
+        """To judging a whole function of these."""
+        if reason := self._unreadable(tensors):
+            return reason
         is_here = not tensors or any(self._is_watched(x.device) for x in tensors)
         return None if is_here else "it ran on another device"
 
@@ -207,6 +230,12 @@ class ProgramWatcher(Watcher):
         if treatment == "opaque":
             self.ledger.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
             return op(*args, **kwargs)
+        if self._collectives.pending:
+            self._collectives.settle([*filter(_is_dense, call.tensors)])
+        if treatment == "collective":
+            return self._watch_collective(call)
+        if treatment == "unwrap":
+            return unwrap(call, self)
         if treatment == "decompose" and all(map(_is_dense, call.tensors)):
             return decompose(call, self)
         if op.namespace == "aten" and not call.has(Trait.HOLDS_PRODUCTS):
@@ -232,6 +261,16 @@ class ProgramWatcher(Watcher):
         self._calls += 1
         if self.ledger.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
             self.report()
+        return result
+
+    def _watch_collective(self, call: Call) -> Any:
+        if call.op._opname in _WITHOUT_VALUES:
+            return proceed(call)
+        with _C.DisableTorchFunction():
+            result = self._collectives.run(call)
+            if self._pointers.unwritten:
+                self._pointers.note_call(call, result)
+        self.report()
         return result
 
     def _watch_view(self, call: Call) -> Any:

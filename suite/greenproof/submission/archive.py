@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from greenproof.records import kept_calls
 from greenproof.support import files, kinds
 from greenproof.support.errors import CommandError, Exit
 
 LARGEST_ARCHIVE = 256 * 2**20  # packed, and also unpacked
-LARGEST_TEXT = 4 * 2**20  # any member but a reproducer's data
+LARGEST_TEXT = 4 * 2**20  # any member but a reproducer's data or a kept call
 MOST_MEMBERS = 2000
 
 _NAME = re.compile(r"(\w[\w-]{0,39}/)?(\w[\w.-]{0,99})?", re.ASCII)
@@ -23,6 +24,8 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, O
 
 
 def largest(name: str) -> int:
+    if name.startswith(f"{kept_calls.FOLDER}/"):
+        return kept_calls.LARGEST
     return LARGEST_ARCHIVE if name.endswith(".npz") else LARGEST_TEXT
 
 

@@ -1,14 +1,16 @@
-"""What a submission holds, and how a run's folder becomes one."""
+"""What a submission holds, and how the folder of a run or a shadow becomes one."""
 
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
 import greenproof
-from greenproof.records import provenance, run_folder, runs, waivers
+from greenproof.records import provenance, run_folder, runs, shadow_folder, shadows, waivers
 from greenproof.records.runs import Run, Suite
+from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, parse_timings
 from greenproof.submission import archive, flags, page
 from greenproof.support import files
@@ -17,7 +19,7 @@ from greenproof.support.errors import CommandError
 SCHEMA = 1
 INDEX, RUN, TIMINGS = "submission.json", "run.json", "timings.json"
 PAGE, WAIVERS = "report.html", "waivers.toml"
-# For reproducers. The margin is for the five other members, and the archive's own bookkeeping.
+# For reproducers and kept calls. The margin is for the other members, and the ZIP's own lists.
 _ROOM = archive.LARGEST_ARCHIVE - 6 * archive.LARGEST_TEXT
 
 
@@ -50,16 +52,28 @@ def derived(run: Run, timings: Timings | None, members: Collection[str]) -> dict
     return {name: files.encoded(text) for name, text in texts.items()}
 
 
-def reproducers(run: Run) -> list[tuple[str, str]]:
+def reproducers(result: Run | Shadowed) -> list[tuple[str, str]]:
     """Each script with its data. A name of any other form could lead out of the folder."""
-    scripts = dict.fromkeys(check.reproducer or "" for check in run.checks)
+    if isinstance(result, Run):
+        scripts = [check.reproducer for check in result.checks if check.reproducer]
+    else:
+        scripts = [op.reproducer.script for op in result.ops if op.reproducer]
+    start = f"{run_folder.REPRODUCERS}/"
+    names = {s: s.removeprefix(start).removeprefix(run_folder.SHADOWS_PREFIX) for s in scripts}
     return [
         (script, script.removesuffix(".py") + ".npz")
-        for script in scripts
-        if script.startswith(f"{run_folder.REPRODUCERS}/")
+        for script, name in names.items()
+        if script.startswith(start)
         and script.endswith(".py")
-        and run_folder.OUR_REPRODUCER.fullmatch(script.partition("/")[2])
+        and run_folder.OUR_REPRODUCER.fullmatch(name)
     ]
+
+
+def calls(result: Run | Shadowed) -> list[str]:
+    """The worst first."""
+    holders = result.checks if isinstance(result, Run) else result.ops
+    kept = sorted((each.kept for each in holders if each.kept), key=lambda call: -call.share)
+    return [call.path for call in kept]
 
 
 def same_device(run: Run, timings: Timings) -> bool:
@@ -67,10 +81,12 @@ def same_device(run: Run, timings: Timings) -> bool:
     return all(getattr(run.device, name) == getattr(timings.device, name) for name in fields)
 
 
-def _add_reproducers(members: dict[str, bytes], run: Run, folder: Path, room: int) -> None:
-    """As many as are there and fit, in the order of the run. Verification names the others."""
-    for names in reproducers(run):
-        paths = {name: folder / name for name in names}
+def _add_attachments(
+    members: dict[str, bytes], result: Run | Shadowed, folders: Sequence[Path], room: int
+) -> None:
+    """As many as are there and fit, reproducers first. Verification names the others."""
+    for names, folder in product([*reproducers(result), *zip(calls(result))], folders):
+        paths = {name: folder / name for name in names if name not in members}
         # A link could bring a private file into an archive that is then published.
         present = all(p.is_file() and p.resolve() == folder.resolve() / n for n, p in paths.items())
         size = sum(path.stat().st_size for path in paths.values()) if present else 0
@@ -79,8 +95,18 @@ def _add_reproducers(members: dict[str, bytes], run: Run, folder: Path, room: in
             room -= size
 
 
+def _with_index(members: dict[str, bytes]) -> dict[str, bytes]:
+    if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
+        raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
+    index = Checksums(
+        packed_by=Suite(greenproof.__version__, code=provenance.code_digest()),
+        sha256={name: checksum(content) for name, content in members.items()},
+    )
+    return {INDEX: files.encoded(files.to_json(index))} | members
+
+
 def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
-    """The submission of a run in its folder, with at most `room` bytes of reproducers."""
+    """The submission of a run in its folder, with at most `room` bytes of attachments."""
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
     if (folder / TIMINGS).exists():
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
@@ -91,38 +117,54 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
                 f"the run from {run.device.target} ({run.device.name}). Run `greenproof bench` on "
                 "the run's device, or remove the file."
             )
-    _add_reproducers(members, run, folder, room)
-    members |= derived(run, timings, members)
-    if large := [name for name, content in members.items() if len(content) > archive.largest(name)]:
-        raise CommandError(f"{large[0]} is too large for a submission. Produce the run again.")
-    index = Checksums(
-        packed_by=Suite(greenproof.__version__, code=provenance.code_digest()),
-        sha256={name: checksum(content) for name, content in members.items()},
-    )
-    return {INDEX: files.encoded(files.to_json(index))} | members
+    _add_attachments(members, run, [folder], room)
+    return _with_index(members | derived(run, timings, members))
 
 
-def _require_replaceable(out: Path, run: Run) -> None:
+def _members_of_a_shadow(record: Shadowed, folder: Path) -> dict[str, bytes]:
+    members = {shadows.FILE: files.encoded(files.to_json(record))}
+    _add_attachments(members, record, [*shadow_folder.results(folder)], _ROOM)
+    return _with_index(members)
+
+
+def result_in(members: dict[str, bytes], path: object) -> Run | Shadowed:
+    if RUN in members:
+        return files.parse_record(Run, members[RUN], f"{RUN} in {path}", runs.SCHEMA)
+    if content := members.get(shadows.FILE):
+        return files.parse_record(Shadowed, content, f"{shadows.FILE} in {path}", shadows.SCHEMA)
+    raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
+
+
+def _require_replaceable(out: Path, result: Run | Shadowed) -> None:
     """A checkpoint of torch's is a ZIP file too."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
     try:
         members = archive.read(out)
         files.parse_record(Checksums, members.get(INDEX, b""), INDEX, SCHEMA)
-        earlier = files.parse_record(Run, members.get(RUN, b""), RUN, runs.SCHEMA)
+        earlier = result_in(members, out)
     except CommandError:
         raise CommandError(
             f"{out} exists, and is not an archive that `pack` wrote. Give --out a new file's name."
         ) from None
-    if run.partial and not run_folder.supersedes(run, earlier):
+    if type(earlier) is not type(result):
+        raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
+    if result.partial and not run_folder.supersedes(result, earlier):
         raise CommandError(
             f"{out} holds checks that this partial run did not finish. Give --out a new name."
         )
 
 
 def pack(folder: Path, out: Path) -> None:
-    if not (folder / RUN).is_file():
-        raise CommandError(f"{folder} holds no {RUN}. Name the --out folder of `greenproof run`.")
-    run = runs.parse_run(folder / RUN)
-    _require_replaceable(out, run)
-    archive.write(out, members_of(run, folder))
+    """Of a folder that holds a run and a shadow's result, the run."""
+    if (folder / RUN).is_file():
+        _require_replaceable(out, run := runs.parse_run(folder / RUN))
+        archive.write(out, members_of(run, folder))
+    elif record := shadow_folder.whole(folder):
+        _require_replaceable(out, record)
+        archive.write(out, _members_of_a_shadow(record, folder))
+    else:
+        raise CommandError(
+            f"{folder} holds no {RUN} and no {shadows.FILE}. Name the --out folder of "
+            "`greenproof run` or `greenproof shadow`."
+        )

@@ -18,7 +18,7 @@ LARGEST = 15 * 10**6  # bytes
 RUNS = ("core-quick", "ops", "models", "core-full")  # the stages that leave a submission
 INDEX, SUMMARY, DOCTOR = kinds.HARDWARE_INDEX, "summary.txt", "doctor.json"
 _LARGEST_SUBMISSION = 3 * 10**6  # four of them leave 3 MB for the timings and the logs
-_ROOM_FOR_REPRODUCERS = 2 * 10**6
+_ROOMS = 4 * 10**6, 2 * 10**6, 0  # for reproducers and kept calls, before they are compressed
 
 StageOutcome = Literal["finished", "failed", "unfinished", "not run", "skipped"]
 _ENDINGS = {
@@ -67,8 +67,8 @@ class Index(contents.Checksums):
 
 
 def submission_of(run: Run, folder: Path) -> bytes:
-    """With the reproducers that fit."""
-    for room in _ROOM_FOR_REPRODUCERS, 0:
+    """With the reproducers and kept calls that fit."""
+    for room in _ROOMS:
         packed = archive.packed(contents.members_of(run, folder, room))
         if len(packed) <= _LARGEST_SUBMISSION:
             return packed

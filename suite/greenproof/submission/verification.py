@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from greenproof.records import audit, provenance, runs, terminal, view
+from greenproof.records import audit, provenance, runs, shadow_summary, shadows, terminal, view
 from greenproof.records.runs import Run
+from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, parse_timings
+from greenproof.run import rejudging
+from greenproof.run.rejudging import Rejudged
 from greenproof.submission import archive, contents, flags
 from greenproof.submission.contents import INDEX, PAGE, RUN, TIMINGS, WAIVERS, Checksums
 from greenproof.support import files, kinds
@@ -16,11 +19,25 @@ from greenproof.support.text import as_lines, counted, highlighted, listed
 
 @dataclass
 class Verification:
-    run: Run
+    result: Run | Shadowed
     timings: Timings | None
     objections: list[str]  # signs of damage or editing
     flags: list[str]  # beyond the caveats of the run itself
     members: list[str]
+    calls: Rejudged
+
+    @property
+    def run(self) -> Run:
+        if isinstance(self.result, Shadowed):
+            raise CommandError(
+                "the archive holds the result of a shadow, and this needs a run. `greenproof "
+                "verify`, `rejudge` and `compare` take it as it is."
+            )
+        return self.result
+
+    @property
+    def verdict(self) -> runs.Verdict:
+        return self.result.verdict if isinstance(self.result, Run) else shadows.verdict(self.result)
 
     @property
     def reasons(self) -> list[str]:
@@ -29,8 +46,10 @@ class Verification:
             return self.objections
         faults = self.timings.faults if self.timings else []
         timed = [listed("wrong or failed when timed", faults)] if faults else []
-        if runs.EXIT_CODES[self.run.verdict] == Exit.CONFORMANT:
+        if runs.EXIT_CODES[self.verdict] == Exit.CONFORMANT:
             return timed
+        if isinstance(self.result, Shadowed):
+            return [f"the verdict is {self.verdict}"]
         causes = view.of(self.run).failing
         missing = sorted({str(c.cause) for c in self.run.checks if c.missing and c.failed})
         return [
@@ -47,29 +66,47 @@ class Verification:
     def page(self) -> str:
         return contents.page_of(self.run, self.timings, self.members, self.flags)
 
-    def render(self) -> str:
+    def _of_the_run(self) -> Iterator[str]:
         run, shown = self.run, view.of(self.run)
-        caveats = [*shown.caveats, *self.flags]
-        lines = [
-            f"Device: {shown.device}",
+        yield f"Device: {shown.device}"
+        yield (
             f"Run: {run.date[:10]}, specification {run.specification}, {run.profile} profile, "
-            f"greenproof {run.suite.version}, torch {run.environment.get('torch')}",
-            f"Checks: {shown.tally}, of {shown.covers}",
-            f"Timings: {'included, and taken on trust' if self.timings else 'none'}",
-            *([] if self.objections else terminal.waiver_lines(run)),
-        ]
+            f"greenproof {run.suite.version}, torch {run.environment.get('torch')}"
+        )
+        yield f"Checks: {shown.tally}, of {shown.covers}"
+        yield f"Calls: {self.calls.summary()}"
+        yield f"Timings: {'included, and taken on trust' if self.timings else 'none'}"
+        yield from () if self.objections else terminal.waiver_lines(run)
+
+    def _of_the_shadow(self, record: Shadowed) -> Iterator[str]:
+        yield f"Device: {view.describe_device(record.device)}"
+        yield (
+            f"Shadow: {record.date[:10]}, of {record.program or 'a block of code'}, "
+            f"greenproof {record.suite.version}, torch {record.torch}"
+        )
+        yield f"Ops: {shadow_summary.tally(record)}"
+        yield f"Calls: {self.calls.summary()}"
+        yield from shadow_summary.finding_lines(record, None)
+
+    def render(self) -> str:
+        if isinstance(result := self.result, Run):
+            lines, caveats = [*self._of_the_run()], view.of(result).caveats
+            scope = f", for the {result.covers} suite"
+        else:
+            lines, caveats = [*self._of_the_shadow(result)], [*shadow_summary.caveats(result)]
+            scope = ", for one shadowed program"
+        caveats += self.flags
         for heading, items in (("Flags", caveats), ("Reasons", self.reasons)):
             lines += ["", heading, *(f"  {item}" for item in items)] if items else []
         if self.objections:
             ending = "REJECTED: the submission is damaged, or was edited"
         elif self.reasons:
-            ending = f"NOT ACCEPTED: the submission is intact, and its run is {run.verdict}"
-            ending += f", for the {run.covers} suite"
+            ending = f"NOT ACCEPTED: the submission is intact, and its run is {self.verdict}{scope}"
             ending += ". Timed work failed" if self.timings and self.timings.faults else ""
         else:
             labels = dict.fromkeys(flag.partition(":")[0].lower() for flag in caveats)
-            ending = f"VERIFIED: {run.verdict}" + (f" ({', '.join(labels)})" if labels else "")
-            ending += f", for the {run.covers} suite"
+            ending = f"VERIFIED: {self.verdict}" + (f" ({', '.join(labels)})" if labels else "")
+            ending += scope
         return f"{as_lines(lines)}\n\n{highlighted(ending, good=not self.reasons)}"
 
 
@@ -85,12 +122,15 @@ def checksum_faults(index: Checksums, members: dict[str, bytes], own_name: str) 
 
 
 def _compare_members(found: Verification, index: Checksums, members: dict[str, bytes]) -> None:
-    run = found.run
+    run = found.result
     reproducers = {name for names in contents.reproducers(run) for name in names}
-    if strays := sorted(members.keys() - {INDEX, RUN, TIMINGS, PAGE, WAIVERS} - reproducers):
+    own = {RUN, TIMINGS, PAGE, WAIVERS} if isinstance(run, Run) else {shadows.FILE}
+    if strays := sorted(members.keys() - {INDEX, *own, *reproducers, *contents.calls(run)}):
         found.objections.append(listed("no part of a submission", strays))
     if absent := sorted(reproducers - members.keys()):
         found.flags.append(listed("REPRODUCERS LEFT OUT", absent))
+    if isinstance(run, Shadowed):
+        return
     if found.timings and not contents.same_device(run, found.timings):
         found.objections.append("the timings are from another device than the run")
     if found.objections:
@@ -107,11 +147,11 @@ def _compare_members(found: Verification, index: Checksums, members: dict[str, b
             )
 
 
-def verify(path: Path) -> Verification:
-    return of_members(archive.read(path), str(path))
+def verify(path: Path, *, rejudge: bool = True) -> Verification:
+    return of_members(archive.read(path), str(path), rejudge=rejudge)
 
 
-def of_members(members: dict[str, bytes], path: str) -> Verification:
+def of_members(members: dict[str, bytes], path: str, *, rejudge: bool = True) -> Verification:
     if kinds.HARDWARE_INDEX in members:
         raise kinds.refusal(path, kinds.HARDWARE, "a submission")
     if INDEX not in members:
@@ -119,20 +159,24 @@ def of_members(members: dict[str, bytes], path: str) -> Verification:
     index = files.parse_record(Checksums, members[INDEX], f"{INDEX} in {path}", contents.SCHEMA)
     objections = list(checksum_faults(index, members, INDEX))
     try:
-        if RUN not in members:
-            raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
-        run = files.parse_record(Run, members[RUN], f"{RUN} in {path}", runs.SCHEMA)
-        known, timings = runs.manifest_of(run), None
+        result, timings = contents.result_in(members, path), None
+        of_the_result = audit.objections_to(result)
         if TIMINGS in members:
             timings = parse_timings(members[TIMINGS], f"{TIMINGS} in {path}")
     except CommandError:
         if objections:  # which is then the cause
             raise refusal(path, objections) from None
         raise
-    objections += audit.objections(run, known)
-    noted = [*flags.of_the_timings(run, timings), *flags.verifier_dependent(run)]
-    found = Verification(run, timings, objections, noted, list(members))
+    noted: list[str] = []
+    if isinstance(result, Run):
+        noted += *flags.of_the_timings(result, timings), *flags.verifier_dependent(result)
+    calls = Rejudged("check", 0)
+    found = Verification(result, timings, objections + of_the_result, noted, [*members], calls)
     _compare_members(found, index, members)
+    if rejudge and not found.objections:
+        found.calls = rejudging.rejudge(result, members.get)
+        found.objections += found.calls.objections
+        found.flags += found.calls.flags()
     return found
 
 

@@ -16,7 +16,7 @@ import runpy
 from importlib.machinery import ModuleSpec, PathFinder
 
 
-class _PinnedPackages:
+class PinnedPackages:
     def __init__(self, folders: dict[str, str]) -> None:
         self.folders = folders
 
@@ -27,7 +27,7 @@ class _PinnedPackages:
 if __name__ == "__main__":
     folders, module = sys.argv[1:3]
     del sys.argv[1:3]
-    sys.meta_path.insert(0, _PinnedPackages(json.loads(folders)))
+    sys.meta_path.insert(0, PinnedPackages(json.loads(folders)))
     gc.set_threshold(50_000)  # at the default, a quarter of importing torch goes on collections
     # As `python -m` does. `run_module` would swap __main__ back before the exit handlers run.
     runpy._run_module_as_main(module)  # type: ignore[attr-defined]

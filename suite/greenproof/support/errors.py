@@ -2,7 +2,7 @@
 
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib.util import find_spec
 
 MODEL_LIBRARIES = ("transformers", "peft", "diffusers")
@@ -22,6 +22,10 @@ class CommandError(Exception):
     def __init__(self, message: str, code: int = Exit.USAGE) -> None:
         super().__init__(message)
         self.code = code
+
+
+def worst_of(codes: Collection[int]) -> int:
+    return Exit.NOT_CONFORMANT if Exit.NOT_CONFORMANT in codes else max(codes)
 
 
 def failed_to_open(device: str, how: object) -> CommandError:

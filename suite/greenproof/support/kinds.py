@@ -15,6 +15,7 @@ class Kind(NamedTuple):
 
 RUN = Kind("a run's result", "`greenproof show`, `pack` and `report --add` take its folder")
 TIMINGS = Kind("a file of timings", "`greenproof show` and `report --add` take its folder")
+SHADOW = Kind("the result of a shadow", "`greenproof show` and `pack` take its folder")
 SUBMISSION = Kind("a submission", "`greenproof verify` reads it")
 HARDWARE = Kind(
     "an archive of tools/hardware.py",
@@ -24,7 +25,7 @@ HARDWARE_INDEX = "hardware.json"
 _BY_KEYS = {
     ("verdict", "checks"): RUN,
     ("factorisation", "cases"): TIMINGS,
-    ("ending", "ops"): Kind("the result of a shadow", "`greenproof show` takes its folder"),
+    ("ending", "ops"): SHADOW,
     ("partial", "trials"): Kind(
         "a selftest's result", "`greenproof report --add` takes its folder"
     ),

@@ -25,13 +25,17 @@ _LAUNCHER = Path(__file__).with_name("child.py")
 _running: set["Child"] = set()
 
 
+def packages() -> dict[str, Path]:
+    """The folders from which this process takes its two."""
+    folders = {"greenproof": _LAUNCHER.parents[2]}
+    if (found := find_spec("greenfit")) and found.origin:  # importing it would load torch
+        folders["greenfit"] = Path(found.origin).parents[1]
+    return folders
+
+
 def python(module: str, *arguments: str, greenfit: Path | None = None) -> list[str]:
     """The command that runs `module` with this process's code, or with another `greenfit`."""
-    folders = {"greenproof": _LAUNCHER.parents[2]}
-    if greenfit:
-        folders["greenfit"] = greenfit
-    elif (found := find_spec("greenfit")) and found.origin:  # importing it would load torch
-        folders["greenfit"] = Path(found.origin).parents[1]
+    folders = packages() | ({"greenfit": greenfit} if greenfit else {})
     return [sys.executable, str(_LAUNCHER), json.dumps(folders, default=str), module, *arguments]
 
 

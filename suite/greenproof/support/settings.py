@@ -22,6 +22,7 @@ class Settings:
     reproducers: str = ""  # the folder for them, if they are wanted
     digests: str = ""  # the folder with a runner's own
     suite: str = "core"
+    calls: str = ""  # the folder in which they are kept, if they are
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -47,6 +48,7 @@ class Settings:
             reproducers=read("REPRODUCERS"),
             digests=read("DIGESTS"),
             suite=suite,
+            calls=read("CALLS"),
         )
 
     def environment(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ import math
 from typing import Literal
 
 CallStatus = Literal["unjudged", "right", "imprecise", "wrong"]
+PolicyName = Literal["default", "core", "keeps-subnormals", "collective"]
 SEVERITY: tuple[CallStatus, ...] = ("unjudged", "right", "imprecise", "wrong")
 
 

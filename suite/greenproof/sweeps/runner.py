@@ -18,6 +18,7 @@ from greenproof.capture.recording import Recording
 from greenproof.diagnose import missing, replay
 from greenproof.diagnose.missing import Missing, Raised
 from greenproof.diagnose.suspect import Suspect
+from greenproof.diagnose.witness import Witness
 from greenproof.judge import Coverage, Judgement, Policy, judge
 from greenproof.limits.registry import has_formula
 from greenproof.limits.schema import tensors_in
@@ -53,6 +54,7 @@ class Sweep:
     swept: Collection[str] = ()  # ops with sweeps of their own: a backward pass judges each once
 
     worst: Suspect | None = None
+    witness: Witness = field(default_factory=Witness)
     relative: float | None = None  # the largest error of any wrong call
     wrong_ops: dict[str, float] = field(default_factory=dict)  # with the largest share of a limit
     coverage: Coverage = field(default_factory=Coverage)
@@ -123,6 +125,7 @@ class Sweep:
 
     def _keep(self, found: Judgement, case: Case) -> None:
         culprit, call = None, found.recording.call
+        self.witness.offer(found)
         if found.status == "wrong":
             share, relative = found.measurement.share, found.measurement.relative
             self.wrong_ops[call.name] = max(self.wrong_ops.get(call.name, 0), share)

@@ -1,6 +1,8 @@
 """Runs a kernel, records it against its reference, and raises unless the judge finds it right."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+import unittest
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,12 +17,19 @@ from greenproof.capture import copies, function
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
-from greenproof.judge import DEFAULT, Judgement, judge
+from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
 from greenproof.limits.budgets import TF32_U
+from greenproof.numerics.measure import same_bits
 from greenproof.testing import messages
+from greenproof.testing.inputs import is_extreme
 from greenproof.testing.messages import SHORTCUTS
 
 Kernel = Callable[..., Any]
+_PADDING = 112  # which every type holds
+
+
+class Uninformative(AssertionError, unittest.SkipTest):
+    """Our own extreme values left nothing to judge, so pytest skips the case."""
 
 
 def _as_tensor(value: object) -> object:
@@ -35,10 +44,40 @@ def _name(kernel: Kernel) -> str:
     return "the kernel" if name in ("<lambda>", "apply", "partial") else name
 
 
-def _results(result: object) -> list[Tensor]:
-    """A number counts as a tensor of the default type."""
-    leaves = (_as_tensor(each) for each in pytree.tree_leaves(result) if each is not None)
-    return [y if isinstance(y, Tensor) else torch.tensor(y) for y in leaves]
+def _leaves(result: object, path: str = "") -> Iterator[tuple[str, object]]:
+    """Each with the keys that lead to it."""
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = vars(result)
+    if isinstance(result, Mapping):
+        for key in sorted(result, key=str):
+            yield from _leaves(result[key], f"{path}[{key!r}]")
+    elif isinstance(result, list | tuple):
+        yield from (leaf for each in result for leaf in _leaves(each, path))
+    elif result is not None:
+        yield path, _as_tensor(result)
+
+
+def _results(result: object, whose: str) -> tuple[list[Tensor], list[str]]:
+    """With their keys. A number counts as a tensor of the default type."""
+    leaves = [*_leaves(result)]
+    if others := [y for _, y in leaves if not isinstance(y, Tensor | int | float)]:
+        raise TypeError(f"{whose} gives a {type(others[0]).__name__}. Return tensors or numbers.")
+    return [torch.as_tensor(y) for _, y in leaves], sorted({key for key, _ in leaves} - {""})
+
+
+def _views(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
+    pairs = ((n, y, x) for n, y in enumerate(outputs) for x in inputs if y.numel())
+    return {n for n, y, x in pairs if torch._C._is_alias_of(y, x)}
+
+
+def _gaps(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """For each buffer on the host, a tensor's position, and where none of the tensors lies."""
+    buffers: dict[object, tuple[int, Tensor]] = {}
+    for position, x in enumerate(tensors):
+        everywhere = torch.ones(len(copies.storage_of(x)), dtype=torch.bool, device=HOST)
+        _, gaps = buffers.setdefault(copies.storage_key(x), (position, everywhere))
+        gaps.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(False)
+    return (each for each in buffers.values() if each[1].any())
 
 
 def _parameters(kernel: Kernel, reference: Kernel) -> list[dict[str, Tensor]]:
@@ -63,6 +102,11 @@ class _Test:
     def __init__(
         self, name: str, reference: Kernel, inputs: Sequence[object], allow: str | Sequence[str]
     ) -> None:
+        if not callable(reference):
+            raise TypeError(
+                "the reference must be a function or a module, and its inputs follow it. The "
+                "limits come from its ops, so its result alone will not do."
+            )
         self.name, self.reference, precise = name, reference, DEFAULT.precise
         for each in [allow] if isinstance(allow, str) else allow:
             if each not in SHORTCUTS:
@@ -74,23 +118,74 @@ class _Test:
         device = next((x.device for x in self.tensors if not x.is_cpu), HOST)
         self.recorder = Recorder(device, vendor_of(device))
         self.on_host = self.recorder.before(Call(torch.ops.aten.cat.default, (self.tensors,)))
+        self._gaps = [*_gaps(self.on_host.tensors)]
+        for position, gaps in self._gaps:  # so that reading or changing them shows
+            buffer = copies.storage_of(self.on_host.tensors[position])
+            buffer.copy_(torch.full_like(buffer, _PADDING).where(gaps, buffer))
+        self._keys: list[str] = []  # of the reference's outputs
+        self._views: set[int] = set()  # those of them that share an input's memory
+        self.doubt: str | None = None
 
     def copies(self) -> list[Tensor]:
         """Of the inputs, in their layouts, so that the caller's stay as they are."""
         return copies.upload(self.on_host, self.recorder.device, must_copy=True).tensors
 
-    def run(self, which: Kernel, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def call(self, which: Kernel, tensors: Sequence[Tensor]) -> object:
         own = dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [own.get(id(each), each) for each in self._leaves]
-        return _results(which(*pytree.tree_unflatten(leaves, self._structure)))
+        return which(*pytree.tree_unflatten(leaves, self._structure))
+
+    def run_reference(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        # Fused attention rounds its weights to 16 bits, and so must the route without a kernel.
+        switch = torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp
+        was_on = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        switch(True)
+        try:
+            results, self._keys = _results(self.call(self.reference, tensors), "the reference")
+        finally:
+            switch(was_on)
+        self._views = _views(results, tensors)
+        return results
+
+    def outputs(self, result: object) -> list[Tensor]:
+        __tracebackhide__ = True
+        outputs, keys = _results(result, self.name)
+        if keys != self._keys:
+            raise AssertionError(
+                f"{self.name} is wrong: its outputs have the keys {' '.join(keys) or 'none'}, "
+                f"and the reference's {' '.join(self._keys) or 'none'}."
+            )
+        return outputs
+
+    def side_effect(self, outputs: list[Tensor], tensors: list[Tensor]) -> str | None:
+        """Beside a changed input."""
+        if views := _views(outputs, tensors) - self._views:
+            return f"gives its output {min(views)} in an input's memory, and the reference does not"
+        for position, gaps in self._gaps:
+            before = copies.storage_of(self.on_host.tensors[position])
+            x = tensors[position].detach()
+            if x.untyped_storage().nbytes() == before.untyped_storage().nbytes():  # or it is a copy
+                after = x.as_strided(before.shape, (1,), 0).to(HOST)
+                if not same_bits(after[gaps], before[gaps]):
+                    return f"wrote outside its input {position}, between its elements or before it"
+        return None
 
     def forward(self) -> Call:
         """The reference, on the host's inputs."""
         with torch.no_grad():
-            traced = function.trace(
-                lambda *x: self.run(self.reference, x), self.copies(), self.name
-            )
+            traced = function.trace(lambda *x: self.run_reference(x), self.copies(), self.name)
         return Call(traced, tuple(self.on_host.tensors))
+
+    def cannot_judge(self, message: str) -> None:
+        """It is said last, since a fault that is found later matters more."""
+        self.doubt = self.doubt or message
+
+    def conclude(self) -> None:
+        __tracebackhide__ = True
+        if self.doubt:
+            raise (Uninformative if any(map(is_extreme, self.tensors)) else AssertionError)(
+                self.doubt
+            )
 
     def learning(self, tensors: Sequence[Tensor], writes: list[bool]) -> list[list[Tensor]]:
         """The leaves that get a gradient, and the inputs. Autograd lets nothing write to a leaf."""
@@ -108,7 +203,7 @@ class _Test:
         x = probe[position] = probe[position].clone(memory_format=torch.contiguous_format)
         values = x.copy_(8 * torch.randn(x.shape, generator=generator, device=HOST)).clone()
         with torch.no_grad():
-            result = self.run(self.reference, probe)[output]
+            result = self.run_reference(probe)[output]
         return result.equal(values.to(result.dtype))
 
     def require_right(self, recording: Recording) -> Judgement:
@@ -118,7 +213,9 @@ class _Test:
             recording.conventions = replace(recording.conventions, operand_roundoff=roundoff)
         found = judge(recording, self.policy)
         recording.call.op.release()
-        if found.status != "right":
+        if found.status == "unjudged" and found.reason in (VACUOUS, OVERFLOWS):
+            self.cannot_judge(messages.of_a_failure(self.name, found))
+        elif found.status != "right":
             raise AssertionError(messages.of_a_failure(self.name, found))
         return found
 
@@ -131,7 +228,7 @@ class _Test:
             may_be_a_copy = is_equal and output < len(traced.results)
             if position is None or not (may_be_a_copy and self._passes_through(output, position)):
                 what = traced.describe_output(output)
-                raise AssertionError(messages.of_tame_inputs(self.name, what, position))
+                self.cannot_judge(messages.of_tame_inputs(self.name, what, position))
 
 
 def _require_right_gradients(
@@ -143,6 +240,8 @@ def _require_right_gradients(
     floats = [n for n, y in enumerate(outputs) if y.is_floating_point() and y.element_size() > 1]
     drawn = (torch.randn(outputs[n].shape, generator=generator, device=HOST) for n in floats)
     incoming = [x.to(outputs[n].dtype) for x, n in zip(drawn, floats, strict=True)]
+    if not all(x.is_contiguous() for x in test.tensors):  # as a gradient often is not either
+        incoming = [x.mT.contiguous().mT if x.ndim > 1 else x for x in incoming]
     on_device = [x.to(outputs[n].device, copy=True) for x, n in zip(incoming, floats, strict=True)]
     used: dict[int, Tensor] = {}  # the incoming gradients of the outputs that take one
     reached: list[int] = []
@@ -150,7 +249,7 @@ def _require_right_gradients(
     def backward(*tensors: Tensor) -> list[Tensor]:
         learners, inputs = test.learning(tensors[:count], writes)
         learners += theirs.values()
-        results = test.run(test.reference, inputs)
+        results = test.run_reference(inputs)
         pairs = zip(floats, tensors[count:], strict=True)
         used.update((n, x) for n, x in pairs if results[n].requires_grad)
         found = _gradients([results[n] for n in used], learners, [*used.values()]) if used else ()
@@ -163,7 +262,7 @@ def _require_right_gradients(
     if lacking := [n for n in used if not outputs[n].requires_grad]:
         raise AssertionError(
             f"{test.name} is wrong: its output {lacking[0]} has no gradient. To test the forward "
-            "pass alone, give it inputs that require none."
+            "pass alone, give it inputs and parameters that require none."
         )
     names = [f"input {n}" for n, x in enumerate(test.tensors) if x.requires_grad] + [*theirs]
     leaves = [*leaves, *own.values()]
@@ -178,7 +277,7 @@ def _require_right_gradients(
     # A parameter may have no gradient but rounding, as a bias before a batch norm has.
     for output, (position, _) in test.require_right(recording).lookalikes.items():
         if position is None and reached[output] < len(names) - len(theirs):
-            raise AssertionError(messages.of_tame_inputs(test.name, labels[output], None))
+            test.cannot_judge(messages.of_tame_inputs(test.name, labels[output], None))
 
 
 def assert_correct(
@@ -190,15 +289,20 @@ def assert_correct(
     require one. Both run on copies. `allow` names the shortcuts that the kernel may take.
     """
     __tracebackhide__ = True
-    test = _Test(_name(kernel), reference, inputs, allow)
-    before = test.forward()
-    leaves, tensors = test.learning(test.copies(), before.op.writes)
-    with torch.set_grad_enabled(bool(leaves)):
-        outputs = test.run(kernel, tensors)
-        recording = test.recorder.after_function(Call(before.op, (*tensors,)), before, [*outputs])
-        test.require_right_outputs(recording)
-        if leaves:
-            _require_right_gradients(test, kernel, outputs, leaves, before.op.writes)
+    with torch.inference_mode(False):
+        test = _Test(_name(kernel), reference, inputs, allow)
+        before = test.forward()
+        leaves, tensors = test.learning(test.copies(), before.op.writes)
+        learns = bool(leaves or _parameters(kernel, reference)[0])
+        with torch.set_grad_enabled(learns):
+            outputs = test.outputs(test.call(kernel, tensors))
+            call = Call(before.op, (*tensors,))
+            recording = test.recorder.after_function(call, before, [*outputs])
+            recording.side_effect = recording.side_effect or test.side_effect(outputs, tensors)
+            test.require_right_outputs(recording)
+            if learns:
+                _require_right_gradients(test, kernel, outputs, leaves, before.op.writes)
+    test.conclude()
 
 
 def assert_result(
@@ -212,4 +316,5 @@ def assert_result(
     test = _Test("the result", reference, inputs, allow)
     call = test.forward()
     call = Call(call.op.without_writes(), call.args)
-    test.require_right_outputs(test.recorder.after_function(call, call, [*_results(actual)]))
+    test.require_right_outputs(test.recorder.after_function(call, call, [*test.outputs(actual)]))
+    test.conclude()

@@ -16,6 +16,7 @@ from greenproof.sweeps.ops.operands import Operands
 _SIZES = (33, 129, 65), (1, 17, 31), (15, 64, 128), (64, 255, 33), (5, 1025, 257), (3, 4099, 16)
 _STRIDED = "transposed", "sliced", "padded-rows"
 _VALUES = {"tiny": "near zero", "large": "up to 120", "wide": "wide"}
+_MARK = "_has_extreme_values"
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -46,7 +47,14 @@ class Inputs:
             layout = LAYOUTS[self.layout]
             layout = layout if len(shape) >= layout.least_dims else CONTIGUOUS
             buffer = layout.buffer(values)
-        return layout.view(buffer.to(self.device), shape).detach().requires_grad_(requires_grad)
+        drawn = layout.view(buffer.to(self.device), shape).detach().requires_grad_(requires_grad)
+        vars(drawn)[_MARK] = self.values in _VALUES
+        return drawn
+
+
+def is_extreme(tensor: Tensor) -> bool:
+    """Whether it was drawn with tiny, large or widely spread values."""
+    return bool(getattr(tensor, _MARK, False))
 
 
 def awkward_inputs(

@@ -55,7 +55,7 @@ def _of_a_miss(found: Judgement) -> list[str]:
     if actual.is_floating_point() and found.measurement.share < torch.inf:
         error = (actual.double() - expected).nan_to_num(0, 0, 0).norm()
         size = expected.nan_to_num(0, 0, 0).norm()
-        times = f"{found.measurement.share:.3g} times what rounding explains"
+        times = f"{float(f'{found.measurement.share:.3g}'):,g} times what rounding explains"
         lines.insert(0, f"Error: {times}; {error / size:.3g} of the result, in the 2-norm")
     if found.shortcut:
         return [*lines, f"If that is intended, pass allow={_BY_DESCRIPTION[found.shortcut]!r}."]
@@ -74,5 +74,5 @@ def of_tame_inputs(name: str, output: str, position: int | None) -> str:
     other = "zeros" if position is None else f"input {position}, unchanged,"
     return (
         f"{name} cannot be judged on these inputs: {other} would also pass as its {output}.\n"
-        "Use inputs that the function really changes, with both signs and a wider range."
+        "Use inputs that the function really changes, with both signs, and neither tiny nor vast."
     )

@@ -20,7 +20,7 @@ from greenproof.support.settings import Settings
 
 
 def publish(run, out):
-    run_folder.publish(run, out / "no-reproducers", out)
+    run_folder.publish(run, [], out)
 
 
 def cut(run, finished):

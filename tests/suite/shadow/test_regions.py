@@ -88,6 +88,58 @@ def test_calls_are_sampled_and_a_later_block_still_sees_them():
     second.check()
 
 
+def rewritten(graph, inputs):
+    for node in graph.graph.find_nodes(op="call_function", target=torch.nn.functional.silu):
+        node.target = torch.relu
+    graph.recompile()
+    return replacing(aten.cos.default, None)(graph, inputs)
+
+
+def halved(graph, inputs):
+    compiled = replacing(aten.cos.default, None)(graph, inputs)
+    return lambda *args: [y / 2 for y in compiled(*args)]
+
+
+def decomposing(op, decomposition):
+    return aot_autograd(fw_compiler=lambda graph, _: graph, decompositions={op: decomposition})
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize(
+    ("backend", "is_backward"),
+    [
+        (rewritten, False),
+        (halved, False),
+        (decomposing(aten.silu.default, lambda x: x * (-x).sigmoid()), False),
+        (decomposing(aten.silu_backward.default, lambda g, x: g * x.sigmoid()), True),
+    ],
+)
+def test_a_fault_before_or_after_the_graphs_of_aot_autograd(backend, is_backward):
+    def work():
+        compiled = torch.compile(lambda x: torch.nn.functional.silu(x) + 1, backend=backend)
+        compiled(X.clone().requires_grad_()).backward(X)
+
+    found = regions(shadowed(work))
+    assert [key for key, op in found.items() if op.status == "wrong"] == [is_backward]
+    assert "the graph that the compiler was given" in found[is_backward].worst.detail
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.BatchNorm1d])
+def test_the_type_of_a_saved_statistic_is_the_backends_choice(norm):
+    compiled = torch.compile(norm(12).bfloat16(), backend="aot_eager")
+    shadowed(lambda: compiled(X.bfloat16()).backward(X.cos().bfloat16())).check()
+
+
+def test_a_gradient_that_is_left_out_is_wrong():
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, w: x * w)
+        backward = staticmethod(lambda _, gradient: (gradient * X, None))
+
+    x, w = (X.clone().requires_grad_() for _ in "xw")
+    seen = shadowed(lambda: Product.apply(x, w).sum().backward())
+    assert "the gradient of input 1" in seen.result.having("wrong")[0].worst.detail
+
+
 def test_a_region_that_draws_is_a_gap():
     def work():
         torch.compile(lambda x: torch.dropout(x, 0.5, True), backend="aot_eager")(X)

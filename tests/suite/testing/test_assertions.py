@@ -1,6 +1,8 @@
 """A kernel's test refuses every way to be wrong, and no way to be right."""
 
 import copy
+import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -224,7 +226,7 @@ def test_numpy_dlpack_and_other_arguments():
 
     x = np.linspace(-1, 1, 20, dtype=np.float32)[::-1]
     for result in np.exp(2 * x), Exported(torch.tensor(np.exp(2 * x))):
-        assert_result([result], reference, x, {"scale": 2})
+        assert_result({"y": result}, reference, x, {"scale": 2})
     assert "is wrong" in failure(assert_result, np.exp(x), reference, x, {"scale": 2})
 
 
@@ -270,3 +272,114 @@ def test_on_an_accelerator(shell):
     """
     done = shell.python(shell.write("program.py", program))
     assert ("passed" in done.out, "exp is wrong" in done.err) == (True, True), done.err
+
+
+def test_the_readmes_example_passes(shell, root):
+    example = re.search(
+        r"```python\n(import pytest, torch.*?)```", (root / "README.md").read_text(), re.S
+    )
+    done = shell.python("-m", "pytest", shell.write("test_softmax.py", example[1]))
+    assert (done.code, "37 passed, 2 skipped" in done.out) == (0, True), done.out
+
+
+def test_a_factor_of_three_percent_is_refused_where_a_whole_channel_shares_its_roundings():
+    norm, x = nn.BatchNorm1d(64).eval().to(BF16), torch.randn(16, 64).to(BF16)
+    assert "too large overall" in failure(assert_result, (x.float() * 1.03).to(BF16), norm, x)
+
+
+@each_type
+@pytest.mark.parametrize("fill", [-1e4, None])
+def test_a_masks_fill_value_hides_no_fault(dtype, fill):
+    i, fill = torch.arange(64), fill or torch.finfo(dtype).min
+    mask = (i > i[:, None]) | (i < i[:, None] - 4)
+
+    def scores(q, k, scale=0.2):
+        return (q @ k.T * scale).masked_fill(mask, fill)
+
+    q, k = torch.randn(2, 64, 32).to(dtype)
+    assert_correct(scores, scores, q, k)
+    assert "is wrong" in failure(assert_result, scores(q, k, 0.22), scores, q, k)
+
+
+INTEGERS = {
+    "count": lambda x: (x * 2.1 > 0.5).sum(),
+    "histogram": lambda x: (x.sigmoid() * 16).long().clamp(max=15).flatten().bincount(minlength=16),
+    "quantiser": lambda x: (x / (x.abs().amax(-1, keepdim=True) / 100)).round().to(torch.int8),
+    "router": lambda x: (x * 0.1).softmax(-1).topk(8)[1],
+}
+
+
+@each_type
+@pytest.mark.parametrize("name", INTEGERS)
+def test_an_integer_is_held_to_what_rounding_can_make_of_it(name, dtype):
+    function, x = INTEGERS[name], torch.randn(33, 129).to(dtype)
+    for right in function(x), function(x.double()):
+        assert_result(right, function, x)
+    for wrong in function(x) * 0, function(x) // 2, function(x) * 0 - 1:
+        assert "is wrong" in failure(assert_result, wrong, function, x)
+
+
+def test_ties_may_come_in_any_order_unless_the_sort_is_stable():
+    x = torch.randint(9, (20, 50)).float()
+    last_first = 49 - x.flip(-1).argsort(dim=-1, descending=True, stable=True)
+    assert_result(last_first[:, :8], lambda x: x.topk(8)[1], x)
+    assert failure(assert_result, last_first[:, [0] * 8], lambda x: x.topk(8)[1], x)
+    assert failure(assert_result, last_first, lambda x: x.sort(descending=True, stable=True)[1], x)
+
+
+def test_parameters_are_judged_though_no_input_takes_a_gradient():
+    class Lazy(nn.Embedding):
+        def forward(self, rows):
+            return self.weight.detach()[rows] + 0 * self.weight[rows]
+
+    reference, kernel = nn.Embedding(20, 8), Lazy(20, 8)
+    kernel.load_state_dict(reference.state_dict())
+    with torch.inference_mode():
+        message = failure(assert_correct, kernel, reference, torch.arange(20))
+    assert "gradient of weight" in message
+
+
+class AssumesContiguous(torch.autograd.Function):
+    forward = staticmethod(lambda _, x: x * 3)
+    backward = staticmethod(lambda _, g: g.as_strided(g.shape, (g.shape[1], 1)) * 3)
+
+
+def overruns(x):
+    x.as_strided((len(x) - 1, x.stride(0)), x.stride()).mul_(2)
+    x[-1].mul_(2)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "words"),
+    [
+        (
+            lambda x, i: {"b": x.exp(), "a": x.sin()},
+            lambda x, i: {"a": x.exp(), "b": x.sin()},
+            "is",
+        ),
+        (lambda x, i: {"c": x.exp()}, lambda x, i: {"a": x.exp()}, "have the keys ['c']"),
+        (lambda x, i: x[i] + i.zero_()[0], lambda x, i: x[i], "changed its input 1"),
+        (lambda x, i: x, lambda x, i: x.clone(), "in an input's memory"),
+        (lambda x, i: overruns(x), lambda x, i: x.mul_(2), "wrote outside its input 0"),
+        (lambda x, i: x > 100, lambda x, i: x > 100, "zeros would also pass"),
+    ],
+)
+def test_keys_memory_and_integer_inputs_are_judged(kernel, reference, words):
+    inputs = torch.randn(8, 64)[:, :32], torch.arange(5)
+    assert words in failure(assert_correct, kernel, reference, *inputs)
+
+
+def test_a_strided_case_has_a_strided_gradient():
+    x = torch.randn(8, 64).T.requires_grad_()
+    assert "gradient" in failure(assert_correct, AssumesContiguous.apply, lambda x: x * 3, x)
+
+
+def test_unusual_right_kernels_pass():
+    named = dataclasses.make_dataclass("Named", ["a", "b"])
+    x = torch.randn(2, 2, 33, 32).to(BF16).mT.contiguous().mT
+    assert_correct(lambda x: {"b": x.sin(), "a": x.exp()}, lambda x: named(x.exp(), x.sin()), x)
+    assert_correct(*[lambda x, out: out.copy_(x.exp())] * 2, x, torch.full_like(x, torch.nan))
+    assert_correct(lambda x: attention(*[x.contiguous()] * 3), lambda x: attention(x, x, x), x)
+    with pytest.raises(TypeError, match="must be a function or a module"):
+        assert_result(x.exp(), x.exp())

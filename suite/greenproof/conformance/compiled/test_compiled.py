@@ -53,7 +53,8 @@ def each_type(**further: list[Any]) -> pytest.MarkDecorator:
 def judged(expect: Expect, dut: DeviceUnderTest, name: str) -> Iterator[None]:
     """A region that is not judged is an error, since the check has nothing else to show."""
     torch.compiler.reset()
-    with tf32.switched_off(dut.vendor), Shadow(Settings.from_environment().device) as seen:
+    seen = Shadow(Settings.from_environment().device, keep_calls=True)
+    with tf32.switched_off(dut.vendor), seen:
         yield
     expect.shadow_is_right(seen, name)
     if gaps := [gap.reason for gap in shadows.gaps(seen.result) if gap.name == shadows.COMPILED]:

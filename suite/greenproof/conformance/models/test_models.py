@@ -61,7 +61,7 @@ def prepared(
 def test_ops(
     expect: Expect, dut: DeviceUnderTest, setting: Setting, program: Program, backend: str | None
 ) -> None:
-    seen = Shadow(Settings.from_environment().device)
+    seen = Shadow(Settings.from_environment().device, keep_calls=True)
     with prepared(program, setting, backend, dut) as work, seen:
         work()
     expect.shadow_is_right(seen)

@@ -32,6 +32,10 @@ class Region:
     is_backward: bool
     returned: int  # how many of its first outputs the program gets
     lowered: inductor.Lowered | None = None
+    is_a_source: bool = (
+        False  # the graph is Dynamo's, and the compiled code is all of the backend's
+    )
+    has_parts: bool = False  # of a source: AOTAutograd's graphs of it are watched
 
 
 # Compiled code outlives the block that compiled it, and so asks at each call who is watching.
@@ -101,12 +105,18 @@ class Compilers:
         @wraps(call_backend)
         def call(output_graph: Any, *args: Any) -> Any:
             frame, backend = output_graph.root_tx, getattr(output_graph.compiler_fn, "__name__", "")
-            self._current = current = [(*_name_and_source(frame), backend)]
+            name, source = _name_and_source(frame)
+            region = Region(
+                f"{COMPILED} {name}", source, backend, graphs.copy_of(args[0]), False, 0
+            )
+            self._current = current = [(name, source, backend)]
             compiled = call_backend(output_graph, *args)
             self.graphs += 1
             self._after_compiling()
             self.unwatched |= {name_of(frame.f_code)} if current else set()
-            return compiled
+            region.is_a_source, region.has_parts = True, not current
+            watched = _watched(region, lambda *inputs: compiled(*inputs))
+            return wraps(compiled)(lambda *inputs: watched([*inputs]))
 
         return call
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import product
+from operator import getitem
 from typing import Any
 
 import torch
@@ -54,6 +55,12 @@ def _new_alias(inputs: list[tuple[Node, Any]], outputs: list[tuple[Node, Any]]) 
     return None
 
 
+def _is_a_statistic(node: Node, y: object) -> bool:
+    """As a norm saves for its backward pass, in a type that differs between devices."""
+    is_a_float = isinstance(y, Tensor) and y.is_floating_point()
+    return is_a_float and node.target is getitem and bool(node.args[1])
+
+
 def _judged(recording: Recording) -> Judgement:
     if (found := judge(recording)).status != "wrong":  # or its reproducer needs the steps
         recording.call.op.release()
@@ -83,12 +90,15 @@ class Sample:
         region, results = self.region, graphs.results(self.region.graph, self._result)
         wanted = [node for node, _ in results]
         call = graphs.as_call(region.graph, self._inputs, wanted, region.name)
+        returned = graphs.results(region.graph, self._result, region.returned)
+        for number, (node, y) in enumerate(results):
+            if number >= len(returned) and _is_a_statistic(node, y) and not region.is_backward:
+                call.op.forms[number] = y.dtype, call.op.forms[number][1]
         on_host = dict(zip(map(id, self._args), self._copies, strict=True))
         before = call.map(lambda x: on_host[id(x)] if id(x) in on_host else self._download(x), HOST)
         recording = self.recorder.after_function(call, before, [y for _, y in results])
         if region.is_backward:  # which may reuse the memory of what was saved for it
             recording.side_effect = None
-        returned = graphs.results(region.graph, self._result, region.returned)
         recording.side_effect = (
             _new_alias([*self._inputs.items()], returned) or recording.side_effect
         )

@@ -7,21 +7,15 @@ from typing import Any
 import torch
 
 from greenproof.capture.dispatch import without_modes
-from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
-from greenproof.shadow.ledger import Ledger
+from greenproof.shadow.backward_passes import BackwardPasses
+from greenproof.shadow.ledger import Ledger, why_not
 from greenproof.shadow.regions.compilers import Boxed, Region
 from greenproof.shadow.regions.judging import Sample
+from greenproof.shadow.regions.sources import WORDS, Source
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.support import signals
-
-
-def _reason(error: Exception) -> str:
-    signals.pass_on(error)
-    if isinstance(error, NoLimit):
-        return str(error)
-    return f"it could not be recorded ({type(error).__name__}: {error})"
 
 
 class RegionWatcher:
@@ -31,14 +25,21 @@ class RegionWatcher:
         lock: threading.RLock,
         obstacle: Callable[[list[torch.Tensor]], str | None],
         report: Callable[[], None],
+        backward_passes: BackwardPasses,
     ) -> None:
         """`obstacle` says why a call with these operands cannot be judged now, if it cannot."""
         self._ledger, self._lock, self._obstacle, self._report = ledger, lock, obstacle, report
-        self._histories = Histories()
+        self._histories, self._backward_passes = Histories(), backward_passes
+        self._calls = 0  # of AOTAutograd's graphs
 
     def run(self, region: Region, compiled: Boxed, args: list[Any]) -> Any:
         key, ledger = (region, signature(args)), self._ledger
         history = self._histories.get(key) or self._histories.add(key, History(region.name))
+        if region.is_a_source:
+            is_due = history.calls.take() or ledger.record.every_call
+            is_due = is_due and not (history.is_hopeless or self._obstacle(tensors_in(args)))
+            return self._check_source(region, compiled, args, history) if is_due else compiled(args)
+        self._calls += 1
         is_due = history.calls.take() or ledger.record.every_call or history.is_worth_another_try()
         if reason := self._obstacle(tensors_in(args)):
             ledger.skip(region.name, reason)
@@ -52,16 +53,44 @@ class RegionWatcher:
         try:
             sample = Sample(region, args, self._ledger.recorder)
         except Exception as error:
-            self._ledger.give_up(history, _reason(error))
+            self._ledger.give_up(history, why_not(error))
             return compiled(args)
         result = sample.run(compiled, args)
         with self._lock, without_modes(), torch.no_grad(), torch._C._DisableAutocast():
             try:
                 found = sample.judgement()
             except Exception as error:
-                self._ledger.give_up(history, _reason(error))
+                self._ledger.give_up(history, why_not(error))
             else:
                 origin = Origin(region.source, backward=region.is_backward)
                 self._ledger.enter_function(history, found, origin, region.backend)
+        self._report()
+        return result
+
+    def _check_source(
+        self, region: Region, compiled: Boxed, args: list[Any], history: History
+    ) -> Any:
+        """Only a fault is entered, and only if the region's own graphs have not shown it."""
+        ledger, calls, source, is_judged = self._ledger, self._calls, None, False
+        with self._lock, without_modes(), signals.suppress(Exception):
+            source = Source(region, args, ledger.recorder)
+        result, origin = compiled(args), Origin(region.source)
+        if source and not ledger.is_wrong(region.name):
+            with self._lock, without_modes(), torch.no_grad(), signals.suppress(Exception):
+                if found := source.fault(result):
+                    ledger.enter_function(history, found, origin)
+                is_judged = True
+        if source and is_judged and not ledger.is_wrong(region.name) and source.has_plain_gradients:
+            self._backward_passes.watch(
+                History(f"{region.name}, backward"),
+                source.before,
+                source.tensors,
+                tensors_in(result),
+                Origin(region.source, backward=True),
+                WORDS,
+            )
+        if region.has_parts and self._calls == calls and not is_judged:
+            ledger.skip(region.name, "its backend ran other code than it had compiled")
+        history.is_hopeless = not source
         self._report()
         return result

@@ -26,6 +26,14 @@ def before_each_call(owner: object, name: str, observe: Callable[..., None]) -> 
         yield
 
 
+@contextmanager
+def around_each_call(owner: object, name: str, run: Callable[..., Any]) -> Iterator[None]:
+    """`run` gets the function or method itself, and then its arguments."""
+    original = getattr(owner, name)
+    with overridden(owner, name, wraps(original)(lambda *a, **k: run(original, *a, **k))):
+        yield
+
+
 def is_in(frame: FrameType, *packages: str) -> bool:
     module = f"{frame.f_globals.get('__name__')}."
     return module.startswith(tuple(f"{package}." for package in packages))

@@ -1,23 +1,21 @@
-"""Child processes. A forked one reports its own work; any other is taken to have some."""
+"""Child processes. One that is not followed is a gap, unless it is a fork that did no work."""
 
 import mmap
 import multiprocessing
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from multiprocessing.managers import SyncManager
 from multiprocessing.process import BaseProcess
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Protocol
 
 from torch.utils.data import get_worker_info
 
-from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import CHILD_PROCESSES
-from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
+from greenproof.shadow.unseen import NoteGap, around_each_call, before_each_call, is_called_from
 
 # Programs that training scripts and their libraries start, and that run no torch.
 _UTILITIES = """
@@ -27,6 +25,7 @@ _UTILITIES = """
     objdump printf ps ptxas pwd rm rocm-smi rocminfo rsync sleep sort stty sw_vers sync sysctl tail
     tar test touch tput tr true uname unzip wandb-core wc wget which whoami xpu-smi zip
 """
+_PATHS = str, bytes, os.PathLike
 _COMPILERS = ("torch._inductor", "torch.utils.cpp_extension", "triton")
 
 _FORKS: list[None] = []
@@ -60,12 +59,45 @@ def _may_work(started: BaseProcess) -> bool:
     return "PoolWorker" in started.name or not (started.daemon or "Manager" in started.name)
 
 
+class Following(Protocol):
+    def variables(self, python_path: str | None) -> dict[str, str]:
+        """With which a Python process starts a shadow of its own."""
+
+    def is_followed(self, process: int) -> bool: ...
+
+
+@contextmanager
+def _exported(variables: dict[str, str]) -> Iterator[None]:
+    """To the processes that start meanwhile. `os.environ` does not show them."""
+    for name, value in variables.items():
+        os.putenv(name, value)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+
+
+def _foreign(paths: Iterable[Any]) -> list[str]:
+    """The names of those programs that may run torch."""
+    names = (
+        PurePath(os.fsdecode(path)).name if isinstance(path, _PATHS) else "a program"
+        for path in paths
+    )
+    return [name for name in names if name not in _UTILITIES.split()]
+
+
 class Children:
+    following: Following | None = None
+    follow_a_fork: Callable[[], None] | None = None
+    is_retired = False
+
     def __init__(self, note: NoteGap) -> None:
         self._note, self._forks = note, len(_FORKS)
         self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
         self._forked: list[BaseProcess] = []
         self._bare_forks: list[int] = []
+        self._started: dict[int | None, str] = {}  # by process id; they should be followed
 
     @property
     def is_in_a_fork(self) -> bool:
@@ -73,52 +105,79 @@ class Children:
 
     def note_work_in_a_fork(self, *, is_on_host: bool) -> None:
         """What a data loader's worker computes on the host is the program's input."""
-        if not (is_on_host and get_worker_info()):
+        if not (self.is_retired or (is_on_host and get_worker_info())):
             self._fork_has_worked[0] = 1
 
     def collect(self) -> None:
         if self._fork_has_worked[0]:
             self._note(CHILD_PROCESSES, "a forked process ran ops, or started a program that may")
 
-    def _note_start(self, what: str) -> None:
+    def note_start(self, what: str) -> None:
         if self.is_in_a_fork:
-            self._fork_has_worked[0] = 1
+            self._fork_has_worked[0] |= not self.is_retired
         elif not is_called_from(*_COMPILERS):
             self._note(CHILD_PROCESSES, f"{what} was started, and its work is not seen")
 
+    def _variables(self, environment: Mapping[Any, Any]) -> dict[str, str]:
+        """None are given to a process that is not to be followed."""
+        if not self.following or self.is_in_a_fork or is_called_from(*_COMPILERS):
+            return {}
+        path = environment.get("PYTHONPATH")
+        return self.following.variables(path and os.fsdecode(path))
+
     def _on_program(self, path: Any, *_: object, **__: object) -> None:
-        name = PurePath(os.fsdecode(path)).name if not isinstance(path, int) else "a program"
-        if name not in _UTILITIES.split():
-            self._note_start(name)
+        for name in _foreign([path]) if not is_called_from("subprocess") else ():
+            self.note_start(name)
 
-    def _on_shell(self, command: Any) -> None:
-        for program in programs_in(os.fsdecode(command)):
-            self._on_program(program)
+    def _system(self, system: Callable[[Any], int], command: Any) -> int:
+        for name in (names := _foreign(programs_in(os.fsdecode(command)))):
+            self.note_start(name)
+        with _exported(self._variables(os.environ) if names else {}):
+            return system(command)
 
-    def _on_popen(self, _: object, args: Any, *__: object, **options: Any) -> None:
+    def _popen(self, start: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
         first = next(iter(args), "") if isinstance(args, list | tuple) else args
-        if not isinstance(first, str | bytes | os.PathLike):
-            self._note_start("a program")
-        elif options.get("shell"):
-            self._on_shell(first)
-        else:
-            self._on_program(options.get("executable") or first)
+        is_a_line = options.get("shell") and isinstance(first, _PATHS)
+        paths = (
+            programs_in(os.fsdecode(first)) if is_a_line else [options.get("executable") or first]
+        )
+        names, own = _foreign(paths), options.get("env")
+        variables = self._variables(os.environ if own is None else own) if names else {}
+        if own is not None and variables:
+            options["env"] = {**own, **variables}
+        with _exported(variables if own is None else {}):
+            start(process, args, *rest, **options)
+        if variables and len(names) == 1:
+            self._started[process.pid] = names.pop()
+        for name in names:
+            self.note_start(name)
 
-    def _on_process(self, process: BaseProcess) -> None:
+    def _start(self, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
         if _is_helper(process):
-            return
+            return start(process)
         # Asking for the default method would fix it, and a later set_start_method would raise.
         default = multiprocessing.get_start_method(allow_none=True)
         method = getattr(process, "_start_method", None) or default
         if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
             self._forked = [*(p for p in self._forked if p in _running()), process]
-        else:
-            self._note_start("a Python process")
+            return start(process)
+        with _exported(variables := self._variables(os.environ)):
+            start(process)
+        if not variables:
+            return self.note_start("a Python process")
+        self._started[process.pid] = "a Python process"
+        return None
+
+    def _on_bootstrap(self, process: BaseProcess, *_: object, **__: object) -> None:
+        """In the new process."""
+        is_open = self.is_in_a_fork and not (self.is_retired or _is_helper(process))
+        if is_open and self.follow_a_fork:
+            self.follow_a_fork()
 
     def _fork(self, fork: Callable[[], int]) -> int:
         if (child := fork()) and not is_called_from("multiprocessing"):
             self._bare_forks = [*filter(_exists, self._bare_forks), child]
-            self._fork_has_worked[0] |= self.is_in_a_fork  # as a daemon starts
+            self._fork_has_worked[0] |= self.is_in_a_fork and not self.is_retired  # a daemon
         return child
 
     @contextmanager
@@ -126,15 +185,19 @@ class Children:
         if any(map(_may_work, _running())):
             self._note(CHILD_PROCESSES, "a worker process was running before the shadow started")
         with ExitStack() as undo:
-            undo.enter_context(before_each_call(subprocess.Popen, "__init__", self._on_popen))
-            undo.enter_context(before_each_call(BaseProcess, "start", self._on_process))
-            undo.enter_context(before_each_call(os, "system", self._on_shell))
+            undo.enter_context(around_each_call(subprocess.Popen, "__init__", self._popen))
+            undo.enter_context(around_each_call(BaseProcess, "start", self._start))
+            undo.enter_context(before_each_call(BaseProcess, "_bootstrap", self._on_bootstrap))
+            undo.enter_context(around_each_call(os, "system", self._system))
             for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
                 if hasattr(os, name):
                     undo.enter_context(before_each_call(os, name, self._on_program))
             if hasattr(os, "fork"):
-                undo.enter_context(overridden(os, "fork", partial(self._fork, os.fork)))
+                undo.enter_context(around_each_call(os, "fork", self._fork))
             yield
+        for process, what in self._started.items():
+            if not (self.following and process and self.following.is_followed(process)):
+                self.note_start(what)
         # Python ends a daemon at its exit, and waits for any other.
         outlives = any(not each.daemon and each in self._forked for each in _running())
         if outlives or any(map(_exists, self._bare_forks)):

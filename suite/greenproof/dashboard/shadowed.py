@@ -1,0 +1,87 @@
+"""The shadow's results in a folder, as points."""
+
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from greenproof.records import margins, run_folder, shadow_folder, shadow_summary, shadows
+from greenproof.records.history import (
+    LONGEST_DETAIL,
+    MOST_MISSES,
+    FindingSummary,
+    Point,
+    PoolOutcome,
+    SuiteResult,
+)
+from greenproof.records.margins import Standing
+from greenproof.records.shadows import Shadowed
+from greenproof.support.statuses import CallStatus
+
+SHADOW = "shadow"  # in place of a suite's name, and of a requirement's number
+_KINDS: dict[CallStatus, str] = {"wrong": "Failures", "imprecise": "Imprecise results"}
+_STANDINGS: dict[str, Standing] = {"not-conformant": "fail", "incomplete": "incomplete"}
+_OUTCOMES: dict[str, PoolOutcome] = {"not-conformant": "failed", "incomplete": "incomplete"}
+
+
+def _point(name: str, record: Shadowed) -> Point:
+    """Its ops stand where a run's checks would."""
+    faulty = [(op, op.worst) for s in _KINDS for op in record.having(s) if op.worst]
+    misses = [
+        FindingSummary(
+            _KINDS[op.status],
+            f"{op.name} ({', '.join(op.wrong_in[:8])})" if op.wrong_in else op.name,
+            op.wrong or op.imprecise,
+            worst.overload if not worst.is_collective else op.name,
+            textwrap.shorten(
+                f"{worst.detail}; {shadow_summary.place(worst.origin)}", LONGEST_DETAIL
+            ),
+        )
+        for op, worst in faulty[:MOST_MISSES]
+    ]
+    shares = {op.name: min(op.worst.share, margins.OFF_THE_SCALE) for op in record.ops if op.worst}
+    verdict = shadows.verdict(record)
+    standing = _STANDINGS.get(verdict, "warn" if faulty else "pass")
+    suite = SuiteResult(
+        verdict=verdict,
+        specification="",
+        profile="every call" if record.every_call else "sampled calls",
+        tally=f"{record.program or 'A block of code'}: {shadow_summary.tally(record)}",
+        caveats=[*shadow_summary.caveats(record)],
+        misses=misses,
+        further_misses=len(faulty) - len(misses),
+        missing_ops=[],
+        requirements={SHADOW: standing},
+        margins={SHADOW: {op: float(f"{share:.3g}") for op, share in shares.items()}},
+    )
+    device = record.device
+    return Point(
+        pool=name,
+        date=record.date,
+        outcome=_OUTCOMES.get(verdict, "passed"),
+        target=device.target,
+        device=device.name,
+        evidence=device.evidence,
+        torch=record.torch,
+        driver=str(driver) if (driver := device.facts.get("driver")) else None,
+        greenproof=record.suite.version,
+        suites={SHADOW: suite},
+    )
+
+
+def _folders(top: Path) -> list[Path]:
+    """A rank's or a process's result counts with those of its job."""
+    found = set[Path]()
+    for path in top.rglob(shadows.FILE):
+        parts = path.relative_to(top).parts[:-1]
+        if not any(name.startswith(".") or name in run_folder.EARLIER for name in parts):
+            while parts and shadow_folder.PART.fullmatch(parts[-1]):
+                parts = parts[:-1]
+            found.add(top.joinpath(*parts))
+    return sorted(found)
+
+
+def points(top: Path) -> Iterator[Point]:
+    for folder in _folders(top):
+        if record := shadow_folder.whole(folder):
+            place = folder.relative_to(top).as_posix() if folder != top else record.device.target
+            yield _point(f"{place}, shadow of {record.program or 'a block of code'}", record)

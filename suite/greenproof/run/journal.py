@@ -1,0 +1,175 @@
+"""Keeps each check as it finishes, so that a run can go on after a signal, a kill or a power cut.
+
+Each attempt has a folder in OUT/unfinished, which it locks while it runs. That also holds its
+reproducers and kept calls, until the run is stored.
+"""
+
+import json
+import os
+import shutil
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from greenproof.records import conditions, run_folder
+from greenproof.records.runs import Check, Run
+from greenproof.run.schedule import FinishedCheck
+from greenproof.support import files
+from greenproof.support.errors import CommandError
+from greenproof.support.text import note
+
+SCHEMA = 1
+_START, _CHECKS = "start.json", "checks.log"
+_LARGEST = 256 * 2**20
+
+Asked = dict[str, str]  # the options, as they are typed
+
+
+@dataclass(kw_only=True)
+class Start:
+    schema: Literal[1] = 1
+    options: Asked
+    run: Run  # with no checks
+
+
+@dataclass
+class _Entry:
+    check: Check
+    observed: dict[str, Any]
+    seconds: float  # since the run's start, over all its sittings
+
+
+def _entries(content: bytes) -> Iterator[_Entry]:
+    """A line is a checksum and its JSON. One that a power cut has torn is run again."""
+    for line in content.splitlines():
+        checksum, _, text = line.partition(b" ")
+        if checksum == b"%08x" % zlib.crc32(text):
+            yield files.parse_record(_Entry, text, _CHECKS, SCHEMA)
+
+
+@dataclass
+class Journal:
+    folder: Path
+    options: Asked
+    start: Start | None = None
+    finished: dict[str, FinishedCheck] = field(default_factory=dict)  # in earlier sittings
+    _began: float = field(default_factory=time.monotonic)
+    _is_failing: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def load(self) -> None:
+        """A soak's worse result replaces a check's first."""
+        path = self.folder / _CHECKS
+        entries = [*_entries(files.read_bytes(path, _LARGEST))] if path.exists() else []
+        for entry in entries:
+            first = self.finished.setdefault(entry.check.id, FinishedCheck(entry.check))
+            first.check, first.observed = entry.check, first.observed | entry.observed
+        self._began -= max((entry.seconds for entry in entries), default=0)
+
+    def require_same(self, now: Run) -> None:
+        if self.start and (changes := conditions.differences(self.start.run, now)):
+            raise _refusal(self.folder, changes)
+
+    def _append(self, result: FinishedCheck) -> None:
+        entry = _Entry(result.check, result.observed, round(self.seconds, 1))
+        text = json.dumps(files.plain(entry)).encode()
+        with (self.folder / _CHECKS).open("ab") as file:
+            file.write(b"\n%08x %s\n" % (zlib.crc32(text), text))  # apart from a torn line
+            file.flush()
+            os.fsync(file.fileno())
+
+    def add(self, result: FinishedCheck, start: Run | None = None) -> None:
+        """`start` is needed with the first. A full disk must not end the run."""
+        try:
+            if start:
+                begun = Start(options=self.options, run=start)
+                files.write_atomically(self.folder / _START, files.to_json(begun))
+                self.start = begun
+            self._append(result)
+        except (OSError, CommandError) as error:
+            if not self._is_failing:
+                note(f"Note: --resume would have to repeat the checks from here on ({error}).")
+            self._is_failing = True
+
+
+def _refusal(folder: Path, changes: list[str]) -> CommandError:
+    return CommandError(
+        f"the run in {folder} cannot be resumed: {'; '.join(changes[:4])}. Restore that, or leave "
+        "out --resume to start anew."
+    )
+
+
+def _attempts(out: Path) -> list[Path]:
+    return sorted(each for each in run_folder.attempts(out) if not each.is_symlink())
+
+
+def _start_of(folder: Path) -> Start | None:
+    path = folder / _START
+    return files.read_record(Start, path, SCHEMA) if path.exists() else None
+
+
+def _progress(folder: Path) -> int:
+    return (folder / _CHECKS).stat().st_size if (folder / _CHECKS).exists() else 0
+
+
+def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
+    """The attempt that got furthest, of those with the fewest differences."""
+    now, found = options | {"greenproof's code": code}, list[tuple[list[str], Path, Start]]()
+    for folder in _attempts(out):
+        if start := _start_of(folder):
+            before = start.options | {"greenproof's code": start.run.suite.code}
+            found.append(([*conditions.between(before, now)], folder, start))
+    if not found:
+        return None
+    changes, folder, start = min(found, key=lambda each: (len(each[0]), -_progress(each[1])))
+    if changes:
+        raise _refusal(folder, changes)
+    return Journal(folder, options, start)
+
+
+def _discard(out: Path, options: Asked | None) -> None:
+    for folder in _attempts(out):
+        with suppress(files.Busy, CommandError), files.locked(folder, wait=False):
+            if not (start := _start_of(folder)) or start.options == options:
+                shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):  # it holds another
+        (out / run_folder.UNFINISHED).rmdir()
+
+
+def discard(out: Path, options: Asked | None = None) -> None:
+    """The attempts that finished no check, and those with the options of a run that has ended."""
+    with suppress(OSError):
+        if out.is_dir():
+            with files.locked(out):
+                _discard(out, options)
+
+
+@contextmanager
+def opened(out: Path, options: Asked, code: str | None, *, resume: bool) -> Iterator[Journal]:
+    with run_folder.writable(out), ExitStack() as undo:
+        undo.callback(discard, out)
+        with run_folder.writing_to(out), files.locked(out):
+            journal = _to_resume(out, options, code) if resume else None
+            if resume and not journal:
+                note(f"Note: {out} holds no unfinished run, so this one starts at the beginning.")
+            if not journal:
+                (out / run_folder.UNFINISHED).mkdir(exist_ok=True)
+                made = tempfile.mkdtemp(prefix=run_folder.ATTEMPT, dir=out / run_folder.UNFINISHED)
+                journal = Journal(Path(made).absolute(), options)
+                journal.folder.chmod(out.stat().st_mode)  # a container's user may not be the next
+            try:
+                undo.enter_context(files.locked(journal.folder, wait=False))
+            except files.Busy:
+                raise CommandError(
+                    f"the run in {journal.folder} is still going. Wait for it, or end it."
+                ) from None
+        journal.load()
+        yield journal

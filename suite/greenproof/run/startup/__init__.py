@@ -1,0 +1,1 @@
+"""The folder that a followed child process gets on its PYTHONPATH."""

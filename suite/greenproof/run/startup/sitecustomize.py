@@ -1,0 +1,78 @@
+"""Starts the shadow in a child of the shadowed program, once that child has imported torch.
+
+Python runs this as it starts, since the parent has put this folder on its PYTHONPATH.
+"""
+
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import sys
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+_HERE = Path(__file__).parent
+_STARTS = ("os.exec", "os.fork", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen")
+
+
+class _AfterTorch:
+    def __init__(self, order: dict[str, Any]) -> None:
+        self.order, self.is_waiting = order, True
+        self.starters: set[int] = set()  # the processes that started another while they waited
+
+    def audit(self, event: str, _: object) -> None:
+        if self.is_waiting and event in _STARTS:
+            self.starters.add(os.getpid())
+
+    def has_started_another(self) -> bool:
+        launchers = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
+        return os.getpid() in self.starters or any(name in sys.modules for name in launchers)
+
+    def follow(self, *, has_started_another: bool) -> None:
+        with suppress(Exception):  # the parent then reports this process as a gap
+            launcher = runpy.run_path(str(_HERE.parents[1] / "support" / "child.py"))
+            sys.meta_path.insert(0, launcher["PinnedPackages"](self.order["packages"]))
+            worker = importlib.import_module("greenproof.run.shadow_worker")
+            worker.follow(self.order, has_started_another=has_started_another)
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "torch" or not self.is_waiting:
+            return None
+        self.is_waiting = False
+        spec: Any = importlib.util.find_spec(name)
+        self.is_waiting = True  # a library may only be asking whether torch is installed
+        execute = spec.loader.exec_module
+
+        def execute_and_follow(module: object) -> None:
+            self.is_waiting, has_started_another = False, self.has_started_another()
+            execute(module)
+            self.follow(has_started_another=has_started_another)
+
+        spec.loader.exec_module = execute_and_follow
+        return spec  # type: ignore[no-any-return]
+
+
+def _start() -> None:
+    order = json.loads(os.environ.pop("GREENPROOF_FOLLOW"))
+    sys.path[:] = [each for each in sys.path if each != str(_HERE)]
+    if os.environ.pop("PYTHONPATH", None) and order["python_path"] is not None:
+        os.environ["PYTHONPATH"] = order["python_path"]
+    own = sys.modules.pop(__name__)
+    if importlib.util.find_spec(__name__):  # the one that this has hidden
+        importlib.import_module(__name__)
+    sys.modules.setdefault(__name__, own)
+    if sys.prefix != order["prefix"]:  # whose torch may be any
+        return
+    hook = _AfterTorch(order)
+    if order["request"]["imports"]:  # the program may import one first, and it then imports torch
+        hook.follow(has_started_another=False)
+    else:
+        sys.addaudithook(hook.audit)
+        sys.meta_path.insert(0, hook)
+
+
+if __name__ == "sitecustomize" and "GREENPROOF_FOLLOW" in os.environ:
+    _start()

@@ -1,0 +1,1 @@
+"""Judges the collectives of torch.distributed against what each rank gave them."""

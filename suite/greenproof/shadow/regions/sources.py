@@ -1,0 +1,77 @@
+"""Compares a region's results with Dynamo's graph of it, before any pass or decomposition.
+
+It is a second opinion. The region's own graphs are judged more sharply, and decide what is a gap.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from greenproof.capture import function
+from greenproof.capture.call import Call
+from greenproof.capture.function import Function
+from greenproof.capture.recorder import Recorder
+from greenproof.judge import Judgement, judge
+from greenproof.limits.registry import NoLimit, Trait
+from greenproof.limits.schema import tensors_in
+from greenproof.shadow.regions.compilers import Region
+
+WORDS = ", against the graph that the compiler was given"
+_MOST_ELEMENTS = 2**24  # that its steps may compute
+_OTHER_PLACES = 2  # times the limit, since a decomposition rounds in other places
+
+
+def _traced(region: Region, args: list[Any]) -> Function:
+    """On tensors with no values, which still take each op's route for their device."""
+    from torch._subclasses import FakeTensor, FakeTensorMode
+
+    def run(*tensors: Tensor) -> Any:
+        remaining = iter(tensors)
+        return region.graph(*(next(remaining) if isinstance(x, Tensor) else x for x in args))
+
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        forms = ((x.shape, x.stride(), x.dtype, x.device) for x in tensors_in(args))
+        inputs = [torch.empty_strided(*form, dtype=t, device=d) for *form, t, d in forms]
+        traced = function.trace(run, inputs, region.name)
+    constants = tensors_in([step.args for step in traced.steps])
+    if any(isinstance(x, FakeTensor) for x in constants) or traced.elements > _MOST_ELEMENTS:
+        raise NoLimit("it is too large, or has constants without values")
+    if any(step.is_random or step.has(Trait.ALLOCATES) for step in traced.steps):
+        raise NoLimit("its inputs do not settle its results")
+    return traced
+
+
+class Source:
+    """Make it before the compiled code runs."""
+
+    def __init__(self, region: Region, args: list[Any], recorder: Recorder) -> None:
+        self.tensors = tensors_in(args)
+        pairs = ((x, y) for n, x in enumerate(self.tensors) for y in self.tensors[:n])
+        if any(isinstance(x, list | tuple) for x in args):
+            raise NoLimit("it takes a list")
+        self._region, self._recorder = region, recorder
+        self.forward = _traced(region, args)
+        if any(self.forward.writes) and any(torch._C._is_alias_of(*pair) for pair in pairs):
+            raise NoLimit("it writes to inputs that share their memory")
+        self.before = recorder.before(Call(self.forward, (*self.tensors,)))
+
+    @property
+    def has_plain_gradients(self) -> bool:
+        """A subgraph may bring a backward pass of its own, and a switch may cut one off."""
+        targets = (node.target for node in self._region.graph.graph.nodes)
+        is_special = (
+            isinstance(each, torch._ops.HigherOrderOperator) or "grad" in str(each)
+            for each in targets
+            if callable(each) or each in ("requires_grad_", "register_hook")
+        )
+        writes = zip(self.tensors, self.forward.writes, strict=True)
+        return not any(is_special) and not any(x.requires_grad and w for x, w in writes)
+
+    def fault(self, result: object) -> Judgement | None:
+        call = Call(self.forward, (*self.tensors,))
+        found = judge(self._recorder.after_function(call, self.before, [*tensors_in(result)]))
+        if found.status == "unjudged":
+            raise NoLimit(found.reason)
+        is_wrong = found.status == "wrong" and found.measurement.share > _OTHER_PLACES
+        return found.described(found.measurement.detail + WORDS) if is_wrong else None
