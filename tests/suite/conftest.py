@@ -188,3 +188,19 @@ def status(recorder):
         return judge(Recording(call, [*outputs], conventions)).status
 
     return status
+
+
+@pytest.fixture
+def split():
+    """A run as its shards would have left it."""
+
+    def split(run, count):
+        def shard(index):
+            own = run.checks[index::count]
+            others = sorted({c.id for c in run.checks} - {c.id for c in own})
+            part = replace(run, checks=own, not_run=others, shard=runs.Shard(index + 1, count))
+            return replace(part, verdict=runs.verdict(part))
+
+        return [*map(shard, range(count))]
+
+    return split

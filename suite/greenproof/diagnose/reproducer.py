@@ -142,7 +142,7 @@ def compiled(*inputs):
     from torch._inductor import compile_fx, config, decomposition
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    config.fx_graph_cache = False
+    config.fx_graph_cache, config.compile_threads = False, 1  # none can start at exit
     graph = make_fx(lambda *x: region(*x), decomposition.select_decomp_table(), "fake")(*inputs)
     return compile_fx.compile_fx_inner(graph, list(inputs))(list(inputs))
 

@@ -17,7 +17,8 @@ NAME = re.compile(r"[a-z0-9-]{1,70}-[0-9a-f]{16}\.zip")
 MEGABYTES = 10
 LARGEST = 128 * 2**20  # bytes
 _MOST = 1000  # of calls that passed, so that a submission can hold them all
-_SHARE_FOR_THE_CLOSEST = 0.4  # of the room
+_LEAST_SHARE = 0.25  # of the room, for the calls that are not wrong
+_SHARE_FOR_THE_CLOSEST = 0.4  # of theirs
 # Another host's float64 rounds otherwise, which moves the sampled limits a little.
 _AGREEMENT = 0.02
 
@@ -75,10 +76,11 @@ def choose(holders: Iterable[Holder], folders: Iterable[Path], megabytes: float)
                 continue
             others.append((holder, call, size))
         holder.kept = None
+    room = max(room, megabytes * 10**6 * _LEAST_SHARE)
     closest = sorted(others, key=lambda each: -each[1].share)
     at_random = sorted(others, key=lambda each: zlib.crc32(each[1].file.encode()))
     count, reserved = 0, room * (1 - _SHARE_FOR_THE_CLOSEST)
-    for candidates, floor in (closest, max(reserved, 0)), (at_random, 0):
+    for candidates, floor in (closest, reserved), (at_random, 0):
         for holder, call, size in candidates:
             if not holder.kept and room - size >= floor and count < _MOST:
                 holder.kept, room, count = call, room - size, count + 1

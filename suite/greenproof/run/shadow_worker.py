@@ -111,10 +111,10 @@ def _watch(request: Request, scratch: Path, *, is_main: bool) -> "Shadow":
     inherited = replace(request, device=device, out=str(out.absolute()))
 
     def follow_a_fork() -> None:
-        with signals.suppress(Exception):  # as when the device cannot be opened in a fork
-            _watch(inherited, scratch, is_main=False)
-            shadow.retire()
+        # If the device cannot be opened in a fork, the inherited shadow reports any work there.
+        with signals.suppress(Exception), shadow.retiring():
             sys.modules["torch"].set_num_threads(1)  # OpenMP's threads would be awaited for ever
+            _watch(inherited, scratch, is_main=False)
 
     def conclude(status: int = 0) -> None:
         if os.getpid() == process and (own / STARTED).exists() and record.ending == "running":

@@ -3,8 +3,8 @@
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -159,9 +159,15 @@ class Shadow:
     def children(self) -> Children:
         return self._watcher.children
 
-    def retire(self) -> None:
-        """In a fork that has started a shadow of its own."""
+    @contextmanager
+    def retiring(self) -> Iterator[None]:
+        """In a fork, whose block starts a shadow of its own. If that fails, this one goes on."""
         self._watcher.is_active, self.children.is_retired = False, True
+        try:
+            yield
+        except Exception:
+            self._watcher.is_active, self.children.is_retired = True, False
+            raise
 
     def check(self) -> None:
         """Raises an AssertionError with the summary where the command would not exit with 0."""

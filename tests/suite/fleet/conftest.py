@@ -139,15 +139,16 @@ class Fleet:
             {f"inputs.{k}": v for k, v in inputs.items()} | {trust: str(trusted).lower()}
         )
         plan = actions.run("fleet.yml", "plan")
-        for name in (job["name"] for job in json.loads(plan.outputs["jobs"])):
-            if name in silent:
+        for entry in json.loads(plan.outputs["jobs"]):
+            if (name := entry["name"]) in silent:
                 continue
             run = self.result(
                 **{"age": 5 - day, "name": f"Stand-in {MODELS[name]}"} | by_pool.get(name, {})
             )
             timings = self.make_timings(run, epoch={"small": 1 + day / 10, "medium": 2})
             self.save(self.folder / "results" / name, run=run, timings=timings)
-            job = actions.run("fleet.yml", "pool", **{"matrix.name": name})
+            matrix = {f"matrix.{key}": str(value) for key, value in entry.items()}
+            job = actions.run("fleet.yml", "pool", **matrix)
             assert job.succeeded == (run.verdict == "conformant"), job.log
         needs = {
             "needs.plan.outputs.skipped": plan.outputs["skipped"],

@@ -227,7 +227,7 @@ def test_numpy_dlpack_and_other_arguments():
     x = np.linspace(-1, 1, 20, dtype=np.float32)[::-1]
     for result in np.exp(2 * x), Exported(torch.tensor(np.exp(2 * x))):
         assert_result({"y": result}, reference, x, {"scale": 2})
-    assert "is wrong" in failure(assert_result, np.exp(x), reference, x, {"scale": 2})
+    assert "is wrong" in failure(assert_result, {"y": np.exp(x)}, reference, x, {"scale": 2})
 
 
 @pytest.mark.parametrize("draw", awkward_inputs())

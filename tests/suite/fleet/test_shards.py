@@ -1,0 +1,54 @@
+"""A pool that is split over several runners."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from greenproof.fleet import gate, job, pools
+from greenproof.records.runs import Shard
+
+POOL = (
+    '[pools.h100]\nlabels = ["gpu"]\ntarget = "cpu"\nprofile = "quick"\nshards = 3\ntimeout = 900\n'
+)
+
+
+@pytest.fixture
+def pool(shell):
+    return pools.load(shell.write("greenproof-pools.toml", POOL + "minutes = 600"))[0]
+
+
+def test_each_shard_is_a_job_and_only_the_first_is_timed(pool, shell, tmp_path):
+    jobs = json.loads(shell("fleet", "plan").out.splitlines()[0].removeprefix("jobs="))
+    assert [(j["shard"], j["artifact"], j["minutes"]) for j in jobs] == [
+        (f"{k}/3", f"h100.{k}", 600) for k in (1, 2, 3)
+    ]
+    first, second = ([*job._commands(pool, tmp_path, s, timed=True)] for s in pool.parts[:2])
+    assert ([words[0] for words in first], len(second)) == (["run", "bench"], 1)
+    assert {"--shard=2/3", "--timeout=900.0"} <= set(second[0])
+    assert shell("fleet", "run", "h100", "--shard", "1/2").code == 2
+
+
+@pytest.mark.parametrize(
+    ("share", "change", "outcome"),
+    [
+        (0.1, lambda shards: shards, "passed"),
+        (3, lambda shards: shards, "failed"),
+        (0.1, lambda shards: shards[:2], "incomplete"),
+        (0.1, lambda shards: [*shards[:2], shards[1]], "incomplete"),
+        (0.1, lambda shards: [*shards[:2], replace(shards[2], seed=1)], "incomplete"),
+        (0.1, lambda s: [*s[:2], replace(s[2], date="2020-01-01T00:00:00Z")], "incomplete"),
+        (3, lambda shards: [replace(s, seed=n) for n, s in enumerate(shards)], "failed"),
+        (0.1, lambda shards: [], "no result"),
+    ],
+)
+def test_the_gate_needs_them_all(pool, result, split, save, tmp_path, share, change, outcome):
+    for number, shard in enumerate(change(split(result(share=share), 3)), start=1):
+        save(tmp_path / f"shard-{number}", run=shard)
+    assert gate.judge(pool, tmp_path).outcome == outcome
+
+
+@pytest.mark.parametrize(("stopped", "code"), [(None, 0), ("it was interrupted", 4)])
+def test_a_job_answers_for_its_own_shard(pool, result, split, save, tmp_path, stopped, code):
+    save(tmp_path / "shard-2", run=replace(split(result(), 3)[1], stopped=stopped))
+    assert gate.judge(pool, tmp_path, shards=[Shard(2, 3)]).code == code

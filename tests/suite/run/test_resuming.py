@@ -1,0 +1,202 @@
+"""A run that is cut off and resumed, or split and merged, is the run that was never broken."""
+
+import json
+import random
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import jsonschema
+import pytest
+import yaml
+
+from greenproof import cli
+from greenproof.records import merging, runs
+from greenproof.records.runs import Check, SettledNeed, Shard
+from greenproof.run import journal, sharding
+from greenproof.run.schedule import FinishedCheck, Planned
+from greenproof.support.errors import CommandError
+
+SOME = " or ".join(f"accuracy[{op}-values]" for op in ("abs", "cos", "exp", "neg", "sin"))
+COMMAND = ["run", "--device", "sim-cuda", "--import", "flaky", "--jobs", "1", "-k", SOME]
+PLUG_IN = """
+import os
+from pathlib import Path
+from greenproof.emulator import interceptors
+
+def note(op, x):
+    with open("calls", "a") as file:
+        file.write("cos ")
+    return op(x) * 1.01
+
+def cut_off(op, x):
+    if (signal := Path("signal")).exists():
+        number = int(signal.read_text())
+        signal.unlink()
+        os.kill(os.getppid(), number)
+    return op(x)
+
+interceptors |= {"cos": note, "sin": cut_off}
+"""
+
+
+def outcomes(done):
+    return {c["id"]: (c["status"], c.get("measured"), c.get("cause")) for c in done.run["checks"]}
+
+
+def test_a_killed_run_goes_on_and_a_split_one_merges(shell, root):
+    shell.write("flaky.py", PLUG_IN)
+    shell.write("signal", "9")
+    assert shell(*COMMAND).code == -9
+    calls = (shell.folder / "calls").read_text()
+
+    assert "--seed is 1, and was 0" in shell(*COMMAND, "--resume", "--seed", "1").err
+    shell.write("flaky.py", PLUG_IN + "# rebuilt")
+    assert "plug_ins.flaky is" in (refused := shell(*COMMAND, "--resume")).err
+    shell.write("flaky.py", PLUG_IN)
+
+    resumed = shell(*COMMAND, "--resume")
+    assert (refused.code, resumed.code, "RESUMED" in resumed.out) == (2, 1, True)
+    assert (shell.folder / "calls").read_text() == calls + "cos "  # the reproducer makes one
+    assert sorted(path.name for path in resumed.folder.iterdir()) == [
+        "junit.xml",
+        "reproducers",
+        "run.json",
+    ]
+    expected, schema = outcomes(resumed), json.loads((root / "docs/run.schema.json").read_text())
+    jsonschema.validate(resumed.run, schema)
+
+    for number in 1, 2:
+        shell(*COMMAND, "--shard", f"{number}/2", "--out", number, "--keep-calls")
+    merged = shell("merge", 2, 1)
+    assert (merged.code, outcomes(merged), len(expected)) == (1, expected, 5)
+    assert len([*merged.folder.glob("calls/*")]) == 5
+    jsonschema.validate(merged.run, schema)
+    assert [shell("merge", *each).code for each in ((1, 1), (1, "nowhere"))] == [2, 2]
+
+
+def test_a_torn_line_costs_one_check_and_other_options_cost_none(tmp_path, make_run):
+    def opened(options, **choices):
+        return journal.opened(tmp_path, options, None, **{"resume": True} | choices)
+
+    with opened({"--seed": "0"}) as log:
+        for name in "abc":
+            log.add(FinishedCheck(Check(name, "1.2", "pass"), {name: [1]}), make_run())
+        with pytest.raises(CommandError, match="still going"), opened({"--seed": "0"}):
+            pass
+    content = (path := log.folder / "checks.log").read_bytes()
+    with opened({"-k": "mm"}, resume=False) as other:
+        other.add(FinishedCheck(Check("z", "1.2", "pass")), make_run())
+    journal.discard(tmp_path, {"-k": "mm"})
+    for end in range(len(content) - 60, len(content) - 1, 7):
+        path.write_bytes(content[:end] + bytes(9))
+        with opened({"--seed": "0"}) as log:
+            assert [*log.finished] == ["a", "b"]
+            log.add(FinishedCheck(Check("a", "1.2", "fail", seed=7)))
+        with opened({"--seed": "0"}) as log:
+            assert (log.finished["a"].check.status, log.finished["a"].observed) == (
+                "fail",
+                {"a": [1]},
+            )
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 7, 256])
+def test_shards_cover_each_check_once_whatever_the_order(count):
+    draw = random.Random(count)
+    plan = [Planned(f"check{n}", "1.2", None, f"op{draw.randrange(90)}") for n in range(600)]
+
+    def divided():
+        return [sharding.of_shard(plan, Shard(k + 1, count), "ops", "quick") for k in range(count)]
+
+    shards = divided()
+    draw.shuffle(plan)
+    assert (divided(), sum(map(len, shards)), len(set().union(*shards))) == (shards, 600, 600)
+    groups = [{each.group for each in plan if each.id in shard} for shard in shards]
+    assert sum(map(len, groups)) == len(set().union(*groups))
+
+
+def test_only_all_shards_pass(whole_run, failed_run, split):
+    for run in whole_run(), failed_run:
+        shards = dict(enumerate(split(run, 3)))
+        merged = merging.merged(shards)
+        assert (merged.verdict, merged.objections) == (run.verdict, None)
+        assert sorted(merged.checks, key=str) == sorted(run.checks, key=str)
+    shards = dict(enumerate(split(whole_run(), 3)))
+    assert {shard.verdict for shard in shards.values()} == {"incomplete"}
+    lacking = merging.merged({0: shards[0], 2: shards[2]})
+    assert (lacking.verdict, lacking.stopped) == ("incomplete", "shards missing, of 3: 2")
+    emptied = replace(shards[1], checks=[])
+    assert merging.merged(shards | {1: emptied}).verdict == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda run: {"shard": Shard(1, 2)}, "are both shard 1/2"),
+        (lambda run: {"shard": Shard(2, 3)}, "the number of shards is 3"),
+        (lambda run: {"shard": None}, "is no shard"),
+        (lambda run: {"seed": 4}, "--seed is 4"),
+        (lambda run: {"suite": replace(run.suite, code="edited")}, "greenproof's code is edited"),
+        (lambda run: {"environment": {"torch": "2.5"}}, "torch is 2.5"),
+        (lambda run: {"device": replace(run.device, facts={"driver": "9"})}, "driver is 9"),
+        (lambda run: {"device": replace(run.device, name="Other")}, "the device is Other"),
+        (lambda run: {"capabilities": [SettledNeed("float64", "absent", "")]}, "devices differ"),
+        (lambda run: {"checks": [Check(run.not_run[0], "1.2", "pass")]}, "in two shards"),
+    ],
+)
+def test_a_mismatched_shard_is_refused(whole_run, split, change, reason):
+    first, second = split(whole_run(capabilities=[SettledNeed("float64", "works", "")]), 2)
+    with pytest.raises(CommandError, match=reason):
+        merging.merged({"a": first, "b": replace(second, **change(second))})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device",
+    [["cpu"], ["sim-cuda", "--import", "greenproof.selftest.planted"]],
+    ids=["cpu", "faulty"],
+)
+def test_a_whole_run_killed_five_times_and_in_four_shards(shell, device, monkeypatch):
+    monkeypatch.setenv("GREENPROOF_VARIANT", "dropped-tail")
+    command = ["run", "--jobs", "1", "--device", *device]
+    unbroken = shell(*command)
+    expected, code, seconds = outcomes(unbroken), unbroken.code, unbroken.run["seconds"]
+    draw, launch = random.Random(0), [sys.executable, "-m", "greenproof", *command, "--resume"]
+    for lines in sorted(draw.sample(range(2 * len(expected) - 20), 5)):
+        with subprocess.Popen(launch, cwd=shell.folder) as process:
+            logs = unbroken.folder.glob
+            while sum(p.read_bytes().count(b"\n") for p in logs("unfinished/*/*.log")) < lines:
+                time.sleep(0.05)
+            time.sleep(draw.random() / 10)
+            process.kill()
+    resumed = shell(*command, "--resume")
+    assert (resumed.code, outcomes(resumed)) == (code, expected)
+    for number in range(1, 5):
+        shell(*command, "--shard", f"{number}/4", "--out", number)
+    merged = shell("merge", 1, 2, 3, 4)
+    assert (merged.code, outcomes(merged)) == (code, expected)
+    parts = [runs.parse_run(shell.folder / f"{n}/run.json").seconds for n in range(1, 5)]
+    print(f"unbroken: {seconds} s; shards: {parts}")
+
+
+@pytest.mark.parametrize(
+    ("code", "leaves", "succeeds"),
+    [(4, "", True), (1, "", True), (4, "unfinished", False), (3, "", False)],
+)
+def test_the_schedulers_scripts(shell, root, code, leaves, succeeds):
+    path = shell.stand_in("greenproof", f'echo "$@"; mkdir -p run/shard-2/{leaves}; exit {code}')
+    job = yaml.safe_load((root / "examples/shards-kubernetes.yaml").read_text())
+    [container] = job["spec"]["template"]["spec"]["containers"]
+    variables = {"PATH": path, "RESULTS": "run", "JOB_COMPLETION_INDEX": "1"}
+    variables |= {"SLURM_ARRAY_TASK_ID": "2", "SLURM_ARRAY_JOB_ID": "17"}
+    pod, task = (
+        subprocess.run(words, cwd=shell.folder, env=variables, capture_output=True, text=True)
+        for words in (
+            container["command"] + container["args"],
+            ["bash", root / "examples/shards-slurm.sh"],
+        )
+    )
+    assert (pod.returncode == 0, task.returncode) == (succeeds, code)
+    for done in pod, task:
+        assert cli.parse(done.stdout.split()).shard == Shard(2, job["spec"]["completions"])
