@@ -3,32 +3,25 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from greenfit import compiled_step, compiler
+from greenfit import compiler, step
 from greenfit.backends import Backend, BaseBackend
-from greenfit.blocks import join_rows, row_blocks
+from greenfit.blocks import row_blocks
 from greenfit.data import Batch, Dataset
 from greenfit.errors import ArgumentError
-from greenfit.kernel import Features
 from greenfit.model import Model
 from greenfit.precision import exact_matmul, full_precision
+from greenfit.replay import Replayer
 from greenfit.solvers import IN_BLOCKS, TRACEABLE, Readout, require_available
+from greenfit.step import Parts, Step
 
 MAX_GRADIENT_NORM = 1.0
 _LARGEST_WHOLE_PHI = 2**24  # elements; past this, the final solve computes Φ anew in each pass
-
-
-class Step(NamedTuple):
-    """What a step leaves on the device, all 0-d. A sum is finite only if its terms are."""
-
-    latent_sum: Tensor
-    feature_sum: Tensor
-    loss: Tensor
-    solved: Tensor
 
 
 class Epoch(NamedTuple):
@@ -62,65 +55,52 @@ class Trainer:
         if self.choices.compiled:
             _require_compilable(self.choices.loop_solver, model.device)
         self.optimizer = backend.optimizer(list(model.parameters()), lr)
+        self.replayer = (
+            Replayer(self.launch, model, self.optimizer) if self.choices.replayed else None
+        )
 
-    def encode(self, x: Tensor) -> Tensor:
-        return self.backend.encode(self.model.encoder, x)
-
-    def _kernel(self, mask: Tensor | None) -> Features:
-        return self.model.kernel.bind(mask, self.backend.kernel_path, self.choices.blocking)
-
-    def _features(self, x: Tensor, encode: Features, kernel: Features) -> Tensor:
-        blocks = row_blocks(x, self.choices.blocking.rows)
-        return join_rows([kernel(encode(block)) for block in blocks])
-
-    @torch.no_grad()
-    def solve(self, rows: Tensor | None, kernel: Features) -> Readout:
-        """The readout for these rows, or the model's last good one where the solve fails."""
-        data = self.data.take(rows)
-        phi = self._features(data.x, self.encode, kernel)
-        weights, ok = self.backend.solve(phi, data.targets - self.model.bias, self.l2)
-        return Readout(torch.where(ok, weights, self.model.readout), ok)
+    def _parts(self, mask: Tensor | None) -> Parts:
+        model, backend, blocking = self.model, self.backend, self.choices.blocking
+        return Parts(
+            encode=partial(backend.encode, model.encoder),
+            kernel=model.kernel.bind(mask, backend.kernel_path, blocking),
+            solve=lambda phi, y: backend.solve(phi, y, self.l2),
+            product=exact_matmul,
+            block_rows=blocking.rows,
+        )
 
     @torch.no_grad()
     def final_solve(self) -> Readout:
         """On every row, and through the float32 encoder, as the model's own forward pass is."""
-        model, x, kernel = self.model, self.data.x, self._kernel(None)
+        model, x = self.model, self.data.x
+        parts = self._parts(None)._replace(encode=model.encoder)
         y, in_blocks = self.data.targets - model.bias, IN_BLOCKS.get(self.choices.final_solver)
         if not in_blocks or len(x) * model.kernel.n_anchors <= _LARGEST_WHOLE_PHI:
-            phi = self._features(x, model.encoder, kernel)
-            return self.backend.solve(phi, y, self.l2, final=True)
+            return self.backend.solve(parts.features(x), y, self.l2, final=True)
 
         def rows() -> Iterator[tuple[Tensor, Tensor]]:
-            size = self.choices.blocking.rows
+            size = parts.block_rows
             for inputs, targets in zip(row_blocks(x, size), row_blocks(y, size), strict=True):
-                yield kernel(model.encoder(inputs)), targets
+                yield parts.features(inputs), targets
                 self.backend.end_step(model.device)
 
         return in_blocks(rows, self.l2, model.device)
 
     def backward(self, batch: Batch) -> Step:
         """Leave the loss's gradients in the parameters, with the readout held fixed."""
-        if self.choices.compiled:
-            return self._compiled_backward(batch)
-        kernel = self._kernel(batch.mask)
-        readout = self.solve(batch.inner, kernel)
-        outer = self.data.take(batch.outer)
-        latents = self.encode(outer.x)
-        phi = kernel(latents)
-        loss = outer.loss(exact_matmul(phi, readout.weights) + self.model.bias)
-        self.optimizer.zero_grad()
-        self.backend.backward(loss, latents, self.model.encoder)
-        with torch.no_grad():
-            return Step(latents.sum(), phi.sum(), loss.detach(), readout.ok)
-
-    def _compiled_backward(self, batch: Batch) -> Step:
         model, choices = self.model, self.choices
-        arguments = model, self.data, batch, choices.loop_solver, self.l2, choices.blocking.rows
         self.optimizer.zero_grad()
-        with full_precision(model.device):
-            step = Step(*compiler.call(compiled_step.forward, model.device, *arguments))
-            torch.autograd.backward(step.loss)
-        return step._replace(loss=step.loss.detach())
+        if choices.compiled:
+            settings = choices.loop_solver, self.l2, choices.blocking.rows
+            with full_precision(model.device):
+                done = compiler.call(
+                    step.traceable_forward, model.device, model, self.data, batch, *settings
+                )
+                torch.autograd.backward(done.loss)
+        else:
+            done, latents = step.forward(model, self.data, batch, self._parts(batch.mask))
+            self.backend.backward(done.loss, latents, model.encoder)
+        return done._replace(loss=done.loss.detach())
 
     def update(self) -> Tensor:
         """Clip the gradients and step. Returns their norm before clipping."""
@@ -128,29 +108,38 @@ class Trainer:
         self.optimizer.step()
         return norm
 
+    def launch(self, batch: Batch) -> list[Tensor]:
+        """One whole step. Returns a value for each of its stages, and the solve's flag."""
+        done = self.backward(batch)
+        return [done.latent_sum, done.feature_sum, done.loss, self.update(), done.solved]
+
     def epoch(self, batches: list[Batch], validation: Dataset | None) -> Epoch:
         """Step through the batches, refresh the readout and validate, with one host read."""
         # Or a tracing runtime would find each batch's offsets in its graph, and compile every step.
         self.backend.end_step(self.model.device)
+        if self.replayer:
+            self.replayer.begin_epoch(self.choices.loop_solver)
         watched, solved = [], []
         for batch in batches:
-            step = self.backward(batch)
-            watched += [step.latent_sum, step.feature_sum, step.loss, self.update()]
-            solved.append(step.solved)
+            *stages, flag = (self.replayer or self.launch)(batch)
+            watched += stages
+            solved.append(flag)
             self.backend.end_step(self.model.device)
         with torch.no_grad():
-            refreshed = self.solve(batches[0].inner, self._kernel(None))
+            parts = self._parts(None)
+            refreshed = step.readout(self.model, self.data.take(batches[0].inner), parts)
             self.model.readout.copy_(refreshed.weights)
+            held_loss = self._loss(validation, parts) if validation else None
             return self._summarise(
-                batches, torch.stack(watched), [*solved, refreshed.ok], validation
+                batches, torch.stack(watched), [*solved, refreshed.ok], held_loss
             )
 
-    def _validation_loss(self, held: Dataset) -> Tensor:
-        phi = self._features(held.x, self.encode, self._kernel(None))
-        return held.loss(exact_matmul(phi, self.model.readout) + self.model.bias)
+    def _loss(self, held: Dataset, parts: Parts) -> Tensor:
+        outputs = parts.product(parts.features(held.x), self.model.readout) + self.model.bias
+        return held.loss(outputs)
 
     def _summarise(
-        self, batches: list[Batch], watched: Tensor, solved: list[Tensor], held: Dataset | None
+        self, batches: list[Batch], watched: Tensor, solved: list[Tensor], held: Tensor | None
     ) -> Epoch:
         accumulator = self.choices.accumulator
         losses = watched.view(len(batches), -1)[:, _STEP_STAGES.index("loss")].to(accumulator)
@@ -161,7 +150,7 @@ class Trainer:
             # From here on, one value for each stage.
             watched,
             torch.stack([parameter.sum() for parameter in self.model.parameters()]).sum(),
-            losses.new_zeros(()) if held is None else self._validation_loss(held),
+            losses.new_zeros(()) if held is None else held,
         )
         total_loss, solves, *by_stage = self.backend.read(
             torch.cat([part.to(accumulator).flatten() for part in in_one_read])

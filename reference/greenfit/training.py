@@ -50,6 +50,8 @@ class History:
     failed_solves: list[int] = field(default_factory=list)
     best_epoch: int | None = None
     stopped_early: bool = False
+    replayed_steps: int = 0
+    replay_obstacle: str | None = None  # why a backend that replays its steps launched them
 
     @property
     def epochs(self) -> int:
@@ -112,6 +114,9 @@ def fit(
         last_good = backend.snapshot(model)
         history.train_loss.append(epoch.train_loss)
         history.failed_solves.append(epoch.failed_solves)
+        if replayer := trainer.replayer:
+            history.replayed_steps = replayer.replayed_steps
+            history.replay_obstacle = replayer.obstacle
         if epoch.validation_loss is not None:
             if epoch.validation_loss < min(history.validation_loss, default=math.inf):
                 best, history.best_epoch = last_good, number

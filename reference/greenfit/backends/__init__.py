@@ -40,8 +40,9 @@ def select_backend(
     solver: str | None = None,
     mixed: str | None = None,
     compile: bool = False,
+    replay: bool = True,
 ) -> Backend:
-    """The backend for `device`. Each of `tf32` and `cpu_threads` reaches its own branch only."""
+    """The backend for `device`. `tf32`, `replay` and `cpu_threads` reach their own branch only."""
     if cpu_threads is not None:
         arguments.require_integer("cpu_threads", cpu_threads)
     try:
@@ -50,12 +51,12 @@ def select_backend(
         raise ArgumentError(f"device is not one that torch knows: {error}") from None
     kind: type[BaseBackend]
     kind = vendor_of(device).backend_class or _BY_DEVICE_TYPE.get(device.type, DeviceBackend)
-    # A vendor's backend class may predate `compile`.
+    # A vendor's backend class may predate `compile` and `replay`.
     options: dict[str, Any] = {"solver": solver, "mixed": mixed} | (
         {"compile": True} if compile else {}
     )
     if issubclass(kind, CpuBackend):
         return kind(cpu_threads, **options)
     if issubclass(kind, CudaBackend):
-        return kind(tf32, **options)
+        return kind(tf32, **options, **({} if replay else {"replay": False}))
     return kind(**options)

@@ -27,6 +27,7 @@ class Choices:
     accumulator: torch.dtype
     blocking: Blocking = FEW_LAUNCHES
     compiled: bool = False
+    replayed: bool = False  # from a graph, wherever that turns out to be possible
 
     def as_dict(self) -> dict[str, object]:
         return asdict(self) | {"accumulator": str(self.accumulator).removeprefix("torch.")}

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from torch import nn
 
 from greenfit.backends.base import BaseBackend, Choices
 from greenfit.devices import vendor_of
@@ -15,15 +17,23 @@ from greenfit.devices.vendor import overridden
 
 @dataclass(frozen=True)
 class CudaBackend(BaseBackend):
-    """`tf32` reaches the encoder alone: the kernel and the solvers switch it off for themselves."""
+    """`tf32` reaches the encoder alone: the kernel and the solvers switch it off for themselves.
+
+    `replay` takes the steps from a CUDA graph.
+    """
 
     name = "cuda"
 
     tf32: bool = True
+    replay: bool = field(default=True, kw_only=True)
 
     def choices(self, device: torch.device) -> Choices:
         solvers = self.solver or "device", self._final_solver("device")
-        return Choices(*solvers, True, torch.float64, compiled=self.compile)
+        return Choices(*solvers, True, torch.float64, compiled=self.compile, replayed=self.replay)
+
+    def optimizer(self, parameters: list[nn.Parameter], lr: float) -> torch.optim.Optimizer:
+        # A graph reads the rate from a float32 tensor, and a launched step should get the same.
+        return super().optimizer(parameters, float(np.float32(lr)))
 
     @contextmanager
     def precision(self, device: torch.device) -> Iterator[None]:

@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from greenfit.devices.graphs import CudaGraph, Graph
 from greenfit.devices.vendor import NO_AUTOCAST, Quirk, Vendor, describe, release, tool_output
 from greenfit.errors import DeviceUnavailableError
 
@@ -115,6 +116,12 @@ class Cuda(CudaRuntime):
     def native_bfloat16(self, device: torch.device) -> bool:
         # is_bf16_supported counts emulation.
         return bool(self.module.get_device_capability(device) >= (8, 0))
+
+    def graph_obstacle(self, device: torch.device) -> str | None:
+        return self.hidden_waits()
+
+    def graph(self, device: torch.device) -> Graph:
+        return CudaGraph(device)
 
     def reports_every_fallback(self) -> bool:
         # CUDA has no fallback, but MAGMA's routines work partly on the host.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from greenfit.devices.graphs import Graph
 from greenfit.errors import DeviceUnavailableError
 
 
@@ -139,6 +140,13 @@ class Vendor:
 
     def end_step(self, device: torch.device) -> None:
         """Where a tracing runtime cuts its graph."""
+
+    def graph_obstacle(self, device: torch.device) -> str | None:
+        """Why a step cannot be captured here. None promises `graph`."""
+        return f"no capture of a step is known to work on {self.label}"
+
+    def graph(self, device: torch.device) -> Graph:
+        raise NotImplementedError(self.graph_obstacle(device))
 
     def seed(self, seed: int) -> None:
         self.optional("manual_seed_all", seed)

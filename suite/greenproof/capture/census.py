@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -64,6 +64,14 @@ def call_site() -> str:
     return "the backward pass"  # which may have a thread of its own
 
 
+def reads_on_the_host(op: Any, args: Sequence[Any]) -> bool:
+    """Whether the op's result, or its shape, waits for a value from the device."""
+    if (name := base_name(op)) in _INDEXING:
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
+    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    return name in _UNTAGGED_READS or bool(tags & set(op.tags))
+
+
 def _kind(call: Call, outputs: list[Tensor], device_type: str) -> EventKind | None:
     """None for what is free: scalars and index bookkeeping on the host."""
 
@@ -83,11 +91,7 @@ def _kind(call: Call, outputs: list[Tensor], device_type: str) -> EventKind | No
     # torch.tensor(..., device=) copies below the dispatcher; this op is all that shows.
     if name == "lift_fresh" or any(not here(each) and each.ndim for each in inputs):
         return "upload"
-    if name in _INDEXING:
-        by_mask = any(index.dtype == torch.bool for index in tensors_in(call.args[1]))
-        return "read" if by_mask else "device"
-    tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return "read" if name in _UNTAGGED_READS or tags & set(call.op.tags) else "device"
+    return "read" if reads_on_the_host(call.op, call.args) else "device"
 
 
 class Census(Watcher):

@@ -182,11 +182,15 @@ def _show_shadows(folder: Path) -> list[int]:
     return codes
 
 
-def _show_run(folder: Path, against: Path | None, *, whole: bool = False) -> int:
+def _known(against: Path | None, folder: Path) -> baseline.Baseline | None:
+    if not against:
+        return None
+    baseline.require_apart(against, folder)
+    return baseline.read(against)
+
+
+def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = False) -> int:
     run = audit.read_run(folder / "run.json")
-    if against:
-        baseline.require_apart(against, folder)
-    known = baseline.read(against) if against else None
     say(terminal.render(run, folder, whole=whole))
     return _exit_code(run, known, whole=whole)
 
@@ -209,7 +213,7 @@ def _show(arguments: Arguments) -> int:
     codes, further = _show_shadows(folder), run_folder.further_suites(folder)
     timed = _timed(folder)
     if (folder / "run.json").exists() or against or not (codes or further or timed):
-        codes.append(_show_run(folder, against, whole=arguments.all))
+        codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     for suite in SUITES:
         own = run_folder.folder_of(folder, suite)
         if not (own / "run.json").exists() and run_folder.kept(own, "run.json"):
@@ -217,7 +221,7 @@ def _show(arguments: Arguments) -> int:
             codes.append(Exit.INCOMPLETE)
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
-        codes.append(_show_run(each, known, whole=arguments.all))
+        codes.append(_show_run(each, _known(known, each), whole=arguments.all))
     for suite in run_folder.further_suites(against).keys() - further if against else ():
         note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
         codes.append(Exit.INCOMPLETE)
@@ -253,14 +257,11 @@ def _merge(arguments: Arguments) -> int:
             )
     if not merged:
         raise CommandError("these folders hold no run. Name the --out folder of each shard.")
-    for folder in (run_folder.folder_of(out, suite) for suite in SUITES):
-        if folder in merged:
-            run_folder.publish(*merged[folder], folder)
-    codes = [
-        _show_run(folder, arguments.baseline and arguments.baseline / folder.relative_to(out))
-        for folder in merged
-    ]
-    return worst_of(codes)
+    against = arguments.baseline
+    known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
+    for folder, (run, sources) in merged.items():
+        run_folder.publish(run, sources, folder)
+    return worst_of([_show_run(folder, known[folder]) for folder in merged])
 
 
 def _digests(arguments: Arguments) -> int:

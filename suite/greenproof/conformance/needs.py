@@ -65,6 +65,13 @@ def _compiler(dut: DeviceUnderTest) -> Probe:
     return _has(not (why := compiler.obstacle(dut.device)), why or "")
 
 
+def _graphs(dut: DeviceUnderTest) -> Probe:
+    """A capture that then fails is an error, and no lack."""
+    if dut.backend != "cuda":
+        return Probe("absent", "only the CUDA branch replays its steps")
+    return _has(not (why := dut.vendor.graph_obstacle(dut.device)), why or "")
+
+
 def _triton(dut: DeviceUnderTest) -> Probe:
     """A kernel that then fails to compile is an error, and no lack."""
     if not find_spec("triton"):
@@ -109,6 +116,7 @@ _CORE_NEEDS = (*FEATURES, *_OTHER_NEEDS)
 _OTHER_NEEDS |= {
     "compiler": _compiler,
     "compiler-backend": lambda dut: _has(dut.vendor.compiler, "its vendor names none"),
+    "graphs": _graphs,
     "triton": _triton,
     "memory": _memory,
     "complex64": _complex64,

@@ -17,6 +17,9 @@ from greenproof.records import provenance
 from greenproof.support.text import anonymous
 
 _CODE = {".py", ".so", ".pyd", ".dll", ".dylib"}
+_DESCRIBED_ALREADY = {"greenfit", "greenproof", "numpy", "torch", *sys.stdlib_module_names}
+
+LOADED_BY: dict[str, list[str]] = {}  # the modules that came with the import of each plug-in
 
 
 def numerics_variables() -> dict[str, str]:
@@ -43,8 +46,12 @@ def _checksum(name: str) -> str:
     module = sys.modules[name]
     folders = map(Path, getattr(module, "__path__", ()))
     paths = [p for each in folders for p in sorted(each.rglob("*")) if _CODE & {*p.suffixes}]
+    others = [n for n in LOADED_BY.get(name, ()) if n.partition(".")[0] not in _DESCRIBED_ALREADY]
+    # From `vars`, since a lazy module imports something for any attribute that it lacks.
+    loaded = (getattr(sys.modules.get(each), "__dict__", {}) for each in [name, *others])
+    paths += [Path(file) for each in loaded if isinstance(file := each.get("__file__"), str)]
     checksum = 0
-    for path in paths or [Path(getattr(module, "__file__", None) or "")]:
+    for path in dict.fromkeys(paths):
         checksum = zlib.crc32(path.read_bytes(), checksum) if path.is_file() else checksum
     return f"{checksum:08x}"
 

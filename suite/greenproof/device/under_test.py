@@ -21,7 +21,7 @@ from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenfit.devices.vendor import describe
 from greenproof import emulator
 from greenproof.capture.recorder import Recorder
-from greenproof.device import host_guard, vulkan
+from greenproof.device import environment, host_guard, vulkan
 from greenproof.diagnose.missing import is_refusal, names_an_op
 from greenproof.numerics import tf32, torch_defaults
 from greenproof.records import runs
@@ -113,10 +113,12 @@ def import_module(name: str) -> ModuleType:
 
 def import_plug_in(name: str) -> ModuleType:
     """Undoes what the import does to torch's settings."""
+    before = set(sys.modules)
     try:
         return import_module(name)
     finally:
         torch_defaults.restore()
+        environment.LOADED_BY.setdefault(name, sorted(sys.modules.keys() - before))
 
 
 def open_device(vendor: devices.Vendor, index: int | None = None) -> torch.device:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from greenfit import CudaBackend, MpsBackend
 from greenfit.backends import BaseBackend
 from greenfit.devices.cuda import Cuda
 from greenfit.devices.mps import Mps
+from greenproof.capture.census import reads_on_the_host
 from greenproof.capture.dispatch import numbers_as_tensors
 from greenproof.emulator import memory
+from greenproof.emulator.graphs import EmulatedGraph
 from greenproof.numerics import tf32
 
 # Runs in place of an op, as interceptor(op, *host_arguments, **host_keywords).
@@ -37,11 +40,16 @@ class Personality:
     missing_ops: frozenset[str] = frozenset()
     guaranteed: tuple[str, ...] = ()
     fused_attention: bool = False  # CUDA's memory-efficient attention op
+    graphs: bool = False
 
 
 PERSONALITIES = {
     "sim-cuda": Personality(
-        backend_class=CudaBackend, tf32=True, guaranteed=Cuda.guaranteed, fused_attention=True
+        backend_class=CudaBackend,
+        tf32=True,
+        guaranteed=Cuda.guaranteed,
+        fused_attention=True,
+        graphs=True,
     ),
     "sim-mps": Personality(
         backend_class=MpsBackend,
@@ -54,22 +62,37 @@ PERSONALITIES = {
 }
 
 
+def _launch(kernel: Any, name: str, args: list[Any], kwargs: Any, *, is_tf32: bool) -> Any:
+    if is_tf32:
+        operands = _MATMUL_OPERANDS[name]
+        args = [tf32.keep_mantissa_bits(x) if i in operands else x for i, x in enumerate(args)]
+    with torch._C._DisableAutocast():
+        if interceptor := interceptors.get(name):
+            return interceptor(kernel, *args, **kwargs)
+        return kernel(*args, **kwargs)
+
+
 class Emulator:
     """Runs the ops of one device. Non-blocking downloads wait in `queue` until the host waits."""
 
     def __init__(self, personality: Personality) -> None:
         self.personality = personality
         self.queue: list[Callable[[], object]] = []
+        self.capture: EmulatedGraph | None = None
 
     def owns(self, value: object) -> bool:
         return isinstance(value, Tensor) and value.device.type == self.personality.device_type
 
     def synchronize(self) -> None:
+        if self.capture:
+            self.capture.refuse("synchronize")
         while self.queue:
             self.queue.pop(0)()
 
     def transfer(self, destination: Tensor, source: Tensor, *, upload: bool, wait: bool) -> None:
         """Copy between the host and the device's memory, both given as host tensors."""
+        if self.capture:
+            self.capture.refuse("a copy between the device and the host")
         if wait:
             self.synchronize()
         if wait or upload:
@@ -90,6 +113,10 @@ class Emulator:
                 return alias
             if isinstance(value, Tensor) and value.ndim and not host_allowed:
                 raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
+            if isinstance(value, Tensor) and self.capture:
+                if value.ndim:
+                    self.capture.refuse("a copy between the device and the host")
+                return value.clone()
             if isinstance(value, list | tuple):
                 return [to_host(item, host_allowed=host_allowed) for item in value]
             return torch.device("cpu") if isinstance(value, torch.device) else value
@@ -108,17 +135,16 @@ class Emulator:
         host_kwargs = {key: to_host(value, host_allowed=False) for key, value in kwargs.items()}
         from_device, onto_device = self._ends(name, args, kwargs)
         kernel = op if from_device == onto_device else self._crossing(name, onto_device)
-        if self.personality.tf32 and name in _MATMUL_OPERANDS and tf32.is_allowed():
-            for position in _MATMUL_OPERANDS[name]:
-                host_args[position] = tf32.keep_mantissa_bits(host_args[position])
-        if name == "_local_scalar_dense":
-            self.synchronize()
-
-        with torch._C._DisableAutocast():
-            if interceptor := interceptors.get(name):
-                result = interceptor(kernel, *host_args, **host_kwargs)
-            else:
-                result = kernel(*host_args, **host_kwargs)
+        is_tf32 = self.personality.tf32 and name in _MATMUL_OPERANDS and tf32.is_allowed()
+        launch = partial(_launch, kernel, name, host_args, host_kwargs, is_tf32=is_tf32)
+        if not self.capture:
+            if name == "_local_scalar_dense":
+                self.synchronize()
+            result = launch()
+        elif isinstance(op, torch._ops.OpOverload) and reads_on_the_host(op, args):
+            self.capture.refuse(f"{name}, which reads on the host")
+        else:
+            result = self.capture.record(launch, [alias for _, alias, _ in aliases.values()])
         for tensor, alias, address in aliases.values():  # resize_ and out= may move a tensor
             if (alias.shape, alias.stride(), alias.data_ptr()) != (
                 tensor.shape, tensor.stride(), address

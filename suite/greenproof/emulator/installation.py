@@ -4,6 +4,7 @@ import torch
 
 from greenfit import CudaBackend, devices
 from greenproof.emulator.device import PERSONALITIES, Emulator, Personality
+from greenproof.emulator.graphs import EmulatedGraph
 
 
 class _Description(devices.Vendor):
@@ -11,6 +12,7 @@ class _Description(devices.Vendor):
     oldest_torch = "2.10"  # for the hooks that let Python register a device
 
     def __init__(self, name: str, personality: Personality) -> None:
+        self.emulator = Emulator(personality)
         self.name, self.label = name, f"{name} (emulated)"
         self.device_type = personality.device_type
         self.backend_class, self.guaranteed = personality.backend_class, personality.guaranteed
@@ -22,6 +24,12 @@ class _Description(devices.Vendor):
 
     def native_bfloat16(self, device: torch.device) -> bool:
         return self.backend_class is CudaBackend
+
+    def graph_obstacle(self, device: torch.device) -> str | None:
+        return None if self.emulator.personality.graphs else super().graph_obstacle(device)
+
+    def graph(self, device: torch.device) -> EmulatedGraph:
+        return EmulatedGraph(self.emulator)
 
 
 def install(name: str, personality: Personality | None = None) -> None:
@@ -36,5 +44,5 @@ def install(name: str, personality: Personality | None = None) -> None:
     description.load()
     from greenproof.emulator import registration  # needs the torch release checked above
 
-    registration.register(Emulator(personality))
+    registration.register(description.emulator)
     devices.register(description)

@@ -311,10 +311,14 @@ def set_aside(out: Path, *names: str) -> None:
             _remove_ours(*([out / JUNIT] if name == RUN else []), out / name)
 
 
-def withdraw(folder: Path, name: str) -> None:
-    """Removes a running record, once what it holds is stored elsewhere."""
+def withdraw(folder: Path, name: str, *cited: str) -> None:
+    """Removes a part of a result, once what it holds is stored elsewhere or replaced."""
     with suppress(OSError):
         _remove_ours(folder / name)
+        for path in (folder / each for each in cited):
+            path.unlink(missing_ok=True)
+        for emptied in {(folder / each).parent for each in cited} - {folder}:
+            emptied.rmdir()
         folder.rmdir()
 
 

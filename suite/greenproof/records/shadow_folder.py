@@ -129,3 +129,12 @@ def publish(record: Shadowed, sources: Sequence[Path], out: Path) -> None:
     run_folder.store(record, out, FILE, {**beside})
     for path in () if record.part_of else run_folder.kept(out, FILE):
         note(f"Note: an earlier result is kept in {path.parent}.")
+
+
+def remove_earlier_parts(record: Shadowed, out: Path) -> None:
+    """Those of the job that this one has replaced. They may hold its program's tensors."""
+    for path in [*out.glob(f"*/{FILE}")]:
+        with suppress(CommandError):  # a file that is not ours
+            part = shadows.read(path) if PART.fullmatch(path.parent.name) else None
+            if part and part.part_of not in (None, record.job):
+                run_folder.withdraw(path.parent, FILE, *run_folder.cited_in(path.parent, part))

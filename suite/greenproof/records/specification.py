@@ -79,6 +79,7 @@ REQUIREMENTS = {
     "4.3": _fit(Level.REQUIRED, "A free run learns as the oracle does"),
     "4.4": _fit(Level.CONDITIONAL, "Mixed precision"),
     "4.5": _fit(Level.CONDITIONAL, "The compiled branch", has_oracle=False, reference_only=True),
+    "4.6": _fit(Level.CONDITIONAL, "The replayed branch", has_oracle=False, reference_only=True),
     "5.1": _identity(
         Level.REQUIRED, "The CPU branch matches the frozen baseline", reference_only=True
     ),

@@ -20,6 +20,7 @@ _STARTUP = Path(__file__).with_name("startup")
 _FOLDERS = "processes"
 STARTED = "started"  # the shadow.json in --out is this process's, and not an earlier one's
 _AWAITED = "awaited"  # by its parent, so that it counts even if it has stored nothing
+_FAILED = "failed"  # by its exit code, which only its parent learns
 
 
 def scratch_of(scratch: Path, process: int) -> Path:
@@ -52,6 +53,10 @@ class Following:
             (scratch_of(self.scratch, process) / _AWAITED).touch()
         return found
 
+    def note_failure(self, process: int) -> None:
+        with suppress(OSError):  # it was not followed
+            (scratch_of(self.scratch, process) / _FAILED).touch()
+
 
 def _is_alive(process: int) -> bool:
     with suppress(OSError):
@@ -70,6 +75,8 @@ def gathered(scratch: Path, out: Path) -> Iterator[tuple[Shadowed, Path]]:
         else:
             record = shadows.read(running_record(out, own.name) / shadows.FILE)
             record.ending = "running" if _is_alive(int(own.name)) else "crashed"
+        if record.ending == "finished" and (own / _FAILED).exists():
+            record.ending = "failed"
         is_unaccounted = record.ending != "finished" and (own / _AWAITED).exists()
         if jobs.has_worked(record) or is_unaccounted:
             yield record, own

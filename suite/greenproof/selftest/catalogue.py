@@ -253,6 +253,16 @@ _IMPLEMENTATION = (
     _in_subject(subject_faults.one_ulp_on_the_cpu, "One readout weight is one ULP off on the CPU"),
 )
 
+_OF_REPLAY = tuple(
+    replace(_in_subject(plant, description, "Graph replay"), selection="replay.")
+    for plant, description in {
+        subject_faults.stale_input: "A replay reads an earlier batch",
+        subject_faults.frozen_scalar: "A replay keeps the learning rate of its capture",
+        subject_faults.overwritten_output: "A replay overwrites the loss of the one before",
+        kernels.replay_skips_a_kernel: "The runtime leaves the last kernel out of a graph",
+    }.items()
+)
+
 _HEALTHY = (
     _healthy("running-sums", "Every sum is a plain running sum", healthy.running_sums),
     _healthy("tiled-sums", "Products are split in four and summed backwards", healthy.tiled_sums),
@@ -274,5 +284,6 @@ _ALL = (
     *_SAME_KINDS_ELSEWHERE,
     *_OF_ANY_OP,
     *_IMPLEMENTATION,
+    *_OF_REPLAY,
 )
 VARIANTS = {variant.name: variant for variant in _ALL}

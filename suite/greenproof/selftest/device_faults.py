@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from greenproof.emulator import Emulator
 from greenproof.emulator.device import Interceptor
+from greenproof.emulator.graphs import EmulatedGraph
 from greenproof.numerics import tf32
 
 
@@ -198,3 +200,14 @@ def reuses_a_close_scalar() -> Interceptor:
 
 def forgets_the_second_launch(op: Any, tensors: list[Tensor], *args: Any, **kwargs: Any) -> Any:
     return op([*tensors[:128], *map(torch.zeros_like, tensors[128:])], *args, **kwargs)
+
+
+def replay_skips_a_kernel() -> None:
+    replay = EmulatedGraph.replay
+
+    def without_the_last(graph: EmulatedGraph) -> None:
+        last = graph.nodes.pop()
+        replay(graph)
+        graph.nodes.append(last)
+
+    mock.patch.object(EmulatedGraph, "replay", without_the_last).start()

@@ -13,6 +13,7 @@ from greenfit import convergence, precision, solvers, step_accuracy, training
 from greenfit.backends import BaseBackend, cuda
 from greenfit.fast_path import FastPath
 from greenfit.normal_equations import Factor
+from greenfit.replay import CapturedStep, Replayer
 from greenfit.trainer import Trainer
 from greenproof.numerics import tf32
 
@@ -141,6 +142,19 @@ def final_solve_misses_rows() -> None:
         return original(self)
 
     _wrap(Trainer, "final_solve", solve)
+
+
+def stale_input() -> None:
+    """Only after the first replay, which greenfit checks for itself."""
+    _wrap(CapturedStep, "load", lambda load, self, batch: self.is_checked or load(self, batch))
+
+
+def frozen_scalar() -> None:
+    _wrap(Replayer, "load_rates", lambda load, self: self.captured or load(self))
+
+
+def overwritten_output() -> None:
+    _replace(CapturedStep, "result", lambda self: self.outputs)
 
 
 def one_ulp_on_the_cpu() -> None:

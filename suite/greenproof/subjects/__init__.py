@@ -27,6 +27,7 @@ class Branch:
     mixed: str | None = None
     threads: int | None = None
     compile: bool = False
+    replay: bool = False  # from a graph, which shows no ops to a check
 
 
 class Learner(Protocol):

@@ -27,6 +27,8 @@ def _backend(device: torch.device, branch: Branch) -> greenfit.Backend:
     on_cpu_branch = greenfit.select_backend(device).name == "cpu"
     if branch.backend == "generic" or ((branch.mixed or branch.compile) and on_cpu_branch):
         return greenfit.DeviceBackend(**options)
+    if not branch.replay and hasattr(greenfit.CudaBackend, "replay"):  # as above
+        options["replay"] = False
     return greenfit.select_backend(device, tf32=branch.tf32, cpu_threads=branch.threads, **options)
 
 
@@ -49,6 +51,7 @@ class GreenfitLearner:
             seed=problem.seed,
         ).to(device)
         self.device = self.model.device
+        self.history: greenfit.History | None = None
 
     @cached_property
     def trainer(self) -> Trainer:
@@ -84,7 +87,7 @@ class GreenfitLearner:
 
     def fit(self, after_epoch: Callable[[], object] | None = None) -> Tensors:
         problem = self.problem
-        history = greenfit.fit(
+        self.history = history = greenfit.fit(
             self.model,
             problem.x,
             problem.y,

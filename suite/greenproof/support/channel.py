@@ -19,6 +19,7 @@ from typing import Any
 from greenproof.support import processes
 from greenproof.support.text import anonymous, printable
 
+TERMINATED = f"the worker was killed by {signal.strsignal(signal.SIGTERM)}"
 _LOG_READ = 20_000  # bytes
 _LONGEST_OUTPUT = 600  # characters
 

@@ -24,6 +24,7 @@ PLUG_IN = """
 import os
 from pathlib import Path
 from greenproof.emulator import interceptors
+import kernels
 
 def note(op, x):
     with open("calls", "a") as file:
@@ -34,7 +35,9 @@ def cut_off(op, x):
     if (signal := Path("signal")).exists():
         number = int(signal.read_text())
         signal.unlink()
-        os.kill(os.getppid(), number)
+        if number == 15:  # as a scheduler may: first the worker, and then the command
+            os.system(f"(sleep 1; kill {os.getppid()}) &")
+        os.kill(os.getpid() if number == 15 else os.getppid(), number)
     return op(x)
 
 interceptors |= {"cos": note, "sin": cut_off}
@@ -47,14 +50,15 @@ def outcomes(done):
 
 def test_a_killed_run_goes_on_and_a_split_one_merges(shell, root):
     shell.write("flaky.py", PLUG_IN)
+    shell.write("kernels.py", "")
     shell.write("signal", "9")
     assert shell(*COMMAND).code == -9
     calls = (shell.folder / "calls").read_text()
 
     assert "--seed is 1, and was 0" in shell(*COMMAND, "--resume", "--seed", "1").err
-    shell.write("flaky.py", PLUG_IN + "# rebuilt")
+    shell.write("kernels.py", "# rebuilt")
     assert "plug_ins.flaky is" in (refused := shell(*COMMAND, "--resume")).err
-    shell.write("flaky.py", PLUG_IN)
+    shell.write("kernels.py", "")
 
     resumed = shell(*COMMAND, "--resume")
     assert (refused.code, resumed.code, "RESUMED" in resumed.out) == (2, 1, True)
@@ -74,6 +78,18 @@ def test_a_killed_run_goes_on_and_a_split_one_merges(shell, root):
     assert len([*merged.folder.glob("calls/*")]) == 5
     jsonschema.validate(merged.run, schema)
     assert [shell("merge", *each).code for each in ((1, 1), (1, "nowhere"))] == [2, 2]
+    stored = (merged.folder / "run.json").read_bytes()
+    for known in merged.folder, "nowhere":
+        assert shell("merge", 1, "--baseline", known).code == 2
+        assert (merged.folder / "run.json").read_bytes() == stored
+
+
+def test_a_check_whose_worker_was_terminated_is_repeated(shell):
+    shell.write("flaky.py", PLUG_IN.replace('"cos": note, "sin": cut_off', '"abs": cut_off'))
+    shell.write("kernels.py", "")
+    shell.write("signal", "15")
+    assert shell(*COMMAND).code
+    assert set(shell(*COMMAND, "--resume").statuses.values()) == {"pass"}
 
 
 def test_a_torn_line_costs_one_check_and_other_options_cost_none(tmp_path, make_run):

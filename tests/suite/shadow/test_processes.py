@@ -1,6 +1,7 @@
 """Programs of several processes, and their collectives, with gloo on the loopback interface."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -71,6 +72,14 @@ def all_reduce(tensors, group, op, *_):
         tensors[0][-1] += 1 - rank
     return tensors, work.boxed()
 library.impl("allreduce_", all_reduce, "CPU")
+def broadcast(tensors, group, root, *_):
+    options = d.BroadcastOptions()
+    options.rootRank = root
+    work = d.ProcessGroup.unbox(group)._get_backend(torch.device("cpu")).broadcast(tensors, options)
+    if tensors[0].shape == (5, 3) and work.wait() and rank == root:
+        tensors[0].zero_()
+    return tensors, work.boxed()
+library.impl("broadcast_", broadcast, "CPU")
 if rank:
     import planting
     planting.plant("tanh")
@@ -118,7 +127,8 @@ def test_a_wrong_op_and_a_wrong_collective_are_named_with_their_ranks(torchrun, 
     wrong = {
         op.name: op.wrong_in for op in shadows.read(done.folder / "shadow.json").having("wrong")
     }
-    assert (done.code, wrong) == (1, {"tanh": ["rank 1"], "all_reduce": ["rank 0"]}), done.out
+    expected = {"tanh": ["rank 1"], "all_reduce": ["rank 0"], "broadcast": ["rank 1"]}
+    assert (done.code, wrong) == (1, expected), done.out
     assert "tanh is wrong in: rank 1." in done.out
     assert "holds the program's own tensors" in done.out
 
@@ -131,7 +141,7 @@ def test_a_wrong_op_and_a_wrong_collective_are_named_with_their_ranks(torchrun, 
     )
     assert "(100%)" in command("rejudge", packed)[1]
     changes = json.loads(command("compare", "--json", done.folder / "rank-0", packed)[1])["changes"]
-    assert [each["id"] for each in changes if each["kind"] == "worse"] == ["tanh"]
+    assert [each["id"] for each in changes if each["kind"] == "worse"] == ["broadcast", "tanh"]
     assert "with 1 device" in command("dashboard", "--results", done.folder, "--out", site)[1]
     assert "tanh (rank 1)" in next(site.glob("shadow-*.html")).read_text()
 
@@ -157,6 +167,7 @@ if __name__ == "__main__":
     subprocess.run([sys.executable, "-c", "import children; children.work('cosh')"], check=True)
     subprocess.run([sys.executable, "-E", "-c", "pass"])
     subprocess.run([sys.executable, "-c", "import os; os.system('true'); import torch"])
+    subprocess.run(["sh", "-c", f"true; exec {sys.executable} -c 'import torch'"])
 """
 
 
@@ -169,8 +180,46 @@ def test_children_are_followed_however_they_start_or_are_gaps(shell):
     }, done.out
     assert [gap.reason.partition(" was")[0][:6] for gap in shadows.gaps(record)] == [
         "python",
+        "sh",
         "before",
     ]
+    shell(
+        "shadow", "--device", "cpu", shell.write("children.py", "import torch; torch.ones(1) + 1")
+    )
+    assert not [*done.folder.glob("process-*")]
+
+
+ENDINGS = """
+import multiprocessing, subprocess, sys, time, torch
+
+def work(code):
+    torch.ones(3).cos()
+    time.sleep(0.3)
+    raise SystemExit(code)
+
+if __name__ == "__main__":
+    kinds = ("fork", 0), ("fork", 0), ("spawn", 1)
+    children = [multiprocessing.get_context(m).Process(target=work, args=[c]) for m, c in kinds]
+    for action in "start", "join":
+        for child in children:
+            getattr(child, action)()
+    subprocess.run([sys.executable, "-c", "import endings; endings.work(2)"])
+"""
+
+
+def test_a_child_that_fails_is_a_gap_and_its_healthy_siblings_are_none(shell):
+    done = shell("shadow", "--device", "cpu", shell.write("endings.py", ENDINGS))
+    reasons = " ".join(
+        gap.reason for gap in shadows.gaps(shadows.read(done.folder / "shadow.json"))
+    )
+    assert (done.code, re.findall(r"process (\d)", reasons)) == (4, ["3", "4"]), done.out
+
+
+def test_rejudge_passes_no_job_that_lacks_a_rank(shell):
+    program = shell.write("program.py", "import torch; torch.ones(3).cos()")
+    alone = shell("shadow", "--device", "cpu", "--keep-calls", program, RANK="0", WORLD_SIZE="2")
+    done = shell("rejudge", alone.folder)
+    assert (done.code, "no result of rank 1" in done.out) == (4, True)
 
 
 @pytest.mark.parametrize("keep_calls", [False, True])

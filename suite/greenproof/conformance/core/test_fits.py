@@ -1,5 +1,6 @@
 """Steps from a shared state, and free runs by their final quality."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from greenproof.limits import budgets, workload
 from greenproof.numerics.measure import on_host
 from greenproof.oracles import adamw, baseline, step
 from greenproof.problems import Problem
-from greenproof.subjects import Branch, Subject
+from greenproof.subjects import Branch, Learner, Subject, Tensors
 
 MIXED = ("float16", "bfloat16", "float8")
 BRANCHES = {
@@ -122,6 +123,16 @@ def learnable_problem(seed: int, options: Any) -> tuple[Problem, float, float]:
     raise RuntimeError("the oracle learns none of these problems")
 
 
+def expect_progress(
+    expect: Expect, seed: int, options: Any, fit: Callable[[Problem], Tensors]
+) -> None:
+    problem, start, goal = learnable_problem(seed, options)
+    reached = baseline.held_out_loss(problem, fit(problem))
+    expect.error_below(
+        "the final loss", max(reached - goal, 0), workload.LOST_PROGRESS * (start - goal)
+    )
+
+
 @pytest.mark.parametrize(
     ("branch", "options"),
     [
@@ -138,12 +149,10 @@ def learnable_problem(seed: int, options: Any) -> tuple[Problem, float, float]:
 def test_free_run(
     expect: Expect, subject: Subject, dut: DeviceUnderTest, seed: int, branch: str, options: Any
 ) -> None:
-    problem, start, goal = learnable_problem(seed, options)
-    fitted = subject.learner(problem, dut.device, BRANCHES[branch]).fit()
-    reached = baseline.held_out_loss(problem, fitted)
-    expect.error_below(
-        "the final loss", max(reached - goal, 0), workload.LOST_PROGRESS * (start - goal)
-    )
+    def fit(problem: Problem) -> Tensors:
+        return subject.learner(problem, dut.device, BRANCHES[branch]).fit()
+
+    expect_progress(expect, seed, options, fit)
 
 
 @requirement("4.3")
@@ -154,7 +163,13 @@ def test_losses_and_predictions(
     """With a rate of zero nothing drifts, so batches, masks and readouts are judged closely."""
     problem = problems.fit_problem("tiny", seed, classify=classify, epochs=2, lr=0)
     learner = subject.learner(problem, device, Branch())
-    fitted, expected = learner.fit(), baseline.fit(problem, torch.float64)
+    expect_the_oracles_losses(expect, problem, learner, learner.fit())
+
+
+def expect_the_oracles_losses(
+    expect: Expect, problem: Problem, learner: Learner, fitted: Tensors
+) -> None:
+    expected = baseline.fit(problem, torch.float64)
     relative = workload.loss(problem.size.anchors, problem.l2)
     for name in ("train_loss", "validation_loss"):
         expect.close(

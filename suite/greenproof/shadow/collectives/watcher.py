@@ -50,6 +50,7 @@ class _Pending:
     reduction: str
     history: History
     origin: Origin
+    untouched: list[Tensor]  # samples of the inputs that it may only read
     work: Any = None
     results: dict[range, list[Tensor]] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -59,8 +60,7 @@ class _Pending:
         if self.results is not None or self.work is None or self.work.is_completed():
             return True
         outputs = tensors_in(self.call.args[0])
-        pairs = ((x, y) for x in touched for y in outputs if _C._is_alias_of(x, y))
-        return any(copies.spans_meet(x, y) for x, y in pairs)
+        return any(_overlap(x, y) for x in touched for y in outputs)
 
     def read_results(self, *_: object) -> None:
         with self._lock, without_modes():
@@ -84,8 +84,33 @@ class _Pending:
                 way = f"{self.reduction} of {len(sources)} ranks" if self.reduction else ""
                 call.label = f"{self.plan.name}({type_name(y.dtype)}[{whole.numel()}], "
                 call.label += f"{way or f'from rank {sources[0]}'})"
-                found = judge(Recording(call, [y]), POLICIES["collective"])
-                yield replace(found, is_sampled=len(y) < whole.numel())
+                yield _judged(call, y, whole)
+        inputs = _read_only(self.call, self.plan)
+        for x, before, after in zip(
+            inputs, self.untouched, self.exchange.sample(inputs), strict=True
+        ):
+            call = Call(aten.clone.default, (before,))
+            call.label = f"{self.plan.name}({type_name(x.dtype)}[{x.numel()}]), in its own input"
+            yield _judged(call, after, x)
+
+
+def _judged(call: Call, sample: Tensor, whole: Tensor) -> Judgement:
+    found = judge(Recording(call, [sample]), POLICIES["collective"])
+    return replace(found, is_sampled=len(sample) < whole.numel())
+
+
+def _overlap(x: Tensor, y: Tensor) -> bool:
+    return bool(_C._is_alias_of(x, y)) and copies.spans_meet(x, y)
+
+
+def _read_only(call: Call, plan: Plan) -> list[Tensor]:
+    """None of an asynchronous call: the program may change them before its end is noticed."""
+    if call.named.get("async_op", True):
+        return []
+    outputs, inputs = map(tensors_in, call.args[:2])
+    if plan.name == "broadcast" and plan.sent:
+        return outputs
+    return [x for x in inputs if not any(_overlap(x, y) for y in outputs)]
 
 
 def _reduction(call: Call) -> str:
@@ -119,8 +144,9 @@ class Collectives:
         reduction = _reduction(call)
         key = group.group_name, id(call.op), reduction, call.tensors[0].dtype, plan.size
         history = self._histories.get(key) or self._histories.add(key, History(plan.name))
+        has_results = bool(plan.received or _read_only(call, plan))
         if not (history.calls.take() or self._ledger.record.every_call):
-            if plan.received:
+            if has_results:
                 self._ledger.leave_out(history)
             return None
         if group.group_name in self._lonely:
@@ -130,9 +156,10 @@ class Collectives:
         exchange = Exchange(store, number, plan.name, group.rank(), group.size())
         exchange.publish(plan)
         self._latest.append(exchange)
-        if plan.received:  # or repeats that come before its result would count as skipped
+        if has_results:  # or repeats that come before its result would count as skipped
             history.was_judged = bool(self._ledger.op(plan.name))
-        return _Pending(call, plan, exchange, reduction, history, self._origin())
+        untouched = exchange.sample(_read_only(call, plan))
+        return _Pending(call, plan, exchange, reduction, history, self._origin(), untouched)
 
     def run(self, call: Call) -> Any:
         self.note_rank()
@@ -143,7 +170,7 @@ class Collectives:
             self._ledger.skip(call.name, why_not(error))
             return proceed(call)
         result = proceed(call)
-        if pending and pending.plan.received:
+        if pending and (pending.plan.received or pending.untouched):
             boxed = result[-1] if isinstance(result, tuple) else result
             with signals.suppress(Exception):  # a collective that has ended may give none
                 pending.work = distributed.Work.unbox(boxed)

@@ -4,13 +4,16 @@ import mmap
 import multiprocessing
 import os
 import re
+import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import popen_fork
 from multiprocessing.managers import SyncManager
 from multiprocessing.process import BaseProcess
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, Protocol
+from unittest import mock
 
 from torch.utils.data import get_worker_info
 
@@ -65,6 +68,8 @@ class Following(Protocol):
 
     def is_followed(self, process: int) -> bool: ...
 
+    def note_failure(self, process: int) -> None: ...
+
 
 @contextmanager
 def _exported(variables: dict[str, str]) -> Iterator[None]:
@@ -85,6 +90,17 @@ def _foreign(paths: Iterable[Any]) -> list[str]:
         for path in paths
     )
     return [name for name in names if name not in _UTILITIES.split()]
+
+
+def _is_python(path: Any, folder: Any) -> bool:
+    """A shell may hand its process to a Python, after commands that were not followed."""
+    program = os.fsdecode(path)
+    if PurePath(program).name.startswith("python"):
+        return True
+    found = shutil.which(program) or Path(os.fsdecode(folder or "."), program)
+    with suppress(OSError), Path(found).open("rb") as file:
+        return bool(re.match(rb"#!.*python", file.readline(1000)))
+    return False
 
 
 class Children:
@@ -147,7 +163,7 @@ class Children:
             options["env"] = {**own, **variables}
         with _exported(variables if own is None else {}):
             start(process, args, *rest, **options)
-        if variables and len(names) == 1:
+        if variables and len(paths) == 1 and _is_python(paths[0], options.get("cwd")):
             self._started[process.pid] = names.pop()
         for name in names:
             self.note_start(name)
@@ -167,6 +183,16 @@ class Children:
             return self.note_start("a Python process")
         self._started[process.pid] = "a Python process"
         return None
+
+    def _exit_code(self) -> property:
+        """Stands in for `returncode`, as holding a process's object would keep its pipes open."""
+
+        def learn(process: Any, code: int | None) -> None:
+            vars(process)["returncode"] = code
+            if code and self.following and process.pid in self._started:
+                self.following.note_failure(process.pid)
+
+        return property(lambda process: vars(process).get("returncode"), learn)
 
     def _on_bootstrap(self, process: BaseProcess, *_: object, **__: object) -> None:
         """In the new process."""
@@ -189,6 +215,9 @@ class Children:
             undo.enter_context(around_each_call(BaseProcess, "start", self._start))
             undo.enter_context(before_each_call(BaseProcess, "_bootstrap", self._on_bootstrap))
             undo.enter_context(around_each_call(os, "system", self._system))
+            for kind in subprocess.Popen, popen_fork.Popen:
+                watched = mock.patch.object(kind, "returncode", self._exit_code(), create=True)
+                undo.enter_context(watched)
             for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
                 if hasattr(os, name):
                     undo.enter_context(before_each_call(os, name, self._on_program))
@@ -205,4 +234,6 @@ class Children:
 
 
 def _running() -> list[BaseProcess]:
-    return multiprocessing.active_children()
+    """A fork that is just starting still lists its siblings."""
+    children: list[Any] = multiprocessing.active_children()
+    return [each for each in children if each._parent_pid == os.getpid()]
