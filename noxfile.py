@@ -189,7 +189,7 @@ def conformance_igl(session: nox.Session, torch: str) -> None:
         greenproof("run", *options, *greenproof.arguments, accept=VERDICTS)
     greenproof.module("pytest", "-m", "igl", "--quiet", "tests/igl")
     if is_newer:
-        greenproof("bench", "--peer", "igl", "--out", outs["cpu"])
+        greenproof("bench", "--peer", "igl", "--device", "cpu", "--out", outs["cpu"])
     greenproof("report", "--add", *outs.values())
     for out in outs.values():
         greenproof("show", out)

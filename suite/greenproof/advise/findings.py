@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from greenproof.records import view
+from greenproof.records import answer, view
 from greenproof.records.runs import Device
-from greenproof.records.timings import CROWDED, milliseconds
+from greenproof.records.timings import CROWDED, Ratio, milliseconds
 from greenproof.support import files
 from greenproof.support.text import aligned, as_lines, counted
 
@@ -38,6 +38,12 @@ class Solver:
     alone: Interval | None = None
     behind_a_queue: Interval | None = None
     step_error: float | None = None  # of the weights of a step's solve, if its flag was true
+    replayed: Interval | None = None  # a step's solve from a graph, behind a full queue
+
+    @property
+    def in_a_step(self) -> Interval | None:
+        """As a fit runs it by default."""
+        return self.replayed or self.behind_a_queue
 
 
 @dataclass
@@ -52,6 +58,7 @@ class Findings:
     step_rows: int
     others: float | None  # the share of the machine that other processes used
     solvers: list[Solver]
+    ratio: Ratio | None = None  # of a step's solve: the hybrid one's time over the on-device one's
 
 
 @dataclass
@@ -104,10 +111,19 @@ def recommendation(found: Findings) -> Recommendation:
         return Recommendation(None, f"no solver gets the weights within {_ACCURATE:.0e}. {remedy}")
     best = _best(accurate, lambda each: each.alone, lambda each: each.weight_error)
     steps = [each for each in accurate if _is_accurate(each.step_error)]
-    steps = _best(steps, lambda each: each.behind_a_queue, lambda each: each.step_error)
+    steps = _best(steps, lambda each: each.in_a_step, lambda each: each.step_error)
     in_a_step = best[0] if best[0] in steps else next(iter(steps), None)
     reason = f"{_why(best, accurate)}. Its weights are within {best[0].weight_error:.1e}."
     return Recommendation(best[0].name, reason, in_a_step.name if in_a_step else None)
+
+
+def _answer(found: Findings) -> str | None:
+    return found.ratio and answer.sentence(
+        "In a training step's solve",
+        found.ratio,
+        is_replayed=any(each.replayed for each in found.solvers if each.name == "device"),
+        negligible=_CLEAR_LEAD - 1,
+    )
 
 
 def _caveats(found: Findings) -> Iterator[str]:
@@ -118,13 +134,19 @@ def _caveats(found: Findings) -> Iterator[str]:
     elif found.device.type == "cpu":
         yield "The CPU has no queue, and the hybrid solver's copies cross no bus."
     if (found.others or 0) > CROWDED and found.device.evidence != "emulated":
-        yield f"NOISY: other processes used {found.others:.0%} of the machine meanwhile."
+        yield f"Other processes used {found.others:.0%} of the machine, which widens the intervals."
 
 
 def as_json(found: Findings) -> dict[str, Any]:
     advice = {"recommendation": vars(recommendation(found)), "caveats": list(_caveats(found))}
     solvers = [dict.fromkeys(vars(each)) | files.plain(each) for each in found.solvers]
-    return {"schema": 1, **files.plain(found), "solvers": solvers, **advice}
+    return {
+        "schema": 1,
+        **files.plain(found),
+        "solvers": solvers,
+        "answer": _answer(found),
+        **advice,
+    }
 
 
 def _row(solver: Solver) -> list[str]:
@@ -152,12 +174,14 @@ def render(found: Findings) -> str:
         "",
         *table,
         *(f"{each.name}: {each.obstacle}" for each in found.solvers if each.obstacle),
+        *(f"{s.name}, from a graph: {s.replayed} ms a step" for s in found.solvers if s.replayed),
         "",
         "Alone is greenfit.solve, with its relative errors against float64. Behind a full queue is",
         f"a training step's solve, on {counted(found.step_rows, 'row')}, with its own error.",
-        "Intervals are 95%.",
+        "Intervals are 95%, within one process.",
         *_caveats(found),
         "",
+        *filter(None, [_answer(found)]),
         f"Recommendation. {ending}",
     ]
     return as_lines(lines)

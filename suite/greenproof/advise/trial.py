@@ -1,7 +1,7 @@
 """Runs each solver on the problem: once for its errors, and then in turns for its times."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from decimal import ROUND_CEILING, Context
 from functools import partial
@@ -17,13 +17,14 @@ from greenproof.advise.oracle import Oracle
 from greenproof.benchmarks import load, plan, workloads
 from greenproof.capture.call import HOST
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.records.timings import with_interval
+from greenproof.records.timings import REPLAYED, TimedCase, with_interval
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note, printable
 
 SolverCall = Callable[[], object]
+StepSolve = Callable[[], solvers.Readout]
 
-_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 30, 2.0
+_LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 6, 200, 2.0
 _STEP_ELEMENTS = 2**23  # of Φ, in a step's inner batch
 _LSTSQ_ELEMENTS = 2**25  # past this it is not tried, as it copies Φ twice
 _SQUARES = 12  # R × R float64 matrices that exist at once
@@ -43,7 +44,7 @@ def require_memory(
             )
 
 
-def _in_turns(works: dict[str, SolverCall], dut: DeviceUnderTest) -> dict[str, list[float]]:
+def _in_turns(works: Mapping[str, SolverCall], dut: DeviceUnderTest) -> dict[str, list[float]]:
     seconds: dict[str, list[float]] = {name: [] for name in works}
     deadline = time.monotonic() + _SECONDS
     for number in range(_MOST_ROUNDS):
@@ -54,7 +55,9 @@ def _in_turns(works: dict[str, SolverCall], dut: DeviceUnderTest) -> dict[str, l
     return seconds
 
 
-def _behind_a_queue(works: dict[str, SolverCall], dut: DeviceUnderTest) -> dict[str, list[float]]:
+def _behind_a_queue(
+    works: Mapping[str, SolverCall], dut: DeviceUnderTest
+) -> dict[str, list[float]]:
     """What each adds to a long product that is queued before it. The CPU has no queue."""
     if dut.is_host or not works:
         return _in_turns(works, dut)
@@ -96,10 +99,26 @@ def _rounded_up(error: float) -> float:
     return float(Context(prec=2, rounding=ROUND_CEILING).create_decimal_from_float(error))
 
 
-def _step_error(step: Callable[[], solvers.Readout], oracle: Oracle | None) -> float | None:
+def _step_error(step: StepSolve, oracle: Oracle | None) -> float | None:
     """None if the step's flag is false, or if its rows have no one solution."""
     weights, ok = step()
     return _rounded_up(oracle.errors(weights)[0]) if oracle and ok.cpu() else None
+
+
+def _replayed(
+    solver: Solver, step: StepSolve, dut: DeviceUnderTest, oracle: Oracle | None
+) -> dict[str, StepSolve]:
+    """A fit would replay it, so the replay's error counts too. Where none works, a fit launches."""
+    try:
+        error = _step_error(replay := workloads.replayed(dut, step), oracle)
+    except RuntimeError as failure:
+        note(printable(f"Note: no graph is replayed ({describe(failure):.200})."))
+        return {}
+    if error is None:
+        note("Note: from a graph, the on-device solve does not converge.")
+        return {}
+    solver.step_error = max(error, solver.step_error or 0)
+    return {REPLAYED: replay}
 
 
 def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bool) -> Findings:
@@ -113,7 +132,7 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
     batch = phi[:step_rows].float(), y[:step_rows].float()
     found = {name: Solver(name, _obstacle(name, dut, phi)) for name in plan.SOLVERS}
     alone: dict[str, SolverCall] = {}
-    in_a_step: dict[str, SolverCall] = {}
+    in_a_step: dict[str, StepSolve] = {}
     note("Trying each solver")
     for name, solver in found.items():
         if solver.obstacle:
@@ -132,10 +151,14 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
             solver.converges_in_a_step = solver.step_error is not None
             alone[name] = once
             in_a_step |= {name: step} if solver.converges_in_a_step else {}
+    if "device" in in_a_step and workloads.can_replay(dut):
+        in_a_step |= _replayed(found["device"], in_a_step["device"], dut, step_oracle)
+    steps = TimedCase("step", "", {})
     if not dut.vendor.emulated:
         times = _in_turns(alone, dut), _behind_a_queue(in_a_step, dut)
         for name, solver in found.items():
             solver.alone, solver.behind_a_queue = (_interval(each.get(name)) for each in times)
+        found["device"].replayed, steps.seconds = _interval(times[1].get(REPLAYED)), times[1]
     return Findings(
         device=dut.description(),
         rows=len(phi),
@@ -147,6 +170,7 @@ def run(dut: DeviceUnderTest, phi: Tensor, y: Tensor, l2: float, *, is_drawn: bo
         step_rows=step_rows,
         others=meter.share_of_others(),
         solvers=list(found.values()),
+        ratio=steps.ratio("hybrid", steps.on_device),
     )
 
 

@@ -1,4 +1,4 @@
-"""`greenproof bench`: times a plan's cases in several processes, then tracks its figures."""
+"""`greenproof bench`: times a plan's cases, tracks its figures, and narrows the intervals."""
 
 import math
 import os
@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from greenproof.benchmarks import advice, load, sampling
 from greenproof.benchmarks.budget import Budget, by_priority
-from greenproof.benchmarks.plan import DEFAULT, PROCESSES, Benchmark, Plan
+from greenproof.benchmarks.plan import DEFAULT, MOST_PROCESSES, PROCESSES, Benchmark, Plan
 from greenproof.benchmarks.timer import Timer, WorkFailed, with_threads
-from greenproof.records import provenance, runs
+from greenproof.records import answer, provenance, runs
 from greenproof.records.runs import Device
 from greenproof.records.timings import TimedCase, Timings, Tracked, milliseconds
 from greenproof.run.supervisor import Supervisor
@@ -90,7 +90,7 @@ def summary(timings: Timings) -> str:
         )
     if timings.of("epoch") or timings.of("solve"):
         said = advice.of(timings)
-        ending = [f"Recommendation. {said.headline}. {said.which}", said.reach, said.certainty]
+        ending = [said.headline, said.which, said.reach, said.certainty]
         lines += ["", *map(printable, ending)]
     elif noise := timings.noise():
         lines.append(f"The run is marked as noisy: {noise}.")
@@ -123,14 +123,14 @@ def _time(
         note(f"Timing in process 1 of {PROCESSES}{within}")
         for benchmark, size in by_priority(plan):
             if budget.admits(benchmark.name, size, PROCESSES - 1):
-                case = TimedCase(benchmark.name, size, {}, processes=PROCESSES)
+                case = TimedCase(benchmark.name, size, {})
                 cases[benchmark, size] = case
                 with _entering_failure(case, budget):
                     sampler = sampling.settle(first, case, benchmark.variants, plan.seconds)
                     budget.samplers += [sampler] if case.seconds else []
                     budget.trim(PROCESSES)
                     if sampler in budget.samplers:
-                        sampler.sample(first, 0)
+                        sampler.sample(first)
     for process in range(1, PROCESSES):
         budget.trim(left := PROCESSES - process)
         estimate = f"about {budget.estimate(left):,.0f} s of timing left"
@@ -139,11 +139,40 @@ def _time(
             timer.about()
             for sampler in list(budget.samplers):
                 with _entering_failure(sampler.case, budget):
-                    sampler.repeat(timer, process)
+                    sampler.repeat(timer)
     in_order = (cases.get((each, size)) for each in plan.timed for size in each.sizes)
     return first, [
         case for case in in_order if case and (case.seconds or case.wrong or case.failed)
     ]
+
+
+def _refine(settings: Settings, variables: dict[str, str], budget: Budget, found: Timings) -> None:
+    for process in range(PROCESSES, MOST_PROCESSES):
+        if not (further := budget.further_rounds(answer.usual_fit(found))):
+            return
+        note(f"Timing in process {process + 1}, to narrow {counted(len(further), 'interval')}")
+        with Timer(settings, variables) as timer:
+            timer.about()
+            for sampler, rounds in further.items():
+                with _entering_failure(sampler.case, budget):
+                    sampler.repeat(timer, rounds)
+
+
+def _track_all(
+    settings: Settings, plan: Plan, variables: dict[str, str], budget: Budget, found: Timings
+) -> None:
+    untracked = list(plan.tracked)
+    try:
+        for benchmark in plan.tracked:
+            if budget.admits_tracking(benchmark.name):
+                note(f"Tracking {benchmark.name}")
+                found.tracked += [
+                    *_track(settings, benchmark, variables, found.device.type == "cpu")
+                ]
+            untracked.remove(benchmark)
+    finally:
+        found.omitted = [*budget.omitted, *(benchmark.name for benchmark in untracked)]
+        found.partial = bool(untracked) or None
 
 
 def _under_contention(share: float, threads: int | None) -> dict[str, str]:
@@ -154,7 +183,7 @@ def _under_contention(share: float, threads: int | None) -> dict[str, str]:
         count = min(count, max(int(asked), 1))
     note(
         f"Note: other processes use {share:.0%} of this machine. Timing on "
-        f"{counted(count, 'host thread')}, without spinning; the result is marked as noisy."
+        f"{counted(count, 'host thread')}, without spinning."
     )
     return with_threads(count) | {"OMP_WAIT_POLICY": "passive"}
 
@@ -166,27 +195,23 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
         variables = _under_contention(contention, threads)
     # An empty cache makes the first process's compile times those of a new user.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        first, cases = _time(settings, plan, variables | {"TORCHINDUCTOR_CACHE_DIR": cache}, budget)
-    others, about = meter.share_of_others(), first.about()
-    device, tracked = files.convert(Device, about["device"]), list[Tracked]()
-    untracked = list(plan.tracked)
-    with suppress(KeyboardInterrupt):  # the timing is done, and is kept
-        for benchmark in plan.tracked:
-            if budget.admits_tracking(benchmark.name):
-                note(f"Tracking {benchmark.name}")
-                tracked += [*_track(settings, benchmark, variables, host=device.type == "cpu")]
-            untracked.remove(benchmark)
-    return Timings(
-        device=device,
-        suite=provenance.suite(),
-        date=provenance.now(),
-        environment=about["environment"],
-        factorisation=about["factorisation"],
-        load=load_before,
-        others=max(contention, others or 0) if contention else others,
-        peer=about.get("peer"),
-        cases=cases,
-        tracked=tracked,
-        omitted=[*budget.omitted, *(benchmark.name for benchmark in untracked)],
-        partial=bool(untracked) or None,
-    )
+        with_cache = variables | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        first, cases = _time(settings, plan, with_cache, budget)
+        about = first.about()
+        found = Timings(
+            device=files.convert(Device, about["device"]),
+            suite=provenance.suite(),
+            date=provenance.now(),
+            environment=about["environment"],
+            factorisation=about["factorisation"],
+            load=load_before,
+            peer=about.get("peer"),
+            cases=cases,
+        )
+        with suppress(KeyboardInterrupt):  # what has been timed is kept
+            _track_all(settings, plan, variables, budget, found)
+            if plan.refines and plan.budget < math.inf:
+                _refine(settings, with_cache, budget, found)
+    others = meter.share_of_others()
+    found.others = max(contention, others or 0) if contention else others
+    return found

@@ -1,8 +1,10 @@
 """The same work for greenfit and for igl, and the floor that neither can go below."""
 
 import math
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import torch
@@ -10,7 +12,7 @@ import torch
 import greenfit
 from greenproof import problems
 from greenproof.benchmarks import workloads
-from greenproof.benchmarks.plan import COMPILED
+from greenproof.benchmarks.plan import COMPILED, IGL_COMPILED
 from greenproof.benchmarks.workloads import Answer, Work
 from greenproof.device.under_test import DeviceUnderTest
 from greenproof.limits import workload
@@ -18,6 +20,8 @@ from greenproof.problems import SolveCase
 from greenproof.subjects import Branch, Learner
 from greenproof.subjects.loading import load_subject
 from greenproof.subjects.reference import GreenfitLearner
+
+_SETTLING_EPOCHS, _STEADY_EPOCHS = 2, 3
 
 
 def _floor(run: Callable[[], object]) -> Work:
@@ -106,21 +110,57 @@ def _encoder_alone(dut: DeviceUnderTest, problem: problems.Problem) -> Work:
     return _floor(run)
 
 
+def _learns(fit: Callable[[], object], learner: Learner, problem: problems.Problem) -> Answer:
+    fit()
+    with torch.no_grad():
+        missed = learner.predict(problem.held_x).cpu() - problem.held_y
+    return Answer(bool(missed.square().mean() < problem.held_y.var(0).mean()))
+
+
+def _learner(
+    dut: DeviceUnderTest, problem: problems.Problem, subject: str, branch: Branch
+) -> Learner | None:
+    if subject not in (COMPILED, IGL_COMPILED):
+        return load_subject(subject).learner(problem, dut.device, branch)
+    # igl compiles on CUDA alone.
+    if not workloads.can_compile(dut) or (subject == IGL_COMPILED and dut.backend != "cuda"):
+        return None
+    name = "greenfit" if subject == COMPILED else "igl"
+    return load_subject(name).learner(problem, dut.device, replace(branch, compile=True))
+
+
 def beside_epoch(backend: str, dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
+    """A fit's first epoch, as launched."""
     problem = problems.fit_problem(size, 0)
+    if backend == "cpu" and not dut.is_host:
+        return None
     if subject == "floor":
         return _encoder_alone(dut, problem)
-    if subject != COMPILED:
-        learner = load_subject(subject).learner(problem, dut.device, Branch(backend))
-    elif workloads.can_compile(dut):
-        learner = GreenfitLearner(problem, dut.device, Branch(backend, compile=True))
-    else:
+    branch = Branch("cpu") if backend == "cpu" else workloads.device_branch(dut)
+    if not (learner := _learner(dut, problem, subject, branch)):
+        return None
+    run = partial(one_epoch, learner)
+    return Work(run, partial(_learns, run, learner, problem))
+
+
+def beside_step(dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
+    """A step's share of a fit's later epochs, with TF32 and graphs wherever they exist."""
+    problem = problems.fit_problem(size, 0, epochs=_SETTLING_EPOCHS + _STEADY_EPOCHS)
+    branch = replace(workloads.device_branch(dut), replay=workloads.can_replay(dut))
+    if not (learner := _learner(dut, problem, subject, branch)):
         return None
 
-    def judge() -> Answer:
-        one_epoch(learner)
-        with torch.no_grad():
-            missed = learner.predict(problem.held_x).cpu() - problem.held_y
-        return Answer(bool(missed.square().mean() < problem.held_y.var(0).mean()))
+    def seconds() -> float:
+        ends = []
 
-    return Work(lambda: one_epoch(learner), judge)
+        def after_epoch() -> None:
+            dut.synchronize()
+            ends.append(time.perf_counter())
+
+        learner.fit(after_epoch)
+        history = learner.history if isinstance(learner, GreenfitLearner) else None
+        if history and history.replay_obstacle:
+            raise RuntimeError(f"no graph is replayed, as {history.replay_obstacle}")
+        return (ends[-1] - ends[-1 - _STEADY_EPOCHS]) / _STEADY_EPOCHS / problem.size.steps
+
+    return Work(seconds, partial(_learns, seconds, learner, problem), seconds)

@@ -3,7 +3,10 @@
 import math
 from typing import NamedTuple
 
+from greenproof.records.timings import REPLAYED
+
 PROCESSES = 6  # the least that gives a 95% interval
+MOST_PROCESSES = 30
 LONGEST_BENCH = 7200  # seconds, for one commit under asv
 CHOLESKY = ("device", "hybrid")
 CONTENDERS = (*CHOLESKY, "device64")
@@ -37,14 +40,15 @@ class Plan(NamedTuple):
     tracked: tuple[Benchmark, ...] = ()
     seconds: float = 0.25  # per case and process, unless one round takes longer
     budget: float = math.inf  # seconds for everything
+    refines: bool = True  # whether what is left of a finite budget narrows the intervals
 
 
-DEFAULT = Plan(
+FULL = Plan(
     timed=(
         Benchmark("solve", ANCHORS, SOLVERS),
         Benchmark("targets", TARGETS, SOLVERS),
         Benchmark("factorise", ANCHORS, CONTENDERS),
-        Benchmark("epoch", EPOCH_SIZES, SOLVERS),
+        Benchmark("epoch", EPOCH_SIZES, (*SOLVERS, REPLAYED)),
         Benchmark("read", ("idle", "full"), ("read", "none"), "host"),
         Benchmark("kernel", EPOCH_SIZES[:2], PATHS, "path"),
         Benchmark("kernel_backward", EPOCH_SIZES[:2], PATHS, "path"),
@@ -65,14 +69,26 @@ DEFAULT = Plan(
     budget=300,
 )
 
+# What the choice of a solver rests on.
+DEFAULT = Plan(
+    timed=(
+        Benchmark("epoch", EPOCH_SIZES, (*CONTENDERS, REPLAYED)),
+        Benchmark("solve", ANCHORS, CONTENDERS),
+    ),
+    tracked=FULL.tracked[:3],
+    seconds=0.15,
+    budget=115,
+)
+
 QUICK = Plan(
     timed=(
         Benchmark("solve", ANCHORS[:4], SOLVERS),
-        Benchmark("epoch", EPOCH_SIZES[:2], CONTENDERS),
+        Benchmark("epoch", EPOCH_SIZES[:2], (*CONTENDERS, REPLAYED)),
     ),
-    tracked=DEFAULT.tracked[:4],
+    tracked=FULL.tracked[:4],
     seconds=0.1,
     budget=300,
+    refines=False,
 )
 
 
@@ -97,6 +113,7 @@ GATE = Plan(
 )
 
 PEER_SIZES = EPOCH_SIZES[1:]
+IGL_COMPILED = f"igl {COMPILED}"
 _BOTH = ("greenfit", "igl")
 _PEER_VARIANTS = {"medium": (*_BOTH, COMPILED), "large": _BOTH}
 PEER = Plan(
@@ -114,6 +131,7 @@ PEER = Plan(
             for size, variants in _PEER_VARIANTS.items()
         ),
         Benchmark("beside_epoch:cpu", PEER_SIZES, _BOTH),
+        Benchmark("beside_step", PEER_SIZES[:1], (*_BOTH, COMPILED, IGL_COMPILED)),
     ),
     tracked=(
         Benchmark("beside_ops", PEER_SIZES, _BOTH),

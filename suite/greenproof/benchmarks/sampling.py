@@ -9,7 +9,7 @@ from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample
 from greenproof.records.timings import TimedCase
 
 _MOST_ROUNDS = 12
-_WARM_AT_ONCE = 1.0  # seconds; a CPU's first call of longer work is no slower than its second
+_WARM_AT_ONCE = 0.5  # seconds; a CPU's first call of longer work is no slower than its second
 
 
 @dataclass(eq=False)
@@ -18,26 +18,34 @@ class Sampler:
 
     case: TimedCase
     calls: dict[str, int]
-    rounds: int
+    rounds: int  # in each of the first processes
     cold: list[str]  # variants that each process must warm up
-    cost: float  # the seconds that one more process is expected to take
+    set_up: float  # seconds, before a process's first round
+    one_round: float  # seconds
 
-    def repeat(self, timer: Timer, process: int) -> None:
+    def cost(self, rounds: int | None = None) -> float:
+        """The seconds that one more process is expected to take."""
+        return self.set_up + (rounds or self.rounds) * self.one_round
+
+    def repeat(self, timer: Timer, rounds: int | None = None) -> None:
         started = time.monotonic()
         timer.ask("forget")
         for variant in self.case.seconds:
             _prepare(timer, self.case, variant)
         for variant in self.cold:
             timer.ask("time", variant, _warm_up_calls(timer))
-        self.sample(timer, process)
-        self.cost = time.monotonic() - started
+        self.set_up = time.monotonic() - started
+        self.sample(timer, rounds)
 
-    def sample(self, timer: Timer, process: int) -> None:
+    def sample(self, timer: Timer, rounds: int | None = None) -> None:
         """The order changes only between processes: two runs in a row would favour a variant."""
-        for _ in range(self.rounds):
-            for variant in sorted(self.calls, reverse=process % 2 == 1):
-                seconds = timer.ask("time", variant, self.calls[variant])
-                self.case.seconds[variant].append(float(f"{seconds:.4g}"))
+        order = sorted(self.calls, reverse=len(self.case.rounds) % 2 == 1)
+        seconds: dict[str, list[float]] = {variant: [] for variant in order}
+        started, rounds = time.monotonic(), rounds or self.rounds
+        for variant in order * rounds:
+            seconds[variant].append(float(f"{timer.ask('time', variant, self.calls[variant]):.4g}"))
+        self.one_round = (time.monotonic() - started) / rounds
+        self.case.add_process(seconds)
 
 
 def _is_on_cpu(timer: Timer) -> bool:
@@ -74,7 +82,9 @@ def _judge(timer: Timer, case: TimedCase, variants: tuple[str, ...]) -> None:
             case.errors[variant] = float(f"{answer['error']:.3g}")
         if not answer["right"]:
             case.wrong.append(variant)
-        if answer["right"] or variant == "igl":  # whose time is the yardstick, right or not
+        if answer["right"] or variant.startswith(
+            "igl"
+        ):  # whose time is the yardstick, right or not
             case.seconds[variant] = []
             bits.append(answer["bits"])
     if len(bits) > 1 and all(bits):
@@ -90,4 +100,4 @@ def settle(timer: Timer, case: TimedCase, variants: tuple[str, ...], seconds: fl
     rounds = min(math.ceil(seconds / (one_round or seconds)), _MOST_ROUNDS)
     cold = [variant for variant in once if once[variant] < _WARM_AT_ONCE or not _is_on_cpu(timer)]
     warm_up = _warm_up_calls(timer) * sum(once[variant] for variant in cold)
-    return Sampler(case, calls, rounds, cold, cost=warm_up + rounds * one_round)
+    return Sampler(case, calls, rounds, cold, warm_up, one_round)

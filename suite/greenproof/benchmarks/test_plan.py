@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from greenproof.benchmarks.plan import DEFAULT
+from greenproof.benchmarks.plan import FULL
 from greenproof.benchmarks.worker import definition
 from greenproof.benchmarks.workloads import timed
 from greenproof.device.under_test import DeviceUnderTest, open_dut
@@ -28,7 +28,7 @@ def dut() -> DeviceUnderTest:
 
 @pytest.mark.parametrize(
     ("name", "size", "variant"),
-    [(b.name, *each) for b in DEFAULT.timed for each in b.combinations()],
+    [(b.name, *each) for b in FULL.timed for each in b.combinations()],
 )
 def test_time(benchmark: Any, dut: DeviceUnderTest, name: str, size: str, variant: str) -> None:
     work = definition(name)(dut, size, variant)

@@ -63,7 +63,8 @@ class Bench:
     def time(self, variant: str, calls: int) -> float:
         from greenproof.benchmarks.workloads import timed
 
-        return timed(self.works[variant].run, self.dut, calls)
+        work = self.works[variant]
+        return float(work.seconds()) if work.seconds else timed(work.run, self.dut, calls)
 
     def track(self, name: str, size: str, variant: str) -> object:
         return definition(name)(self.dut, size, variant)

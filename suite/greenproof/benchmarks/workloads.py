@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,8 +22,11 @@ from greenproof.numerics import measure
 from greenproof.oracles import baseline, readout, step
 from greenproof.oracles import kernel as kernel_oracle
 from greenproof.problems import KernelCase, KernelShape, SolveCase, SolveShape
+from greenproof.records.timings import REPLAYED
 from greenproof.subjects import Branch, Subject, Tensors
 from greenproof.subjects.reference import Greenfit, GreenfitLearner
+
+Result = TypeVar("Result")
 
 _JUDGED_ROWS = 32  # of Φ; the kernel's oracle is far too large for all of them
 _USABLE = 2.0**-5  # the relative error of a step, as its flag has it
@@ -40,6 +43,7 @@ class Answer(NamedTuple):
 class Work(NamedTuple):
     run: Callable[[], object]
     judge: Callable[[], Answer]  # does the work once
+    seconds: Callable[[], float] | None = None  # for work that times a part of itself
 
 
 def timed(work: Callable[[], object], dut: DeviceUnderTest, calls: int = 1) -> float:
@@ -219,6 +223,21 @@ def compiled_kernel(dut: DeviceUnderTest, operator: str, path: str) -> Work | No
     return kernel_work(dut, "medium", path, backward=True, operator=operator)
 
 
+def can_replay(dut: DeviceUnderTest) -> bool:
+    has_replay = hasattr(dut.vendor, "graph_obstacle")  # which an earlier commit's greenfit lacks
+    return has_replay and dut.backend == "cuda" and not dut.vendor.graph_obstacle(dut.device)
+
+
+def replayed(dut: DeviceUnderTest, work: Callable[[], Result]) -> Callable[[], Result]:
+    """The same work from a graph. Each call overwrites the result of the one before."""
+    graph = dut.vendor.graph(dut.device)
+    with graph.warming_up():
+        work()
+    with graph.capturing():
+        result = work()
+    return lambda: (graph.replay(), result)[1]  # type: ignore[func-returns-value]
+
+
 def device_branch(dut: DeviceUnderTest, solver: str | None = None, *, tf32: bool = True) -> Branch:
     return Branch("generic" if dut.is_host else "native", solver=solver, tf32=tf32)
 
@@ -267,6 +286,8 @@ def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
         with learner.backend.precision(learner.device):
             done = learner.trainer.epoch(batches, None)
         learner.snapshot()
+        if branch.replay and (replayer := learner.trainer.replayer) and replayer.obstacle:
+            raise RuntimeError(f"no graph is replayed, as {replayer.obstacle}")
         return not done.diverged_in and not done.failed_solves
 
     def moves_every_parameter() -> bool:
@@ -274,7 +295,7 @@ def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
         return run() and not any(map(torch.equal, before, (p.cpu() for p in model.parameters())))
 
     def judge() -> Answer:
-        eager = replace(branch, compile=False)
+        eager = replace(branch, compile=False, replay=False)
         if not (moves_every_parameter() and _takes_a_right_step(dut, eager)):
             return Answer(False)
         if branch.compile and not _agrees_with_eager(learner, dut, eager):
@@ -290,7 +311,10 @@ def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
 
 
 def epoch(dut: DeviceUnderTest, size: str, solver: str) -> Work | None:
-    return _epochs(dut, size, device_branch(dut, solver))
+    if solver != REPLAYED:
+        return _epochs(dut, size, device_branch(dut, solver))
+    branch = replace(device_branch(dut, "device"), replay=True)
+    return _epochs(dut, size, branch) if can_replay(dut) else None
 
 
 def compiled_epoch(dut: DeviceUnderTest, size: str, variant: str) -> Work | None:

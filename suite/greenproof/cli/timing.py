@@ -36,7 +36,8 @@ def _gate(settings: Settings, against: str) -> int:
 
 
 def _plan(arguments: Arguments) -> plan.Plan:
-    chosen = plan.PEER if arguments.peer else plan.QUICK if arguments.quick else plan.DEFAULT
+    plans = {"peer": plan.PEER, "quick": plan.QUICK, "full": plan.FULL}
+    chosen = next((each for name, each in plans.items() if getattr(arguments, name)), plan.DEFAULT)
     if arguments.compile and not arguments.peer:  # which has compiled cases of its own
         chosen = plan.with_compiled(chosen)
     return chosen._replace(budget=arguments.budget or chosen.budget)
@@ -57,13 +58,10 @@ def _bench(arguments: Arguments) -> int:
         return _gate(settings, arguments.against)
     stored = arguments.out / ("peer.json" if arguments.peer else "timings.json")
     run_folder.require_writable(arguments.out)
-    if not arguments.peer:
-        timings = harness.run(settings, _plan(arguments))
-    elif arguments.device.lower() in ("auto", "cpu"):
-        beside = replace(settings, device="cpu", subject=arguments.peer)
-        timings = harness.run(beside, _plan(arguments), threads=1)
+    if arguments.peer:
+        timings = harness.run(replace(settings, subject=arguments.peer), _plan(arguments), 1)
     else:
-        raise CommandError("--peer compares on the CPU. Omit --device.")
+        timings = harness.run(settings, _plan(arguments))
     try:
         run_folder.store(timings, arguments.out, stored.name)
         say(printable(f"Timings are in {stored}."))
@@ -113,14 +111,15 @@ def _report(arguments: Arguments) -> int:
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--quick", action="store_true", help="only the solvers, at fewer sizes")
+    add("--quick", action="store_true", help="fewer sizes, and no further samples")
+    add("--full", action="store_true", help="also the kernel, TF32, memory, ops and margins")
     add("--asv", action="store_true", help="run through asv, and extend the checkout's history")
     add("--against", metavar="REF", type=word, help="exit 1 if slower than this commit")
-    add("--peer", choices=["igl"], help="time greenfit beside this package, on one CPU thread")
+    add("--peer", choices=["igl"], help="time greenfit beside this package, with one host thread")
     add = parser.add_argument
     add("--commits", metavar="A..B", type=word, help="with --asv: time these commits")
     add("--compile", action="store_true", help="also time the compiled branch")
-    purpose = "leave out the slowest cases to end by then; default: 300, or 900 with --compile"
+    purpose = f"end by then; default: {plan.DEFAULT.budget}, or {plan.FULL.budget} with --full"
     add("--budget", metavar="SECONDS", type=seconds, help=purpose)
     add_out(parser)
 

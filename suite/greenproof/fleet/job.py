@@ -66,7 +66,7 @@ def _commands(pool: Pool, out: Path, shard: Shard | None, *, timed: bool) -> Ite
             options.append(f"--baseline={folder_of(Path(pool.baseline), suite)}")
         yield ["run", *device, *options, f"--out={folder_of(out, suite)}"]
     if timed and pool.timings != "none" and (not shard or shard.number == 1):
-        yield ["bench", *device, *(["--quick"] if pool.timings == "quick" else []), f"--out={out}"]
+        yield ["bench", *device, f"--{pool.timings}", f"--out={out}"]
 
 
 def run(

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records import margins, view
+from greenproof.records import answer, margins, view
 from greenproof.records.margins import Standing
 from greenproof.records.runs import DATE, Evidence, Run, Verdict
 from greenproof.records.timings import Timings
@@ -80,6 +80,7 @@ class Point:
     ratios: dict[str, list[float]] = field(default_factory=dict)  # hybrid / device, low, high
     faults: dict[str, dict[str, Fault]] = field(default_factory=dict)  # those that have no time
     noise: str | None = None
+    answer: str | None = None  # which solver is faster. Release 0.3.0 did not keep it.
 
     def __post_init__(self) -> None:
         if any(len(ratio) != 3 for ratio in self.ratios.values()):
@@ -128,6 +129,7 @@ def _suite(run: Run) -> SuiteResult:
 def _add_timings(point: Point, timings: Timings) -> None:
     """An emulator's times mean nothing, but its wrong answers do."""
     point.noise = None if timings.device.emulated else timings.noise()
+    point.answer = None if timings.device.emulated else answer.of(timings)
     for case in timings.cases:
         name = f"{case.benchmark} {case.size}"
         faults: dict[str, Fault] = dict.fromkeys(case.failed, "failed")

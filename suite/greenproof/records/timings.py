@@ -4,14 +4,16 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from greenproof.records.runs import Device, Suite
 from greenproof.support import files
 
-TIMINGS_SCHEMA = 2
+TIMINGS_SCHEMA = 3
 NEGLIGIBLE = 0.03  # a difference this small is no reason to choose a variant
+REPLAYED = "replayed"  # the on-device solver's variant, in a step that is replayed from a graph
 _BUSY = 0.5  # load per core
 CROWDED = 0.1
 _UNSTEADY = 0.1  # a typical round's distance from its case's median
@@ -22,9 +24,19 @@ class Ratio(NamedTuple):
     low: float
     high: float
 
+    def is_clear(self, negligible: float = NEGLIGIBLE) -> bool:
+        """Whether it names a winner."""
+        return max(self.median, 1 / self.median) > 1 + negligible and not self.low <= 1 <= self.high
+
     @property
-    def is_clear(self) -> bool:
-        return abs(self.median - 1) > NEGLIGIBLE and not self.low <= 1 <= self.high
+    def is_narrow(self) -> bool:
+        """Whether its interval is within ±3%."""
+        return max(self.high / self.median, self.median / self.low) <= 1 + NEGLIGIBLE
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether a narrower interval would still name the same winner, or none."""
+        return self.is_narrow or max(self.low, 1 / self.high) > 1 + NEGLIGIBLE
 
     def __str__(self) -> str:
         return "{:.2f} ({:.2f} to {:.2f})".format(*self)
@@ -46,19 +58,30 @@ class TimedCase:
     size: str
     seconds: dict[str, list[float]]  # per variant and round; the rounds are paired
     wrong: list[str] = field(default_factory=list)  # variants whose answer is outside its limit
-    processes: int = 1  # the rounds are shared equally among these, in order
+    processes: int = 1
     failed: dict[str, str] = field(default_factory=dict)  # variants that raised, and what
     errors: dict[str, float] = field(default_factory=dict)  # of predictions, relative
     same_bits: bool | None = None  # whether all variants gave one result
     # Seconds up to the compiled variant's first result, per process. The first has an empty cache.
     compiling: list[float] = field(default_factory=list)
+    rounds: list[int] = field(default_factory=list)  # per process; before version 3, equal shares
 
     def __post_init__(self) -> None:
         for samples in self.seconds.values():
             if len(samples) > 1000 or not all(1e-12 < each < 1e6 for each in samples):
                 raise ValueError("a variant needs at most 1,000 times, of 1e-12 to 1e6 seconds")
-            if self.processes < 1 or len(samples) % self.processes:
-                raise ValueError("the rounds cannot be shared equally among the processes")
+            shares = self._shares(samples) if 1 <= self.processes <= 1000 else []
+            if len(shares) != self.processes or sum(shares) != len(samples) or min(shares) < 0:
+                raise ValueError("the rounds do not match those of the processes")
+
+    def _shares(self, samples: list[float]) -> list[int]:
+        return self.rounds or [len(samples) // self.processes] * self.processes
+
+    def add_process(self, seconds: dict[str, list[float]]) -> None:
+        for variant, samples in seconds.items():
+            self.seconds[variant] += samples
+        self.rounds.append(max(map(len, seconds.values())))
+        self.processes = len(self.rounds)
 
     def median(self, variant: str) -> float | None:
         samples = self.seconds.get(variant)
@@ -74,14 +97,25 @@ class TimedCase:
         """One value per process, since timings within one process are correlated."""
         if self.processes == 1 or not samples:
             return samples
-        each = len(samples) // self.processes
-        return [statistics.median(samples[i : i + each]) for i in range(0, len(samples), each)]
+        spans = pairwise(accumulate(self._shares(samples), initial=0))
+        return [statistics.median(samples[start:end]) for start, end in spans if end > start]
 
     def ratio(self, above: str = "hybrid", below: str = "device") -> Ratio | None:
         pairs = zip(self.seconds.get(above, []), self.seconds.get(below, []), strict=False)
         # In logarithms, or the median of two rounds would depend on which variant is above.
         found = with_interval(self.independent([math.log(top / bottom) for top, bottom in pairs]))
         return found and Ratio(*map(math.exp, found))
+
+    @property
+    def on_device(self) -> str:
+        """The on-device solver's variant, as a fit runs it by default."""
+        return REPLAYED if self.median(REPLAYED) else "device"
+
+    def main_ratio(self) -> Ratio | None:
+        """The hybrid solver's over the on-device one's; or else, of the first two variants."""
+        if "hybrid" in self.seconds:
+            return self.ratio("hybrid", self.on_device)
+        return self.ratio(*[*self.seconds][:2]) if len(self.seconds) > 1 else None
 
 
 @dataclass
@@ -97,7 +131,7 @@ class Tracked:
 
 @dataclass(kw_only=True)
 class Timings:
-    schema: Literal[1, 2] = 2
+    schema: Literal[1, 2, 3] = 3
     device: Device
     suite: Suite
     date: str
@@ -118,7 +152,8 @@ class Timings:
         return [
             f"{case.benchmark} {case.size} ({variant})"
             for case in self.cases
-            for variant in (*(each for each in case.wrong if each != peer), *case.failed)
+            for variant in (*case.wrong, *case.failed)
+            if variant in case.failed or variant.partition(" ")[0] != peer
         ]
 
     def of(self, benchmark: str) -> list[TimedCase]:

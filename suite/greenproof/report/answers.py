@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from greenproof.benchmarks import advice
 from greenproof.benchmarks.plan import ANCHORS, CONTENDERS, RIDGES, SOLVERS, USUAL_ANCHORS
+from greenproof.records import answer
 from greenproof.records.timings import Timings
 from greenproof.report.annex import Annex
 from greenproof.report.plot import Chart, DataPoint, Mark
@@ -12,7 +13,8 @@ from greenproof.support.text import markdown
 
 _SOLVERS = """\
 Three solve the workload's R × R system: `device` in float32 on the accelerator, `hybrid` with the
-factor in float64 on the host, and `device64` wholly in float64 on the accelerator."""
+factor in float64 on the host, and `device64` wholly in float64 on the accelerator. On CUDA, a
+fit is also timed as it runs by default: `replayed` from a graph, which `hybrid` cannot be."""
 _TERMS = """\
 The system is ΦᵀΦ + λI, where `l2` sets λ, and its *condition* is about R / l2. The hybrid solver's
 ΦᵀΦ is float32, so it breaks down at about the same point as `device`, the *on-device solver*. A
@@ -44,14 +46,14 @@ def _caveats(entry: ResultFolder, timings: Timings) -> Iterator[str]:
 
 
 def section(results: Results) -> Iterator[str]:
-    yield from ("## Which Cholesky solver?", _SOLVERS)
-    if not results.timed:
-        yield "Not measured. `nox -s bench` measures it."
+    yield "## Which Cholesky solver?"
+    answers = (f"- **{heading(t)}.** {markdown(answer.of(t))}" for _, t in results.timed)
+    yield "\n".join(answers) or "Not measured. `nox -s bench` measures it."
+    yield _SOLVERS
     for entry, timings in results.timed:
         said = advice.of(timings)
-        headline = f"**{said.headline}.**" if said.is_firm else f"{said.headline}."
         certainty = " ".join([said.certainty, *_caveats(entry, timings)])
-        lines = f"{headline} {markdown(said.which)}", markdown(said.reach), markdown(certainty)
+        lines = markdown(said.which), markdown(said.reach), markdown(certainty)
         yield f"### {heading(timings)}"
         yield "\n".join(f"- {line}" for line in lines)
     yield _TERMS

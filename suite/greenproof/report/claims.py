@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from greenproof.records.specification import SIZES
-from greenproof.records.timings import Timings, milliseconds
+from greenproof.records.timings import REPLAYED, Timings, milliseconds
 from greenproof.report import markup
 from greenproof.report.store import Results
 
@@ -31,9 +31,9 @@ def _transfers(timings: Timings) -> str | None:
     return None if count is None else f"{count:g} transfers, the upload of the draws included"
 
 
-def _time(benchmark: str, size: str, parts: int, timings: Timings) -> str | None:
+def _time(benchmark: str, size: str, variant: str, parts: int, timings: Timings) -> str | None:
     case = timings.case(benchmark, size)
-    seconds = case.median("device") if case else None
+    seconds = case.median(variant) if case else None
     return f"{milliseconds(seconds / parts)} ms at the medium size" if seconds else None
 
 
@@ -59,17 +59,20 @@ _CLAIMS = (
         "6 threads are 13% faster than 12; results differ bitwise", "M4 Max", "cpu", _thread_cap
     ),
     _Claim("An epoch waits for the device once", "H100", "cuda", _transfers),
-    _Claim("A solve takes 0.76 to 0.9 ms", "H100", "cuda", partial(_time, "solve", "64", 1)),
+    _Claim(
+        "A solve takes 0.76 to 0.9 ms", "H100", "cuda", partial(_time, "solve", "64", "device", 1)
+    ),
     _Claim(
         "A step takes 2.5 to 2.9 ms",
         *("H100", "cuda"),
-        partial(_time, "epoch", "medium", SIZES["medium"].steps),
+        partial(_time, "epoch", "medium", "device", SIZES["medium"].steps),
+    ),
+    _Claim(
+        "From a CUDA graph, a step takes 0.74 to 0.92 ms",
+        *("H100", "cuda"),
+        partial(_time, "epoch", "medium", REPLAYED, SIZES["medium"].steps),
     ),
 )
-_GRAPHS = [
-    *("From a CUDA graph, a step takes 0.74 to 0.92 ms", "H100, cuda"),
-    *("not measured", markup.Command("python tools/cuda_graph_step.py")),
-]
 
 
 def _row(claim: _Claim, results: Results) -> list[object]:
@@ -87,4 +90,4 @@ def section(results: Results) -> Iterator[str]:
     yield "## Published claims"
     yield "The authors of igl report these for their code. Our figures are greenfit's."
     rows = [_row(claim, results) for claim in _CLAIMS]
-    yield markup.table(["Claim", "Made for", "Here", "Command"], [*rows, _GRAPHS])
+    yield markup.table(["Claim", "Made for", "Here", "Command"], rows)

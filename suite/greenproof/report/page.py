@@ -17,10 +17,10 @@ _METHOD = f"""\
   the device synchronised at both ends. A solve has {SOLVE_ROWS:,} rows and 3 targets. An epoch is
   the device branch's, also on a CPU. A wrong answer of greenfit's gets no timing, and emulated
   devices are never timed.
-- **Ratios.** Variants take turns in each of {PROCESSES} processes. A ratio is the median of the
-  processes' medians, and its interval is the sign test's, at 95% or more. A solver leads when the
-  interval excludes 1 and the ratio is more than {NEGLIGIBLE:.0%} from it. Advice is bold if one
-  leads in most fits, is slower in none, and the run was not noisy.
+- **Ratios.** Variants take turns in each of {PROCESSES} processes, and in further ones until the
+  interval is within ±{NEGLIGIBLE:.0%} or the time is up. A ratio is the median of the processes'
+  medians, and its interval is the sign test's, at 95% or more. A solver leads when the interval
+  excludes 1 and the ratio is more than {NEGLIGIBLE:.0%} from it.
   [Benchmarks](docs/benchmarks.md) has the details."""
 
 

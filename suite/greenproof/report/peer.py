@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator
 
-from greenproof.benchmarks.plan import CHOLESKY, COMPILED, OPERATORS, PEER_SIZES, SEPARABLE
+from greenproof.benchmarks.plan import (
+    CHOLESKY,
+    COMPILED,
+    IGL_COMPILED,
+    OPERATORS,
+    PEER_SIZES,
+    SEPARABLE,
+)
 from greenproof.records.timings import Ratio, Timings
 from greenproof.report import markup
 from greenproof.report.store import Results
@@ -16,6 +23,7 @@ _MAIN = {
     "beside_backward:gaussian": ("gaussian kernel and its gradients", 2.0),
     "beside_epoch:generic": ("epoch, device branch", 2.0),
     "beside_epoch:cpu": ("epoch, CPU branch", 1.0),
+    "beside_step": ("step of a later epoch, from graphs on CUDA", 1.5),
 }
 _OTHER_OPERATORS = {
     f"beside_{passes}:{operator}": (f"{operator} kernel{words}", 1.5)
@@ -25,6 +33,7 @@ _OTHER_OPERATORS = {
 # By benchmark: its title, what the compiled branch is held against, and the goal.
 _COMPILED = {
     "beside_epoch:generic": ("epoch", "igl", 2.0),
+    "beside_step": ("step of a later epoch", IGL_COMPILED, 1.5),
     "beside_forward:gaussian": ("gaussian kernel", "igl", 7.0),
     **{
         name: (title, "greenfit", 3.0)
@@ -68,10 +77,12 @@ def _time_rows(timings: Timings, goals: dict[str, tuple[str, float]]) -> Iterato
 def _compiled_rows(timings: Timings) -> Iterator[list[str]]:
     for name, (title, rival, goal) in _COMPILED.items():
         for case in (each for each in timings.of(name) if each.compiling):
+            if rival == IGL_COMPILED and not case.median(rival):
+                continue
             yield [
                 f"{title}, {case.size}",
                 markup.time_of(case, COMPILED),
-                f"{'igl' if rival == 'igl' else 'uncompiled'}: {markup.time_of(case, rival)}",
+                f"{'uncompiled' if rival == 'greenfit' else rival}: {markup.time_of(case, rival)}",
                 *_against(goal, case.ratio(rival, COMPILED)),
                 case.compile_time() or "",
             ]
@@ -87,10 +98,11 @@ def _figures(timings: Timings) -> Iterator[tuple[str, list[float | None], float 
                 [*map(case.errors.get, both)],
                 0.2,
             )
-    for name, title, goal in (("ops", "ops", 0.6), ("launches", "ops but for views", None)):
+    where = " (on sim-cuda, emulated)" * any(each.emulated for each in timings.tracked)
+    for name, title, goal in (("ops", "ops", 0.5), ("launches", "ops but for views", None)):
         for size in PEER_SIZES:
             values = [timings.value(name, size, each) for each in both]
-            yield f"{title} per step, {size} (on sim-cuda, emulated)", values, goal
+            yield f"{title} per step, {size}{where}", values, goal
     peaks = [timings.value("memory", "large", each) for each in both]
     yield "peak memory of an epoch in MB, large", [peak and peak / 1e6 for peak in peaks], 0.5
 

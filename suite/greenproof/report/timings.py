@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from greenproof.benchmarks import advice
 from greenproof.benchmarks.plan import RIDGES, SOLVERS
-from greenproof.records.timings import Timings, Tracked
+from greenproof.records.timings import REPLAYED, Timings, Tracked
 from greenproof.report import answers, markup
 from greenproof.report.store import Results
 from greenproof.support.text import markdown
@@ -17,6 +17,7 @@ _SOLVER_ROWS = {
 }
 # The row's title, then the two variants.
 _OTHER_ROWS = {
+    "epoch": ("epoch, {}", "hybrid", REPLAYED),
     "read": ("host read, {} queue", "read", "none"),
     "kernel": ("kernel, {}", "reference", "fast"),
     "kernel_backward": ("kernel and its gradients, {}", "reference", "fast"),
@@ -46,6 +47,8 @@ def _solver_rows(timings: Timings) -> Iterator[list[object]]:
 def _other_rows(timings: Timings) -> Iterator[list[object]]:
     for name, (title, *variants) in _OTHER_ROWS.items():
         for case in timings.of(name):
+            if name == "epoch" and REPLAYED not in (*case.seconds, *case.wrong, *case.failed):
+                continue
             times = [f"{variant}: {markup.time_of(case, variant)}" for variant in variants]
             compiling = f" (compiling: {words})" if (words := case.compile_time()) else ""
             ratio = f"{case.ratio(*variants) or ''}{_SAME_BITS[case.same_bits]}"

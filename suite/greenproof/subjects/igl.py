@@ -83,6 +83,7 @@ class IglLearner:
         _mind_the_emulator(device)
         size, initial = problem.size, baseline.initial_parameters(problem)
         self.problem, self.device, self.backend = problem, device, _backend(device, branch)
+        self.branch = branch
         with torch.random.fork_rng(devices=[]):
             self.module = _module("nn.module").IGLModule(
                 size.features,
@@ -110,7 +111,8 @@ class IglLearner:
             source_l2=problem.l2,
             early_stop_patience=problem.patience,
             early_stop_min_epochs=0,
-            cuda_graphs=False,  # a replayed graph shows no ops to the checks
+            cuda_graphs=self.branch.replay,
+            torch_compile=self.branch.compile,
             **options,
         )
         classify = not problem.y.is_floating_point()

@@ -115,7 +115,7 @@ def _timings(timings: Timings) -> Iterator[str]:
         yield _element("p", "Those of an emulated device are not shown.")
         return
     said = advice.of(timings)
-    yield _element("p", f"{said.headline}. {said.which} {said.certainty}")
+    yield _element("p", f"{said.headline} {said.which} {said.certainty}")
     yield _element("p", f"Measured {timings.date[:10]}. Verification takes them on trust.")
     yield from (_element("p", gap, "flag") for gap in [timings.omission()] if gap)
     yield _table(["Work", "Median (ms)", "hybrid / device"], map(row, timings.cases))

@@ -47,7 +47,7 @@ def test_the_ratios_interval_covers_the_truth_when_processes_differ():
 
 
 def test_every_planned_name_is_defined():
-    plans = plan.with_compiled(plan.DEFAULT), plan.QUICK, plan.GATE, plan.PEER
+    plans = plan.with_compiled(plan.FULL), plan.DEFAULT, plan.QUICK, plan.GATE, plan.PEER
     names = {benchmark.name for each in plans for benchmark in each.timed + each.tracked}
     assert all(callable(worker.definition(name)) for name in names - {"margin", "op_margin"})
 
@@ -108,7 +108,7 @@ def test_the_gradients_of_a_timed_kernels_parameters_are_judged(sign):
         ("--commits A..B", 2, "Add --asv"),
         ("--budget 0", 2, "positive number"),
         ("--asv --budget 60", 2, "Omit --budget"),
-        ("--peer igl --device cuda", 2, "on the CPU"),
+        ("--peer igl --full", 2, "not allowed with"),
     ],
 )
 def test_refusals(shell, arguments, code, message):
@@ -211,7 +211,7 @@ def test_asv_and_the_gate_see_a_planted_slow_commit(shell, root):
 
 
 def test_a_newer_format_is_refused(make_timings, tmp_path):
-    (path := tmp_path / "t.json").write_text(files.to_json(replace(make_timings(), schema=3)))
+    (path := tmp_path / "t.json").write_text(files.to_json(replace(make_timings(), schema=4)))
     with pytest.raises(CommandError, match="Upgrade greenproof"):
         read_timings(path)
 
@@ -245,3 +245,34 @@ def test_an_epoch_that_learns_nothing_is_wrong(monkeypatch, fault):
     work = workloads.epoch(open_dut(Settings(device="cpu")), "tiny", "device")
     assert work.judge().right == (not fault)
     workloads._takes_a_right_step.cache_clear()
+
+
+def test_a_process_counts_once_however_many_rounds_it_took():
+    case = TimedCase("solve", "32", {"device": [], "hybrid": []})
+    for rounds, ratio in [(1, 2)] * 5 + [(30, 1)]:
+        case.add_process({"device": [1] * rounds, "hybrid": [ratio] * rounds})
+    assert files.convert(TimedCase, files.plain(case)).ratio() == (2, 1, 2)
+    with pytest.raises(ValueError, match="do not match"):
+        replace(case, rounds=[1] * 6)
+
+
+def test_a_replayed_epoch_is_judged_and_one_that_falls_back_is_not_timed(shell):
+    program = """
+        import torch
+        from greenproof.advise import findings, trial
+        from greenproof.benchmarks import workloads
+        from greenproof.device.under_test import open_dut
+        from greenproof.support.settings import Settings
+
+        dut = open_dut(Settings("sim-cuda"))
+        dut.vendor.emulated, workloads.ballast = False, lambda *_: torch.ones(2, 2)
+        trial._MOST_ROUNDS = 6
+        print(findings.render(trial.of_sizes(dut, 200, 16, 2, 1e-3)))
+        work = workloads.epoch(dut, "tiny", "replayed")
+        assert work.judge().right
+        torch.set_anomaly_enabled(True)
+        work.run()
+    """
+    done = shell.python(shell.write("program.py", program))
+    assert "hybrid time over replayed time is" in done.out, done.err
+    assert "RuntimeError: no graph is replayed" in done.err

@@ -1,10 +1,13 @@
 """The time budget and contention, on a stand-in clock and stand-in processes."""
 
+import random
+
 import pytest
 
 from greenproof.benchmarks import advice, harness, load, plan
 from greenproof.benchmarks.plan import Benchmark, Plan
 from greenproof.benchmarks.timer import WorkFailed
+from greenproof.records import answer
 from greenproof.records.timings import Tracked, read_timings
 from greenproof.support import files, resources
 from greenproof.support.settings import Settings
@@ -26,6 +29,7 @@ class Machine:
     def __init__(self, about):
         self.about, self.now, self.variables = lambda: about, 0, []
         self.slow_from, self.wrong, self.lacks = None, None, None
+        self.factor = lambda variant: 1
 
     def start(self, settings, variables):
         self.now += 2
@@ -49,7 +53,7 @@ class Machine:
             return {"right": (self.size, *arguments) != self.wrong, "error": None, "bits": None}
         if method == "time":
             is_slow = self.slow_from and len(self.variables) >= self.slow_from
-            seconds = float(self.size) * (3 if is_slow else 1)
+            seconds = float(self.size) * (3 if is_slow else 1) * self.factor(arguments[0])
             self.now += seconds * arguments[1]
             return seconds
         return {"condition": 10} if method == "track" else True
@@ -157,12 +161,12 @@ def test_contention_is_a_busy_core_and_a_tenth_of_the_machine(monkeypatch, cores
 
 
 def test_work_that_fails_midway_is_stored_as_failed(machine):
-    answer = machine.ask
+    usual = machine.ask
 
     def ask(method, *arguments):
         if method == "time" and machine.size == "2" and len(machine.variables) == 3:
             raise WorkFailed("the board fell over")
-        return answer(method, *arguments)
+        return usual(method, *arguments)
 
     machine.ask = ask
     timings = harness.run(Settings(), PLAN)
@@ -170,3 +174,36 @@ def test_work_that_fails_midway_is_stored_as_failed(machine):
     assert [bool(case.seconds) for case in timings.cases] == [True, False, True, True, True]
     timings.tracked = [Tracked("op_margin", "quick", "exp", 2)]
     assert "OVER A LIMIT: exp" in harness.summary(timings)
+
+
+def noisy_bench(machine, seed, slowdown, sigma=0.1):
+    """Each round is 10% off, and each process has habits of 1.5%."""
+    draw, machine.now = random.Random(seed), 0
+
+    def factor(variant):
+        habit = random.Random(f"{seed} {len(machine.variables)} {variant}").lognormvariate(0, 0.015)
+        return habit * draw.lognormvariate(0, sigma) * (slowdown if variant == "hybrid" else 1)
+
+    machine.factor = factor
+    sizes = (
+        Benchmark("epoch", ("0.1",), plan.CHOLESKY),
+        Benchmark("solve", ("0.01",), plan.CHOLESKY),
+    )
+    timings = harness.run(Settings("cpu"), Plan(sizes, budget=115))
+    assert machine.now <= 116
+    return timings
+
+
+@pytest.mark.parametrize(("slowdown", "least", "most"), [(1, 0, 2), (1.1, 38, 40)])
+def test_a_difference_is_named_through_noise_and_none_is_made_up(machine, slowdown, least, most):
+    answers = [answer.of(noisy_bench(machine, seed, slowdown)) for seed in range(40)]
+    assert least <= sum("on-device solver is faster" in each for each in answers) <= most
+    assert sum("hybrid solver is faster" in each for each in answers) <= (slowdown == 1)
+
+
+def test_further_samples_go_to_wide_intervals_and_end_when_they_are_narrow(machine):
+    cases = noisy_bench(machine, 0, 1, sigma=0.05).cases
+    assert all(case.processes > plan.PROCESSES and case.ratio().is_narrow for case in cases)
+    assert machine.now < 110
+    machine.factor = lambda variant: 1
+    assert {case.processes for case in bench(2 * WHOLE).cases} == {plan.PROCESSES}

@@ -176,7 +176,7 @@ def test_margins_that_cannot_be_tracked_cost_no_timings(monkeypatch, capsys):
         raise CommandError("pytest is not installed.")
 
     monkeypatch.setattr(harness.Supervisor, "run", refuse)
-    assert [*harness._margins(Settings("cpu"), plan.DEFAULT.tracked[-1])] == []
+    assert [*harness._margins(Settings("cpu"), plan.FULL.tracked[-1])] == []
     assert "pytest is not installed" in capsys.readouterr().err
 
 

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from greenproof import report
+from greenproof.benchmarks import harness
 from greenproof.records.runs import Suite
 from greenproof.records.sensitivity import OpSensitivity, Sensitivity, read_sensitivity
 from greenproof.records.timings import Tracked, read_timings
@@ -70,11 +71,10 @@ def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_pat
 @pytest.mark.parametrize(
     ("ratios", "advice"),
     [
-        ((1, 1.02, 1), "- No clear winner. In a fit, device and hybrid tie at every size."),
-        ((1, 1.2, 1.2), "**Use the on-device solver.** In a fit, device and hybrid tie at size sm"),
-        ((0.8, 1, 1), "- No clear winner, though no fit is slower with the hybrid solver."),
-        ((0.8, 0.8, 0.8), "**Use the hybrid solver.** In a fit, hybrid leads at every size."),
-        ((0.8, 0.8, 1.2), "- It depends on the size. In a fit, hybrid leads at size small to medi"),
+        ((1, 1.02, 1), "the on-device solver and the hybrid one show no difference larger than 2%"),
+        ((1, 1.2, 1.2), "the on-device solver is faster: hybrid time over on-device time is 1.20"),
+        ((0.8, 1, 1), "In a fit, hybrid leads at size small; device and hybrid tie from size medi"),
+        ((0.8, 0.8, 1.2), "In a medium fit, the hybrid solver is faster"),
     ],
 )
 def test_advice_follows_the_fits(make_timings, ratios, advice):
@@ -84,9 +84,15 @@ def test_advice_follows_the_fits(make_timings, ratios, advice):
     assert "Alone, device leads at R = 32; hybrid leads from R = 64." in text
 
 
-def test_a_noisy_run_gives_no_bold_advice(make_timings):
-    text = rendered(timings=replace(make_timings(epoch={"small": 2}), others=0.4))
-    assert ("**Use" in text, "- Perhaps the on-device solver." in text) == (False, True)
+def test_the_report_opens_with_the_answer_of_a_noisy_run_too(make_timings):
+    timings = replace(make_timings(epoch={"small": 2}), others=0.4)
+    timings.cases[0].seconds["replayed"] = [0.0005] * 8
+    sentence = (
+        "In a small fit, the on-device solver, replayed from a graph, is faster: "
+        "hybrid time over replayed time is 4.00 (4.00 to 4.00)."
+    )
+    assert rendered(timings=timings).split("\n\n")[2].endswith(sentence)
+    assert sentence in harness.summary(timings)
 
 
 def test_where_a_solver_gives_up_is_said_and_marked(make_timings):
@@ -114,7 +120,7 @@ def test_a_wrong_solver_is_never_advised(make_timings):
     del timings.cases[0].seconds["device"]
     timings.cases[0].wrong = ["device"]
     text = rendered(timings=timings)
-    assert ("**Use the hybrid solver.**" in text, "| wrong answer |" in text) == (True, True)
+    assert ("only the hybrid solver works" in text, "| wrong answer |" in text) == (True, True)
 
 
 def test_a_claim_is_answered_by_its_own_target_alone(make_timings):

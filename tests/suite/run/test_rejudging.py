@@ -14,8 +14,9 @@ from greenproof.capture.call import Call
 from greenproof.capture.recording import Recording
 from greenproof.diagnose.witness import Witness
 from greenproof.judge import CORE, judge
-from greenproof.records import kept_calls
+from greenproof.records import kept_calls, runs
 from greenproof.records.kept_calls import KeptCall
+from greenproof.run import rejudging
 from greenproof.support import files
 
 CHECK = "ops.accuracy[cos-values]"
@@ -133,13 +134,13 @@ def test_every_failure_and_the_closest_passes_are_kept_within_the_room(tmp_path)
     assert sum(bool(each.kept) for each in holders) == 10
 
 
-def test_the_calls_of_real_backends_keep_their_statuses(stored, rejudge, tmp_path):
+@pytest.mark.parametrize("name", ["vulkan-core", "vulkan-ops", "webgpu-core"])
+def test_the_calls_of_real_backends_keep_their_statuses(stored, tmp_path, name):
     """A change of a limit that fails this would fail those backends, or pass their faults."""
-    for archive in (found := sorted(stored.glob("calls/*.zip"))):
-        verified = submission.verify(shutil.copy(archive, tmp_path / "a.zip"))
-        kept = [check.kept for check in verified.run.checks if check.kept]
-        assert verified.calls.judged == len(kept) > 0, verified.render()
-        statuses = {name: answer.status for name, (_, answer) in verified.calls.findings.items()}
-        expected = {c.id: c.kept.status for c in verified.run.checks if c.kept}
-        assert statuses == {k: v for k, v in expected.items() if v != "right"}
-    assert found
+    shutil.unpack_archive(stored / f"calls/{name}.zip", tmp_path)
+    run = files.read_record(runs.Run, tmp_path / "run.json", runs.SCHEMA)
+    found = rejudging.rejudge(run, rejudging.in_folder(tmp_path))
+    kept = {check.id: check.kept.status for check in run.checks if check.kept}
+    assert (found.judged, found.objections) == (len(kept), [])
+    statuses = {name: answer.status for name, (_, answer) in found.findings.items()}
+    assert statuses == {name: status for name, status in kept.items() if status != "right"} != {}

@@ -21,10 +21,10 @@ from greenproof.support.errors import CommandError
 SOME = " or ".join(f"accuracy[{op}-values]" for op in ("abs", "cos", "exp", "neg", "sin"))
 COMMAND = ["run", "--device", "sim-cuda", "--import", "flaky", "--jobs", "1", "-k", SOME]
 PLUG_IN = """
-import os
+import os, subprocess
 from pathlib import Path
 from greenproof.emulator import interceptors
-import kernels
+import flaky_kernels
 
 def note(op, x):
     with open("calls", "a") as file:
@@ -36,7 +36,7 @@ def cut_off(op, x):
         number = int(signal.read_text())
         signal.unlink()
         if number == 15:  # as a scheduler may: first the worker, and then the command
-            os.system(f"(sleep 1; kill {os.getppid()}) &")
+            subprocess.Popen(f"sleep 0.5; kill {os.getppid()}", shell=True, start_new_session=True)
         os.kill(os.getpid() if number == 15 else os.getppid(), number)
     return op(x)
 
@@ -50,15 +50,15 @@ def outcomes(done):
 
 def test_a_killed_run_goes_on_and_a_split_one_merges(shell, root):
     shell.write("flaky.py", PLUG_IN)
-    shell.write("kernels.py", "")
+    shell.write("flaky_kernels.py", "")
     shell.write("signal", "9")
     assert shell(*COMMAND).code == -9
     calls = (shell.folder / "calls").read_text()
 
     assert "--seed is 1, and was 0" in shell(*COMMAND, "--resume", "--seed", "1").err
-    shell.write("kernels.py", "# rebuilt")
+    shell.write("flaky_kernels.py", "# rebuilt")
     assert "plug_ins.flaky is" in (refused := shell(*COMMAND, "--resume")).err
-    shell.write("kernels.py", "")
+    shell.write("flaky_kernels.py", "")
 
     resumed = shell(*COMMAND, "--resume")
     assert (refused.code, resumed.code, "RESUMED" in resumed.out) == (2, 1, True)
@@ -85,8 +85,8 @@ def test_a_killed_run_goes_on_and_a_split_one_merges(shell, root):
 
 
 def test_a_check_whose_worker_was_terminated_is_repeated(shell):
-    shell.write("flaky.py", PLUG_IN.replace('"cos": note, "sin": cut_off', '"abs": cut_off'))
-    shell.write("kernels.py", "")
+    shell.write("flaky.py", PLUG_IN.replace('"cos": note, "sin": cut_off', '"cos": cut_off'))
+    shell.write("flaky_kernels.py", "")
     shell.write("signal", "15")
     assert shell(*COMMAND).code
     assert set(shell(*COMMAND, "--resume").statuses.values()) == {"pass"}

@@ -141,7 +141,7 @@ def test_a_wrong_op_and_a_wrong_collective_are_named_with_their_ranks(torchrun, 
     )
     assert "(100%)" in command("rejudge", packed)[1]
     changes = json.loads(command("compare", "--json", done.folder / "rank-0", packed)[1])["changes"]
-    assert [each["id"] for each in changes if each["kind"] == "worse"] == ["broadcast", "tanh"]
+    assert [each["id"] for each in changes if each["kind"] == "worse"] == ["tanh", "broadcast"]
     assert "with 1 device" in command("dashboard", "--results", done.folder, "--out", site)[1]
     assert "tanh (rank 1)" in next(site.glob("shadow-*.html")).read_text()
 
@@ -179,8 +179,8 @@ def test_children_are_followed_however_they_start_or_are_gaps(shell):
         op: [f"process {n}"] for n, op in enumerate(["tanh", "tan", "sinh", "cosh"], start=1)
     }, done.out
     assert [gap.reason.partition(" was")[0][:6] for gap in shadows.gaps(record)] == [
-        "python",
         "sh",
+        "python",
         "before",
     ]
     shell(

@@ -41,7 +41,7 @@ class Solvers:
             command += ["--out", str(Path(out).resolve())]
             command += ["--budget", str(plan.LONGEST_BENCH / 2)]  # a history should have no gaps
             command += ["--device", os.environ.get("GREENPROOF_DEVICE", "auto")]
-            command += ["--quick"] if os.environ.get("GREENPROOF_BENCH") == "quick" else []
+            command += ["--quick" if os.environ.get("GREENPROOF_BENCH") == "quick" else "--full"]
             for module in os.environ.get("GREENPROOF_IMPORT", "").replace(",", " ").split():
                 command += ["--import", module]
             if processes.run(
@@ -54,7 +54,7 @@ class Solvers:
 
 
 def _tracker(benchmark: plan.Benchmark) -> Callable[..., float]:
-    name, is_timed = benchmark.name, benchmark in plan.DEFAULT.timed
+    name, is_timed = benchmark.name, benchmark in plan.FULL.timed
 
     def track(self: Solvers, timings: Timings, size: object, variant: str) -> float:
         case = timings.case(name, str(size))
@@ -72,6 +72,6 @@ def _tracker(benchmark: plan.Benchmark) -> Callable[..., float]:
     return track
 
 
-for _benchmark in plan.DEFAULT.timed + plan.DEFAULT.tracked:
+for _benchmark in plan.FULL.timed + plan.FULL.tracked:
     if _benchmark.name != "condition":  # the oracle's, which no commit changes
         setattr(Solvers, f"track_{_benchmark.name}", _tracker(_benchmark))
