@@ -1,13 +1,12 @@
-"""How often `greenproof bench` names a winner on the CPU, while another process keeps a core busy.
+"""How often `greenproof bench` names a winner on the CPU. Run it beside other work.
 
 python tools/answer_rates.py [RUNS [SCENARIO...]]
 
-In `planted` and `same`, the hybrid solver is replaced by the on-device one. `planted` also makes its
-solves and its epochs take 10% longer. The timed processes import this file to do so.
+In `planted` and `same`, the on-device solver stands in for the hybrid one. `planted` also makes its
+solves and its steps take 10% longer. The timed processes import this file to do so.
 """
 
 import os
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -34,7 +33,7 @@ def _slowed(work: Callable[[], object], share: float) -> Callable[[], object]:
 
 
 def _plant(share: float) -> None:
-    from greenproof.benchmarks import workloads
+    from greenproof.benchmarks import fits, workloads
 
     def as_device(define: Callable[..., Any]) -> Callable[..., Any]:
         def defined(dut: object, size: str, solver: str) -> Any:
@@ -45,20 +44,18 @@ def _plant(share: float) -> None:
 
         return defined
 
-    workloads.epoch, workloads.solve = as_device(workloads.epoch), as_device(workloads.solve)
+    fits.step, workloads.solve = as_device(fits.step), as_device(workloads.solve)
 
 
 def main(runs: int, scenarios: list[str]) -> None:
     os.chdir(Path(__file__).parent)  # where the timed processes look for this module
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
-        try:
-            for scenario in scenarios * runs:
-                os.environ[_SCENARIO], started = scenario, time.monotonic()
-                timings = harness.run(Settings("cpu", imports=(Path(__file__).stem,)), plan.DEFAULT)
-                said, seconds = advice.of(timings), time.monotonic() - started
-                print(f"{scenario}, {seconds:.0f} s: {said.headline} {said.which}", flush=True)
-        finally:
-            busy.kill()
+    for scenario in scenarios * runs:
+        os.environ[_SCENARIO], started = scenario, time.monotonic()
+        timings = harness.run(Settings("cpu", imports=(Path(__file__).stem,)), plan.DEFAULT)
+        said, seconds = advice.of(timings), time.monotonic() - started
+        print(
+            f"{scenario}, {seconds:.0f} s:", said.headline, said.which, said.certainty, flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ def _obstacle(model: Model, optimizer: Optimizer, solver: str) -> str | None:
 
 def _state(model: Model, optimizer: Optimizer) -> dict[str, list[Tensor]]:
     """All that a step may change, by its kind."""
-    found = defaultdict(list, parameters=[*model.parameters()], buffers=[*model.buffers()])
+    found: dict[str, list[Tensor]] = defaultdict(list)
+    found.update(parameters=[*model.parameters()], buffers=[*model.buffers()])
     for of_parameter in optimizer.state.values():
         for kind, tensor in of_parameter.items():
             found[kind].append(tensor)

@@ -58,5 +58,5 @@ def select_backend(
     if issubclass(kind, CpuBackend):
         return kind(cpu_threads, **options)
     if issubclass(kind, CudaBackend):
-        return kind(tf32, **options, **({} if replay else {"replay": False}))
+        return kind(tf32, **options | ({} if replay else {"replay": False}))
     return kind(**options)

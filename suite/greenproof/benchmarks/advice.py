@@ -75,7 +75,7 @@ def _certainty(timings: Timings, fit: TimedCase | None) -> str:
     sentences = [f"Intervals are 95%{over}."]
     if noise := timings.noise():
         sentences.append(f"They are wider than on a quiet machine, as {noise}.")
-    if any(name.startswith("epoch ") for name in timings.omitted):
+    if any(name.startswith(f"{fit.benchmark} " if fit else "") for name in timings.omitted):
         sentences.append("The time budget left out some sizes of the fit.")
     return " ".join(sentences)
 
@@ -84,7 +84,7 @@ def of(timings: Timings) -> Advice:
     # A case that was left out stays on record if a variant was wrong, and then has no times.
     timed = [c for c in timings.cases if f"{c.benchmark} {c.size}" not in timings.omitted]
     timings = replace(timings, cases=timed)
-    fits, fit = timings.of("epoch"), answer.usual_fit(timings)
+    fits, fit = answer.fits(timings), answer.usual_fit(timings)
     which = f"In a fit, {_by_size(fits, 'size ')}. Alone, {_by_size(timings.of('solve'), 'R = ')}."
     if fits and all("device64" in leaders(case) for case in fits):
         which += " No fit is clearly slower with device64, which is the most accurate."

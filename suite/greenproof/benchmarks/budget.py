@@ -7,7 +7,7 @@ from greenproof.benchmarks.plan import Benchmark, Plan
 from greenproof.benchmarks.sampling import Sampler
 from greenproof.records.timings import TimedCase
 
-_SHARE_FOR_TRACKING = 0.15
+_SHARE_FOR_TRACKING = 0.1
 # In a further process. More would only measure that process's luck more finely.
 _SAMPLING_PER_START_UP = 2
 _MOST_ROUNDS = 36
@@ -44,7 +44,7 @@ class Budget:
 
     def _expendability(self, sampler: Sampler) -> tuple[bool, float]:
         """The smallest fit goes last, since the recommendation rests on fits."""
-        fit = next((each for each in self.samplers if each.case.benchmark == "epoch"), None)
+        fit = next((s for s in self.samplers if s.case.benchmark in ("step", "epoch")), None)
         return sampler is not fit, sampler.cost()
 
     def trim(self, processes: int) -> None:

@@ -22,6 +22,7 @@ from greenproof.support.settings import Settings
 from greenproof.support.text import counted, listed, note, printable
 
 MARGINS = ("margin", "op_margin")
+_USUAL_FITS_WEIGHT = 6  # of its time over another case's, since the answer rests on it
 _COUNTED = ("transfers", "ops", "beside_ops")
 _IN_A_FRESH_PROCESS = ("memory", "beside_memory", "final_solve")
 
@@ -48,26 +49,40 @@ def _rounded(value: float) -> float:
     return float(f"{value:.4g}") if value < 1e300 else runs.UNBOUNDED
 
 
-def _track(
-    settings: Settings, benchmark: Benchmark, variables: dict[str, str], host: bool
-) -> Iterator[Tracked]:
-    if benchmark.name in MARGINS:
-        yield from _margins(settings, benchmark)
-        return
-    # The host transfers nothing and has blocks of its own, so CUDA's branch is counted.
-    emulated = host and benchmark.name in _COUNTED
-    where = replace(settings, device="sim-cuda") if emulated else settings
-    with ExitStack() as stack:
-        timer = None
+class _Tracker(ExitStack):
+    """Keeps one process for as long as the figures allow."""
+
+    def __init__(self, settings: Settings, variables: dict[str, str], *, is_host: bool) -> None:
+        super().__init__()
+        self.settings, self.variables, self.is_host = settings, variables, is_host
+        self._open: tuple[Timer, bool] | None = None  # and whether its device is emulated
+
+    def _end_process(self) -> None:
+        self.close()
+        self._open = None
+
+    def _timer(self, *, emulated: bool, fresh: bool) -> Timer:
+        if fresh or not self._open or self._open[1] != emulated:
+            self._end_process()
+            where = replace(self.settings, device="sim-cuda") if emulated else self.settings
+            self._open = self.enter_context(Timer(where, self.variables)), emulated
+        return self._open[0]
+
+    def figures(self, benchmark: Benchmark) -> Iterator[Tracked]:
+        if benchmark.name in MARGINS:
+            self._end_process()  # a device may admit one only
+            yield from _margins(self.settings, benchmark)
+            return
+        # The host transfers nothing and has blocks of its own, so CUDA's branch is counted.
+        emulated = self.is_host and benchmark.name in _COUNTED
         for size, variant in benchmark.combinations():
-            if timer is None or benchmark.name in _IN_A_FRESH_PROCESS:
-                stack.close()
-                timer = stack.enter_context(Timer(where, variables))
+            timer = self._timer(emulated=emulated, fresh=benchmark.name in _IN_A_FRESH_PROCESS)
             try:
                 figures = timer.ask("track", benchmark.name, size, variant)
             except (WorkFailed, CommandError) as failure:
                 note(f"Note: {benchmark.name} is not tracked: {failure}")
-                break
+                self._end_process()
+                return
             for name, value in figures.items():
                 yield Tracked(name, size, variant, _rounded(value), emulated)
 
@@ -88,7 +103,7 @@ def summary(timings: Timings) -> str:
         lines.append(
             printable(omission + ("" if timings.partial else " Raise --budget to get them."))
         )
-    if timings.of("epoch") or timings.of("solve"):
+    if answer.fits(timings) or timings.of("solve"):
         said = advice.of(timings)
         ending = [said.headline, said.which, said.reach, said.certainty]
         lines += ["", *map(printable, ending)]
@@ -126,7 +141,10 @@ def _time(
                 case = TimedCase(benchmark.name, size, {})
                 cases[benchmark, size] = case
                 with _entering_failure(case, budget):
-                    sampler = sampling.settle(first, case, benchmark.variants, plan.seconds)
+                    weight = _USUAL_FITS_WEIGHT if (benchmark.name, size) == answer.USUAL_FIT else 1
+                    sampler = sampling.settle(
+                        first, case, benchmark.variants, weight * plan.seconds
+                    )
                     budget.samplers += [sampler] if case.seconds else []
                     budget.trim(PROCESSES)
                     if sampler in budget.samplers:
@@ -158,17 +176,13 @@ def _refine(settings: Settings, variables: dict[str, str], budget: Budget, found
                     sampler.repeat(timer, rounds)
 
 
-def _track_all(
-    settings: Settings, plan: Plan, variables: dict[str, str], budget: Budget, found: Timings
-) -> None:
+def _track_all(tracker: _Tracker, plan: Plan, budget: Budget, found: Timings) -> None:
     untracked = list(plan.tracked)
     try:
         for benchmark in plan.tracked:
             if budget.admits_tracking(benchmark.name):
                 note(f"Tracking {benchmark.name}")
-                found.tracked += [
-                    *_track(settings, benchmark, variables, found.device.type == "cpu")
-                ]
+                found.tracked += [*tracker.figures(benchmark)]
             untracked.remove(benchmark)
     finally:
         found.omitted = [*budget.omitted, *(benchmark.name for benchmark in untracked)]
@@ -209,7 +223,8 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
             cases=cases,
         )
         with suppress(KeyboardInterrupt):  # what has been timed is kept
-            _track_all(settings, plan, variables, budget, found)
+            with _Tracker(settings, variables, is_host=found.device.type == "cpu") as tracker:
+                _track_all(tracker, plan, budget, found)
             if plan.refines and plan.budget < math.inf:
                 _refine(settings, with_cache, budget, found)
     others = meter.share_of_others()

@@ -11,7 +11,7 @@ import torch
 
 import greenfit
 from greenproof import problems
-from greenproof.benchmarks import workloads
+from greenproof.benchmarks import fits, workloads
 from greenproof.benchmarks.plan import COMPILED, IGL_COMPILED
 from greenproof.benchmarks.workloads import Answer, Work
 from greenproof.device.under_test import DeviceUnderTest
@@ -136,7 +136,7 @@ def beside_epoch(backend: str, dut: DeviceUnderTest, size: str, subject: str) ->
         return None
     if subject == "floor":
         return _encoder_alone(dut, problem)
-    branch = Branch("cpu") if backend == "cpu" else workloads.device_branch(dut)
+    branch = Branch("cpu") if backend == "cpu" else fits.device_branch(dut)
     if not (learner := _learner(dut, problem, subject, branch)):
         return None
     run = partial(one_epoch, learner)
@@ -146,7 +146,7 @@ def beside_epoch(backend: str, dut: DeviceUnderTest, size: str, subject: str) ->
 def beside_step(dut: DeviceUnderTest, size: str, subject: str) -> Work | None:
     """A step's share of a fit's later epochs, with TF32 and graphs wherever they exist."""
     problem = problems.fit_problem(size, 0, epochs=_SETTLING_EPOCHS + _STEADY_EPOCHS)
-    branch = replace(workloads.device_branch(dut), replay=workloads.can_replay(dut))
+    branch = replace(fits.device_branch(dut), replay=workloads.can_replay(dut))
     if not (learner := _learner(dut, problem, subject, branch)):
         return None
 

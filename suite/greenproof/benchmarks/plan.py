@@ -43,8 +43,10 @@ class Plan(NamedTuple):
     refines: bool = True  # whether what is left of a finite budget narrows the intervals
 
 
+_STEP = Benchmark("step", EPOCH_SIZES, (*CONTENDERS, REPLAYED))
 FULL = Plan(
     timed=(
+        _STEP,
         Benchmark("solve", ANCHORS, SOLVERS),
         Benchmark("targets", TARGETS, SOLVERS),
         Benchmark("factorise", ANCHORS, CONTENDERS),
@@ -71,19 +73,16 @@ FULL = Plan(
 
 # What the choice of a solver rests on.
 DEFAULT = Plan(
-    timed=(
-        Benchmark("epoch", EPOCH_SIZES, (*CONTENDERS, REPLAYED)),
-        Benchmark("solve", ANCHORS, CONTENDERS),
-    ),
+    timed=(_STEP, Benchmark("solve", ANCHORS[:5], CONTENDERS)),
     tracked=FULL.tracked[:3],
-    seconds=0.15,
+    seconds=0.2,
     budget=115,
 )
 
 QUICK = Plan(
     timed=(
         Benchmark("solve", ANCHORS[:4], SOLVERS),
-        Benchmark("epoch", EPOCH_SIZES[:2], (*CONTENDERS, REPLAYED)),
+        _STEP._replace(sizes=EPOCH_SIZES[:2]),
     ),
     tracked=FULL.tracked[:4],
     seconds=0.1,

@@ -8,7 +8,7 @@ from greenproof.benchmarks.plan import COMPILED
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample
 from greenproof.records.timings import TimedCase
 
-_MOST_ROUNDS = 12
+_MOST_ROUNDS = 20
 _WARM_AT_ONCE = 0.5  # seconds; a CPU's first call of longer work is no slower than its second
 
 

@@ -35,7 +35,8 @@ def test_time(benchmark: Any, dut: DeviceUnderTest, name: str, size: str, varian
     if work is None:
         pytest.skip("this device does not have that variant")
     assert work.judge().right, "the answer is outside its limit"
-    timed(work.run, dut)
     benchmark.group = f"{name} {size}"
     benchmark.extra_info["device"] = dut.description().name
-    benchmark(timed, work.run, dut)
+    with work.within():
+        timed(work.run, dut)
+        benchmark(timed, work.run, dut)

@@ -10,7 +10,7 @@ import torch
 
 import greenfit
 from greenproof import problems
-from greenproof.benchmarks import peer, workloads
+from greenproof.benchmarks import fits, peer, workloads
 from greenproof.benchmarks.plan import SOLVE_ROWS, USUAL_ANCHORS
 from greenproof.capture.census import Census, Event
 from greenproof.device.under_test import DeviceUnderTest
@@ -63,7 +63,7 @@ def _second_epoch(dut: DeviceUnderTest, size: str, subject: str, solver: str | N
     if not workloads.has_solver(dut, solver):
         return []
     problem = problems.fit_problem(size, 0, epochs=2)
-    branch = workloads.device_branch(dut, solver)
+    branch = fits.device_branch(dut, solver)
     learner = load_subject(subject).learner(problem, dut.device, branch)
     with Census(dut.device) as taken:
         learner.fit(taken.end_epoch)
@@ -113,7 +113,7 @@ def _memory_of(work: Callable[[], object], dut: DeviceUnderTest) -> Figures:
 def beside_memory(
     dut: DeviceUnderTest, size: str, subject: str, solver: str | None = None
 ) -> Figures:
-    branch = workloads.device_branch(dut, solver)
+    branch = fits.device_branch(dut, solver)
     tiny, learner = (
         load_subject(subject).learner(problems.fit_problem(each, 0), dut.device, branch)
         for each in ("tiny", size)
@@ -134,7 +134,7 @@ def final_solve(dut: DeviceUnderTest, rows: str, solver: str) -> Figures:
     x = torch.randn(size.rows, size.features, generator=generator)
     y = torch.randn(size.rows, problems.OUTPUTS, generator=generator).add_(x[:, : problems.OUTPUTS])
     problem = problems.Problem(size, x, y, x[:1], y[:1], seed=0)
-    learner = GreenfitLearner(problem, dut.device, workloads.device_branch(dut, solver))
+    learner = GreenfitLearner(problem, dut.device, fits.device_branch(dut, solver))
     trainer, model = learner.trainer, learner.model
 
     started = time.perf_counter()

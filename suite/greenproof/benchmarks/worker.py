@@ -16,10 +16,11 @@ from greenproof.support.settings import Settings
 
 def definition(name: str) -> Callable[..., Any]:
     """The function behind a name in a plan."""
-    from greenproof.benchmarks import peer, tracking, workloads
+    from greenproof.benchmarks import fits, peer, tracking, workloads
 
     function, *argument = name.split(":")
-    home = next(module for module in (workloads, peer, tracking) if hasattr(module, function))
+    homes = workloads, fits, peer, tracking
+    home = next(module for module in homes if hasattr(module, function))
     return partial(getattr(home, function), *argument)
 
 
@@ -64,7 +65,8 @@ class Bench:
         from greenproof.benchmarks.workloads import timed
 
         work = self.works[variant]
-        return float(work.seconds()) if work.seconds else timed(work.run, self.dut, calls)
+        with work.within():
+            return float(work.seconds()) if work.seconds else timed(work.run, self.dut, calls)
 
     def track(self, name: str, size: str, variant: str) -> object:
         return definition(name)(self.dut, size, variant)

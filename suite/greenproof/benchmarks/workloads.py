@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
@@ -10,26 +11,21 @@ import torch
 from torch import Tensor
 
 import greenfit
-from greenfit import draws
-from greenfit.data import draw_batches
 from greenfit.precision import full_precision
 from greenproof import problems
-from greenproof.benchmarks.plan import COMPILED, SOLVE_ROWS, USUAL_ANCHORS
+from greenproof.benchmarks.plan import COMPILED, RIDGES, SOLVE_ROWS, USUAL_ANCHORS
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.identity import cpu_fits
 from greenproof.limits import budgets, workload
 from greenproof.numerics import measure
-from greenproof.oracles import baseline, readout, step
 from greenproof.oracles import kernel as kernel_oracle
+from greenproof.oracles import readout
 from greenproof.problems import KernelCase, KernelShape, SolveCase, SolveShape
-from greenproof.records.timings import REPLAYED
-from greenproof.subjects import Branch, Subject, Tensors
-from greenproof.subjects.reference import Greenfit, GreenfitLearner
+from greenproof.subjects import Subject, Tensors
+from greenproof.subjects.reference import Greenfit
 
 Result = TypeVar("Result")
 
 _JUDGED_ROWS = 32  # of Φ; the kernel's oracle is far too large for all of them
-_USABLE = 2.0**-5  # the relative error of a step, as its flag has it
 _QUEUED_SOLVES = 4
 _BALLAST_SIDES = (256, 512, 1024, 2048, 4096, 8192)
 
@@ -44,6 +40,7 @@ class Work(NamedTuple):
     run: Callable[[], object]
     judge: Callable[[], Answer]  # does the work once
     seconds: Callable[[], float] | None = None  # for work that times a part of itself
+    within: Callable[[], AbstractContextManager[object]] = nullcontext  # around the timed calls
 
 
 def timed(work: Callable[[], object], dut: DeviceUnderTest, calls: int = 1) -> float:
@@ -59,9 +56,9 @@ def timed(work: Callable[[], object], dut: DeviceUnderTest, calls: int = 1) -> f
     return elapsed / calls
 
 
-# Variants share their inputs and their oracle.
-solve_case = lru_cache(1)(partial(problems.solve_case, seed=0))
-expected_readout = lru_cache(1)(readout.solve)
+# Variants, and the figures of accuracy, share their inputs and their oracle.
+solve_case = lru_cache(len(RIDGES))(partial(problems.solve_case, seed=0))
+expected_readout = lru_cache(len(RIDGES))(readout.solve)
 
 
 def has_solver(dut: DeviceUnderTest, solver: str | None) -> bool:
@@ -236,104 +233,3 @@ def replayed(dut: DeviceUnderTest, work: Callable[[], Result]) -> Callable[[], R
     with graph.capturing():
         result = work()
     return lambda: (graph.replay(), result)[1]  # type: ignore[func-returns-value]
-
-
-def device_branch(dut: DeviceUnderTest, solver: str | None = None, *, tf32: bool = True) -> Branch:
-    return Branch("generic" if dut.is_host else "native", solver=solver, tf32=tf32)
-
-
-def _gradients(learner: GreenfitLearner, dut: DeviceUnderTest) -> Tensors:
-    batch = step.draw_batch(learner.problem)
-    found = learner.gradients(step.Batch(*(part.to(dut.device) for part in batch)))
-    return {name: measure.on_host(each) for name, each in found.items()}
-
-
-@lru_cache(1)
-def _takes_a_right_step(dut: DeviceUnderTest, branch: Branch) -> bool:
-    """At the least size, since the oracle would take longer than the timing."""
-    problem = problems.fit_problem("tiny", 0)
-    found = _gradients(GreenfitLearner(problem, dut.device, branch), dut)
-    roundoff = budgets.TF32_U if branch.tf32 else budgets.U
-    state, batch = baseline.initial_parameters(problem), step.draw_batch(problem)
-    expected = step.expectations(problem, state, batch, roundoff).items()
-    return all(n in found and (found[n] - value).norm() <= most for n, (value, most) in expected)
-
-
-def _agrees_with_eager(compiled: GreenfitLearner, dut: DeviceUnderTest, eager: Branch) -> bool:
-    """At its own size, so that nothing is compiled again."""
-    other = GreenfitLearner(compiled.problem, dut.device, eager)
-    other.model.load_state_dict(compiled.model.state_dict())
-    found, expected = (
-        torch.cat([each.flatten() for each in _gradients(learner, dut).values()])
-        for learner in (compiled, other)
-    )
-    compiled.model.zero_grad()
-    allowed = _USABLE * expected.norm()
-    return found.shape == expected.shape and bool((found - expected).norm() <= allowed)
-
-
-def _epochs(dut: DeviceUnderTest, size: str, branch: Branch) -> Work | None:
-    """Epochs of one fit, without validation."""
-    if not has_solver(dut, branch.solver):
-        return None
-    problem = problems.fit_problem(size, 0)
-    learner = GreenfitLearner(problem, dut.device, branch)
-    model, shape = learner.model, problem.size
-    random = draws.random_state(0, draws.Stream.BATCHES)
-
-    def run() -> bool:
-        batches = draw_batches(random, model, shape.rows, shape.batch, shape.inner_batch)
-        with learner.backend.precision(learner.device):
-            done = learner.trainer.epoch(batches, None)
-        learner.snapshot()
-        if branch.replay and (replayer := learner.trainer.replayer) and replayer.obstacle:
-            raise RuntimeError(f"no graph is replayed, as {replayer.obstacle}")
-        return not done.diverged_in and not done.failed_solves
-
-    def moves_every_parameter() -> bool:
-        before = [each.detach().cpu().clone() for each in model.parameters()]
-        return run() and not any(map(torch.equal, before, (p.cpu() for p in model.parameters())))
-
-    def judge() -> Answer:
-        eager = replace(branch, compile=False, replay=False)
-        if not (moves_every_parameter() and _takes_a_right_step(dut, eager)):
-            return Answer(False)
-        if branch.compile and not _agrees_with_eager(learner, dut, eager):
-            return Answer(False)
-        rows, solver = slice(shape.inner_batch), learner.trainer.choices.loop_solver
-        with torch.no_grad():
-            phi = model.features(problem.x[rows], path=learner.backend.kernel_path).cpu()
-        solved = solving(dut, SolveCase(phi, problem.y[rows], problem.l2), solver, Greenfit())
-        assert solved
-        return solved.judge()._replace(bits=cpu_fits.digest(learner.state()))
-
-    return Work(run, judge)
-
-
-def epoch(dut: DeviceUnderTest, size: str, solver: str) -> Work | None:
-    if solver != REPLAYED:
-        return _epochs(dut, size, device_branch(dut, solver))
-    branch = replace(device_branch(dut, "device"), replay=True)
-    return _epochs(dut, size, branch) if can_replay(dut) else None
-
-
-def compiled_epoch(dut: DeviceUnderTest, size: str, variant: str) -> Work | None:
-    """Both in true float32, as the compiled branch always is."""
-    if variant == COMPILED and not can_compile(dut):
-        return None
-    branch = device_branch(dut, "device", tf32=False)
-    return _epochs(dut, size, replace(branch, compile=variant == COMPILED))
-
-
-def tf32(dut: DeviceUnderTest, size: str, setting: str) -> Work | None:
-    if dut.backend != "cuda":
-        return None
-    return _epochs(dut, size, device_branch(dut, tf32=setting == "on"))
-
-
-def cpu_branch(dut: DeviceUnderTest, size: str, threads: str) -> Work | None:
-    """The cap is half of torch's threads."""
-    cap = torch.get_num_threads() // 2 if threads == "capped" else None
-    if not dut.is_host or cap == 0:
-        return None
-    return _epochs(dut, size, Branch("cpu", threads=cap))

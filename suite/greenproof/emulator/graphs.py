@@ -71,7 +71,7 @@ class EmulatedGraph:
         """`operands` are the host's aliases of the device's memory that the kernel is given."""
         for memory in (operand.untyped_storage() for operand in operands):
             if memory.data_ptr() not in self._saved:
-                self._saved[memory.data_ptr()] = memory, memory.clone()  # type: ignore[no-untyped-call]
+                self._saved[memory.data_ptr()] = memory, memory.clone()
         result = kernel()
         given = {operand.untyped_storage().data_ptr() for operand in operands}
         outputs = {

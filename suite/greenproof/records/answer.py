@@ -4,7 +4,7 @@ import math
 
 from greenproof.records.timings import NEGLIGIBLE, REPLAYED, Ratio, TimedCase, Timings
 
-_USUAL_SIZE = "medium"
+USUAL_FIT = "step", "medium"
 
 
 def sentence(
@@ -21,10 +21,16 @@ def sentence(
     return f"{where}, {finding}: hybrid time over {rival} time is {ratio}."
 
 
+def fits(timings: Timings) -> list[TimedCase]:
+    """By size. Release 0.3 timed whole epochs only."""
+    cases = timings.of("step") or timings.of("epoch")
+    return [case for case in cases if f"{case.benchmark} {case.size}" not in timings.omitted]
+
+
 def usual_fit(timings: Timings) -> TimedCase | None:
     """One size answers, chosen beforehand: the clearest of several would often be chance."""
-    fits = [c for c in timings.of("epoch") if f"epoch {c.size}" not in timings.omitted]
-    return next((case for case in fits if case.size == _USUAL_SIZE), fits[-1] if fits else None)
+    timed = fits(timings)
+    return next((case for case in timed if case.size == USUAL_FIT[1]), timed[-1] if timed else None)
 
 
 def of(timings: Timings) -> str:

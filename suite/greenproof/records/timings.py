@@ -13,6 +13,7 @@ from greenproof.support import files
 
 TIMINGS_SCHEMA = 3
 NEGLIGIBLE = 0.03  # a difference this small is no reason to choose a variant
+_CLEARANCE = 0.01  # of an interval from 1, since a run has many that could just miss it by chance
 REPLAYED = "replayed"  # the on-device solver's variant, in a step that is replayed from a graph
 _BUSY = 0.5  # load per core
 CROWDED = 0.1
@@ -26,7 +27,8 @@ class Ratio(NamedTuple):
 
     def is_clear(self, negligible: float = NEGLIGIBLE) -> bool:
         """Whether it names a winner."""
-        return max(self.median, 1 / self.median) > 1 + negligible and not self.low <= 1 <= self.high
+        is_apart = max(self.low, 1 / self.high) > 1 + _CLEARANCE
+        return is_apart and max(self.median, 1 / self.median) > 1 + negligible
 
     @property
     def is_narrow(self) -> bool:

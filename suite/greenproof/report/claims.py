@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from greenproof.records.specification import SIZES
 from greenproof.records.timings import REPLAYED, Timings, milliseconds
 from greenproof.report import markup
 from greenproof.report.store import Results
@@ -31,10 +30,10 @@ def _transfers(timings: Timings) -> str | None:
     return None if count is None else f"{count:g} transfers, the upload of the draws included"
 
 
-def _time(benchmark: str, size: str, variant: str, parts: int, timings: Timings) -> str | None:
+def _time(benchmark: str, size: str, variant: str, timings: Timings) -> str | None:
     case = timings.case(benchmark, size)
     seconds = case.median(variant) if case else None
-    return f"{milliseconds(seconds / parts)} ms at the medium size" if seconds else None
+    return f"{milliseconds(seconds)} ms at the medium size" if seconds else None
 
 
 class _Claim(NamedTuple):
@@ -59,18 +58,16 @@ _CLAIMS = (
         "6 threads are 13% faster than 12; results differ bitwise", "M4 Max", "cpu", _thread_cap
     ),
     _Claim("An epoch waits for the device once", "H100", "cuda", _transfers),
-    _Claim(
-        "A solve takes 0.76 to 0.9 ms", "H100", "cuda", partial(_time, "solve", "64", "device", 1)
-    ),
+    _Claim("A solve takes 0.76 to 0.9 ms", "H100", "cuda", partial(_time, "solve", "64", "device")),
     _Claim(
         "A step takes 2.5 to 2.9 ms",
         *("H100", "cuda"),
-        partial(_time, "epoch", "medium", "device", SIZES["medium"].steps),
+        partial(_time, "step", "medium", "device"),
     ),
     _Claim(
         "From a CUDA graph, a step takes 0.74 to 0.92 ms",
         *("H100", "cuda"),
-        partial(_time, "epoch", "medium", REPLAYED, SIZES["medium"].steps),
+        partial(_time, "step", "medium", REPLAYED),
     ),
 )
 

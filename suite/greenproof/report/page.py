@@ -14,13 +14,13 @@ _METHOD = f"""\
 - **Verdicts** come from `greenproof run`. [The specification](docs/specification.md) says what is
   required, and [tolerances](docs/tolerances.md) derives each limit.
 - **Timings** come from `greenproof bench`: wall time with transfers included, after a warm-up, with
-  the device synchronised at both ends. A solve has {SOLVE_ROWS:,} rows and 3 targets. An epoch is
+  the device synchronised at both ends. A solve has {SOLVE_ROWS:,} rows and 3 targets. A fit is
   the device branch's, also on a CPU. A wrong answer of greenfit's gets no timing, and emulated
   devices are never timed.
 - **Ratios.** Variants take turns in each of {PROCESSES} processes, and in further ones until the
   interval is within ±{NEGLIGIBLE:.0%} or the time is up. A ratio is the median of the processes'
-  medians, and its interval is the sign test's, at 95% or more. A solver leads when the interval
-  excludes 1 and the ratio is more than {NEGLIGIBLE:.0%} from it.
+  medians, and its interval is the sign test's, at 95% or more. A solver leads when the ratio
+  is more than {NEGLIGIBLE:.0%} from 1, and all of its interval more than 1%.
   [Benchmarks](docs/benchmarks.md) has the details."""
 
 

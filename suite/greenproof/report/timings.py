@@ -13,10 +13,12 @@ _SOLVER_ROWS = {
     "solve": "solve, R = {}",
     "targets": "solve, {} targets",
     "factorise": "factorisation, R = {}",
+    "step": "step, {}",
     "epoch": "epoch, {}",
 }
 # The row's title, then the two variants.
 _OTHER_ROWS = {
+    "step": ("step, {}", "hybrid", REPLAYED),
     "epoch": ("epoch, {}", "hybrid", REPLAYED),
     "read": ("host read, {} queue", "read", "none"),
     "kernel": ("kernel, {}", "reference", "fast"),
@@ -47,7 +49,7 @@ def _solver_rows(timings: Timings) -> Iterator[list[object]]:
 def _other_rows(timings: Timings) -> Iterator[list[object]]:
     for name, (title, *variants) in _OTHER_ROWS.items():
         for case in timings.of(name):
-            if name == "epoch" and REPLAYED not in (*case.seconds, *case.wrong, *case.failed):
+            if name in _SOLVER_ROWS and REPLAYED not in (*case.seconds, *case.wrong, *case.failed):
                 continue
             times = [f"{variant}: {markup.time_of(case, variant)}" for variant in variants]
             compiling = f" (compiling: {words})" if (words := case.compile_time()) else ""

@@ -123,7 +123,8 @@ class BackwardPasses:
             return
         with without_modes():
             edges = {get_gradient_edge(x)[:2]: n for n, x in enumerate(inputs) if x.requires_grad}
-        learners = {i: edges.get(edge) for i, edge in enumerate(node.next_functions) if edge[0]}
+        following = enumerate(node.next_functions)
+        learners = {i: edges.get((next_node, n)) for i, (next_node, n) in following if next_node}
         ends = {y.output_nr: n for n, y in enumerate(outputs) if y.requires_grad}
         incoming: list[Any] = []
 

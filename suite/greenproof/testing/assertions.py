@@ -67,7 +67,7 @@ def _results(result: object, whose: str) -> tuple[list[Tensor], list[str]]:
 
 def _views(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
     pairs = ((n, y, x) for n, y in enumerate(outputs) for x in inputs if y.numel())
-    return {n for n, y, x in pairs if torch._C._is_alias_of(y, x)}
+    return {n for n, y, x in pairs if torch._C._is_alias_of(y, x)}  # type: ignore[attr-defined]
 
 
 def _gaps(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:

@@ -15,6 +15,7 @@ from greenfit.trainer import Trainer
 from greenproof.benchmarks import (
     advice,
     commits,
+    fits,
     gate,
     harness,
     plan,
@@ -56,7 +57,7 @@ def test_the_judges_refuse_a_solver_that_does_not_refine(monkeypatch):
     dut = open_dut(Settings("cpu"))
     works = [
         partial(workloads.solve, dut, "64", "device"),
-        partial(workloads.epoch, dut, "small", "hybrid"),
+        partial(fits.step, dut, "small", "hybrid"),
     ]
     assert [work().judge().right for work in works] == [True, True]
     monkeypatch.setattr("greenfit.solvers.slope", lambda blocks, weights: weights)
@@ -241,10 +242,10 @@ def test_an_epoch_that_learns_nothing_is_wrong(monkeypatch, fault):
         monkeypatch.setattr(Trainer, "update", lambda _: torch.zeros(()))
     elif fault:
         monkeypatch.setattr(torch.nn.SiLU, "forward", lambda _, x: x * x.detach().sigmoid())
-    workloads._takes_a_right_step.cache_clear()
-    work = workloads.epoch(open_dut(Settings(device="cpu")), "tiny", "device")
+    fits._takes_a_right_step.cache_clear()
+    work = fits.epoch(open_dut(Settings(device="cpu")), "tiny", "device")
     assert work.judge().right == (not fault)
-    workloads._takes_a_right_step.cache_clear()
+    fits._takes_a_right_step.cache_clear()
 
 
 def test_a_process_counts_once_however_many_rounds_it_took():
@@ -260,7 +261,7 @@ def test_a_replayed_epoch_is_judged_and_one_that_falls_back_is_not_timed(shell):
     program = """
         import torch
         from greenproof.advise import findings, trial
-        from greenproof.benchmarks import workloads
+        from greenproof.benchmarks import fits, workloads
         from greenproof.device.under_test import open_dut
         from greenproof.support.settings import Settings
 
@@ -268,7 +269,9 @@ def test_a_replayed_epoch_is_judged_and_one_that_falls_back_is_not_timed(shell):
         dut.vendor.emulated, workloads.ballast = False, lambda *_: torch.ones(2, 2)
         trial._MOST_ROUNDS = 6
         print(findings.render(trial.of_sizes(dut, 200, 16, 2, 1e-3)))
-        work = workloads.epoch(dut, "tiny", "replayed")
+        steps = fits.step(dut, "small", "replayed")
+        assert steps.judge().right and len(steps.run()) == 5
+        work = fits.epoch(dut, "tiny", "replayed")
         assert work.judge().right
         torch.set_anomaly_enabled(True)
         work.run()

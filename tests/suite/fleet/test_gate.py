@@ -191,7 +191,7 @@ def test_githubs_own_runners(pool, label, is_hosted):
 def test_targets_count_towards_the_limit_on_jobs(shell):
     path = shell.write("p.toml", "".join(H100.replace("h100", f"p{n}") for n in range(256)))
     assert len(pools.load(path)) == 256
-    with pytest.raises(CommandError, match="make 257 pools"):
+    with pytest.raises(CommandError, match="make 257 jobs"):
         pools.load(path, "cpu")
 
 

@@ -123,7 +123,7 @@ def test_no_series_of_partial_runs_costs_the_whole_one(make_run, shell):
     out, whole = shell.folder / "out", make_run("fail")
     whole.checks[1].reproducer = f"reproducers/{SCRIPT}"
     shell.write(f"scratch/reproducers/{SCRIPT}", "")
-    run_folder.publish(whole, [], out)
+    run_folder.publish(whole, [shell.folder / "scratch"], out)
     interrupted = make_run(not_run=["e.f"], stopped="it was interrupted")
     narrowed = make_run(not_run=["e.f"], selection="a.b")
     for run in (interrupted, narrowed, interrupted, narrowed):

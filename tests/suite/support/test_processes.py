@@ -90,5 +90,5 @@ def test_a_build_that_hangs_is_ended():
 def test_one_helper_starts_every_child(root):
     starts = re.compile(r"^\s*(import|from) (subprocess|multiprocessing)|os\.(system|popen)", re.M)
     users = {p.name for p in (root / "suite").rglob("*.py") if starts.search(p.read_text())}
-    users -= {"children.py", "threads.py"}  # which only watch what a shadowed program starts
+    users -= {"children.py", "sitecustomize.py", "threads.py"}  # which watch what a program starts
     assert users == {"processes.py", "install.py", "toolchain.py"}  # those two run before it exists

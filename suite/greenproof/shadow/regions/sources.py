@@ -52,7 +52,7 @@ class Source:
             raise NoLimit("it takes a list")
         self._region, self._recorder = region, recorder
         self.forward = _traced(region, args)
-        if any(self.forward.writes) and any(torch._C._is_alias_of(*pair) for pair in pairs):
+        if any(self.forward.writes) and any(torch._C._is_alias_of(*pair) for pair in pairs):  # type: ignore[attr-defined]
             raise NoLimit("it writes to inputs that share their memory")
         self.before = recorder.before(Call(self.forward, (*self.tensors,)))
 

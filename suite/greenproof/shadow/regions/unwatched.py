@@ -14,7 +14,7 @@ from greenproof.shadow.regions.compilers import Compilers, Runner, name_of
 from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
 
 _C: Any = torch._C
-
+_JUDGES = [f"{__package__}.{name}" for name in ("compilers", "inductor", "judging", "watcher")]
 
 _watched: set[str] = set()  # the regions that an earlier shadow has compiled
 
@@ -67,7 +67,7 @@ class CompiledCode:
         return set_hook(hook)
 
     def _on_inductor(self, *_: object) -> None:
-        self._has_run_inductor |= not is_called_from("greenproof.shadow.regions")
+        self._has_run_inductor |= not is_called_from(*_JUDGES)
 
     def _watch_inductor(self, undo: ExitStack) -> None:
         for module in "output_code", "codecache":  # torch 2.6 moved it

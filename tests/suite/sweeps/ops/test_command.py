@@ -152,9 +152,9 @@ def test_each_suite_is_packed_verified_and_reported_on_its_own(ops_run, whole_ru
 @pytest.mark.parametrize(
     ("verdicts", "code"),
     [
-        (["conformant", "conformant-with-waivers", "conformant"], 0),
-        (["conformant", "incomplete", "conformant"], 4),
-        (["incomplete", "conformant", "not-conformant"], 1),
+        (["conformant", "conformant-with-waivers", "conformant", "conformant"], 0),
+        (["conformant", "conformant", "conformant", "incomplete"], 4),
+        (["incomplete", "conformant", "not-conformant", "conformant"], 1),
     ],
 )
 def test_all_suites_exit_with_the_worst_verdict(make_run, monkeypatch, verdicts, code):
@@ -169,8 +169,8 @@ def test_all_suites_exit_with_the_worst_verdict(make_run, monkeypatch, verdicts,
     monkeypatch.setattr(cli.judging, "require_model_libraries", lambda: None)
     arguments = cli.parse(["run", "--suite", "all", "--out", "o"])
     assert arguments.handler(arguments) == code
-    assert folders == {"core": "o", "ops": "o/ops", "models": "o/models"}
-    assert asked == ["auto", "cpu", "cpu"]  # lest the CPU answer for a device that has vanished
+    assert folders == {"core": "o", "ops": "o/ops", "models": "o/models", "compiled": "o/compiled"}
+    assert asked == ["auto", *["cpu"] * 3]  # lest the CPU answer for a device that has vanished
 
 
 @pytest.mark.parametrize("suite", ["models", "all"])
