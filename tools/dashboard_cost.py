@@ -40,7 +40,7 @@ def _megabytes(folder: Path) -> float:
 
 
 def main(results: Path) -> int:
-    real = (points[0] for _, points in sources.from_results(results))
+    real = (points[0] for _, points, _ in sources.from_results(results))
     model = max(real, key=lambda point: len(files.to_json(point)))
     with tempfile.TemporaryDirectory() as scratch:
         store, out = Path(scratch, "history"), Path(scratch, "site")

@@ -24,36 +24,36 @@ jobs:
           persist-credentials: false
       - id: plan
         env:
-          PYTHONPATH: suite
-          TARGETS: ${{ vars.GREENPROOF_TARGETS }}
-        run: python3 -m greenproof.containers plan --targets="$TARGETS" --trusted=true >> "$GITHUB_OUTPUT"
+          TARGETS: cpu ${{ vars.GREENPROOF_TARGETS }}
+        run: .github/greenproof fleet plan --targets="$TARGETS" --trusted=true >> "$GITHUB_OUTPUT"
 
   time:
-    name: ${{ matrix.target }}
+    name: pool ${{ matrix.name }}
     needs: plan
+    if: needs.plan.outputs.timed != '[]'
     strategy:
       fail-fast: false
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.timed) }}
-    runs-on: ${{ matrix.runner }}
-    timeout-minutes: 120
+    runs-on: ${{ matrix.labels }}
+    timeout-minutes: ${{ matrix.minutes }}
     steps:
       - uses: actions/checkout@v6
         with:
           persist-credentials: false
           fetch-depth: 0
-      - if: matrix.target == 'cpu'
+      - if: matrix.is_hosted && runner.os == 'Linux'
         run: echo TORCH_INDEX_URL=https://download.pytorch.org/whl/cpu >> "$GITHUB_ENV"
       - name: Time both solvers
         env:
-          TARGET: ${{ matrix.target }}
+          OPTIONS: ${{ matrix.options }}
         run: |
           rm -rf results/asv  # so that the artifact holds this measurement alone
           python3 -m venv .venv && .venv/bin/pip install --quiet nox
-          .venv/bin/nox -s bench -- --device "$TARGET"
+          printf '%s' "$OPTIONS" | tr '\n' '\0' | xargs -0 .venv/bin/nox -s bench --
       - uses: actions/upload-artifact@v6
         with:
-          name: asv-${{ matrix.target }}
+          name: asv-${{ matrix.name }}
           path: results/asv/
           if-no-files-found: error
           overwrite: true

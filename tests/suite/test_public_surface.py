@@ -37,7 +37,6 @@ CONTAINER_OPTIONS = {
     "run": "--dry-run --image --no-build --run-flag --out --waivers --baseline",
     "wheelhouse": "--dry-run --out",
     "matrix": "--check",
-    "plan": "--targets --trusted",
 }
 SESSIONS = """
     main image container wheelhouse matrix selftest digests-qemu bench dashboard report regression

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 
 from greenproof.cli import options
 from greenproof.fleet import gate, job, pools, summary
@@ -30,6 +31,8 @@ def _plan(arguments: Arguments) -> int:
 
     jobs = [each for pool in fleet if may_run(pool) for each in pool.jobs()]
     say(f"jobs={json.dumps(jobs)}")
+    timed = [pool.timing_job() for pool in fleet if may_run(pool) and pool.is_timed_by_commit]
+    say(f"timed={json.dumps(timed)}")
     say(f"skipped={' '.join(pool.name for pool in fleet if not may_run(pool))}")
     return 0
 
@@ -57,7 +60,8 @@ def _gate(arguments: Arguments) -> int:
     say(summary.render(fleet))
     if arguments.record:
         for point in (points := gate.points(fleet, arguments.commit)):
-            history.add(arguments.record, point)
+            history.keep_reproducers(arguments.record, point, arguments.out / point.pool)
+            history.add(arguments.record, replace(point, run_id=arguments.run_id))
         note(f"Recorded {counted(len(points), 'point')} in {arguments.record}.")
     return gate.exit_code(fleet)
 

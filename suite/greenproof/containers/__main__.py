@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from greenproof.containers import build, derived, engine, entry, launch, matrix, plan, torch_builds
+from greenproof.containers import build, derived, engine, entry, launch, matrix, torch_builds
 from greenproof.containers.engine import Engine
 from greenproof.containers.install import setting
 from greenproof.containers.matrix import Image, Target
@@ -141,11 +141,6 @@ def _matrix(arguments: Arguments) -> int:
     return 0
 
 
-def _plan(arguments: Arguments) -> int:
-    print(plan.outputs(matrix.load(), arguments.targets, arguments.trusted == "true"))
-    return 0
-
-
 def _add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="TARGET", type=word, help="or an image, such as cuda126")
     parser.add_argument("--dry-run", action="store_true", help="only print the commands")
@@ -195,9 +190,6 @@ def _parser() -> argparse.ArgumentParser:
     wheelhouse.add_argument("--out", metavar="DIR", type=Path, help="default: wheelhouse/IMAGE")
     derive = command("matrix", _matrix, "rewrite the files that derive from the matrix")
     derive.add_argument("--check", action="store_true", help="write nothing; exit 1 if they differ")
-    jobs = command("plan", _plan, "print the jobs of a CI run")
-    jobs.add_argument("--targets", default="", help="beyond those that always run")
-    jobs.add_argument("--trusted", choices=("true", "false"), default="false")
     return parser
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import statistics
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,7 +57,23 @@ def fill_gaps(graphs: Path) -> None:
                 files.write_atomically(series / name, "[]")
 
 
+def _level(value: float | list[float | None] | None) -> float | None:
+    values = [each for each in (value if isinstance(value, list) else [value]) if each and each > 0]
+    return statistics.geometric_mean(values) if values else None
+
+
+def separate_tiles(graphs: Path) -> None:
+    """asv's tile joins all machines in one line. Each series gets its own, and null parts them."""
+    for tile in graphs.glob("summary/*.json"):
+        line: list[object] = []
+        for series in sorted(set(graphs.rglob(tile.name)) - {tile}):
+            levels = [[commit, _level(value)] for commit, value in json.loads(series.read_bytes())]
+            line += [*(each for each in levels if each[1]), None]
+        files.write_atomically(tile, json.dumps(line))
+
+
 def _adapt(scratch: Path, out: Path) -> None:
+    separate_tiles(out / "graphs")
     fill_gaps(out / "graphs")
     page = (out / "index.html").read_text("utf-8").replace("</head>", _OUR_ADDITIONS)
     try:

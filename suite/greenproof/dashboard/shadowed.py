@@ -1,12 +1,10 @@
 """The shadow's results in a folder, as points."""
 
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
 from greenproof.records import margins, run_folder, shadow_folder, shadow_summary, shadows
 from greenproof.records.history import (
-    LONGEST_DETAIL,
     MOST_MISSES,
     FindingSummary,
     Point,
@@ -32,9 +30,9 @@ def _point(name: str, record: Shadowed) -> Point:
             f"{op.name} ({', '.join(op.wrong_in[:8])})" if op.wrong_in else op.name,
             op.wrong or op.imprecise,
             worst.overload if not worst.is_collective else op.name,
-            textwrap.shorten(
-                f"{worst.detail}; {shadow_summary.place(worst.origin)}", LONGEST_DETAIL
-            ),
+            f"{worst.detail}; {shadow_summary.place(worst.origin)}",
+            reproducer=op.reproducer and Path(op.reproducer.script).name,
+            requirements=[SHADOW],
         )
         for op, worst in faulty[:MOST_MISSES]
     ]
@@ -80,8 +78,9 @@ def _folders(top: Path) -> list[Path]:
     return sorted(found)
 
 
-def points(top: Path) -> Iterator[Point]:
+def points(top: Path) -> Iterator[tuple[Point, Path]]:
     for folder in _folders(top):
         if record := shadow_folder.whole(folder):
             place = folder.relative_to(top).as_posix() if folder != top else record.device.target
-            yield _point(f"{place}, shadow of {record.program or 'a block of code'}", record)
+            name = f"{place}, shadow of {record.program or 'a block of code'}"
+            yield _point(name, record), folder

@@ -39,7 +39,7 @@ def _without_suite(folder: str, run: runs.Run) -> str:
     return re.sub(rf"(^|/|--){run.covers}$", "", folder) or "."
 
 
-def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
+def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
     """Another subject's verdict says nothing about the device, and is left to the report."""
     if not folder.is_dir():
         raise CommandError(f"there is no folder {folder}. Name the --out folder of a run.")
@@ -68,6 +68,6 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point]]]:
         points, job = [_point(title, found, timings)], receipt.read(folder / name)
         if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
-        yield title, points
+        yield title, points, folder / entries[0].folder
     for each in unshown:
         note(printable(f"Note: {folder / each.folder} has wrong timed answers, but no run."))

@@ -111,6 +111,19 @@ class Pool:
                 "minutes_to_judge": self.minutes - _TO_UPLOAD,
             }
 
+    @property
+    def is_timed_by_commit(self) -> bool:
+        """asv needs the clone, which an image lacks."""
+        return self.timings != "none" and not self.image
+
+    def timing_job(self) -> dict[str, object]:
+        """With the options of `nox -s bench`, a line each."""
+        options = [f"--device={self.device or self.target}"]
+        options += [f"--import={module}" for module in self.imports]
+        options += [f"--installed-torch={self.python}"] if self.python else []
+        job = {"name": self.name, "labels": self.labels, "minutes": self.minutes}
+        return job | {"is_hosted": self.is_hosted, "options": "\n".join(options)}
+
     def has_model(self, device_name: str) -> bool:
         """By whole words, as an A100 is no A10."""
         pattern = rf"(?<![a-z\d]){re.escape(self.model)}(?![a-z\d])"

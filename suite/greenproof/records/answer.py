@@ -1,9 +1,17 @@
 """Which Cholesky solver is faster, in the one sentence that every output gives."""
 
 import math
+from collections.abc import Iterator
 
 from greenproof.records.timings import NEGLIGIBLE, REPLAYED, Ratio, TimedCase, Timings
 
+TITLES = {  # of the cases in which the solvers meet, by benchmark
+    "solve": "solve, R = {}",
+    "targets": "solve, {} targets",
+    "factorise": "factorisation, R = {}",
+    "step": "step, {}",
+    "epoch": "epoch, {}",
+}
 USUAL_FIT = "step", "medium"
 
 
@@ -46,3 +54,16 @@ def of(timings: Timings) -> str:
             return f"{where}, neither the on-device nor the hybrid solver works."
         case on_device, _:
             return f"{where}, only the {'on-device' if on_device else 'hybrid'} solver works."
+
+
+def caveats(timings: Timings) -> Iterator[str]:
+    if timings.device.type == "cpu" or timings.device.evidence == "real runtime, no hardware":
+        yield "All work ran on the CPU, so the hybrid solver's copies cross no bus."
+    if timings.device.evidence == "unknown hardware":
+        yield "UNKNOWN HARDWARE: nobody has described the device, so it may be software."
+    if timings.factorisation == "host-fallback":
+        yield "The runtime ran the on-device solver's factorisation on the host as well."
+    elif timings.factorisation == "unknown":
+        yield "The runtime does not tell where the on-device solver's factorisation ran."
+    if timings.faults:
+        yield "SOME WORK FAILED or gave a wrong answer, and has no timing."

@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Literal
 
 from greenproof.records import answer, margins, view
+from greenproof.records.findings import Finding
 from greenproof.records.margins import Standing
+from greenproof.records.run_folder import OUR_REPRODUCER, REPRODUCERS, SHADOWS_PREFIX
 from greenproof.records.runs import DATE, Evidence, Run, Verdict
-from greenproof.records.timings import Timings
+from greenproof.records.timings import REPLAYED, Timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.text import anonymous, slug
@@ -20,7 +22,9 @@ from greenproof.support.text import anonymous, slug
 SCHEMA = 1
 # Names become jobs, artifacts, folders and pages, so they keep to what all of those allow.
 POOL_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
-MOST_MISSES, LONGEST_DETAIL = 20, 300  # the run itself has them all
+MOST_MISSES = 20  # the run itself has them all
+_LONGEST_NOTE = 300  # characters, of a miss that is no failure
+_LARGEST_REPRODUCER = 2**18  # bytes, of each of its two files
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
 _RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
 
@@ -42,6 +46,14 @@ class FindingSummary:
     checks: int
     worst: str
     detail: str
+    # Release 0.3.0 kept none of these.
+    rerun: str | None = None
+    reproducer: str | None = None  # the name of its script
+    requirements: list[str] | None = None
+
+    @property
+    def cause(self) -> str:
+        return self.headline.partition(": ")[0]
 
 
 @dataclass
@@ -80,7 +92,11 @@ class Point:
     ratios: dict[str, list[float]] = field(default_factory=dict)  # hybrid / device, low, high
     faults: dict[str, dict[str, Fault]] = field(default_factory=dict)  # those that have no time
     noise: str | None = None
-    answer: str | None = None  # which solver is faster. Release 0.3.0 did not keep it.
+    # Release 0.3.0 kept none of these.
+    answer: str | None = None  # which solver is faster
+    answer_caveats: list[str] | None = None
+    timed: str | None = None  # the timings' own date
+    run_id: str | None = field(default=None, compare=False)  # of the CI run
 
     def __post_init__(self) -> None:
         if any(len(ratio) != 3 for ratio in self.ratios.values()):
@@ -96,19 +112,25 @@ class Point:
         return datetime.strptime(self.recorded, _RECORDED) if self.recorded else None
 
 
+def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
+    worst, detail = finding.checks[0], view.explanation(finding.checks[0])
+    script = next((check.reproducer for check in finding.checks if check.reproducer), None)
+    return FindingSummary(
+        kind,
+        finding.headline,
+        len(finding.checks),
+        worst.id,
+        detail if worst.failed else textwrap.shorten(detail, _LONGEST_NOTE),
+        rerun=view.rerun_command(run, worst),
+        reproducer=script and PurePath(script).name,
+        requirements=sorted({check.requirement for check in finding.checks}),
+    )
+
+
 def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
     found = [(kind, finding) for kind, group in shown.findings.items() for finding in group]
-    misses = [
-        FindingSummary(
-            kind,
-            finding.headline,
-            len(finding.checks),
-            finding.checks[0].id,
-            textwrap.shorten(view.explanation(finding.checks[0]), LONGEST_DETAIL),
-        )
-        for kind, finding in found[:MOST_MISSES]
-    ]
+    misses = [_summary(kind, finding, run) for kind, finding in found[:MOST_MISSES]]
     return SuiteResult(
         verdict=run.verdict,
         specification=run.specification,
@@ -129,7 +151,9 @@ def _suite(run: Run) -> SuiteResult:
 def _add_timings(point: Point, timings: Timings) -> None:
     """An emulator's times mean nothing, but its wrong answers do."""
     point.noise = None if timings.device.emulated else timings.noise()
-    point.answer = None if timings.device.emulated else answer.of(timings)
+    point.timed = timings.date
+    if not timings.device.emulated:
+        point.answer, point.answer_caveats = answer.of(timings), [*answer.caveats(timings)]
     for case in timings.cases:
         name = f"{case.benchmark} {case.size}"
         faults: dict[str, Fault] = dict.fromkeys(case.failed, "failed")
@@ -141,8 +165,9 @@ def _add_timings(point: Point, timings: Timings) -> None:
         right = replace(case, seconds={v: s for v, s in case.seconds.items() if v not in faults})
         if medians := {v: float(f"{m:.3g}") for v in right.seconds if (m := right.median(v))}:
             point.seconds[name] = medians
-        if ratio := right.ratio():
-            point.ratios[name] = [float(f"{each:.3g}") for each in ratio]
+        for title, variant in (name, "device"), (f"{REPLAYED} {name}", REPLAYED):
+            if ratio := right.ratio("hybrid", variant):
+                point.ratios[title] = [float(f"{each:.3g}") for each in ratio]
 
 
 def point(
@@ -169,6 +194,29 @@ def point(
     if timings:
         _add_timings(made, timings)
     return made
+
+
+def reproducer(name: str, folder: Path) -> list[Path]:
+    """Its script and data, from anywhere in the folder, as its name holds a digest.
+
+    A runner may have written that folder, so a link is not followed.
+    """
+    if not OUR_REPRODUCER.fullmatch(name.removeprefix(SHADOWS_PREFIX)):
+        return []
+    for script in folder.rglob(f"{REPRODUCERS}/{name}"):
+        paths = [each for each in (script, script.with_suffix(".npz")) if each.is_file()]
+        is_inside = all(each.resolve().is_relative_to(folder.resolve()) for each in paths)
+        if is_inside and all(each.stat().st_size <= _LARGEST_REPRODUCER for each in paths):
+            return paths
+    return []
+
+
+def keep_reproducers(history: Path, new: Point, results: Path) -> None:
+    """Those of its failures, since a CI run's artifacts expire."""
+    misses = (miss for suite in new.suites.values() for miss in suite.misses)
+    for name in {miss.reproducer for miss in misses if miss.reproducer and miss.kind == "Failures"}:
+        for path in reproducer(name, results):
+            files.write_atomically(history / new.pool / REPRODUCERS / path.name, path.read_bytes())
 
 
 def _last_recorded(folder: Path) -> Point | None:

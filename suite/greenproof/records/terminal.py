@@ -2,14 +2,12 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from greenproof.records import findings, runs, scorecard, view, waivers
 from greenproof.records.findings import Finding
 from greenproof.records.runs import Run
 from greenproof.records.view import RunView
-from greenproof.support.settings import Settings
 from greenproof.support.text import aligned, as_lines, highlighted, listed, printable, shortened
 
 # Findings. The next few get a line each, so that missing ops share the first screen.
@@ -20,7 +18,7 @@ _NAMED_WITH_THE_VERDICT = 8
 _SHOW_ALL = "`greenproof show --all`"
 
 
-def _in_detail(finding: Finding, settings: Settings, out: Path | None) -> Iterator[str]:
+def _in_detail(finding: Finding, run: Run, out: Path | None) -> Iterator[str]:
     first, others = finding.checks[0], len(finding.checks) - 1
     yield f"{first.status}: {first.id}" + (f" and {others} more" if others else "")
     yield first.detail or ""
@@ -32,8 +30,7 @@ def _in_detail(finding: Finding, settings: Settings, out: Path | None) -> Iterat
         yield from (f"printed: {line}" for line in output.splitlines()[-3:])
     if hint := next((check.hint for check in finding.checks if check.hint), None):
         yield f"possibly this known fault: {hint}"
-    seeded = settings if first.seed is None else replace(settings, seed=first.seed)
-    yield f"rerun: {seeded.rerun_command(first.id)}"
+    yield f"rerun: {view.rerun_command(run, first)}"
     if out and (shown := next((check for check in finding.checks if check.reproducer), None)):
         whose = "" if shown is first else f" of {shown.id}"
         yield f"reproducer{whose}: {out / str(shown.reproducer)}"
@@ -42,7 +39,7 @@ def _in_detail(finding: Finding, settings: Settings, out: Path | None) -> Iterat
 def _findings(grouped: list[Finding], run: Run, out: Path | None, whole: bool) -> Iterator[str]:
     in_detail = grouped if whole else grouped[:_IN_DETAIL]
     for number, finding in enumerate(in_detail, start=1):
-        lines = list(_in_detail(finding, run.settings, out))
+        lines = list(_in_detail(finding, run, out))
         lines += [f"also {check.status}: {check.id}" for check in finding.checks[1:] if whole]
         yield f"  {number}. {finding.headline}"
         yield from (f"     {line}" for line in lines)

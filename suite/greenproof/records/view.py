@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from greenproof.records import runs, scorecard
 from greenproof.records.findings import Finding, by_cause, size
@@ -71,6 +71,11 @@ def explanation(check: Check) -> str:
         "The backend printed: ": check.output,
     }
     return " ".join(label + text for label, text in labelled.items() if text)
+
+
+def rerun_command(run: Run, check: Check) -> str:
+    seed = run.seed if check.seed is None else check.seed
+    return replace(run.settings, seed=seed).rerun_command(check.id)
 
 
 def state(check: Check | None) -> str:

@@ -8,7 +8,7 @@ from greenproof.records import answer
 from greenproof.records.timings import Timings
 from greenproof.report.annex import Annex
 from greenproof.report.plot import Chart, DataPoint, Mark
-from greenproof.report.store import ResultFolder, Results
+from greenproof.report.store import Results
 from greenproof.support.text import markdown
 
 _SOLVERS = """\
@@ -30,21 +30,6 @@ def heading(timings: Timings) -> str:
     return markdown(f"{timings.device.target}: {timings.device.name}")
 
 
-def _caveats(entry: ResultFolder, timings: Timings) -> Iterator[str]:
-    if timings.device.type == "cpu" or timings.device.evidence == "real runtime, no hardware":
-        yield "All work ran on the CPU, so the hybrid solver's copies cross no bus."
-    if timings.device.evidence == "unknown hardware":
-        yield "UNKNOWN HARDWARE: nobody has described the device, so it may be software."
-    if timings.factorisation == "host-fallback":
-        yield "The runtime ran the on-device solver's factorisation on the host as well."
-    elif timings.factorisation == "unknown":
-        yield "The runtime does not tell where the on-device solver's factorisation ran."
-    if timings.faults:
-        yield "SOME WORK FAILED or gave a wrong answer, and has no timing."
-    if entry.submitted:
-        yield "These timings were submitted, and are taken on trust."
-
-
 def section(results: Results) -> Iterator[str]:
     yield "## Which Cholesky solver?"
     answers = (f"- **{heading(t)}.** {markdown(answer.of(t))}" for _, t in results.timed)
@@ -52,7 +37,8 @@ def section(results: Results) -> Iterator[str]:
     yield _SOLVERS
     for entry, timings in results.timed:
         said = advice.of(timings)
-        certainty = " ".join([said.certainty, *_caveats(entry, timings)])
+        trust = ["These timings were submitted, and are taken on trust."] * bool(entry.submitted)
+        certainty = " ".join([said.certainty, *answer.caveats(timings), *trust])
         lines = markdown(said.which), markdown(said.reach), markdown(certainty)
         yield f"### {heading(timings)}"
         yield "\n".join(f"- {line}" for line in lines)

@@ -4,18 +4,12 @@ from collections.abc import Iterator
 
 from greenproof.benchmarks import advice
 from greenproof.benchmarks.plan import RIDGES, SOLVERS
+from greenproof.records.answer import TITLES
 from greenproof.records.timings import REPLAYED, Timings, Tracked
 from greenproof.report import answers, markup
 from greenproof.report.store import Results
 from greenproof.support.text import markdown
 
-_SOLVER_ROWS = {
-    "solve": "solve, R = {}",
-    "targets": "solve, {} targets",
-    "factorise": "factorisation, R = {}",
-    "step": "step, {}",
-    "epoch": "epoch, {}",
-}
 # The row's title, then the two variants.
 _OTHER_ROWS = {
     "step": ("step, {}", "hybrid", REPLAYED),
@@ -39,7 +33,7 @@ _FIGURES = {
 
 
 def _solver_rows(timings: Timings) -> Iterator[list[object]]:
-    for name, title in _SOLVER_ROWS.items():
+    for name, title in TITLES.items():
         for case in timings.of(name):
             times = [markup.time_of(case, solver) for solver in SOLVERS]
             ratios = [case.ratio(solver) or "" for solver in ("hybrid", "device64")]
@@ -49,7 +43,7 @@ def _solver_rows(timings: Timings) -> Iterator[list[object]]:
 def _other_rows(timings: Timings) -> Iterator[list[object]]:
     for name, (title, *variants) in _OTHER_ROWS.items():
         for case in timings.of(name):
-            if name in _SOLVER_ROWS and REPLAYED not in (*case.seconds, *case.wrong, *case.failed):
+            if name in TITLES and REPLAYED not in (*case.seconds, *case.wrong, *case.failed):
                 continue
             times = [f"{variant}: {markup.time_of(case, variant)}" for variant in variants]
             compiling = f" (compiling: {words})" if (words := case.compile_time()) else ""

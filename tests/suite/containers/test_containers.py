@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenproof.containers import derived, entry, flags, install, matrix, plan, toolchain
+from greenproof.containers import derived, entry, flags, install, matrix, toolchain
 from greenproof.identity import digests
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -160,11 +160,3 @@ def test_a_bases_own_torch_is_never_replaced(monkeypatch):
     monkeypatch.setenv("TORCH_COMMAND", "pip install torch")
     with pytest.raises(ValueError, match="never replaced"):
         install.pip_commands(base_has_torch=True, offline=False)
-
-
-@pytest.mark.parametrize(("trusted", "accelerators"), [(True, ["cuda"]), (False, [])])
-def test_only_a_trusted_run_reaches_self_hosted_runners(trusted, accelerators):
-    lines = plan.outputs(MATRIX, "CUDA, xla", trusted).splitlines()
-    outputs = dict(line.split("=", 1) for line in lines)
-    assert [job["name"] for job in json.loads(outputs["accelerators"])] == accelerators
-    assert outputs["required"].split() == ["cpu", "sim-cuda", "sim-mps", *accelerators, "xla"]

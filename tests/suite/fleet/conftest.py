@@ -24,13 +24,17 @@ target = "cpu"
 model = "{model}"
 profile = "quick"
 python = "{python}"
+shards = {shards}
 """
 MODELS = {"alpha": "H100", "beta": "A100", "gamma": "L4"}
+SHARDS = {"alpha": 1, "beta": 2, "gamma": 1}
+REPRODUCER = "reproducers/mm-e3b0c442.py"
 # In place of a Python with torch: it copies what the test has laid out for its pool.
 RUNNER = """#!/bin/sh
 for word; do case $word in --out=*) out=${word#--out=};; esac; done
 case $4 in run) file=run.json;; bench) file=timings.json;; esac
-mkdir -p "$out" && cp "$(dirname "$0")/results/$POOL/$file" "$out"
+laid_out=$(dirname "$0")/results/$POOL/${SHARD%/*}
+mkdir -p "$out" && cp "$laid_out/$file" "$out" && cp -r "$laid_out/reproducers" "$out"
 """
 
 
@@ -119,37 +123,45 @@ class Actions:
 
 
 class Fleet:
-    def __init__(self, folder, result, make_timings, save):
+    def __init__(self, folder, result, make_timings, save, split):
+        self.split = split
         self.folder, self.result, self.make_timings, self.save = folder, result, make_timings, save
         (runner := folder / "runner").write_text(RUNNER)
         runner.chmod(0o755)
         (repository := folder / "theirs").mkdir()
-        pools = (POOL.format(name=n, model=model, python=runner) for n, model in MODELS.items())
+        pools = (
+            POOL.format(name=n, model=MODELS[n], python=runner, shards=SHARDS[n]) for n in MODELS
+        )
         (repository / "greenproof-pools.toml").write_text("".join(pools))
         git(repository, "init", "--quiet", "--initial-branch=main")
         git(repository, "add", ".")
         git(repository, "commit", "--quiet", "--message=Add the pools")
         self.actions = Actions(folder, repository)
 
+    def context(self, trusted=True):
+        inputs = {"pools": "greenproof-pools.toml", "targets": "", "timings": "true"}
+        return {f"inputs.{k}": v for k, v in inputs.items()} | {self._trust(): str(trusted).lower()}
+
     def judge(self, day, *, silent=(), trusted=True, **by_pool):
         """fleet.yml. Returns its gate."""
-        actions, trust = self.actions, self._trust()
-        inputs = {"pools": "greenproof-pools.toml", "targets": "", "timings": "true"}
-        actions.start_run(
-            {f"inputs.{k}": v for k, v in inputs.items()} | {trust: str(trusted).lower()}
-        )
+        (actions := self.actions).start_run(self.context(trusted))
         plan = actions.run("fleet.yml", "plan")
         for entry in json.loads(plan.outputs["jobs"]):
             if (name := entry["name"]) in silent:
                 continue
             run = self.result(
-                **{"age": 5 - day, "name": f"Stand-in {MODELS[name]}"} | by_pool.get(name, {})
+                **{"age": 8 - day, "name": f"Stand-in {MODELS[name]}"} | by_pool.get(name, {})
             )
-            timings = self.make_timings(run, epoch={"small": 1 + day / 10, "medium": 2})
-            self.save(self.folder / "results" / name, run=run, timings=timings)
+            medium = 3 if run.device.facts["driver"] == "580.2" else 2
+            timings = self.make_timings(run, step={"small": 1, "medium": medium}, solve={"32": 0.9})
+            number = int(entry["shard"].partition("/")[0])
+            run = self.split(run, SHARDS[name])[number - 1] if SHARDS[name] > 1 else run
+            laid_out = self.save(self.folder / f"results/{name}/{number}", run=run, timings=timings)
+            (laid_out / "reproducers").mkdir(exist_ok=True)
+            (laid_out / REPRODUCER).write_text("")
             matrix = {f"matrix.{key}": str(value) for key, value in entry.items()}
             job = actions.run("fleet.yml", "pool", **matrix)
-            assert job.succeeded == (run.verdict == "conformant"), job.log
+            assert job.succeeded == (run.verdict != "not-conformant"), job.log
         needs = {
             "needs.plan.outputs.skipped": plan.outputs["skipped"],
             "needs.plan.outputs.skipped != ''": plan.outputs["skipped"],
@@ -177,7 +189,10 @@ def result(whole_run):
 
     def result(age=0, name="Stand-in H100", driver="550.1", share=0.1, **fields):
         status = "pass" if share <= 1 else "fail"
-        change = {"measured": share, "status": status, "cause": None if share <= 1 else "mm"}
+        change = {"measured": share, "status": status}
+        if share > 1:
+            detail = f"aten.mm.default({'float32[64, 64], ' * 20}): output[3] is 0.5, expected 0.7"
+            change |= {"cause": "mm", "detail": detail, "reproducer": REPRODUCER}
         date = f"{now - timedelta(days=age):{DATE}}"
         run = whole_run({"ops.accuracy[mm-sizes]": change}, name=name, date=date, **fields)
         run = replace(run, device=replace(run.device, facts={"driver": driver}))
@@ -188,18 +203,23 @@ def result(whole_run):
 
 
 @pytest.fixture
-def fleet(tmp_path, result, make_timings, save):
-    return Fleet(tmp_path, result, make_timings, save)
+def fleet(tmp_path, result, make_timings, save, split):
+    return Fleet(tmp_path, result, make_timings, save, split)
 
 
 @pytest.fixture
-def five_days(fleet, hostile):
-    """alpha gets a driver on day 3, beta fails on day 5, and gamma is silent from day 4."""
+def week(fleet, hostile):
+    """alpha fails on day 2, recovers, and gets a slower, coarser driver on day 4.
+
+    beta, in two shards, fails from day 6. gamma is silent from day 5.
+    """
     gates = []
-    for day in range(1, 6):
-        alpha = {"driver": "580.2", "share": 0.7} if day >= 3 else {}
+    for day in range(1, 8):
+        alpha = (
+            {"driver": "580.2", "share": 0.7} if day >= 4 else {"share": 900 if day == 2 else 0.1}
+        )
         beta = {"name": f"A100 {hostile}", "driver": f"{day // 2} {hostile}"}
-        beta["share"] = 40 if day == 5 else 0.2
-        gates.append(fleet.judge(day, alpha=alpha, beta=beta, silent=["gamma"] * (day >= 4)))
+        beta["share"] = 40 if day >= 6 else 0.2
+        gates.append(fleet.judge(day, alpha=alpha, beta=beta, silent=["gamma"] * (day >= 5)))
         site = fleet.record()
     return gates, site

@@ -13,7 +13,7 @@ from greenproof.records import history
 pytestmark = pytest.mark.browser
 
 HOST = "site.invalid"
-WIDTHS = {"laptop": 1280, "phone": 375}
+WIDTHS = {"laptop": 1280, "phone": 390}
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
@@ -53,8 +53,11 @@ class Visit:
         return self.page.evaluate(
             """async ([first, second]) => {
                 const marks = [], choose = async (select, at) => {
+                    const address = location.hash;
+                    const followed = new Promise((done) => addEventListener("hashchange", done));
                     select.selectedIndex = at;
                     select.dispatchEvent(new Event("change"));
+                    if (location.hash !== address) await followed;
                     await Promise.all([...document.querySelectorAll(".chart")].map((c) => c.drawn));
                 };
                 const [outer, inner] = [first, second].map((id) => document.getElementById(id));
@@ -77,8 +80,11 @@ class Visit:
             page = self.page
             assert page.evaluate("document.documentElement.scrollWidth") <= self.width, name
             assert not page.locator("main script, main a[href^=http], main b:text-is('b')").count()
-            for link in page.eval_on_selector_all("a", "all => all.map(a => a.pathname)"):
-                assert (self.site / link.lstrip("/")).is_file(), (name, link)
+            links = page.eval_on_selector_all("a", "all => all.map(a => [a.pathname, a.hash])")
+            for path, anchor in links:
+                text = (self.site / path.lstrip("/")).read_text()
+                assert "=" in anchor or not anchor or f'id="{anchor[1:]}"' in text, (name, anchor)
+            assert page.locator(".chart + .values").count() == page.locator(".chart").count()
             for chart in page.locator(".chart").all():
                 assert chart.locator(".point").count() or "nothing to show" in chart.inner_text()
                 assert chart.bounding_box()["width"] <= self.width, name
@@ -103,9 +109,88 @@ def visit(request):
         browser.close()
 
 
-def test_a_fleets_site(five_days, visit):
-    visited = visit(five_days[1])
+def what_is_broken_now(visited):
+    page = visited.page
+    visited.open("index.html")
+    first = page.locator(".broken a").nth(1)
+    assert first.inner_text() == "op mm: 40 times its limit"
+    assert first.bounding_box()["y"] < 800
+    assert not page.locator("table .badge:not(a *), table .sign:not(a *)").count()
+    for badge in page.locator("#devices .badge").all():
+        box = badge.bounding_box()
+        assert box["x"] + box["width"] <= visited.width
+    page.locator("#requirements a:has(.fail)").click()
+    assert "op mm" in page.inner_text(":target")
+
+
+def how_do_i_see_it_myself(visited):
+    page = visited.page
+    visited.open("pool-alpha.html")
+    page.locator("#run-2 .notes a").click()
+    failure = page.locator(":target")
+    assert "expected 0.7" in failure.inner_text()
+    assert failure.locator("pre").inner_text().endswith("-k 'ops.accuracy[mm-sizes]'")
+    assert failure.locator("a[download]").inner_text() == "mm-e3b0c442.py"
+
+
+def what_changed(visited):
+    page = visited.page
+    visited.open("index.html")
+    page.locator(".moves a", has_text="step, medium (hybrid)").click()
+    page.wait_for_selector("#drift .point")
+    assert [page.input_value(each) for each in ("#group", "#series")] == ["Time", "step, medium"]
+    assert 0 <= page.locator("#drift").bounding_box()["y"] < 800
+    assert "on " in (first := page.locator(".moves li").first.inner_text())
+    assert ("lasting" in first, "580.2" in first) == (True, True)
+
+
+def which_solver(visited):
+    page = visited.page
+    visited.open("pool-alpha.html")
+    assert "the on-device solver is faster" in page.inner_text("#answer")
+    assert "factorisation on the host" in page.inner_text("#answer + p")
+    assert page.locator("#answer").bounding_box()["y"] < page.locator("#ratios").bounding_box()["y"]
+    page.locator("#ratios + .values summary").focus()
+    page.keyboard.press("Enter")
+    assert "step, medium\t3\t3 to 3" in page.inner_text("#ratios + .values table")
+
+
+def can_i_send_this(visited):
+    page, headings = visited.page, "#facts th"
+    visited.open("compare.html")
+    opening = page.locator(headings).all_inner_texts()
+    page.select_option("#a", "pool-alpha")
+    page.wait_for_selector(f"{headings}:nth-child(2):text('alpha (pool)')")
+    address, chosen = page.url, page.locator(headings).all_inner_texts()
+    page.get_by_text("Overview").click()
+    page.go_back()
+    assert (page.input_value("#a"), page.locator(headings).all_inner_texts()) == (
+        "pool-alpha",
+        chosen,
+    )
+    page.go_back()
+    page.wait_for_selector(f"{headings}:nth-child(2):text('beta (pool)')")
+    assert (page.input_value("#a"), page.locator(headings).all_inner_texts()) == (
+        "pool-beta",
+        opening,
+    )
+    page.goto("about:blank")
+    page.goto(address)
+    assert page.locator(headings).all_inner_texts() == chosen
+
+
+def test_a_fleets_site(week, visit):
+    visited = visit(week[1])
     visited.our_pages()
+    for question in (
+        what_is_broken_now,
+        how_do_i_see_it_myself,
+        what_changed,
+        which_solver,
+        can_i_send_this,
+    ):
+        question(visited)
+        assert visited.complaints == [], question
     for name, selector in [("index", "#devices"), ("compare", "#facts"), ("pool-beta", "#drift")]:
         visited.open(f"{name}.html")
         assert "<script>alert(1)</script>" in visited.page.text_content(selector), name
@@ -170,4 +255,7 @@ def test_the_site_of_the_committed_results_with_asvs_pages(shell, root, visit):
             page.wait_for_selector(shown)
     visited.open("asv/index.html#/regressions")
     assert page.is_visible("#regressions-display")
+    assert page.evaluate("window.open($.asv.main_json.show_commit_url + 'e123c66')") is None
+    page.click("#way-back")
+    assert page.title().startswith("Overview")
     assert visited.complaints == []

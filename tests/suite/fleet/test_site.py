@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from greenproof import cli
-from greenproof.dashboard import asv_pages, asv_results, site_folder
+from greenproof.dashboard import asv_pages, asv_results, failures, moves, site_folder
 from greenproof.fleet import receipt
 from greenproof.records import history
 from greenproof.support import files
@@ -84,7 +84,7 @@ def test_a_wrong_solver_is_shown_on_every_page(
         assert "solve 32 (hybrid): wrong answer" in page(name)
     [device] = compared()
     assert device["facts"]["Latest outcome"].startswith("failed")
-    assert device["seconds"] == ({} if is_emulated else {"solve 32": {"device": 0.001}})
+    assert device["seconds"] == ({} if is_emulated else {"solve, R = 32": {"device": 0.001}})
 
 
 def test_a_result_that_a_later_job_did_not_replace_is_stale(build, result, save, tmp_path):
@@ -233,3 +233,69 @@ def test_asv_without_results_says_so(tmp_path, capsys):
     (configuration := tmp_path / "asv.conf.json").write_text("{}")
     assert not asv_pages.publish(configuration, tmp_path / "site")
     assert "holds no results" in capsys.readouterr().err
+
+
+def test_a_tile_keeps_machines_apart(tmp_path):
+    series = {"summary": [[1, 5], [2, 50]], "a": [[1, [1, 4]], [3, [2, None]]], "b": [[2, 100]]}
+    for name, values in series.items():
+        files.write_atomically(tmp_path / name / "x.json", json.dumps(values))
+    asv_pages.separate_tiles(tmp_path)
+    tile = json.loads((tmp_path / "summary/x.json").read_text())
+    assert [each and (each[0], round(each[1])) for each in tile] == [
+        (1, 2),
+        (3, 2),
+        None,
+        (2, 100),
+        None,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "place"),
+    [
+        ([0.1] * 9 + [900] + [0.1] * 9 + [0.4] * 5, "lasting", 19),
+        ([0.1, 900, 0.1, 0.7, 0.7, 0.7, 0.7], "lasting", 3),
+        ([0.1] * 9 + [900] + [0.1] * 9, "a spike", 9),
+        ([0.1] * 9 + [900] * 3 + [0.1] * 9, "a spike", 9),
+        ([0.1] * 9 + [None, 0.5], "in the latest run", 10),
+        ([0.5] * 9 + [0.1] * 3, "lasting, for the better", 9),
+        ([0.01 * 1.1**day for day in range(30)], "gradual", 6),
+    ],
+)
+def test_moves(values, kind, place):
+    assert moves.of(values, "share")[:2] == (kind, place)
+
+
+def test_noise_in_times_is_no_lasting_move_and_a_fifth_more_is():
+    draw = random.Random(0)
+
+    def is_named(factor):
+        times = [draw.lognormvariate(0, 0.025) * (factor if day >= 30 else 1) for day in range(40)]
+        return bool(move := moves.of(times, "seconds")) and move.kind in ("lasting", "gradual")
+
+    assert (
+        sum(is_named(1) for _ in range(200)),
+        sum(is_named(1.2) for _ in range(200)) >= 190,
+    ) == (0, True)
+
+
+def test_only_a_run_that_tried_it_again_ends_a_failure(result):
+    def point(run):
+        return history.point(
+            "gpu", [run] if run else [], None, outcome="failed", date=result().date
+        )
+
+    failing, whole = result(share=3), result()
+    cut_short = replace(whole, checks=whole.checks[:5], verdict="incomplete")
+    points = [*map(point, (failing, None, cut_short, failing, whole, failing))]
+    standing, past = failures.of(points)
+    assert (past.places, past.ended is points[4], standing.places) == ([0, 3], True, [5])
+
+
+def test_a_runners_link_brings_no_other_file_into_the_history(tmp_path):
+    (secret := tmp_path / "secret").write_text("")
+    (script := tmp_path / "job/reproducers/mm-e3b0c442.py").parent.mkdir(parents=True)
+    script.symlink_to(secret)
+    assert [
+        history.reproducer(name, tmp_path / "job") for name in (script.name, "../../secret", "*")
+    ] == [[]] * 3

@@ -10,39 +10,54 @@ def data_of(page):
     return json.loads(re.search(r'<script id="data".*?>(.*?)</script>', page.read_text())[1])
 
 
-def test_the_gate_and_the_site_show_a_new_driver_a_failure_and_a_silent_runner(five_days, fleet):
-    gates, site = five_days
-    assert [gate.succeeded for gate in gates] == [True, True, True, False, False]
-    assert [gate.summary.partition("\n")[0] for gate in gates[2:]] == [
+def text_of(page):
+    return " ".join(re.sub(r"<[^>]*>", "", page.read_text().partition("<footer>")[0]).split())
+
+
+def test_a_week_from_the_pools_file_to_the_pages(week, fleet):
+    gates, site = week
+    assert [gate.succeeded for gate in gates] == [True, False, True, True, False, False, False]
+    assert [gate.summary.partition("\n")[0] for gate in gates[3:6]] == [
         "## Passed on 3 of 3 pools",
         "## Not passed: gamma (no result)",
         "## Not passed: beta (failed), gamma (no result)",
     ]
-    assert ["driver 580.2" in gate.summary for gate in gates] == [False, False, True, True, True]
+    assert ["driver 580.2" in gate.summary for gate in gates] == [False] * 3 + [True] * 4
     assert "op mm: 40 times its limit, in ops.accuracy" in gates[-1].summary
     assert "<script" not in gates[-1].summary
 
-    drift = data_of(site / "pool-alpha.html")["drift"]
-    assert drift["changes"] == [{"date": drift["dates"][2], "text": "driver 580.2"}]
-    assert len(set(drift["commits"])) == 1
-    moved_most = next(iter(drift["groups"][0]["charts"]["All ops"].items()))
-    assert moved_most == ("mm (1.2)", [0.1, 0.1, 0.7, 0.7, 0.7])
-    assert data_of(site / "pool-beta.html")["drift"]["outcomes"][3:] == ["passed", "failed"]
-    assert data_of(site / "pool-gamma.html")["drift"]["outcomes"][3:] == ["no result"] * 2
-
-    first_page = (site / "index.html").read_text()
-    rows = re.findall(
-        r'<tr( class="stale")?[^>]*>\n<td><a href="pool-(\w+).*?badge ([\w-]+)', first_page, re.S
+    day = [None, *(date[:10] for date in data_of(site / "pool-alpha.html")["drift"]["dates"])]
+    assert data_of(site / "pool-gamma.html")["drift"]["outcomes"][3:5] == ["passed", "no result"]
+    broken, _, changed = text_of(site / "index.html").partition("What changed?")
+    assert (
+        f"beta failed op mm: 40 times its limit, in 1 check of the core suite, since {day[6]}"
+        in broken
     )
-    assert rows == [
-        ("", "alpha", "passed"),
-        ("", "beta", "failed"),
-        (' class="stale"', "gamma", "no-result"),
-    ]
+    assert re.search(f"since {day[6]} gamma no result .* Since {day[5]}", broken)
+    assert "alpha" not in broken
+    assert f"from 10% of its limit to 70% of its limit on {day[4]}: lasting." in changed
+    assert (
+        f"(hybrid) went from 2 to 3 ms on {day[4]}: lasting. It came with: new driver 580.2"
+        in changed
+    )
+
+    past = text_of(site / "pool-alpha.html").partition("Past failures")[2]
+    assert f"First seen on {day[2]}, and in 1 run in all. Gone since {day[3]}." in past
+    assert "output[3] is 0.5, expected 0.7 Rerun it greenproof run --device" in past
+    assert (site / "reproducers/pool-beta/mm-e3b0c442.py").is_file()
     assert not any("<script>alert" in page.read_text() for page in site.glob("*.html"))
 
     again = fleet.record()
-    assert len(data_of(again / "pool-gamma.html")["drift"]["dates"]) == 5
+    assert len(data_of(again / "pool-gamma.html")["drift"]["dates"]) == 7
+
+
+def test_the_weekly_timings_take_the_pools(fleet, root):
+    plan = fleet.actions.run("fleet.yml", "plan", **fleet.context())
+    timed = json.loads(plan.outputs["timed"])
+    assert [job["name"] for job in timed] == ["alpha", "beta", "gamma"]
+    assert timed[0]["options"] == f"--device=cpu\n--installed-torch={fleet.folder / 'runner'}"
+    used = re.findall(r"matrix\.(\w+)", (root / ".github/workflows/benchmarks.yml").read_text())
+    assert set(used) == set(timed[0])
 
 
 def test_a_fork_gets_no_self_hosted_runner_and_the_result_says_so(fleet):

@@ -161,7 +161,7 @@ def test_an_interruption_after_the_timing_keeps_it(make_timings, tmp_path, monke
     about = {"device": files.plain(earlier.device), "environment": {}, "factorisation": "works"}
     timer = SimpleNamespace(about=lambda: about)
     monkeypatch.setattr(harness, "_time", lambda *_: (timer, earlier.cases))
-    monkeypatch.setattr(harness, "_track", interrupt)
+    monkeypatch.setattr(harness._Tracker, "figures", interrupt)
     run_folder.store(earlier, tmp_path, "timings.json")
     assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 4
     latest, kept = (

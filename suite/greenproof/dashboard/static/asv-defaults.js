@@ -26,3 +26,12 @@ $(document).on("click", "a.benchmark-container", (event) => {
   event.preventDefault();
   location.hash = $.asv.format_hash_string({ location: [name], params }) + "&y-axis-scale=log";
 });
+
+// A click on a point opens its commit, which has an address only if asv.conf.json gives one.
+const openTab = window.open;
+window.open = (address, ...rest) => (/^https?:/.test(address) ? openTab(address, ...rest) : null);
+
+$(() => {
+  $("#nav ul").prepend('<li><a id="way-back" href="../index.html">← Dashboard</a></li>');
+  $("#nav .navbar-text").parent().hide();
+});

@@ -6,5 +6,6 @@ const isPast = (date) => Date.parse(date) < Date.now();
 for (const results of document.querySelectorAll("[data-fresh-until]")) {
   if (!isPast(results.dataset.freshUntil)) continue;
   results.classList.add("stale");
+  document.getElementById("gone-stale")?.removeAttribute("hidden");
   for (const badge of results.querySelectorAll(".outcome .badge.passed")) badge.textContent = "stale";
 }
