@@ -20,6 +20,8 @@ from greenfit.trainer import Trainer
 
 @dataclass(frozen=True)
 class FitConfig:
+    """`patience` needs validation data, and restores the best epoch."""
+
     epochs: int = 30
     batch_size: int = 256
     inner_batch_size: int = 4096

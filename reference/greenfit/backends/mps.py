@@ -9,6 +9,8 @@ from greenfit.backends.base import BaseBackend, Choices
 
 @dataclass(frozen=True)
 class MpsBackend(BaseBackend):
+    """Keeps float64 off the device, and makes the final solve with the hybrid solver."""
+
     name = "mps"
 
     def choices(self, device: torch.device) -> Choices:

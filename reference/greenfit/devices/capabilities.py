@@ -129,5 +129,6 @@ def _capabilities(device_type: str, index: int) -> Capabilities:
 
 
 def capabilities(device: torch.device) -> Capabilities:
+    """What the device can do. Each feature is probed when it is first asked for."""
     # One entry for "xpu" and "xpu:0": a runtime may warn of a fallback only once.
     return _capabilities(device.type, device.index or 0)

@@ -63,6 +63,7 @@ def register(vendor: Vendor) -> None:
 
 
 def vendors() -> dict[str, Vendor]:
+    """Every description that is known, by its name."""
     known = BUILT_IN | _shipped() | _registered
     device_type = plugin.registered_device_type()
     if device_type and all(vendor.device_type != device_type for vendor in known.values()):

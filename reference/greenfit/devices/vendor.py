@@ -19,6 +19,8 @@ from greenfit.errors import DeviceUnavailableError
 
 
 class Quirk(NamedTuple):
+    """A known oddity of a device, which each result records."""
+
     name: str
     reason: str
 

@@ -33,18 +33,16 @@ exit codes:
   0 conformant   1 not conformant   2 bad usage or input   3 device unavailable   4 incomplete"""
 
 
-def _parser() -> argparse.ArgumentParser:
+def parser() -> argparse.ArgumentParser:
     style = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
-    parser = argparse.ArgumentParser(
+    top = argparse.ArgumentParser(
         "greenproof",
         description="Conformance and benchmark suite for PyTorch accelerators.",
         epilog=_EPILOG,
         **style,  # type: ignore[arg-type]
     )
-    parser.add_argument(
-        "--version", action="version", version=f"greenproof {greenproof.__version__}"
-    )
-    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    top.add_argument("--version", action="version", version=f"greenproof {greenproof.__version__}")
+    commands = top.add_subparsers(metavar="COMMAND", required=True)
 
     def command(
         name: str, handler: Callable[[Arguments], int], purpose: str, *examples: str
@@ -56,17 +54,17 @@ def _parser() -> argparse.ArgumentParser:
 
     for group in (judging, rejudging, diagnosing, shadowing, advising, timing, submitting, fleet):
         group.register(command)
-    return parser
+    return top
 
 
 def parse(words: Sequence[str]) -> Arguments:
-    parser = _parser()
+    top = parser()
     # From Python 3.12, argparse reads -hybrid as -h, and so exits with 0.
     # The words that follow a script or a module are its own.
     ours = takewhile(lambda word: word != "-m" and not word.endswith(".py"), words)
     if mistyped := [word for word in ours if re.match("-h.", word)]:
-        parser.error(f"unrecognized arguments: {printable(mistyped[0])}. Did you mean --help?")
-    arguments, unknown = parser.parse_known_args(words)
+        top.error(f"unrecognized arguments: {printable(mistyped[0])}. Did you mean --help?")
+    arguments, unknown = top.parse_known_args(words)
     if unknown:
         options = re.findall(r"--[\w-]+", arguments.parser.format_usage())
         meant = files.nearest(unknown[0].partition("=")[0], options)

@@ -31,6 +31,8 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
 @dataclass(frozen=True)
 class Personality:
+    """What an emulated device has and lacks."""
+
     device_type: str = "sim"
     backend_class: type[BaseBackend] | None = None
     float64: bool = True

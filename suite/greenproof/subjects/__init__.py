@@ -55,7 +55,10 @@ class Learner(Protocol):
 
 @runtime_checkable
 class Subject(Protocol):
-    """It may also have `declines(check_id, device)`, which gives a reason to leave a check out."""
+    """An implementation of the workload.
+
+    It may also have `declines(check_id, device)`, which gives a reason to leave a check out.
+    """
 
     name: str
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -24,6 +25,20 @@ def test_every_documented_command_parses(root):
     found = [m[1] for line in lines if (m := re.match(r"(?:\w+=\S+ )*greenproof (.*)", line))]
     handlers = {cli.parse(shlex.split(each, comments=True)).handler for each in found}
     assert {"_run", "_bench", "_pack", "_verify", "_report"} <= {h.__name__ for h in handlers}
+
+
+def test_the_reference_is_that_of_the_code(root):
+    pages = runpy.run_path(str(root / "tools/reference.py"))["pages"]()
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == []
+
+
+def test_every_python_example_runs(shell, root):
+    """A fragment that cannot run alone is marked as `py`."""
+    examples = {path.stem: blocks(path, "python") for path in root.glob("docs/*.md")}
+    for name, found in examples.items():
+        shell.write(f"test_{name}.py", "\n".join(found))
+    done = shell.python("-m", "pytest", "-q", "-k", "float32")
+    assert (done.code, sum(map(len, examples.values())) >= 5) == (0, True), done.out
 
 
 def test_every_link_between_documents_leads_somewhere(root):
@@ -78,16 +93,23 @@ def bash(script, folder, **variables):
 
 
 @pytest.mark.slow
-def test_the_vendor_guide_from_a_failure_to_the_report(shell, root):
+@pytest.mark.parametrize(
+    ("page", "leaves", "words"),
+    [
+        ("vendors", "REPORT.md", "submitted | conformant-with-waivers"),
+        ("tutorial", "greenproof-site/index.html", "badge conformant"),
+    ],
+)
+def test_a_guide_from_its_first_command_to_its_last(shell, root, page, leaves, words):
     """Each line runs as written. One that should fail says so in its comment."""
     (shell.folder / "examples").symlink_to(root / "examples")
     shell.stand_in("python", f'exec {sys.executable} "$@"')
     path = shell.stand_in("greenproof", f'exec {sys.executable} -m greenproof "$@"')
-    script = "set -e\n" + "".join(blocks(root / "docs/vendors.md", "sh"))
+    script = "set -e\n" + "".join(blocks(root / f"docs/{page}.md", "sh"))
     script = re.sub(r"(?m)^(.*?) +# exits with (\d).*", r"c=0; \1 || c=$?; test $c = \2", script)
     code, said = bash(script, shell.folder, PATH=path)
     assert code == 0, said
-    assert "submitted | conformant-with-waivers" in (shell.folder / "REPORT.md").read_text()
+    assert words in (shell.folder / leaves).read_text()
 
 
 @pytest.mark.slow
@@ -112,4 +134,4 @@ def test_an_installation_works_from_any_folder(shell, root, source):
     """
     code, said = bash(script, shell.folder, PYTHONPATH="")
     assert code == 0, said
-    assert "| epoch, medium |" in (shell.folder / "project/report-details/timings.md").read_text()
+    assert "| step, medium |" in (shell.folder / "project/report-details/timings.md").read_text()
