@@ -2,8 +2,8 @@
 
     python tools/kernelbench.py KernelBench/level2
 
-Each module runs with a batch of 2, in three types. Two right results must pass, and three planted
-faults must not. A fault is faint if its error is below twice that of a right result.
+Each module runs in three types, on its own input cut to size. Two right results must pass, and
+three planted faults must not. A fault is faint if its error is below twice a right result's.
 """
 
 import argparse
@@ -35,10 +35,12 @@ class InFloat32(nn.Sequential):
 
 
 def load(path: Path, dtype: torch.dtype, most_elements: int) -> tuple[nn.Module, Tensor]:
-    """Each spatial axis is halved in turn, for as long as the module accepts that."""
+    """The batch is cut to as few as 2, and then each spatial axis for as long as that works."""
     torch.manual_seed(0)
     problem = runpy.run_path(str(path))
-    problem["get_inputs"].__globals__["batch_size"] = 2
+    sizes, batch = problem["get_inputs"].__globals__, problem["batch_size"]
+    sizes["batch_size"] = 1
+    sizes["batch_size"] = min(max(most_elements // problem["get_inputs"]()[0].numel(), 2), batch)
     module = problem["Model"](*problem["get_init_inputs"]()).eval().requires_grad_(False)
     [x] = problem["get_inputs"]()
     for axis in [*range(2, x.ndim)] * 3:

@@ -24,7 +24,15 @@ PUBLIC = {
     "greenproof.subjects": "Subject Learner Branch NotOffered",
     "greenproof.emulator": "install Personality",
 }
-INTERNAL_METHODS = {"start", "stop", "retiring", "bind", "check_operator", "draft_attachments"}
+INTERNAL_METHODS = {
+    "start",
+    "stop",
+    "suspect",
+    "retiring",
+    "bind",
+    "check_operator",
+    "draft_attachments",
+}
 
 
 def _text(words: str) -> str:

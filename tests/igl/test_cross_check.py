@@ -35,3 +35,24 @@ def test_solvers_agree(method, shape):
     (ours, _), (theirs, _) = (load_subject(name).solve(*case, method) for name in SUBJECTS)
     around_theirs = replace(readout.solve(*case, refined=False), weights=theirs.double())
     assert (around_theirs.error(ours) <= around_theirs.allowed).all()
+
+
+def test_the_peers_timed_work_is_defined_on_an_accelerator(shell):
+    """On the emulator, which has no graph of igl's kind. Nothing is timed."""
+    program = """
+        from greenproof.benchmarks import peer, workloads
+        from greenproof.device.under_test import open_dut
+        from greenproof.support.settings import Settings
+
+        dut = open_dut(Settings("sim-cuda"))
+        works = [peer.beside_step(dut, "small", "greenfit")]
+        workloads.can_replay = lambda dut: False
+        works += [peer.beside_step(dut, "small", "igl")]
+        for subject in "greenfit", "igl":
+            works += [peer.beside_epoch("generic", dut, "small", subject)]
+            works += [peer.beside_one_off("device", dut, "small", subject)]
+        assert peer.beside_epoch("cpu", dut, "small", "igl") is None
+        print([work.judge().right for work in works])
+    """
+    done = shell.python(shell.write("program.py", program))
+    assert done.out == f"{[True] * 6}\n", done.err
