@@ -141,7 +141,7 @@ class _Trial:
         floats = (x for x in self.recording.call.tensors if x.is_floating_point())
         if cut or any(x.element_size() <= 2 for x in floats):  # matrix units truncate
             negligible += self.exact.longest_sum * budgets.U / 2 + cut
-        return Errors(output, output.actual.dtype, negligible=negligible)
+        return Errors(output, output.actual.dtype, negligible=negligible, always_has_gain=True)
 
     def _lookalikes(self, errors: list[Errors]) -> dict[int, Lookalike]:
         found: dict[int, Lookalike] = {}

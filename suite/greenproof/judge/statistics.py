@@ -136,6 +136,8 @@ class Errors:
         dtype: torch.dtype,
         kept: dict[int, Tensor] | None = None,
         negligible: float = NEGLIGIBLE_IN_FLOAT32,  # unless the type is narrower
+        *,
+        always_has_gain: bool = False,  # even as a single number, such as a loss
     ) -> None:
         self.output, self._kept = output, kept
         self._roundoff = unit_roundoff(dtype) * (dtype.itemsize <= 2)
@@ -152,6 +154,7 @@ class Errors:
         rows, columns = size.shape
         tiles = (rows, columns), (1, columns), (rows, 1), (min(rows, _TILE), min(columns, _TILE))
         self._tiles = [tile for tile in dict.fromkeys(tiles) if tile != (1, 1)]
+        self._tiles = self._tiles or [(1, 1)] * always_has_gain
         self._shared = 0.0 if self._roundoff else negligible
         self._moments: dict[object, _Moments] = defaultdict(_Moments)
 

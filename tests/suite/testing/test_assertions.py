@@ -383,3 +383,20 @@ def test_unusual_right_kernels_pass():
     assert_correct(lambda x: attention(*[x.contiguous()] * 3), lambda x: attention(x, x, x), x)
     with pytest.raises(TypeError, match="must be a function or a module"):
         assert_result(x.exp(), x.exp())
+
+
+LOSSES = {
+    "logsumexp": lambda x: x.sigmoid().sum(1).logsumexp(0),
+    "mean square": lambda x: (x - 1).square().mean(),
+    "cross entropy": lambda x: -x.log_softmax(1)[:, 0].mean(),
+    "largest": lambda x: (x * x.flip(0)).relu().sum(1).max(),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_a_single_number_is_right_on_every_seed_and_wrong_by_five_percent(loss):
+    for seed in range(10):
+        x = torch.randn(32, 20, generator=torch.Generator().manual_seed(seed)).to(BF16)
+        for right in loss(x), loss(x.float()).to(BF16):
+            assert_result(right, loss, x)
+    assert failure(assert_result, (loss(x.float()) * 1.05).to(BF16), loss, x)
