@@ -11,50 +11,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from greenfit.backends import Backend
 from greenfit.data import Batch
 from greenfit.devices import vendor_of
 from greenfit.devices.graphs import Graph
 from greenfit.devices.vendor import describe
 from greenfit.model import Model
-from greenfit.solvers import TRACEABLE
+from greenfit.replay_obstacles import replay_obstacle
 
 # Of the change that the launched step makes. Both run the same kernels, and usually agree bitwise.
 TOLERANCE = 2.0**-5
-
-_MODULE_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-
-
-def _has_hooks(model: Model, optimizer: Optimizer) -> bool:
-    return any(
-        [getattr(nn.modules.module, f"_global_{kind}") for kind in _MODULE_HOOKS]
-        + [getattr(module, f"_{kind}") for module in model.modules() for kind in _MODULE_HOOKS]
-        + [_global_optimizer_pre_hooks, optimizer._optimizer_step_pre_hooks]
-        + [_global_optimizer_post_hooks, optimizer._optimizer_step_post_hooks]
-        + [p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()]
-    )
-
-
-def _obstacle(model: Model, optimizer: Optimizer, solver: str) -> str | None:
-    """What is known beforehand. A failed capture may leave the runtime in a poor state."""
-    if why := vendor_of(model.device).graph_obstacle(model.device):
-        return why
-    if solver not in TRACEABLE:
-        return f"the {solver} solver visits the host"
-    is_fused = all(group.get("fused") for group in optimizer.param_groups)
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or not is_fused:
-        return "the optimizer is not torch's fused Adam or AdamW"
-    for module in model.modules():
-        if not module.forward.__module__.startswith(("torch.nn.", "greenfit.")):
-            return f"a graph would not run the Python code of {type(module).__name__}"
-    if _has_hooks(model, optimizer):
-        return "a graph would not call the hooks of the model or the optimizer"
-    if torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
-        return "a dispatch mode or anomaly detection watches each op"
-    return None
 
 
 def _state(model: Model, optimizer: Optimizer) -> dict[str, list[Tensor]]:
@@ -67,16 +36,18 @@ def _state(model: Model, optimizer: Optimizer) -> dict[str, list[Tensor]]:
     return found
 
 
-def _constants(model: Model, optimizer: Optimizer) -> list[object]:
-    """What a capture would freeze."""
-    tensors = [tensor for kind in _state(model, optimizer).values() for tensor in kind]
-    modules = [{"type": type(module)} | vars(module) for module in model.modules()]
-    return [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors] + [
-        (name, value)
-        for settings in [*modules, *optimizer.param_groups]
-        for name, value in settings.items()
-        if name != "lr" and isinstance(value, int | float | str | tuple | type)
-    ]
+def _frozen(value: object) -> object:
+    """What a graph keeps of it: the address of a device's tensor, and otherwise the value."""
+    if isinstance(value, Tensor):
+        return value.tolist() if value.is_cpu else (value.data_ptr(), value.requires_grad)
+    return [*map(_frozen, value)] if isinstance(value, list | tuple) else repr(value)
+
+
+def _constants(model: Model, optimizer: Optimizer) -> object:
+    settings = [{"type": type(module)} | vars(module) for module in model.modules()]
+    named = [item for each in (*settings, *optimizer.param_groups) for item in each.items()]
+    public = [(name, value) for name, value in named if name != "lr" and name[0] != "_"]
+    return _frozen([*_state(model, optimizer).values(), public])
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
@@ -117,14 +88,14 @@ class Replayer:
     ) -> None:
         self.launch, self.model, self.optimizer = launch, model, optimizer
         self.captured: dict[int, CapturedStep] = {}
-        self.constants: list[object] = []
+        self.constants: object = None
         self.rates: list[Tensor] = []
         self.replayed_steps = 0
         self.obstacle: str | None = None
 
-    def begin_epoch(self, solver: str) -> None:
+    def begin_epoch(self, backend: Backend) -> None:
         """The caller's code runs between epochs, and may have changed anything."""
-        if not self.obstacle and (why := _obstacle(self.model, self.optimizer, solver)):
+        if not self.obstacle and (why := replay_obstacle(self.model, self.optimizer, backend)):
             self._fall_back(why)
         if self.obstacle:
             return

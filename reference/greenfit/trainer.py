@@ -118,7 +118,7 @@ class Trainer:
         # Or a tracing runtime would find each batch's offsets in its graph, and compile every step.
         self.backend.end_step(self.model.device)
         if self.replayer:
-            self.replayer.begin_epoch(self.choices.loop_solver)
+            self.replayer.begin_epoch(self.backend)
         watched, solved = [], []
         for batch in batches:
             *stages, flag = (self.replayer or self.launch)(batch)

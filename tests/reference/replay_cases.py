@@ -3,12 +3,14 @@
 import logging
 from dataclasses import dataclass, field
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import greenfit
 from greenfit.replay import CapturedStep
+from greenfit.trainer import Trainer
 from greenproof import emulator
 
 emulator.install("sim-cuda")
@@ -33,6 +35,7 @@ def fit(*, y=VALUES, prepare=None, between=None, config=None, operator="gaussian
     if prepare:
         prepare(model)
     model.to(DEVICE)
+    torch.manual_seed(0)
     sizes = {"epochs": 4, "batch_size": 30, "inner_batch_size": 64}
     history = greenfit.fit(
         *(model, X, y),
@@ -139,6 +142,7 @@ class Own(torch.nn.Module):
     [
         ({"solver": "hybrid"}, "the hybrid solver visits the host"),
         ({"prepare": lambda model: model.encoder.append(Own())}, "Python code of Own"),
+        ({"prepare": lambda model: model.encoder.insert(1, torch.nn.Dropout())}, "random numbers"),
         ({"prepare": lambda m: m.encoder.register_forward_hook(lambda *_: None)}, "hooks"),
     ],
 )
@@ -150,6 +154,26 @@ def test_it_falls_back_with_one_line(options, reason, caplog):
     assert record.levelno == logging.WARNING
     assert reason in record.getMessage()
     assert "\n" not in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("method", "own", "reason"),
+    [
+        ("backward", lambda self, loss, *_: loss.backward(), "Python code of Showing.backward"),
+        ("optimizer", lambda _, each, lr: torch.optim.AdamW(each[1:], fused=True), "lacks a param"),
+    ],
+)
+def test_so_does_a_backend_with_ways_of_its_own(monkeypatch, method, own, reason):
+    monkeypatch.setattr(Showing, method, own)
+    assert reason in equal_to_the_launched_fit().replay_obstacle
+
+
+@pytest.mark.parametrize("kind", [list, np.array], ids=["list", "array"])
+def test_a_setting_of_any_type_may_change(kind):
+    def between(model, optimizer, history):
+        optimizer.param_groups[0]["betas"] = kind([0.9 / history.epochs, 0.99])
+
+    assert equal_to_the_launched_fit(between=between).replayed_steps
 
 
 def test_a_dispatch_mode_sees_every_step():
@@ -166,11 +190,8 @@ def test_a_dispatch_mode_sees_every_step():
 
 
 def test_a_host_read_spoils_the_capture_and_not_the_fit(monkeypatch):
-    def backward(self, loss, latents, encoder):
-        loss.item()
-        loss.backward()
-
-    monkeypatch.setattr(Showing, "backward", backward)
+    update = Trainer.update
+    monkeypatch.setattr(Trainer, "update", lambda self: (norm := update(self), norm.item())[0])
     history = equal_to_the_launched_fit()
     assert "not permitted when stream is capturing" in history.replay_obstacle
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from greenproof.benchmarks import advice, load, sampling
@@ -106,23 +106,11 @@ def summary(timings: Timings) -> str:
     if answer.fits(timings) or timings.of("solve"):
         said = advice.of(timings)
         ending = [said.headline, said.which, said.reach, said.certainty]
+        ending += answer.caveats(timings)
         lines += ["", *map(printable, ending)]
     elif noise := timings.noise():
         lines.append(f"The run is marked as noisy: {noise}.")
     return "\n".join(lines)
-
-
-@contextmanager
-def _entering_failure(case: TimedCase, budget: Budget) -> Iterator[None]:
-    """The rounds are paired, so a variant that fails midway costs the times of the whole case."""
-    try:
-        yield
-    except WorkFailed as failure:
-        why = f"work that had run once has failed since ({failure})"
-        note(f"Note: {why}. `greenproof run --soak 600` looks for the cause.")
-        case.failed |= dict.fromkeys(case.seconds, why)
-        case.seconds.clear()
-        budget.samplers[:] = [each for each in budget.samplers if each.case is not case]
 
 
 def _time(
@@ -140,24 +128,20 @@ def _time(
             if budget.admits(benchmark.name, size, PROCESSES - 1):
                 case = TimedCase(benchmark.name, size, {})
                 cases[benchmark, size] = case
-                with _entering_failure(case, budget):
-                    weight = _USUAL_FITS_WEIGHT if (benchmark.name, size) == answer.USUAL_FIT else 1
-                    sampler = sampling.settle(
-                        first, case, benchmark.variants, weight * plan.seconds
-                    )
-                    budget.samplers += [sampler] if case.seconds else []
-                    budget.trim(PROCESSES)
-                    if sampler in budget.samplers:
-                        sampler.sample(first)
+                weight = _USUAL_FITS_WEIGHT if (benchmark.name, size) == answer.USUAL_FIT else 1
+                sampler = sampling.settle(first, case, benchmark.variants, weight * plan.seconds)
+                budget.samplers += [sampler] if case.seconds else []
+                budget.trim(PROCESSES)
+                if sampler in budget.samplers:
+                    sampler.sample(first)
     for process in range(1, PROCESSES):
         budget.trim(left := PROCESSES - process)
         estimate = f"about {budget.estimate(left):,.0f} s of timing left"
         note(f"Timing in process {process + 1} of {PROCESSES}; {estimate}")
         with Timer(settings, variables) as timer:
             timer.about()
-            for sampler in list(budget.samplers):
-                with _entering_failure(sampler.case, budget):
-                    sampler.repeat(timer)
+            for sampler in budget.samplers:
+                sampler.repeat(timer)
     in_order = (cases.get((each, size)) for each in plan.timed for size in each.sizes)
     return first, [
         case for case in in_order if case and (case.seconds or case.wrong or case.failed)
@@ -169,11 +153,15 @@ def _refine(settings: Settings, variables: dict[str, str], budget: Budget, found
         if not (further := budget.further_rounds(answer.usual_fit(found))):
             return
         note(f"Timing in process {process + 1}, to narrow {counted(len(further), 'interval')}")
-        with Timer(settings, variables) as timer:
-            timer.about()
-            for sampler, rounds in further.items():
-                with _entering_failure(sampler.case, budget):
+        try:
+            with Timer(settings, variables) as timer:
+                timer.about()
+                for sampler, rounds in further.items():
                     sampler.repeat(timer, rounds)
+        except CommandError as failure:  # which must not cost the timings
+            note(f"Note: {failure}")
+            found.partial, found.omitted = True, [*found.omitted, "further samples"]
+            return
 
 
 def _track_all(tracker: _Tracker, plan: Plan, budget: Budget, found: Timings) -> None:

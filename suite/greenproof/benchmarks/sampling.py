@@ -2,11 +2,14 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from greenproof.benchmarks.plan import COMPILED
 from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample
 from greenproof.records.timings import TimedCase
+from greenproof.support.text import note
 
 _MOST_ROUNDS = 20
 _WARM_AT_ONCE = 0.5  # seconds; a CPU's first call of longer work is no slower than its second
@@ -30,22 +33,36 @@ class Sampler:
     def repeat(self, timer: Timer, rounds: int | None = None) -> None:
         started = time.monotonic()
         timer.ask("forget")
-        for variant in self.case.seconds:
-            _prepare(timer, self.case, variant)
-        for variant in self.cold:
-            timer.ask("time", variant, _warm_up_calls(timer))
+        for variant in [*self.case.seconds]:
+            with _entering_failure(self.case, variant):
+                _prepare(timer, self.case, variant)
+                if variant in self.cold:
+                    timer.ask("time", variant, _warm_up_calls(timer))
         self.set_up = time.monotonic() - started
         self.sample(timer, rounds)
 
     def sample(self, timer: Timer, rounds: int | None = None) -> None:
         """The order changes only between processes: two runs in a row would favour a variant."""
-        order = sorted(self.calls, reverse=len(self.case.rounds) % 2 == 1)
+        order = sorted(self.case.seconds, reverse=len(self.case.rounds) % 2 == 1)
         seconds: dict[str, list[float]] = {variant: [] for variant in order}
         started, rounds = time.monotonic(), rounds or self.rounds
-        for variant in order * rounds:
-            seconds[variant].append(float(f"{timer.ask('time', variant, self.calls[variant]):.4g}"))
-        self.one_round = (time.monotonic() - started) / rounds
-        self.case.add_process(seconds)
+        for variant in (each for each in order * rounds if each in self.case.seconds):
+            with _entering_failure(self.case, variant):
+                taken = timer.ask("time", variant, self.calls[variant])
+                seconds[variant].append(float(f"{taken:.4g}"))
+        if self.case.seconds:
+            self.one_round = (time.monotonic() - started) / rounds
+            self.case.add_process({variant: seconds[variant] for variant in self.case.seconds})
+
+
+@contextmanager
+def _entering_failure(case: TimedCase, variant: str) -> Iterator[None]:
+    try:
+        yield
+    except WorkFailed as failure:
+        why = case.failed[variant] = f"work that had run once has failed since ({failure})"
+        note(f"Note: {why}. `greenproof run --soak 600` looks for the cause.")
+        del case.seconds[variant]
 
 
 def _is_on_cpu(timer: Timer) -> bool:
@@ -94,7 +111,10 @@ def _judge(timer: Timer, case: TimedCase, variants: tuple[str, ...]) -> None:
 def settle(timer: Timer, case: TimedCase, variants: tuple[str, ...], seconds: float) -> Sampler:
     """Judges each variant, and fits the rounds to about that many seconds per process."""
     _judge(timer, case, variants)
-    once = {variant: timer.ask("time", variant, 1) for variant in case.seconds}
+    once: dict[str, float] = {}
+    for variant in [*case.seconds]:
+        with _entering_failure(case, variant):
+            once[variant] = timer.ask("time", variant, 1)
     calls = {variant: calls_per_sample(each) for variant, each in once.items()}
     one_round = sum(once[variant] * calls[variant] for variant in once)
     rounds = min(math.ceil(seconds / (one_round or seconds)), _MOST_ROUNDS)

@@ -69,7 +69,7 @@ class DeviceView:
 
     @property
     def urgency(self) -> int:
-        """0 is the most. A failure that a baseline excuses is still one."""
+        """0 is the most. A failure that a baseline or a waiver excuses is still one."""
         order = "failed", "incomplete", "no result", "stale"
         return order.index(self.outcome) if self.outcome in order else 5 - bool(self.failures)
 

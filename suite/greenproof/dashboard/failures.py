@@ -20,6 +20,7 @@ class Failure:
     last: Point  # the latest that showed it
     finding: FindingSummary  # as of then
     places: list[int]  # of the points that showed it
+    needs_full: bool = False  # the full profile has shown it, perhaps in checks of its own
     ended: Point | None = None  # the first that tried the same, and did not show it
 
     @property
@@ -39,9 +40,13 @@ def _timed_faults(point: Point) -> Iterator[FindingSummary]:
 
 
 def _shown(point: Point) -> dict[tuple[str, str], FindingSummary]:
+    """Of a cause that is waived in part, the part that is not."""
     found = [(name, miss) for name, suite in point.suites.items() for miss in suite.misses]
-    found += [(TIMINGS, fault) for fault in _timed_faults(point)]
-    return {(name, miss.cause): miss for name, miss in found if miss.kind == _FAILURES}
+    shown: dict[tuple[str, str], FindingSummary] = {}
+    for name, miss in *found, *((TIMINGS, fault) for fault in _timed_faults(point)):
+        if miss.is_a_failure:
+            shown.setdefault((name, miss.cause), miss)
+    return shown
 
 
 def _would_show(point: Point, failure: Failure) -> bool:
@@ -51,8 +56,8 @@ def _would_show(point: Point, failure: Failure) -> bool:
         return variant in point.seconds.get(case, {})
     if not (suite := point.suites.get(failure.suite)):
         return False
-    is_cut = suite.further_misses and suite.misses and suite.misses[-1].kind == _FAILURES
-    is_narrower = suite.profile == "quick" != failure.last.suites[failure.suite].profile
+    is_cut = suite.further_misses and suite.misses and suite.misses[-1].is_a_failure
+    is_narrower = failure.needs_full and suite.profile != "full"
     is_partial = suite.verdict == "incomplete" or "incomplete" in suite.requirements.values()
     return not (is_cut or is_narrower or is_partial)
 
@@ -71,5 +76,6 @@ def of(points: Sequence[Point]) -> list[Failure]:
             failure = standing.setdefault(key, Failure(key[0], point, point, finding, []))
             failure.last, failure.finding = point, finding
             failure.places.append(place)
+            failure.needs_full |= key[0] != TIMINGS and point.suites[key[0]].profile == "full"
         standing = {key: standing[key] for key in shown} | standing
     return [*standing.values(), *reversed(ended)]

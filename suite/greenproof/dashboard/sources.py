@@ -13,13 +13,16 @@ from greenproof.report.store import ResultFolder
 from greenproof.submission.contents import same_device
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
-from greenproof.support.text import listed, note, printable
+from greenproof.support.text import listed
 
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
     verdicts = {run.verdict for run in found}
     outcome: PoolOutcome = "incomplete" if "incomplete" in verdicts else "passed"
-    point = history.point(name, found, timings, outcome=outcome)
+    point = history.point(
+        name, found, timings, outcome=outcome, date=timings.date if timings else ""
+    )
+    point.target = point.target or (timings.device.target if timings else None)
     if point.faults:
         point.reasons.append(listed("timings: wrong or failed", list(point.faults)))
     if lapsed := [w.check for run in found for w in waivers.lapsed(run, history.now().date())]:
@@ -70,4 +73,5 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points, folder / entries[0].folder
     for each in unshown:
-        note(printable(f"Note: {folder / each.folder} has wrong timed answers, but no run."))
+        point = _point(title := f"{each.folder}, timings alone", [], each.timings)
+        yield title, [point], folder / each.folder

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
+from functools import partial
+from itertools import takewhile
 from pathlib import Path, PurePath
 from typing import Literal
 
@@ -27,6 +29,7 @@ _LONGEST_NOTE = 300  # characters, of a miss that is no failure
 _LARGEST_REPRODUCER = 2**18  # bytes, of each of its two files
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
 _RECORDED_NAME = re.compile(r"2\d{7}T\d{6}\.\d{6}Z-.*\.json")
+_NUMBER = re.compile(r"\d{1,30}", re.ASCII)
 
 PoolOutcome = Literal["passed", "failed", "incomplete", "no result", "skipped"]
 Fault = Literal["wrong answer", "failed"]
@@ -50,6 +53,11 @@ class FindingSummary:
     rerun: str | None = None
     reproducer: str | None = None  # the name of its script
     requirements: list[str] | None = None
+
+    @property
+    def is_a_failure(self) -> bool:
+        """A waiver excuses one, and does not end it."""
+        return self.kind in ("Failures", "Waived failures")
 
     @property
     def cause(self) -> str:
@@ -120,7 +128,7 @@ def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
         finding.headline,
         len(finding.checks),
         worst.id,
-        detail if worst.failed else textwrap.shorten(detail, _LONGEST_NOTE),
+        detail if worst.status != "warn" else textwrap.shorten(detail, _LONGEST_NOTE),
         rerun=view.rerun_command(run, worst),
         reproducer=script and PurePath(script).name,
         requirements=sorted({check.requirement for check in finding.checks}),
@@ -214,7 +222,7 @@ def reproducer(name: str, folder: Path) -> list[Path]:
 def keep_reproducers(history: Path, new: Point, results: Path) -> None:
     """Those of its failures, since a CI run's artifacts expire."""
     misses = (miss for suite in new.suites.values() for miss in suite.misses)
-    for name in {miss.reproducer for miss in misses if miss.reproducer and miss.kind == "Failures"}:
+    for name in {miss.reproducer for miss in misses if miss.reproducer and miss.is_a_failure}:
         for path in reproducer(name, results):
             files.write_atomically(history / new.pool / REPRODUCERS / path.name, path.read_bytes())
 
@@ -240,6 +248,12 @@ def add(history: Path, new: Point) -> None:
         files.write_atomically(folder / name, files.to_json(recorded, indented=False))
 
 
+def _ran_before(point: Point, other: Point) -> bool:
+    """As when an old CI run's gate is repeated. Its number and its runner's clock must agree."""
+    ids = [int(each) for each in (point.run_id, other.run_id) if each and _NUMBER.fullmatch(each)]
+    return len(ids) == 2 and ids[0] < ids[1] and point.time < other.time
+
+
 def _in_order(points: list[Point]) -> list[Point]:
     """As they were recorded.
 
@@ -259,7 +273,8 @@ def _in_order(points: list[Point]) -> list[Point]:
         is_silent = point.outcome in ("no result", "skipped")
         is_old = not is_silent and ordered and ordered[-1].date != point.date
         if point not in (seen[point.date] if is_old else ordered[-1:]):
-            ordered.append(point)
+            later = sum(1 for _ in takewhile(partial(_ran_before, point), reversed(ordered)))
+            ordered.insert(len(ordered) - later, point)
             seen[point.date].append(point)
     return ordered
 

@@ -10,6 +10,7 @@ from greenproof.benchmarks.timer import WorkFailed
 from greenproof.records import answer
 from greenproof.records.timings import Tracked, read_timings
 from greenproof.support import files, resources
+from greenproof.support.errors import CommandError
 from greenproof.support.settings import Settings
 
 # A size is the seconds of one call.
@@ -207,3 +208,21 @@ def test_further_samples_go_to_wide_intervals_and_end_when_they_are_narrow(machi
     assert machine.now < 110
     machine.factor = lambda variant: 1
     assert {case.processes for case in bench(2 * WHOLE).cases} == {plan.PROCESSES}
+
+
+@pytest.mark.parametrize("error", [WorkFailed, CommandError])
+def test_a_late_failure_costs_no_other_variants_samples(machine, error):
+    usual = machine.ask
+
+    def ask(method, *arguments):
+        if len(machine.variables) == 8 and arguments[:1] == ("hybrid",):
+            raise error("the board fell over")
+        return usual(method, *arguments)
+
+    machine.ask = ask
+    timings = noisy_bench(machine, 0, 1)
+    assert all(case.median("device") for case in timings.cases)
+    if error is WorkFailed:
+        assert "only the on-device solver works" in answer.of(timings)
+    else:
+        assert (timings.partial, timings.cases[0].processes) == (True, 7)

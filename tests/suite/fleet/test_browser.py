@@ -191,7 +191,11 @@ def test_a_fleets_site(week, visit):
     ):
         question(visited)
         assert visited.complaints == [], question
-    for name, selector in [("index", "#devices"), ("compare", "#facts"), ("pool-beta", "#drift")]:
+    for name, selector in [
+        ("index", "#devices"),
+        ("compare", "#facts"),
+        ("pool-beta", "#drift + .values"),
+    ]:
         visited.open(f"{name}.html")
         assert "<script>alert(1)</script>" in visited.page.text_content(selector), name
 

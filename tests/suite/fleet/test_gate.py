@@ -280,14 +280,14 @@ def test_a_bad_pools_file_is_refused_before_any_job(shell, monkeypatch, capsys, 
 
 def test_targets_of_the_matrix_are_pools_too(shell):
     done = shell("fleet", "plan", "--targets", "always CUDA, cuda126", "--trusted", "false")
-    jobs, skipped = (line.partition("=")[2] for line in done.out.splitlines())
+    jobs, _, skipped = (line.partition("=")[2] for line in done.out.splitlines())
     assert [job["name"] for job in json.loads(jobs)] == ["cpu", "vulkan", "sim-cuda", "sim-mps"]
     assert skipped == "cuda cuda126"
 
 
 def test_the_example_is_a_valid_fleet(shell, root):
     done = shell("fleet", "plan", "--pools", root / "examples/greenproof-pools.toml")
-    assert (done.code, done.out.count('"labels"')) == (0, 3)
+    assert (done.code, done.out.count('"shard"')) == (0, 3)
 
 
 def test_a_margin_never_makes_a_miss_look_like_a_pass():

@@ -32,7 +32,7 @@ def test_no_clock_changes_the_order_of_recording(tmp_path, monkeypatch):
     for each in added:
         history.add(tmp_path, each)
     assert read(tmp_path) == added
-    dates = charts.drift(read(tmp_path))["dates"]
+    dates = charts.drift(read(tmp_path), [], [])["dates"]
     assert dates == sorted(dates)
 
 

@@ -299,3 +299,32 @@ def test_a_runners_link_brings_no_other_file_into_the_history(tmp_path):
     assert [
         history.reproducer(name, tmp_path / "job") for name in (script.name, "../../secret", "*")
     ] == [[]] * 3
+
+
+def test_nothing_is_broken_only_if_nothing_is(build, result, make_timings, save, tmp_path):
+    def says_nothing(*points):
+        shutil.rmtree(tmp_path / "h", ignore_errors=True)
+        for each in points:
+            history.add(tmp_path / "h", each)
+        build("--history", "h")
+        return "Nothing, as of" in page("index")
+
+    def point(age, share, profile="quick", kind=None, run_id=None):
+        outcome = "passed" if share < 1 or kind else "failed"
+        made = history.point("gpu", [result(age, share=share)], None, outcome=outcome)
+        suite = made.suites["core"]
+        suite.profile, suite.misses = (
+            profile,
+            [replace(m, kind=kind or m.kind) for m in suite.misses],
+        )
+        return replace(made, run_id=run_id)
+
+    assert says_nothing(point(2, 9, run_id="17"), point(1, 0.1, run_id="18"))
+    assert not says_nothing(point(1, 9, run_id="18"), point(2, 0.1, run_id="17"))
+    assert not says_nothing(point(2, 9), point(1, 9, kind="Waived failures"))
+    assert not says_nothing(point(3, 9, "full"), point(2, 9), point(1, 0.1))
+    timings = make_timings(result(name="Another"))
+    timings.cases[0].wrong = ["hybrid"]
+    save(tmp_path / "r/one", run=result())
+    build("--results", save(tmp_path / "r/two", timings=timings).parent)
+    assert "solve 32 (hybrid): wrong answer" in page("index")

@@ -11,7 +11,11 @@ def data_of(page):
 
 
 def text_of(page):
-    return " ".join(re.sub(r"<[^>]*>", "", page.read_text().partition("<footer>")[0]).split())
+    return " ".join(
+        re.sub(
+            r"<[^>]*>", "", page.read_text().partition("<footer>")[0].replace("<dd>", " ")
+        ).split()
+    )
 
 
 def test_a_week_from_the_pools_file_to_the_pages(week, fleet):
