@@ -35,8 +35,8 @@ INTERNAL_METHODS = {
 }
 
 
-def _text(words: str) -> str:
-    return " ".join(words.split()).replace("|", "\\|").replace("<", "&lt;")
+def _text(words: str | None) -> str:
+    return " ".join((words or "").split()).replace("|", "\\|").replace("<", "&lt;")
 
 
 def _option(action: argparse.Action) -> str:
@@ -49,9 +49,10 @@ def _commands(parser: argparse.ArgumentParser) -> Iterator[str]:
         for listed in group._choices_actions:
             command = group.choices[listed.dest]
             yield f"## {command.prog.removeprefix('greenproof ')}"
-            yield f"{listed.help[0].upper()}{_text(listed.help[1:])}."
+            purpose = _text(listed.help)
+            yield f"{purpose[0].upper()}{purpose[1:]}."
             rows = [
-                f"| {_option(action)} | {_text(action.help or '')} |"
+                f"| {_option(action)} | {_text(action.help)} |"
                 for action in command._actions
                 if not isinstance(action, argparse._HelpAction | argparse._SubParsersAction)
             ]

@@ -58,5 +58,7 @@ def select_backend(
     if issubclass(kind, CpuBackend):
         return kind(cpu_threads, **options)
     if issubclass(kind, CudaBackend):
-        return kind(tf32, **options | ({} if replay else {"replay": False}))
+        if not replay:
+            options["replay"] = False
+        return kind(tf32, **options)
     return kind(**options)

@@ -89,7 +89,7 @@ class DeviceView:
     def answer(self) -> str | None:
         """Which solver is faster. A point of release 0.3.0 holds only its ratios."""
         if not self.timed or self.timed.answer:
-            return self.timed and self.timed.answer
+            return self.timed.answer if self.timed else None
         ratio = self.timed.ratios.get("epoch medium")
         return answer.sentence("In a medium fit", Ratio(*ratio)) if ratio else None
 

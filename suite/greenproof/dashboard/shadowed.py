@@ -31,7 +31,7 @@ def _point(name: str, record: Shadowed) -> Point:
             op.wrong or op.imprecise,
             worst.overload if not worst.is_collective else op.name,
             f"{worst.detail}; {shadow_summary.place(worst.origin)}",
-            reproducer=op.reproducer and Path(op.reproducer.script).name,
+            reproducer=Path(op.reproducer.script).name if op.reproducer else None,
             requirements=[SHADOW],
         )
         for op, worst in faulty[:MOST_MISSES]
