@@ -37,8 +37,9 @@ class Ratio(NamedTuple):
 
     @property
     def is_decided(self) -> bool:
-        """Whether a narrower interval would still name the same winner, or none."""
-        return self.is_narrow or max(self.low, 1 / self.high) > 1 + NEGLIGIBLE
+        """Whether it is a narrow tie, or a lead of which no part is negligible."""
+        is_a_tie = self.is_narrow and not self.is_clear()
+        return is_a_tie or max(self.low, 1 / self.high) > 1 + NEGLIGIBLE
 
     def __str__(self) -> str:
         return "{:.2f} ({:.2f} to {:.2f})".format(*self)
