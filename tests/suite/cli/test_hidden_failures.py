@@ -56,7 +56,7 @@ def test_right_timings_hide_no_wrong_ones(
     wrong = save(tmp_path / "a", timings=replace(wrong_timings, partial=partial))
     right = save(tmp_path / "b", run=whole_run(), timings=make_timings(whole_run()))
     assert report(wrong, right) == 1
-    [(_, [point])] = sources.from_results(tmp_path / "results")
+    [(_, [point], _)] = sources.from_results(tmp_path / "results")
     assert (point.outcome, point.faults) == ("failed", {"solve 32": {"device": "wrong answer"}})
 
 
@@ -119,7 +119,7 @@ def test_a_run_that_was_not_reached_is_no_pass(tmp_path, save, whole_run, failed
 
 def test_another_devices_timings_are_not_shown(tmp_path, save, whole_run, make_timings):
     save(tmp_path, run=whole_run(), timings=make_timings(whole_run(name="another")))
-    [(_, [point])] = sources.from_results(tmp_path)
+    [(_, [point], _)] = sources.from_results(tmp_path)
     assert point.seconds == {}
 
 
@@ -128,7 +128,7 @@ def test_a_wrong_answer_beside_a_peer_counts(tmp_path, save, whole_run, wrong_ti
     assert [main(["show", str(out)]), report(out)] == [1, 1]
     places = [f"--results={tmp_path / 'results'}", f"--out={tmp_path / 'REPORT.md'}"]
     assert main(["report", *places, "--require=cpu"]) == 1
-    [(_, [point])] = sources.from_results(out)
+    [(_, [point], _)] = sources.from_results(out)
     assert point.outcome == "failed"
 
 
@@ -136,7 +136,7 @@ def test_wrong_timings_show_beside_any_suite(tmp_path, save, whole_run, wrong_ti
     save(tmp_path / "cpu", timings=wrong_timings)
     run = replace(whole_run(), covers="ops", checks=[], verdict="incomplete")
     save(tmp_path / "cpu--ops", run=run)
-    [(_, [point])] = sources.from_results(tmp_path)
+    [(_, [point], _)] = sources.from_results(tmp_path)
     assert point.outcome == "failed"
 
 

@@ -36,7 +36,7 @@ def test_healthy_devices_are_conformant(shell, root, device):
     suite = ElementTree.parse(done.folder / "junit.xml").find("testsuite")
     assert (int(suite.get("tests")), suite.get("failures")) == (len(done.run["checks"]), "0")
     assert shell("show", done.folder.name).out == done.out
-    assert "1 check: needs sync-debug-mode: " in done.out
+    assert "2 checks: needs sync-debug-mode: " in done.out
 
 
 @pytest.mark.slow

@@ -17,7 +17,8 @@ from greenproof.problems import Problem
 from greenproof.subjects import Branch, Tensors
 from greenproof.subjects.reference import GreenfitLearner
 
-pytestmark = [requirement("4.6"), needs("graphs")]
+# That fixture leaves these out for another subject.
+pytestmark = [requirement("4.6"), needs("graphs"), pytest.mark.usefixtures("subject")]
 
 REPLAYED = Branch(replay=True)
 EPOCHS = 3  # the short last batch is captured in the first, checked in the second, and replayed
