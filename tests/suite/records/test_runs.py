@@ -76,7 +76,7 @@ def test_paths_lose_their_folders(raw, clean):
 
 
 def test_every_released_format_still_opens(stored):
-    first, second = store.load(stored).entries
+    first, second, third = store.load(stored).entries
     assert (first.run.verdict, len(first.run.checks)) == ("not-conformant", 5)
     assert first.timings.cases[0].ratio()
     one = stored / "format-1"
@@ -91,6 +91,7 @@ def test_every_released_format_still_opens(stored):
     assert files.read_record(Stamp, one / "stamp.json", 1).name == "cpu"
     assert (second.timings.cases[0].processes, second.peer.peer) == (6, "igl 0.14.1")
     assert second.timings.tracked
+    assert len(set(third.timings.cases[0].rounds)) > 1
     assert {"1.0", "1.1"} <= {path.stem for path in manifest.FOLDER.glob("*.json")}
     assert manifest.load("1.0").checks
 
