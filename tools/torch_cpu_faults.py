@@ -1,4 +1,4 @@
-"""Shows, with torch alone, each fault of its CPU kernels that docs/suites.md lists.
+"""Shows, with torch alone, each fault of its CPU kernels that docs/findings.md lists.
 
 Each function returns what torch gives and what is right. Those in CRASHES may end the process, and
 run only when named: python tools/torch_cpu_faults.py [NAME]...

@@ -1,4 +1,4 @@
-"""Shows, with torch and torchvulkan alone, each kind of fault that docs/suites.md lists for it."""
+"""Shows, with torch and torchvulkan alone, each kind of fault that docs/findings.md lists."""
 
 import importlib
 from collections.abc import Callable

@@ -1,6 +1,26 @@
 """The one-off and final Cholesky solves, which iterate until their error is known to be small.
 
-docs/tolerances.md derives the estimates. They are kept on the host, so this is not for a step.
+Let A = ΦᵀΦ + λI, and let its factor be that of A + E, where ‖E‖ is about γu · trace A, with
+γ = 1 + √(N/R). A's smallest eigenvalue is at least λ, and at least 1/‖L⁻¹‖²_F − 16‖E‖.
+
+1. After a correction d, the error is A⁻¹(Ed + δ), where δ is the rounding of Φᵀr. A few plain
+   refinements try to bring that within the tolerance; an easy problem takes one. Both terms are
+   estimated and measured, and the larger figure counts, since equal terms round alike and defeat
+   an estimate.
+   - A⁻¹E is at least 16 times the ratio of the first two corrections, or at first of d to w.
+   - δ is estimated as 4u ‖Φ‖_F rms(r), and measured by also summing each residual in two random
+     parts, which round independently. Rounding r itself adds u√κ/2.
+2. Otherwise Φᵀ(Φw − y) is taken from operands that are split into short digits (Ozaki's scheme), so
+   that a correction measures the error. A last one, with the factor applied in float64, must agree.
+3. If ‖E‖ is over a quarter of the smallest eigenvalue, or that fails, the factor is first replaced
+   by one as good as QR's (shifted CholeskyQR2).
+
+λ comes from the Gram's diagonal, whose rounding grows with N on categorical features. So the
+columns' norms are also summed by a reduction, and if the difference δλ moves the weights by a tenth
+of the tolerance, as measured by δλ·A⁻¹w, the solve is repeated with the better λ.
+
+These are estimates and no proof: the tests hold them against float64, and against 60 digits. They
+are kept on the host, so this is not for a step.
 """
 
 import math

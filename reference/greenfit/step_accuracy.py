@@ -1,6 +1,13 @@
 """Whether a training step's weights are right, from estimates that cost it next to nothing.
 
-docs/tolerances.md derives them. A is ΦᵀΦ + λI, and u the unit roundoff of the products with Φ.
+A is ΦᵀΦ + λI, and u the unit roundoff of the products with Φ. One refinement leaves A⁻¹(Ed + δ),
+where E is the Gram's error, d the correction and δ the rounding of Φᵀr.
+
+- ‖E‖ is taken as (32 + (N + R)/8)u of the diagonal. Rows past 4,096 count only as far as the
+  factor's smallest eigenvalue shows such an error.
+- A's smallest eigenvalue is at least λ. The factor's counts only for what it exceeds the worst ‖E‖,
+  which is (32 + (N + R)/2)u. Below that it may be rounding, which hides the error from d.
+- δ is taken as 2u ‖Φ‖_F rms(y).
 """
 
 import math

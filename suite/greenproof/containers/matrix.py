@@ -1,4 +1,4 @@
-"""docker/matrix.toml. docs/containers.md explains each key."""
+"""docker/matrix.toml, with a field for each of its keys."""
 
 import re
 from collections.abc import Iterable
@@ -21,8 +21,8 @@ PACKAGED = Path(__file__).with_name("matrix.json")
 @dataclass
 class Hardware:
     name: str
-    path: str
-    holds: str = ""
+    path: str  # which shows that the device is there
+    holds: str = ""  # text that the file must hold
 
 
 @dataclass
@@ -30,18 +30,19 @@ class Target:
     label: str
     oldest_torch: str
     torch: str | None = None  # None is the matrix's, and empty is "no public build"
-    flavour: str = ""
-    extras: tuple[str, ...] = ()
+    flavour: str = ""  # PyTorch's index for that build
+    extras: tuple[str, ...] = ()  # further packages for pip
     environment: dict[str, str] = field(default_factory=dict)
-    emulates: tuple[str, ...] = ()
+    emulates: tuple[str, ...] = ()  # its emulated devices
     hardware: Hardware | None = None
+    # How the device is passed into a container.
     nodes: tuple[str, ...] = ()
     mounts: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     docker_flags: tuple[str, ...] = ()
     podman_flags: tuple[str, ...] = ()
     network: Literal["none", "host"] = "none"
-    variables: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()  # passed into a container where they are set
     ci: Literal["always", "hosted", "self-hosted"] = "self-hosted"
     ci_profile: Literal["quick", "full"] = "full"
     ci_baseline: str = ""  # a committed run; CI then fails only if the target gets worse
@@ -54,13 +55,13 @@ class Target:
 
 @dataclass
 class Image:
-    targets: tuple[str, ...]
+    targets: tuple[str, ...]  # those that it serves, its own first
     base: str | None = None  # None is the matrix's, and empty is "the user supplies it"
     flavour: str = ""
-    set_up: str = ""
+    set_up: str = ""  # a script to source first
     require_digests: bool = False
-    compiler: bool = False
-    packages: tuple[str, ...] = ()
+    compiler: bool = False  # it gets a C compiler
+    packages: tuple[str, ...] = ()  # Debian's, installed unless the base has them
     tested: str = "Only linted"
     name: str = field(init=False)
 

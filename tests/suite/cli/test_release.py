@@ -46,7 +46,7 @@ def test_every_link_between_documents_leads_somewhere(root):
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
 
-    for path in [*documents(root), root / "REPORT.md"]:
+    for path in [*documents(root), root / "REPORT.md", root / "CHANGELOG.md"]:
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text()):
             target = path.parent / name if name else path
             assert target.exists(), (path.name, name)
