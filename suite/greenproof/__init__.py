@@ -3,4 +3,4 @@
 Importing this package loads no torch, so that the supervisor outlives a broken installation.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

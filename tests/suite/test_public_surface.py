@@ -13,14 +13,18 @@ from greenproof.records import manifest, specification
 
 OPTIONS = {
     "run": "--device --import --vendor --subject --profile --seed --timeout --soak --fail-fast "
-    "--require-digests --waivers --out -k --suite --baseline --jobs",
+    "--require-digests --waivers --out -k --suite --baseline --jobs --digests --resume --shard "
+    "--keep-calls",
+    "merge": "--baseline --out",
+    "rejudge": "--all",
     "show": "--all --baseline",
     "ops": "--suite --json",
-    "shadow": "--device --import --all --out -m",
+    "shadow": "--device --import --all --out -m --allow-unjudged --keep-calls",
     "doctor": "--import --json",
     "selftest": "--only --jobs --out",
     "digests": "--record --launcher",
-    "bench": "--device --import --quick --asv --against --peer --commits --out --budget --compile",
+    "bench": "--device --import --quick --asv --against --peer --commits --out --budget --compile "
+    "--full",
     "advise": "--device --import --phi --y --rows --anchors --targets --l2 --json",
     "compare": "--all --json",
     "report": "--results --out --require --add --check",
@@ -28,7 +32,7 @@ OPTIONS = {
     "verify": "--html",
     "manifest": "--write",
     "fleet plan": "--pools --targets --trusted",
-    "fleet run": "--pools --targets --timings --run-id --out",
+    "fleet run": "--pools --targets --timings --run-id --out --shard",
     "fleet gate": "--pools --targets --trusted --timings --run-id --out --record --commit",
     "dashboard": "--history --results --asv --asv-flag --out",
 }
@@ -43,7 +47,8 @@ SESSIONS = """
     gate-rates tests tests-slow lint lint-containers conformance-cpu conformance-cuda
     conformance-rocm conformance-mps conformance-xpu conformance-npu conformance-mlu conformance-tpu
     conformance-xla conformance-lazy conformance-sim conformance-igl tests-models shadow-cost
-    conformance-vulkan tests-suites tests-backends tests-browser dashboard-cost
+    conformance-vulkan tests-suites tests-backends tests-browser dashboard-cost tests-compiled
+    sensitivity kernel-cost
 """
 IMPORTS = {
     "greenfit": "ArgumentError Backend CpuBackend CudaBackend DeviceBackend DeviceUnavailableError "
@@ -64,7 +69,7 @@ IMPORTS = {
 }
 ASV_BENCHMARKS = """
     solve targets factorise epoch read kernel kernel_backward tf32 cpu_branch error transfers ops
-    memory margin op_margin
+    memory margin op_margin step
 """
 
 
@@ -95,11 +100,14 @@ def test_imports(module):
     assert set(IMPORTS[module].split()) <= set(vars(importlib.import_module(module)))
 
 
-def test_check_ids():
+@pytest.mark.parametrize(
+    ("version", "suite"), [("1.1", "core"), ("1.2", "core"), ("1.2", "ops"), ("1.2", "models")]
+)
+def test_check_ids(version, suite):
     released, current = (
-        manifest.load(v).of_profile("full") for v in ("1.1", specification.VERSION)
+        manifest.load(v, suite).of_profile("full") for v in (version, specification.VERSION)
     )
-    assert released.keys() <= current.keys()
+    assert released.keys() - current.keys() == set()
 
 
 def test_asv_benchmark_names(root, monkeypatch):

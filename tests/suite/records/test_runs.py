@@ -104,6 +104,10 @@ def test_every_released_format_still_opens(stored):
         ("1.2-models", "c3dcb5bc085a4158"),
         ("1.2-ops", "c9699e4878bb32d8"),
         ("1.2", "34470a02448524b7"),
+        ("1.3-compiled", "12cc00d8d76aae42"),
+        ("1.3-models", "5a7c59ad15a24769"),
+        ("1.3-ops", "d6b87c16ac91366f"),
+        ("1.3", "eb0392e2ac29b2dd"),
     ],
 )
 def test_a_released_manifest_never_changes(name, checksum):
