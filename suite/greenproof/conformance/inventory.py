@@ -1,6 +1,7 @@
 """`greenproof ops`: the overloads that each suite sends to a device, and in which types."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,11 +52,14 @@ def _dispatched(entry: Entry) -> set[Any]:
     """By its plainest case, forward and backward. Other arguments may reach further ops."""
     cases, seen = Cases(entry, entry.types[0], 0, full=False, lacking=set()), _Dispatched()
     choice = dict.fromkeys(cases.axes, 0) | {"gradients": min(len(cases.axes["gradients"]) - 1, 1)}
-    if case := cases.build(choice):
+    # The host may refuse a quantised op, which has no backward pass and reaches no other.
+    if (case := cases.build(choice)) and not case.may_be_refused:
         call = case.call_on(case.placement.upload(HOST), HOST)
         with seen:
             outputs = tensors_in(call.run())
-        case.backward(call, outputs, HOST, seen)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the values, which do not matter here
+            case.backward(call, outputs, HOST, seen)
     return {op for op, _ in seen.calls}
 
 

@@ -29,7 +29,7 @@ from greenproof.support import files
 from greenproof.support.errors import CommandError
 
 _SCRIPT = Template('''\
-"""Shows one wrong result of $op. Exits with 1 while the fault is there, and 0 after."""
+"""Shows one wrong result of $op. Exits with 1 while the fault is there."""
 
 import sys
 import traceback
@@ -95,8 +95,8 @@ $operands
                 in_place_of(original, restored).copy_(original)
         if restored.view(torch.uint8).numpy().tobytes() != data[name].tobytes():
             sys.exit(f"the op wrote to {name} outside its output")
-${check}print("the result is within its limit")
-''')
+$check''')
+_PASSED = 'print("the result is within its limit")\n'
 _VALUES = Template("""\
     actual = outputs[$output]
     for name, view, original in operands:
@@ -131,6 +131,8 @@ _FORM = Template("""\
 _UNCHANGED = Template("""\
     if np.array_equal(outputs[$output].cpu().cdouble().numpy(force=True), data["seen"], True):
         sys.exit($detail)
+print("the result has changed, and this script cannot judge it. Run greenproof again.")
+sys.exit(4)
 """)
 _PLACE = """\
     if outputs[0].device != torch.empty(0, device=device).device:
@@ -206,14 +208,15 @@ def _operand(name: str, buffer: str, tensor: Tensor, *, on_host: bool) -> str:
 
 
 def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
-    """The lines that show the fault, and the data that they need."""
+    """The last lines, which show the fault, and the data that they need."""
     outputs, expected = found.recording.outputs, found.expected
     if expected is None and found.recording.side_effect:  # others are looked for in every script
         effect = found.recording.side_effect
-        return _PLACE * ("left its result" in effect) + _ALIASES * ("the memory of" in effect), {}
+        lines = _PLACE * ("left its result" in effect) + _ALIASES * ("the memory of" in effect)
+        return lines + _PASSED, {}
     if found.is_of_form:
         forms = [(y.dtype, list(y.shape)) for y in tensors_in(outputs)]
-        return _FORM.substitute(forms=forms, detail=detail), {}
+        return _FORM.substitute(forms=forms, detail=detail) + _PASSED, {}
     position = len(tensors_in(outputs[: found.output]))
     if expected is None:  # as for singular vectors, of which many are right
         seen = tensors_in(outputs)[position].to(torch.cdouble).resolve_conj()
@@ -224,7 +227,7 @@ def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
     if found.statistic:
         lines += _STATISTIC.substitute(power=found.statistic.power)
         data["weights"] = found.statistic.weights
-    return lines, data
+    return lines + _PASSED, data
 
 
 def _write(found: Judgement, suspect: Suspect, folder: Path, set_up: list[str]) -> Path:

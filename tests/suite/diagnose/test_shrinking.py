@@ -85,3 +85,7 @@ def test_every_kind_of_wrong_result_has_a_script(shell):
         "shadow", "--device", "sim-cuda", "--import", "faults", shell.write("p.py", program)
     )
     assert (done.out.count("reproducer: "), "5 OPS WRONG" in done.out) == (5, True)
+    # Many singular vectors are right, so their script knows only the wrong ones that were seen.
+    shell.write("faults.py", faults.replace("0 * left", "2 * left"))
+    [script] = shell.folder.glob("greenproof-run/reproducers/*svd*.py")
+    assert shell.python(script).code == 4
