@@ -190,9 +190,19 @@ class Tracer(Watcher):
         return Function(name, self.steps, results, [*writes], forms, [], *facts)
 
 
-def trace(function: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> Function:
-    """Runs it on these very tensors, and undoes what it writes to any others."""
+def trace(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    name: str,
+    keep_alive: list[object] | None = None,
+) -> Function:
+    """Runs it on these very tensors, and undoes what it writes to any others.
+
+    The tensors that it makes are not freed before the list `keep_alive` is.
+    """
     tracer = Tracer(inputs)
+    if keep_alive is not None:
+        keep_alive.append(tracer)
     try:
         with tracer:
             result = function(*inputs)

@@ -3,7 +3,7 @@
 import argparse
 import shlex
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -101,6 +101,9 @@ def _without_stale_runs(folders: dict[str, Path], done: Container[str]) -> Itera
         yield
     except (CommandError, OSError) as error:
         is_refused = getattr(error, "code", Exit.USAGE) != Exit.INCOMPLETE
+        if done:  # or the suites before this one would pass for all that was asked
+            with suppress(OSError, StopIteration):
+                run_folder.new_attempt(next(f for s, f in folders.items() if s not in done))
         raise
     finally:
         unreached = [folder for suite, folder in folders.items() if suite not in done]
@@ -216,7 +219,8 @@ def _show(arguments: Arguments) -> int:
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     for suite in SUITES:
         own = run_folder.folder_of(folder, suite)
-        if not (own / "run.json").exists() and run_folder.kept(own, "run.json"):
+        was_asked_for = run_folder.kept(own, "run.json") or run_folder.attempts(own)
+        if was_asked_for and not (own / "run.json").exists():
             note(f"greenproof: the last command did not reach the run in {own}. Repeat it.")
             codes.append(Exit.INCOMPLETE)
     for suite, each in further.items():

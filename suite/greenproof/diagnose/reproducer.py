@@ -129,7 +129,8 @@ _FORM = Template("""\
         sys.exit($detail)
 """)
 _UNCHANGED = Template("""\
-    if np.array_equal(outputs[$output].cpu().cdouble().numpy(force=True), data["seen"], True):
+    joined = torch.cat([y.cpu().cdouble().flatten() for y in outputs if torch.is_tensor(y)])
+    if np.array_equal(joined.numpy(force=True), data["seen"], True):
         sys.exit($detail)
 print("the result has changed, and this script cannot judge it. Run greenproof again.")
 sys.exit(4)
@@ -217,11 +218,10 @@ def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
     if found.is_of_form:
         forms = [(y.dtype, list(y.shape)) for y in tensors_in(outputs)]
         return _FORM.substitute(forms=forms, detail=detail) + _PASSED, {}
-    position = len(tensors_in(outputs[: found.output]))
     if expected is None:  # as for singular vectors, of which many are right
-        seen = tensors_in(outputs)[position].to(torch.cdouble).resolve_conj()
-        return _UNCHANGED.substitute(output=position, detail=detail), {"seen": seen}
-    lines = _VALUES.substitute(output=position)
+        seen = torch.cat([y.to(torch.cdouble).flatten() for y in tensors_in(outputs)])
+        return _UNCHANGED.substitute(detail=detail), {"seen": seen}
+    lines = _VALUES.substitute(output=len(tensors_in(outputs[: found.output])))
     data = {"expected": expected.double() if expected.is_floating_point() else expected.long()}
     data["allowed"] = torch.zeros(()) if found.allowed is None else found.allowed
     if found.statistic:

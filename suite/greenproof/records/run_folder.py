@@ -93,6 +93,13 @@ def attempts(folder: Path) -> list[Path]:
     return [path for path in folder.glob(f"{UNFINISHED}/{ATTEMPT}{'?' * 8}") if path.is_dir()]
 
 
+def new_attempt(out: Path) -> Path:
+    (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix=ATTEMPT, dir=out / UNFINISHED)).absolute()
+    folder.chmod(out.stat().st_mode)  # a container's user may not be the next
+    return folder
+
+
 def _read(path: Path) -> Result | None:
     try:
         return _READERS[path.name](path)
@@ -314,9 +321,7 @@ def set_aside(out: Path, *names: str) -> None:
 def withdraw(folder: Path, name: str, *cited: str) -> None:
     """Removes a part of a result, once what it holds is stored elsewhere or replaced."""
     with suppress(OSError):
-        _remove_ours(folder / name)
-        for path in (folder / each for each in cited):
-            path.unlink(missing_ok=True)
+        _remove_ours(folder / name, *(folder / each for each in cited))
         for emptied in {(folder / each).parent for each in cited} - {folder}:
             emptied.rmdir()
         folder.rmdir()

@@ -42,6 +42,14 @@ def _with_its_parts(folder: Path, record: Shadowed) -> Shadowed:
     return jobs.combined(record, jobs.named(parts)) if parts else record
 
 
+def gather_a_killed_job(out: Path) -> None:
+    """So that its children's findings are kept with it, when the next job takes the folder."""
+    with suppress(CommandError):  # there is none, or it is not ours
+        own = shadows.read(out / FILE)
+        if (whole := _with_its_parts(out, own)) is not own:
+            files.write_atomically(out / FILE, files.to_json(replace(whole, ending="crashed")))
+
+
 def results(out: Path) -> dict[Path, Shadowed]:
     own = {out: _with_its_parts(out, shadows.read(out / FILE))} if (out / FILE).exists() else {}
     return own | ranks(out)

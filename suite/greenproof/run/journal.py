@@ -7,7 +7,6 @@ reproducers and kept calls, until the run is stored.
 import json
 import os
 import shutil
-import tempfile
 import time
 import zlib
 from collections.abc import Iterator
@@ -160,11 +159,7 @@ def opened(out: Path, options: Asked, code: str | None, *, resume: bool) -> Iter
             journal = _to_resume(out, options, code) if resume else None
             if resume and not journal:
                 note(f"Note: {out} holds no unfinished run, so this one starts at the beginning.")
-            if not journal:
-                (out / run_folder.UNFINISHED).mkdir(exist_ok=True)
-                made = tempfile.mkdtemp(prefix=run_folder.ATTEMPT, dir=out / run_folder.UNFINISHED)
-                journal = Journal(Path(made).absolute(), options)
-                journal.folder.chmod(out.stat().st_mode)  # a container's user may not be the next
+            journal = journal or Journal(run_folder.new_attempt(out), options)
             try:
                 undo.enter_context(files.locked(journal.folder, wait=False))
             except files.Busy:

@@ -148,6 +148,7 @@ def run(request: Request) -> int:
         shadow_folder.claimed(out),
         tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch,
     ):
+        shadow_folder.gather_a_killed_job(out)
         record, own_code = _run(replace(request, out=str(out), rank=rank), Path(scratch))
     if not record:
         return own_code

@@ -26,6 +26,7 @@ from greenproof.testing.messages import SHORTCUTS
 
 Kernel = Callable[..., Any]
 _PADDING = 112  # which every type holds
+_POISONED_BLOCKS = 8  # for each output
 
 
 class Uninformative(AssertionError, unittest.SkipTest):
@@ -63,6 +64,13 @@ def _results(result: object, whose: str) -> tuple[list[Tensor], list[str]]:
     if others := [y for _, y in leaves if not isinstance(y, Tensor | int | float)]:
         raise TypeError(f"{whose} gives a {type(others[0]).__name__}. Return tensors or numbers.")
     return [torch.as_tensor(y) for _, y in leaves], sorted({key for key, _ in leaves} - {""})
+
+
+def _hides_a_tensor(value: object) -> bool:
+    attributes = (
+        {} if callable(value) or isinstance(value, Tensor) else getattr(value, "__dict__", {})
+    )
+    return any(isinstance(each, Tensor) for each in pytree.tree_leaves([*attributes.values()]))
 
 
 def _views(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
@@ -114,6 +122,11 @@ class _Test:
             precise |= SHORTCUTS[each]
         self.policy = replace(DEFAULT, precise=precise)
         self._leaves, self._structure = pytree.tree_flatten(pytree.tree_map(_as_tensor, inputs))
+        if kinds := [type(each).__name__ for each in self._leaves if _hides_a_tensor(each)]:
+            raise TypeError(
+                f"an input is a {kinds[0]} that holds a tensor, which could not be "
+                "copied or judged there. Pass its tensors in a dict, or one by one."
+            )
         self.tensors = [*{id(x): x for x in self._leaves if isinstance(x, Tensor)}.values()]
         device = next((x.device for x in self.tensors if not x.is_cpu), HOST)
         self.recorder = Recorder(device, vendor_of(device))
@@ -125,6 +138,8 @@ class _Test:
         self._keys: list[str] = []  # of the reference's outputs
         self._views: set[int] = set()  # those of them that share an input's memory
         self.doubt: str | None = None
+        # Freed, the reference's results could become the kernel's `torch.empty`, and look written.
+        self.in_use: list[object] = []
 
     def copies(self) -> list[Tensor]:
         """Of the inputs, in their layouts, so that the caller's stay as they are."""
@@ -170,10 +185,20 @@ class _Test:
                     return f"wrote outside its input {position}, between its elements or before it"
         return None
 
+    def poison_free_memory(self, traced: function.Function) -> None:
+        """An earlier test may have left the right answer in a block that the kernel will get."""
+        blocks = [
+            torch.full(shape, _PADDING, dtype=dtype, device=self.recorder.device)
+            for dtype, shape in traced.forms * _POISONED_BLOCKS
+        ]
+        del blocks
+
     def forward(self) -> Call:
         """The reference, on the host's inputs."""
         with torch.no_grad():
-            traced = function.trace(lambda *x: self.run_reference(x), self.copies(), self.name)
+            traced = function.trace(
+                lambda *x: self.run_reference(x), self.copies(), self.name, self.in_use
+            )
         return Call(traced, tuple(self.on_host.tensors))
 
     def cannot_judge(self, message: str) -> None:
@@ -256,8 +281,10 @@ def _require_right_gradients(
         reached.extend(n for n, each in enumerate(found) if each is not None)
         return [found[n] for n in reached]
 
-    traced = function.trace(backward, [*test.copies(), *on_device], test.name)
-    if not reached:
+    traced = function.trace(backward, [*test.copies(), *on_device], test.name, test.in_use)
+    if not reached:  # then the kernel must have no gradient either
+        used = {n: x for n, x in zip(floats, on_device, strict=True) if outputs[n].requires_grad}
+    if not used:
         return
     if lacking := [n for n in used if not outputs[n].requires_grad]:
         raise AssertionError(
@@ -266,10 +293,16 @@ def _require_right_gradients(
         )
     names = [f"input {n}" for n, x in enumerate(test.tensors) if x.requires_grad] + [*theirs]
     leaves = [*leaves, *own.values()]
+    test.poison_free_memory(traced)
     found = _gradients([outputs[n] for n in used], leaves, [*used.values()])
     for n, each in enumerate(found):
         if n not in reached and each is not None and each.any():
-            raise AssertionError(f"{test.name} is wrong: {names[n]} should get no gradient.")
+            raise AssertionError(
+                f"{test.name} is wrong: {names[n]} should get no gradient, as the reference "
+                "gives it none."
+            )
+    if not reached:
+        return
     traced = traced.without_writes()  # which the forward pass has been judged for
     labels = traced.labels = [f"gradient of {names[n]}" for n in reached]
     given = [torch.zeros_like(leaves[n]) if found[n] is None else found[n] for n in reached]
@@ -294,6 +327,7 @@ def assert_correct(
         before = test.forward()
         leaves, tensors = test.learning(test.copies(), before.op.writes)
         learns = bool(leaves or _parameters(kernel, reference)[0])
+        test.poison_free_memory(before.op)
         with torch.set_grad_enabled(learns):
             outputs = test.outputs(test.call(kernel, tensors))
             call = Call(before.op, (*tensors,))

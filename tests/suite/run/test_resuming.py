@@ -12,11 +12,12 @@ import pytest
 import yaml
 
 from greenproof import cli
-from greenproof.records import merging, runs
+from greenproof.cli import judging
+from greenproof.records import merging, run_folder, runs
 from greenproof.records.runs import Check, SettledNeed, Shard
-from greenproof.run import journal, sharding
+from greenproof.run import journal, runner, sharding
 from greenproof.run.schedule import FinishedCheck, Planned
-from greenproof.support.errors import CommandError
+from greenproof.support.errors import CommandError, Exit
 
 SOME = " or ".join(f"accuracy[{op}-values]" for op in ("abs", "cos", "exp", "neg", "sin"))
 COMMAND = ["run", "--device", "sim-cuda", "--import", "flaky", "--jobs", "1", "-k", SOME]
@@ -216,3 +217,19 @@ def test_the_schedulers_scripts(shell, root, code, leaves, succeeds):
     assert (pod.returncode == 0, task.returncode) == (succeeds, code)
     for done in pod, task:
         assert cli.parse(done.stdout.split()).shard == Shard(2, job["spec"]["completions"])
+
+
+def test_a_suite_that_could_not_start_is_missed(shell, monkeypatch, whole_run, split):
+    shards = split(whole_run(), 2)
+
+    def core_alone(settings, options):
+        if settings.suite != "core":
+            raise CommandError("the device is lost.", Exit.UNAVAILABLE)
+        run_folder.publish(run := shards[options.shard.number - 1], [], options.out)
+        return run
+
+    monkeypatch.setattr(runner, "run", core_alone)
+    monkeypatch.setattr(judging, "require_model_libraries", lambda: None)
+    monkeypatch.chdir(shell.folder)
+    codes = [cli.main(["run", "--suite", "all", "--shard", f"{k}/2", "--out", k]) for k in "12"]
+    assert [*codes, cli.main(["merge", "1", "2"])] == [3, 3, 4]

@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from greenproof import cli
 from greenproof.records import shadows
+from greenproof.support import files
 
 JOB = """
 import os, sys, torch
@@ -231,3 +234,21 @@ def test_the_programs_values_are_stored_only_when_asked(shell, keep_calls):
     [data] = done.folder.glob("reproducers/*.npz")
     assert (np.float32(1.2345678).tobytes() in np.load(data)["x0"].tobytes()) == keep_calls
     assert (done.folder / "calls").exists() == ("own tensors" in done.out) == keep_calls
+
+
+def test_the_next_job_keeps_a_killed_jobs_findings_and_an_edited_reproducer(shell):
+    shell.write("planting.py", PLANTING + "plant('tanh')")
+    shell.write("child.py", "import torch, planting; torch.rand(300).tanh()")
+    job = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])"
+    command = "shadow", "--device", "cpu", "--import", "planting"
+    out = shell(*command, shell.write("job.py", job)).folder
+    [script] = out.glob("process-1/reproducers/*.py")
+    script.write_text(script.read_text() + "# my notes")
+    # As a kill leaves it: only the child's own record has the finding.
+    running = replace(shadows.read(out / "shadow.json"), ending="running", ops=[])
+    (out / "shadow.json").write_text(files.to_json(running))
+    (out / "process-id-7").mkdir()
+    shutil.copy(out / "process-1/shadow.json", out / "process-id-7")
+    shell(*command, shell.write("failing.py", "raise SystemExit(3)"))
+    [kept] = map(shadows.read, out.glob("earlier-runs/*/shadow.json"))
+    assert ([op.name for op in kept.having("wrong")], script.exists()) == (["tanh"], True)

@@ -400,3 +400,25 @@ def test_a_single_number_is_right_on_every_seed_and_wrong_by_five_percent(loss):
         for right in loss(x), loss(x.float()).to(BF16):
             assert_result(right, loss, x)
     assert failure(assert_result, (loss(x.float()) * 1.05).to(BF16), loss, x)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (33, 129), (300, 1001)])
+def test_an_output_that_is_never_written_is_wrong_whatever_its_memory_held(shape):
+    for _ in range(8):
+        x = torch.randn(shape)
+        assert_correct(torch.tanh, torch.tanh, x)
+        with pytest.raises(AssertionError, match="is wrong"):
+            assert_correct(torch.empty_like, torch.tanh, x)
+
+
+def test_a_reference_without_a_gradient_excuses_none():
+    x, reference = torch.randn(40, requires_grad=True), torch.no_grad()(torch.tanh)
+    assert_correct(reference, reference, x)
+    with pytest.raises(AssertionError, match="should get no gradient"):
+        assert_correct(torch.tanh, reference, x)
+
+
+def test_a_tensor_inside_an_object_is_refused():
+    state = dataclasses.make_dataclass("State", ["cache"])(torch.randn(40))
+    with pytest.raises(TypeError, match="a State that holds a tensor"):
+        assert_correct(lambda s: s.cache.fill_(99), lambda s: s.cache.tanh_(), state)
