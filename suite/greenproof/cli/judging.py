@@ -217,12 +217,7 @@ def _show(arguments: Arguments) -> int:
     timed = _timed(folder)
     if (folder / "run.json").exists() or against or not (codes or further or timed):
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
-    for suite in SUITES:
-        own = run_folder.folder_of(folder, suite)
-        was_asked_for = run_folder.kept(own, "run.json") or run_folder.attempts(own)
-        if was_asked_for and not (own / "run.json").exists():
-            note(f"greenproof: the last command did not reach the run in {own}. Repeat it.")
-            codes.append(Exit.INCOMPLETE)
+    codes += run_folder.note_unreached(folder)
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, _known(known, each), whole=arguments.all))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from greenproof.fleet import receipt
-from greenproof.records import history, runs, waivers
+from greenproof.records import history, run_folder, runs, waivers
 from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.timings import Timings
 from greenproof.report import store
@@ -69,6 +69,9 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points, job = [_point(title, found, timings)], receipt.read(folder / name)
+        if points[0].outcome == "passed" and (absent := run_folder.unreached(folder / name)):
+            points[0].outcome = "incomplete"
+            points[0].reasons.append(listed("suites that did not finish", absent))
         if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points, folder / entries[0].folder

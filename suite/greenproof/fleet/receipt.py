@@ -1,6 +1,7 @@
 """What a job notes in its folder as it starts, so that the gate can tell which results are its."""
 
 import hashlib
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -30,8 +31,13 @@ def _digest(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
 
 
+def _is_ours(folder: Path) -> bool:
+    found, keys = read(folder), json.loads(files.read_bytes(folder / FILE))
+    return found.pool is not None and keys.keys() <= vars(found).keys()
+
+
 def write(folder: Path, pool: str, run_id: str) -> None:
-    if (folder / FILE).exists() and read(folder).pool is None:
+    if (folder / FILE).exists() and not _is_ours(folder):
         raise CommandError(f"{folder / FILE} is not greenproof's. Move it, or change --out.")
     results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
     earlier = [_digest(path) for path in results if path.is_file()]

@@ -21,7 +21,7 @@ from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files
-from greenproof.support.errors import CommandError
+from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import SUITES
 from greenproof.support.text import note, slug
 
@@ -270,6 +270,21 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
 
 def kept(out: Path, name: str) -> list[Path]:
     return [*out.glob(f"{LAST_WHOLE_RUN}/{name}"), *sorted(out.glob(f"{EARLIER_RUNS}/*/{name}"))]
+
+
+def unreached(folder: Path) -> list[str]:
+    """The suites that the last command was asked for, and has left no result of."""
+    places = {suite: folder_of(folder, suite) for suite in SUITES}
+    absent = {suite: each for suite, each in places.items() if not (each / RUN).exists()}
+    return [suite for suite, each in absent.items() if kept(each, RUN) or attempts(each)]
+
+
+def note_unreached(folder: Path) -> list[Exit]:
+    """An exit code for each."""
+    for suite in (suites := unreached(folder)):
+        place = folder_of(folder, suite)
+        note(f"greenproof: the last command did not reach the run in {place}. Repeat it.")
+    return [Exit.INCOMPLETE] * len(suites)
 
 
 def _drop_superseded(out: Path, name: str, new: Result) -> None:

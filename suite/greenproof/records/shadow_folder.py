@@ -63,6 +63,8 @@ def whole(out: Path) -> Shadowed | None:
     parts = {folder.name.replace("-", " "): each for folder, each in of_ranks.items()}
     first = found.get(out) or replace(next(iter(parts.values())), rank=None)
     record = jobs.combined(first, parts, with_main=out in found)
+    endings = (each.ending for each in of_ranks.values() if each.ending != "finished")
+    record.ending = next(endings, record.ending)  # each rank is the program, and no mere child
     record.keep_calls = any(each.keep_calls for each in found.values())
     accepted = (set(each.allow_unjudged) for each in found.values())
     record.allow_unjudged = sorted(set.intersection(*accepted))

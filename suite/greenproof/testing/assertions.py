@@ -1,9 +1,12 @@
 """Runs a kernel, records it against its reference, and raises unless the judge finds it right."""
 
 import dataclasses
+import gc
+import operator
 import unittest
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -67,10 +70,15 @@ def _results(result: object, whose: str) -> tuple[list[Tensor], list[str]]:
 
 
 def _hides_a_tensor(value: object) -> bool:
-    attributes = (
-        {} if callable(value) or isinstance(value, Tensor) else getattr(value, "__dict__", {})
-    )
-    return any(isinstance(each, Tensor) for each in pytree.tree_leaves([*attributes.values()]))
+    """In its attributes, at any depth. What a function or a class holds is its own."""
+    pending, seen = [value], set[int]()
+    while pending and not isinstance(value, Tensor):
+        if isinstance(each := pending.pop(), Tensor):
+            return True
+        if id(each) not in seen and not isinstance(each, FunctionType | ModuleType | type):
+            seen.add(id(each))
+            pending += gc.get_referents(each)
+    return False
 
 
 def _views(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
@@ -125,7 +133,8 @@ class _Test:
         if kinds := [type(each).__name__ for each in self._leaves if _hides_a_tensor(each)]:
             raise TypeError(
                 f"an input is a {kinds[0]} that holds a tensor, which could not be "
-                "copied or judged there. Pass its tensors in a dict, or one by one."
+                "copied or judged there. Pass its tensors one by one, or make it part of the "
+                "function."
             )
         self.tensors = [*{id(x): x for x in self._leaves if isinstance(x, Tensor)}.values()]
         device = next((x.device for x in self.tensors if not x.is_cpu), HOST)
@@ -148,7 +157,14 @@ class _Test:
     def call(self, which: Kernel, tensors: Sequence[Tensor]) -> object:
         own = dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [own.get(id(each), each) for each in self._leaves]
-        return which(*pytree.tree_unflatten(leaves, self._structure))
+        result = which(*(inputs := pytree.tree_unflatten(leaves, self._structure)))
+        now, structure = pytree.tree_flatten(inputs)
+        if structure != self._structure or not all(map(operator.is_, now, leaves)):
+            raise AssertionError(
+                f"{self.name} cannot be judged: an entry of a list or dict among its inputs was "
+                "replaced. Return the new value, or change the tensor in place."
+            )
+        return result
 
     def run_reference(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         # Fused attention rounds its weights to 16 bits, and so must the route without a kernel.
@@ -257,9 +273,22 @@ class _Test:
 
 
 def _require_right_gradients(
-    test: _Test, kernel: Kernel, outputs: list[Tensor], leaves: list[Tensor], writes: list[bool]
+    test: _Test,
+    kernel: Kernel,
+    outputs: list[Tensor],
+    given_inputs: list[Tensor],
+    leaves: list[Tensor],
+    writes: list[bool],
 ) -> None:
     __tracebackhide__ = True
+    # An input that is changed in place takes a gradient as an output does.
+    changed = [n for n, x in enumerate(given_inputs) if writes[n] and x.requires_grad]
+    changed = [n for n in changed if not _views([given_inputs[n]], outputs)]
+    outputs = outputs + [given_inputs[n] for n in changed]
+    if any(y.requires_grad and y.element_size() == 1 for y in outputs):
+        test.cannot_judge(
+            f"{test.name} cannot be judged: a float8 output has a gradient. Detach it."
+        )
     own, theirs = _parameters(kernel, test.reference)
     generator, count = torch.Generator().manual_seed(0), len(test.tensors)
     floats = [n for n, y in enumerate(outputs) if y.is_floating_point() and y.element_size() > 1]
@@ -274,7 +303,7 @@ def _require_right_gradients(
     def backward(*tensors: Tensor) -> list[Tensor]:
         learners, inputs = test.learning(tensors[:count], writes)
         learners += theirs.values()
-        results = test.run_reference(inputs)
+        results = test.run_reference(inputs) + [inputs[n] for n in changed]
         pairs = zip(floats, tensors[count:], strict=True)
         used.update((n, x) for n, x in pairs if results[n].requires_grad)
         found = _gradients([results[n] for n in used], learners, [*used.values()]) if used else ()
@@ -335,7 +364,7 @@ def assert_correct(
             recording.side_effect = recording.side_effect or test.side_effect(outputs, tensors)
             test.require_right_outputs(recording)
             if learns:
-                _require_right_gradients(test, kernel, outputs, leaves, before.op.writes)
+                _require_right_gradients(test, kernel, outputs, tensors, leaves, before.op.writes)
     test.conclude()
 
 

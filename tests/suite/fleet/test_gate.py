@@ -333,3 +333,11 @@ def test_the_stored_samples_open(stored):
     assert (job.pool, job.run_id, len(job.earlier)) == ("cpu", "17", 2)
     with pytest.raises(CommandError, match="no folder"):
         list(history.read(stored / "absent"))
+
+
+def test_a_job_replaces_no_other_programs_file(tmp_path):
+    for _ in range(2):
+        receipt.write(tmp_path, "cpu", "1")
+    (tmp_path / receipt.FILE).write_text('{"pool": "cpu", "owner": "me"}')
+    with pytest.raises(CommandError, match="is not greenproof's"):
+        receipt.write(tmp_path, "cpu", "2")

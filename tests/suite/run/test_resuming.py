@@ -13,6 +13,7 @@ import yaml
 
 from greenproof import cli
 from greenproof.cli import judging
+from greenproof.dashboard import sources
 from greenproof.records import merging, run_folder, runs
 from greenproof.records.runs import Check, SettledNeed, Shard
 from greenproof.run import journal, runner, sharding
@@ -217,6 +218,15 @@ def test_the_schedulers_scripts(shell, root, code, leaves, succeeds):
     assert (pod.returncode == 0, task.returncode) == (succeeds, code)
     for done in pod, task:
         assert cli.parse(done.stdout.split()).shard == Shard(2, job["spec"]["completions"])
+
+
+def test_a_suite_that_did_not_finish_counts_in_every_reader(shell, whole_run):
+    run_folder.publish(run := whole_run(), [], out := shell.folder / "all")
+    run_folder.new_attempt(out / "ops")
+    assert shell("show", out).code == 4
+    assert shell("report", "--add", out, "--require", run.device.target).code == 4
+    assert "did not reach" in shell("rejudge", out).err
+    assert [points[0].outcome for _, points, _ in sources.from_results(out)] == ["incomplete"]
 
 
 def test_a_suite_that_could_not_start_is_missed(shell, monkeypatch, whole_run, split):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from greenproof import cli
-from greenproof.records import shadows
+from greenproof.records import shadow_folder, shadows
 from greenproof.support import files
 
 JOB = """
@@ -251,4 +251,15 @@ def test_the_next_job_keeps_a_killed_jobs_findings_and_an_edited_reproducer(shel
     shutil.copy(out / "process-1/shadow.json", out / "process-id-7")
     shell(*command, shell.write("failing.py", "raise SystemExit(3)"))
     [kept] = map(shadows.read, out.glob("earlier-runs/*/shadow.json"))
-    assert ([op.name for op in kept.having("wrong")], script.exists()) == (["tanh"], True)
+    assert [op.name for op in kept.having("wrong")] == ["tanh"]
+    assert (out / "process-1/shadow.json").exists()
+    shell(*command, shell.write("whole.py", "import torch; torch.ones(3).cos()"))
+    assert (script.exists(), (out / "process-1/shadow.json").exists()) == (True, False)
+
+
+def test_a_rank_that_fails_is_no_gap_to_accept(shell):
+    program = "import os, torch; torch.ones(3).cos(); raise SystemExit(int(os.environ['RANK']))"
+    words = "--device", "cpu", "--allow-unjudged", "child-processes", shell.write("p.py", program)
+    for rank in "01":
+        out = shell("shadow", *words, RANK=rank, WORLD_SIZE="2").folder
+    assert shadows.exit_code(shadow_folder.whole(out)) == 4

@@ -419,6 +419,35 @@ def test_a_reference_without_a_gradient_excuses_none():
 
 
 def test_a_tensor_inside_an_object_is_refused():
-    state = dataclasses.make_dataclass("State", ["cache"])(torch.randn(40))
-    with pytest.raises(TypeError, match="a State that holds a tensor"):
-        assert_correct(lambda s: s.cache.fill_(99), lambda s: s.cache.tanh_(), state)
+    state = dataclasses.make_dataclass("State", ["cache"], slots=True)
+    for each in state(torch.randn(40)), state([state(torch.randn(40))]), nn.Linear(2, 2):
+        with pytest.raises(TypeError, match="that holds a tensor"):
+            assert_correct(lambda x, _: x.sin(), lambda x, _: x.sin(), torch.randn(40), each)
+    assert_correct(lambda x, _: x.sin(), lambda x, _: x.sin(), torch.randn(40), state(0.5))
+
+
+def test_an_entry_that_is_replaced_is_refused():
+    def step(x, state):
+        state["mean"] = state["mean"] + x
+        return x.sin()
+
+    with pytest.raises(AssertionError, match="was replaced"):
+        assert_correct(lambda x, _: x.sin(), step, torch.randn(40), {"mean": torch.randn(40)})
+
+
+def test_no_gradient_is_passed_over():
+    def in_place(x):
+        x.tanh_()
+
+    def doubled(x):
+        x.tanh_().register_hook(lambda gradient: 2 * gradient)
+
+    def narrow(x):
+        return (3 * x).to(torch.float8_e4m3fn)
+
+    x = torch.randn(33, 65, requires_grad=True)
+    assert_correct(in_place, in_place, x)
+    with pytest.raises(AssertionError, match="is wrong: gradient of input 0"):
+        assert_correct(doubled, in_place, x)
+    with pytest.raises(AssertionError, match="a float8 output has a gradient"):
+        assert_correct(narrow, narrow, x)
