@@ -95,7 +95,8 @@ def _why(best: list[Solver], accurate: list[Solver]) -> str:
     if not first.alone:
         return "it is the most accurate, and an emulated device is not timed"
     if tied:
-        return f"it ties in time with {' and '.join(s.name for s in tied)}, and is as accurate"
+        others = " and ".join(each.name for each in tied)
+        return f"its time cannot be told from that of {others}, and it is as accurate or more so"
     seconds, name = min((each.alone.median, each.name) for each in rivals if each.alone)
     return f"it is {seconds / first.alone.median:.1f} times as fast as {name}, the next"
 

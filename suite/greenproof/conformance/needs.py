@@ -37,7 +37,7 @@ def _has(condition: object, otherwise: str) -> Probe:
 def _whole_linear(dut: DeviceUnderTest) -> Probe:
     key = torch._C._dispatch_key_for_device(dut.device.type)
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::linear_backward", key)
-    return _has(has_kernel, "a linear layer is addmm, mm and sum")
+    return _has(has_kernel, "this device has no single kernel for `linear`")
 
 
 def _sync_debug_mode(dut: DeviceUnderTest) -> Probe:

@@ -169,6 +169,8 @@ def caveats(record: Shadowed) -> Iterator[str]:
 
 def _footer(record: Shadowed, out: Path | None) -> Iterator[str]:
     yield tally(record) + (f"; results in {out}" if out else "")
+    if record.total("repeats") and not record.every_call:
+        yield "Repeats were only counted. --all judges them, as a fault on certain values needs."
     if record.processes:
         yield f"{listed('With the results of', record.processes, _PROCESSES_SHOWN)}."
     for op in (op for op in record.ops if op.wrong_in):
@@ -190,6 +192,8 @@ def _footer(record: Shadowed, out: Path | None) -> Iterator[str]:
     if not record.total("judged"):
         others = " or ".join(f"--device {name}" for name in record.other_devices)
         yield f"Nothing was judged.{f' To watch what it used: {others}' if others else ''}"
+        if record.device.emulated:
+            yield f'A program uses this device as torch.device("{record.device.type}").'
     kept, scripts = (sum(bool(getattr(op, n)) for op in record.ops) for n in ("kept", "reproducer"))
     if record.keep_calls and out and (kept or scripts):
         yield (

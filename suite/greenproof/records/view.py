@@ -23,6 +23,7 @@ _SUITES = {
     "models": "LoRA and diffusion",
     "compiled": "torch.compile and Triton",
 }
+_UPSTREAM = "6.5"
 _LEFT_TO_FULL = {
     "core": "large sizes and long repetition",
     "ops": "large sizes, vast outputs and a second device",
@@ -121,6 +122,8 @@ def _caveats(run: Run) -> Iterator[str]:
         )
     if excused := sum(c.status == "missing" and not c.failed for c in run.checks):
         yield f"MISSING TYPES: an optional type is refused in {counted(excused, 'check')}."
+    if any(c.status == "warn" and c.requirement == _UPSTREAM for c in run.checks):
+        yield "UPSTREAM FAULTS: torch's own CPU kernels also fail the checks named aten.upstream."
     if run.device.emulated:
         yield "EMULATED: the device is emulated, so this says nothing about any hardware."
     if run.device.evidence == "real runtime, no hardware":

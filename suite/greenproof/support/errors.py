@@ -44,7 +44,7 @@ def is_out_of_memory(error: str) -> bool:
 def require_libraries(user: str, extra: str, libraries: Sequence[str]) -> None:
     if absent := [name for name in libraries if not find_spec(name)]:
         raise CommandError(
-            f"{user} needs {', '.join(absent)}. Install them with `pip install "
+            f"{user} needs {', '.join(absent)}. Install that with `pip install "
             f"{' '.join(absent)}`, or in a clone with `pip install '.[{extra}]'`."
         )
 

@@ -122,7 +122,7 @@ def test_a_device_with_a_queue_is_timed_behind_it(shell):
     ("hybrid", "error", "advised", "why"),
     [
         (2.0, 1e-6, "device", "2.0 times as fast as hybrid"),
-        (1.04, 1e-6, "hybrid", "ties in time with device"),
+        (1.04, 1e-6, "hybrid", "cannot be told from that of device"),
         (0.1, 1e-3, "device", "alone is accurate"),
     ],
 )

@@ -11,7 +11,7 @@ from greenproof.identity import digests
 @pytest.mark.slow
 def test_a_runner_keeps_its_own_and_is_held_to_them(shell, root):
     copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
-    (copy / "identity/digests.json").write_text('{"schema": 1}')
+    (copy / "identity/digests.json").write_text('{"schema": 1, "entries": []}')
     with (copy / "identity/cpu_fits.py").open("r+") as file:  # one case is enough here, and quicker
         source = file.read().replace('(*GREENS, "small")', '("gaussian",)')
         file.seek(0), file.truncate(), file.write(source)

@@ -161,3 +161,9 @@ def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
     options = ["--import", "later", "--soak", "0.001", "-k", "accuracy[neg-values]"]
     done = shell("run", "--device", "sim-cuda", *options)
     assert f"--seed {done.checks('fail')[0]['seed']} " in done.out
+
+
+def test_the_replayed_branch_passes_as_its_manifest_expects(shell):
+    """The CPU leaves these checks out, and CUDA's whole run is a slow test."""
+    done = shell("run", "--device", "sim-cuda", "--jobs", "1", "-k", "replay. and not waits")
+    assert (set(done.statuses.values()), done.run.get("objections")) == ({"pass"}, None), done.out

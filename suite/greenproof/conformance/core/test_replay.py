@@ -46,7 +46,7 @@ def replayed_fit(
     return fitted
 
 
-@limit(0)
+@limit(None)
 def test_graph(expect: Expect, dut: DeviceUnderTest) -> None:
     """A capture runs nothing, and each replay reads what its inputs hold by then."""
     given, total = (torch.zeros(1000, device=dut.device) for _ in range(2))
@@ -80,7 +80,7 @@ def test_free_run(expect: Expect, device: torch.device, seed: int) -> None:
     test_fits.expect_progress(expect, seed, {"size": "tiny", "operator": "gaussian"}, fit)
 
 
-@limit(0)
+@limit(None)
 def test_schedule(expect: Expect, device: torch.device, seed: int) -> None:
     """Once the rate is zero, no parameter moves by a bit."""
     problem = problems.fit_problem("tiny", seed, epochs=EPOCHS + 1)

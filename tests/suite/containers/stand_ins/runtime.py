@@ -12,13 +12,15 @@ from types import ModuleType, SimpleNamespace
 import torch
 
 from greenfit import CudaBackend, MpsBackend
+from greenfit.devices import cuda
 from greenfit.devices.registry import BUILT_IN
 from greenproof.device.vulkan import Vulkan
 from greenproof.emulator import Emulator, Personality, registration
+from greenproof.emulator.graphs import EmulatedGraph
 
 NAME = os.environ["STAND_IN"]
 PERSONALITIES = {
-    "cuda": Personality(backend_class=CudaBackend, tf32=True),
+    "cuda": Personality(backend_class=CudaBackend, tf32=True, graphs=True),
     "rocm": Personality(backend_class=CudaBackend, tf32=True),
     "mps": Personality(backend_class=MpsBackend, float64=False, autocast=False, whole_linear=True),
     "npu": Personality("npu"),
@@ -61,6 +63,7 @@ if real_type == "cuda":
         wait()
 
     emulator.synchronize = synchronize
+    cuda.CudaGraph = lambda device: EmulatedGraph(emulator)
     vars(module).update(get_sync_debug_mode=lambda: modes[-1], set_sync_debug_mode=modes.append)
 elif real_type == "mps":
     torch.backends.mps.is_built = torch.backends.mps.is_available = lambda: True
