@@ -128,7 +128,11 @@ def test_every_choice_is_possible_and_every_call_has_a_limit():
         cases = Cases(entry, entry.types[0], 0, full=False, lacking=set())
         found = cases.sweep(Recorder(HOST, devices.vendor_of(HOST)))
         judged |= found.coverage.judged
-        impossible = [v for v in cases.covering.impossible if v[0].startswith("argument")]
+        # Special scalars follow an entry's own choices, and may be invalid, as a step of 0 is.
+        own = {f"argument {name}": len(choices) for name, choices in entry.choices.items()}
+        impossible = [(a, n) for a, n in cases.covering.impossible if n < own.get(a, 0)]
+        if "claimed" in entry.traits and "is refused" in (found.error or ""):
+            continue  # the CPU has no kernel for it
         unjudged = [
             each for each in found.coverage.not_judged if "as large as its result" not in each[1]
         ]
