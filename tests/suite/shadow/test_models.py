@@ -84,6 +84,7 @@ def test_no_healthy_variant_is_called_wrong(records, variant):
 
 
 def test_each_quiet_fault_is_blamed_on_its_op_and_reproduced(records, shell):
+    """With the program's own values, since a wrong eps shows only on a small variance."""
     shell.write(
         "planted.py",
         """
@@ -99,7 +100,7 @@ def test_each_quiet_fault_is_blamed_on_its_op_and_reproduced(records, shell):
         "    os.environ['FAULT'] = fault\n"
         "    emulator.interceptors.clear(); emulator.interceptors[op] = kernel\n"
         "    print('RECORD', json.dumps(op.removesuffix('_')))\n"
-        "    shadowed(name, dtype, 'sim-cuda', imports=['planted'], out=fault)"
+        "    shadowed(name, dtype, 'sim-cuda', imports=['planted'], out=fault, keep_calls=True)"
     )
     assert len(found) == 24
     for name, record in zip(found[::2], found[1::2], strict=True):

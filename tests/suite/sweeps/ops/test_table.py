@@ -10,6 +10,7 @@ from greenfit import devices
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.copies import storage_key
 from greenproof.capture.recorder import Recorder
+from greenproof.diagnose.missing import Missing
 from greenproof.limits import registry
 from greenproof.limits.schema import base_name
 from greenproof.sweeps.ops import vast
@@ -131,7 +132,7 @@ def test_every_choice_is_possible_and_every_call_has_a_limit():
         # Special scalars follow an entry's own choices, and may be invalid, as a step of 0 is.
         own = {f"argument {name}": len(choices) for name, choices in entry.choices.items()}
         impossible = [(a, n) for a, n in cases.covering.impossible if n < own.get(a, 0)]
-        if "claimed" in entry.traits and "is refused" in (found.error or ""):
+        if "claimed" in entry.traits and isinstance(found.error, Missing):
             continue  # the CPU has no kernel for it
         unjudged = [
             each for each in found.coverage.not_judged if "as large as its result" not in each[1]
