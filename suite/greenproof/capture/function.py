@@ -189,23 +189,16 @@ class Tracer(Watcher):
         facts = self._elements, reads_memory, self._firsts
         return Function(name, self.steps, results, [*writes], forms, [], *facts)
 
+    def trace(self, function: Callable[..., Any], name: str) -> Function:
+        """The tensors that it makes are not freed before this tracer is."""
+        try:
+            with self:
+                result = function(*self._inputs)
+            return self.function(name, result)
+        finally:
+            self.restore_constants()
 
-def trace(
-    function: Callable[..., Any],
-    inputs: Sequence[Tensor],
-    name: str,
-    keep_alive: list[object] | None = None,
-) -> Function:
-    """Runs it on these very tensors, and undoes what it writes to any others.
 
-    The tensors that it makes are not freed before the list `keep_alive` is.
-    """
-    tracer = Tracer(inputs)
-    if keep_alive is not None:
-        keep_alive.append(tracer)
-    try:
-        with tracer:
-            result = function(*inputs)
-        return tracer.function(name, result)
-    finally:
-        tracer.restore_constants()
+def trace(function: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> Function:
+    """Runs it on these very tensors, and undoes what it writes to any others."""
+    return Tracer(inputs).trace(function, name)

@@ -15,6 +15,7 @@ from greenproof.cli import (
     judging,
     rejudging,
     shadowing,
+    showing,
     submitting,
     timing,
 )
@@ -52,7 +53,8 @@ def parser() -> argparse.ArgumentParser:
         added.set_defaults(handler=handler, parser=added)
         return added
 
-    for group in (judging, rejudging, diagnosing, shadowing, advising, timing, submitting, fleet):
+    groups = judging, showing, rejudging, diagnosing, shadowing, advising, timing, submitting, fleet
+    for group in groups:
         group.register(command)
     return top
 

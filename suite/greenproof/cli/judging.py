@@ -1,30 +1,22 @@
-"""`run`, `show`, `selftest` and `digests`."""
+"""`run`, `selftest` and `digests`."""
 
 import argparse
 import shlex
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from greenproof.benchmarks import harness
-from greenproof.cli.options import add_keep_calls, shard
+from greenproof.cli import showing
+from greenproof.cli.options import add_baseline, add_keep_calls, shard
 from greenproof.identity import digests
 from greenproof.records import (
-    audit,
     baseline,
-    merging,
     run_folder,
     runs,
-    shadow_folder,
-    shadow_summary,
-    shadows,
-    terminal,
     waivers,
 )
-from greenproof.records.timings import read_timings
 from greenproof.run import runner
-from greenproof.support import files, kinds
 from greenproof.support.commands import (
     AddCommand,
     Arguments,
@@ -44,7 +36,7 @@ from greenproof.support.errors import (
     worst_of,
 )
 from greenproof.support.settings import PROFILES, SUITES, WITH_MODELS, Settings, pinned
-from greenproof.support.text import listed, note, printable, say
+from greenproof.support.text import note, say
 
 _JOBS_LIMIT = 64
 
@@ -85,29 +77,21 @@ def _baselines(
     return found
 
 
-def _exit_code(run: runs.Run, against: baseline.Baseline | None, *, whole: bool = False) -> Exit:
-    if not against:
-        return runs.EXIT_CODES[run.verdict]
-    gate = baseline.Gate(against, run)
-    say(gate.render(whole=whole))
-    return gate.code
-
-
 @contextmanager
-def _without_stale_runs(folders: dict[str, Path], done: Container[str]) -> Iterator[None]:
+def _without_stale_runs(folders: dict[str, Path], done: Collection[str]) -> Iterator[None]:
     """An earlier run must not stand in for that of a suite which this command did not reach."""
-    is_refused = False
+    code: int | None = None
     try:
         yield
     except (CommandError, OSError) as error:
-        is_refused = getattr(error, "code", Exit.USAGE) != Exit.INCOMPLETE
-        if done:  # or the suites before this one would pass for all that was asked
-            with suppress(OSError, StopIteration):
-                run_folder.new_attempt(next(f for s, f in folders.items() if s not in done))
+        code = getattr(error, "code", Exit.USAGE)
         raise
     finally:
         unreached = [folder for suite, folder in folders.items() if suite not in done]
-        if not is_refused or len(unreached) < len(folders):  # a mere refusal changes nothing
+        if code and done and unreached:  # or the suites before would pass for all that was asked
+            with suppress(OSError):
+                run_folder.new_attempt(unreached[0])
+        if done or code in (None, Exit.INCOMPLETE):  # a mere refusal changes nothing
             for folder in unreached:
                 run_folder.set_aside(folder, run_folder.RUN)
 
@@ -158,7 +142,7 @@ def _run(arguments: Arguments) -> int:
             own = replace(options, out=folders[suite], baseline=baselines.get(suite))
             asked.append((replace(settings, suite=suite), own))
             done[suite] = runner.run(*asked[-1])
-            codes[suite] = _exit_code(done[suite], own.baseline)
+            codes[suite] = showing.exit_code(done[suite], own.baseline)
             settings = replace(settings, device=pinned(settings.device, done[suite].device.target))
             if done[suite].stopped:
                 break
@@ -167,100 +151,6 @@ def _run(arguments: Arguments) -> int:
     if len(suites) > 1:
         say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
     return worst_of(codes.values())
-
-
-def _show_shadows(folder: Path) -> list[int]:
-    """The folder's own, and those of a job's ranks."""
-    records, ranks = shadow_folder.results(folder), shadow_folder.ranks(folder)
-    for each, record in records.items():
-        say(shadow_summary.render(record, each))
-    codes: list[int] = [shadows.exit_code(record) for record in records.values()]
-    for each in folder.glob("rank-[0-9]*"):
-        if not (each / shadows.FILE).exists() and run_folder.kept(each, shadows.FILE):
-            note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
-            codes.append(Exit.INCOMPLETE)
-    if ranks and (why := shadow_folder.why_not_one_job([*ranks.values()])):
-        note(f"greenproof: {folder} does not hold one whole job: {why}. Run it with a new --out.")
-        codes.append(Exit.INCOMPLETE)
-    return codes
-
-
-def _known(against: Path | None, folder: Path) -> baseline.Baseline | None:
-    if not against:
-        return None
-    baseline.require_apart(against, folder)
-    return baseline.read(against)
-
-
-def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = False) -> int:
-    run = audit.read_run(folder / "run.json")
-    say(terminal.render(run, folder, whole=whole))
-    return _exit_code(run, known, whole=whole)
-
-
-def _timed(folder: Path) -> list[Path]:
-    return [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
-
-
-def _faults_when_timed(folder: Path) -> set[str]:
-    return {fault for path in _timed(folder) for fault in read_timings(path).faults}
-
-
-def _show(arguments: Arguments) -> int:
-    """Whatever the folder holds counts, so that no failure in it goes unmentioned."""
-    folder, against = arguments.folder, arguments.baseline
-    if folder.is_file():
-        if found := kinds.of(files.read_bytes(folder)):
-            raise kinds.refusal(folder, found, "a folder")
-        raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
-    codes, further = _show_shadows(folder), run_folder.further_suites(folder)
-    timed = _timed(folder)
-    if (folder / "run.json").exists() or against or not (codes or further or timed):
-        codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
-    codes += run_folder.note_unreached(folder)
-    for suite, each in further.items():
-        known = run_folder.further_suites(against).get(suite) if against else None
-        codes.append(_show_run(each, _known(known, each), whole=arguments.all))
-    for suite in run_folder.further_suites(against).keys() - further if against else ():
-        note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
-        codes.append(Exit.INCOMPLETE)
-    if not codes:
-        say("\n".join(harness.summary(read_timings(path)) for path in timed))
-        raise CommandError(
-            f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
-        )
-    if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
-        say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
-        codes.append(Exit.NOT_CONFORMANT)
-    return worst_of(codes)
-
-
-def _merge(arguments: Arguments) -> int:
-    """Every suite is merged before any is stored, so that a refusal changes nothing."""
-    out, merged = arguments.out, dict[Path, tuple[runs.Run, list[Path]]]()
-    places = [each.resolve() for each in arguments.folders]
-    for given, place in zip(arguments.folders, places, strict=True):
-        if not place.is_dir():
-            raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
-        if place == out.resolve() or places.count(place) > 1:
-            raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
-    for suite in SUITES:
-        folders = [run_folder.folder_of(each, suite) for each in arguments.folders]
-        shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
-        if shards:
-            merged[run_folder.folder_of(out, suite)] = merging.merged(shards), [*shards]
-        elif any(map(run_folder.attempts, folders)):
-            raise CommandError(
-                f"no shard has finished the {suite} suite. Repeat them with --resume.",
-                Exit.INCOMPLETE,
-            )
-    if not merged:
-        raise CommandError("these folders hold no run. Name the --out folder of each shard.")
-    against = arguments.baseline
-    known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
-    for folder, (run, sources) in merged.items():
-        run_folder.publish(run, sources, folder)
-    return worst_of([_show_run(folder, known[folder]) for folder in merged])
 
 
 def _digests(arguments: Arguments) -> int:
@@ -289,11 +179,6 @@ def _jobs(text: str) -> int:
     return jobs
 
 
-def _add_baseline(parser: argparse.ArgumentParser) -> None:
-    purpose = "exit 0 if nothing is worse than in this earlier run, whatever the verdict"
-    parser.add_argument("--baseline", metavar="RUN_DIR", type=path, help=purpose)
-
-
 def _add_run(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add = parser.add_argument
@@ -313,7 +198,7 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--require-digests", action="store_true", help="exit 4 if this torch has no digests")
     add_digests(parser)
     add("--waivers", metavar="FILE", type=path, help="known failures, in TOML; they still run")
-    _add_baseline(parser)
+    add_baseline(parser)
     add("--resume", action="store_true", help="go on from the finished checks in --out")
     add("--shard", metavar="K/N", type=shard, help="run the Kth of N parts, for `merge`")
     add_keep_calls(parser, "store recordings for `rejudge`")
@@ -353,15 +238,6 @@ def register(command: AddCommand) -> None:
             "--device sim-mps -k 'solvers and hybrid'",
         )
     )
-    show = command("show", _show, "repeat a run's summary and exit code", "greenproof-run")
-    show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
-    show.add_argument("--all", action="store_true", help="list every failed or advisory check")
-    _add_baseline(show)
-    purpose = "make the shards of a run into its one result"
-    merge = command("merge", _merge, purpose, "shard-1 shard-2 shard-3 --out greenproof-run")
-    merge.add_argument("folders", metavar="DIR", type=path, nargs="+", help="each shard's --out")
-    _add_baseline(merge)
-    add_out(merge)
     purpose = "check that planted faults are caught"
     _add_selftest(command("selftest", _selftest, purpose, "--only always-tf32"))
     purpose = "check that the CPU code path gives its recorded bits"

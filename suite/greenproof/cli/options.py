@@ -1,10 +1,11 @@
-"""Options that several commands share, and whose values are records."""
+"""Options that several commands share, and whose values are or name records."""
 
 import argparse
 from contextlib import suppress
 
 from greenproof.records import kept_calls
 from greenproof.records.runs import MOST_SHARDS, Shard
+from greenproof.support.commands import path
 
 _MOST_MEGABYTES = 200  # which a submission can hold
 
@@ -35,3 +36,8 @@ def add_keep_calls(parser: argparse.ArgumentParser, purpose: str) -> None:
         default=0,
         help=f"{purpose}; about {kept_calls.MEGABYTES} MB by default",
     )
+
+
+def add_baseline(parser: argparse.ArgumentParser) -> None:
+    purpose = "exit 0 if nothing is worse than in this earlier run, whatever the verdict"
+    parser.add_argument("--baseline", metavar="RUN_DIR", type=path, help=purpose)

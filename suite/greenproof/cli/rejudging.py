@@ -87,7 +87,7 @@ def _rejudge(arguments: Arguments) -> int:
                 )
             )
             codes.append(Exit.INCOMPLETE)
-        return worst_of([*codes, *run_folder.note_unreached(given)])
+        return worst_of([*codes, run_folder.note_unreached(given)])
     with given.open("rb") as file:
         is_packed = zipfile.is_zipfile(file) and file.seek(0) == 0 and kinds.of(file.read(100))
     if not is_packed:

@@ -18,7 +18,7 @@ from greenproof.support.commands import (
     seconds,
     word,
 )
-from greenproof.support.errors import CommandError, Exit, worst_of
+from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 from greenproof.support.text import as_lines, counted, note, printable, say
 
@@ -105,9 +105,7 @@ def _report(arguments: Arguments) -> int:
             each for entry in entries for each in (entry.run, entry.timings, entry.peer) if each
         ]
         report.require(arguments.require, added if arguments.add else stored)
-        return worst_of(
-            [0, *(c for each in arguments.add for c in run_folder.note_unreached(each))]
-        )
+        return max(map(run_folder.note_unreached, arguments.add), default=0)
     return 0
 
 

@@ -279,12 +279,12 @@ def unreached(folder: Path) -> list[str]:
     return [suite for suite, each in absent.items() if kept(each, RUN) or attempts(each)]
 
 
-def note_unreached(folder: Path) -> list[Exit]:
-    """An exit code for each."""
+def note_unreached(folder: Path) -> int:
+    """The exit code for them, or 0 if there is none."""
     for suite in (suites := unreached(folder)):
         place = folder_of(folder, suite)
         note(f"greenproof: the last command did not reach the run in {place}. Repeat it.")
-    return [Exit.INCOMPLETE] * len(suites)
+    return Exit.INCOMPLETE if suites else 0
 
 
 def _drop_superseded(out: Path, name: str, new: Result) -> None:

@@ -143,6 +143,8 @@ def publish(record: Shadowed, sources: Sequence[Path], out: Path) -> None:
 
 def remove_earlier_parts(record: Shadowed, out: Path) -> None:
     """Those of the job that this one has replaced. They may hold its program's tensors."""
+    if record.partial:  # which replaces nothing
+        return
     for path in [*out.glob(f"*/{FILE}")]:
         with suppress(CommandError):  # a file that is not ours
             part = shadows.read(path) if PART.fullmatch(path.parent.name) else None

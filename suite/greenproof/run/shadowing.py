@@ -117,8 +117,7 @@ def _store(main: shadows.Shadowed, scratch: Path, out: Path) -> shadows.Shadowed
         say(shadow_summary.render(whole, None))
         raise
     following.remove_running_records(scratch, out)
-    if not whole.partial:
-        shadow_folder.remove_earlier_parts(whole, out)
+    shadow_folder.remove_earlier_parts(whole, out)
     return whole
 
 

@@ -229,9 +229,11 @@ class Supervisor:
             case {"event": "probed", "capability": found}:
                 self.capabilities[found["name"]] = files.convert(SettledNeed, found)
                 job.probing = None
+            case {"event": "settled"}:
+                self._is_probed = True
             case {"event": "ready", "limits": limits}:
                 self.fingerprint = self.fingerprint or limits
-                job.is_ready = self._is_probed = True
+                job.is_ready = True
             case {"event": "started", "printed": printed}:
                 job.printed = printed
             case {"event": "finished", "check": check, "printed": end}:

@@ -12,7 +12,7 @@ from greenproof.support.errors import CommandError, require_torch_and_pytest
 from greenproof.support.settings import Settings
 
 
-def _run(channel: Channel, brief: Brief) -> None:
+def _run(channel: Channel) -> None:
     import pytest
 
     from greenproof.conformance import needs
@@ -21,6 +21,7 @@ def _run(channel: Channel, brief: Brief) -> None:
     from greenproof.run.worker_plugin import WorkerPlugin
     from greenproof.subjects.loading import load_subject
 
+    brief = files.convert(Brief, next(channel.requests()))  # which may wait for the first worker
     settings = Settings.from_environment()
     opened = under_test.open_dut(settings)
     load_subject(settings.subject)
@@ -54,7 +55,7 @@ def main() -> None:
     channel = Channel()
     try:
         require_torch_and_pytest()
-        _run(channel, files.convert(Brief, next(channel.requests())))
+        _run(channel)
     except CommandError as error:
         channel.send("refused", message=str(error), code=error.code)
     with suppress(OSError):

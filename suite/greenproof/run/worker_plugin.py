@@ -92,6 +92,7 @@ class WorkerPlugin:
             if found.outcome == "error" and not self._device_survived(found.evidence):
                 self.send("unusable")
                 pytest.exit("the device needs a new process")
+        self.send("settled")  # so that other workers start while this one derives the fingerprint
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         suite, items = Settings.from_environment().suite, session.items

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from greenproof.capture.call import Call
 from greenproof.capture.copies import is_freed
 from greenproof.capture.dispatch import (
     Watcher,
-    computes,
     decompose,
-    is_composite,
     numbers_as_tensors,
     proceed,
     tensor_positions,
@@ -23,19 +21,19 @@ from greenproof.capture.dispatch import (
     with_conjugate_views,
 )
 from greenproof.device.under_test import DeviceUnderTest
-from greenproof.limits import registry, schema
+from greenproof.limits import schema
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import HOST
 from greenproof.shadow import nonfinite
 from greenproof.shadow.backward_passes import BackwardPasses
-from greenproof.shadow.collectives import plans
 from greenproof.shadow.collectives.watcher import Collectives
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.origins import Origins
 from greenproof.shadow.regions.unwatched import CompiledCode
 from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature
+from greenproof.shadow.treatments import WITHOUT_VALUES, Treatment, treatment_of
 from greenproof.shadow.unseen import threads
 from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
@@ -46,36 +44,9 @@ _C: Any = torch._C
 _NO_DISPATCH = Tensor.__torch_dispatch__
 _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
-# These change nothing, have no memory, or are told the strides of memory that is laid out anew.
-_UNCHECKED_VIEWS = "_efficientzerotensor _reshape_alias alias as_strided detach lift_fresh"
 _NOT_DENSE = "a tensor of it is sparse, nested or quantised"
 _CAPTURED = "it was recorded into a CUDA graph"
 _POSITIONS = ("start", "end", "index")
-
-# The kernels of these namespaces only call other ops, c10d's among them.
-_WRAPPERS = "_c10d_functional", "_dtensor", "fsdp"
-_WITHOUT_VALUES = "barrier", "monitored_barrier_", "wait_tensor", "_wrap_tensor_autograd"
-
-Treatment = Literal[
-    "pass", "view", "allocate", "decompose", "unwrap", "collective", "judge", "product", "opaque"
-]
-
-
-def _treatment(op: Any, device_type: str) -> Treatment:
-    if not isinstance(op, torch._ops.OpOverload):
-        return "opaque"
-    if is_composite(op, device_type):  # autograd does that, unless inference mode is on
-        return "decompose"
-    if op.namespace == "c10d" or op.namespace in _WRAPPERS:
-        if op._opname in (*plans.OPS, *_WITHOUT_VALUES):
-            return "collective"
-        if op.namespace in _WRAPPERS:
-            return "unwrap"
-    if registry.has(op, Trait.ALLOCATES) and not schema.written_names(op):
-        return "allocate"
-    if device_type != HOST and not computes(op) and registry.has(op, Trait.MOVES):
-        return "pass" if schema.base_name(op) in _UNCHECKED_VIEWS.split() else "view"
-    return "pass" if not computes(op) else "product" if registry.kinds_of_product(op) else "judge"
 
 
 def _devices(call: Call) -> list[torch.device]:
@@ -202,7 +173,7 @@ class ProgramWatcher(Watcher):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         known = self._treatments.get(id(op))  # an op's own hash is slow
         if known is None:
-            known = _treatment(op, self._device_type), tensor_positions(op)
+            known = treatment_of(op, self._device_type), tensor_positions(op)
             self._treatments[id(op)] = known
         treatment, positions = known
         for position in positions:  # torch.jit.trace passes on the numbers that it has wrapped
@@ -264,7 +235,7 @@ class ProgramWatcher(Watcher):
         return result
 
     def _watch_collective(self, call: Call) -> Any:
-        if call.op._opname in _WITHOUT_VALUES:
+        if call.op._opname in WITHOUT_VALUES:
             return proceed(call)
         with _C.DisableTorchFunction():
             result = self._collectives.run(call)

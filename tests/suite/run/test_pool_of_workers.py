@@ -56,6 +56,7 @@ class Worker:
                 {"event": "opened", "device": machine.device, "environment": {}, "notice": None},
                 {"event": "planned", "selected": PLAN, "deselected": [], "free_memory": []},
                 *(probe if machine.fatal == "probe" and not settled else []),
+                {"event": "settled"},
                 {"event": "ready", "limits": None},
             ]
 

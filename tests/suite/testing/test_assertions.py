@@ -1,10 +1,8 @@
 """A kernel's test refuses every way to be wrong, and no way to be right."""
 
-import copy
 import dataclasses
 import re
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -15,11 +13,6 @@ from greenproof.testing import assert_correct, assert_result, awkward_inputs
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 each_type = pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 def fused(function):
@@ -60,12 +53,6 @@ def inputs_of(function, dtype, *, learn=False):
     return [torch.randn(shape).to(dtype).requires_grad_(learn) for shape in FUNCTIONS[function]]
 
 
-def failure(check, *arguments, **options):
-    with pytest.raises(AssertionError) as caught:
-        check(*arguments, **options)
-    return str(caught.value)
-
-
 @each_type
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_eager_and_fused_kernels_pass_forward_and_backward(function, dtype):
@@ -75,7 +62,7 @@ def test_eager_and_fused_kernels_pass_forward_and_backward(function, dtype):
 
 @pytest.mark.parametrize(("dtype", "factor"), [(BF16, 1.05), (F16, 1.01), (F32, 1.0005)], ids=str)
 @pytest.mark.parametrize("function", FUNCTIONS)
-def test_a_small_factor_is_refused(function, dtype, factor):
+def test_a_small_factor_is_refused(failure, function, dtype, factor):
     inputs = inputs_of(function, dtype)
     result = fused(lambda *x: function(*x) * factor)(*inputs)
     message = failure(assert_result, result, function, *inputs)
@@ -100,51 +87,10 @@ def last_tile(value):
         (lambda y: None, ["gives nothing"]),
     ],
 )
-def test_a_failure_says_where_and_why(spoil, words):
+def test_a_failure_says_where_and_why(failure, spoil, words):
     inputs = inputs_of(rms_norm, BF16)
     message = failure(assert_correct, lambda *x: spoil(rms_norm(*x)), rms_norm, *inputs)
     assert [each for each in words if each not in message] == [], message
-
-
-def gated(x, total):
-    total.add_(x.sum(0))
-    return x.sigmoid()
-
-
-@pytest.mark.parametrize(
-    ("kernel", "words"),
-    [
-        (lambda x, total: gated(x, total.clone()), "input 1 after the call"),
-        (lambda x, total: (gated(x, total), x.zero_())[0], "changed its input 0"),
-    ],
-)
-def test_inputs_are_judged_and_the_callers_stay(kernel, words):
-    x, total = torch.randn(4, 8), torch.ones(8)
-    assert_correct(gated, gated, x, total)
-    assert words in failure(assert_correct, kernel, gated, x, total)
-    assert (bool(x.all()), total.tolist()) == (True, [1] * 8)
-
-
-@pytest.mark.parametrize(
-    ("kernel", "words"),
-    [
-        (lambda x, y: x * x.detach().sigmoid() * y, "gradient of input 0"),
-        (lambda x, y: f.silu(x) * y.detach(), "gradient of input 1"),
-        (lambda x, y: (f.silu(x) * y).detach(), "has no gradient"),
-    ],
-)
-def test_gradients_are_judged(kernel, words):
-    inputs = torch.randn(2, 500).bfloat16().requires_grad_().unbind()
-    assert words in failure(assert_correct, kernel, lambda x, y: f.silu(x) * y, *inputs)
-
-
-def test_two_modules_are_judged_in_their_parameters_and_keep_their_state():
-    reference = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.GELU())
-    kernel, x = copy.deepcopy(reference), torch.randn(20, 8, requires_grad=True)
-    assert_correct(kernel, reference, x)
-    kernel[1].weight.register_hook(lambda gradient: gradient * 1.01)
-    assert "gradient of 1.weight" in failure(assert_correct, kernel, reference, x)
-    assert (reference[1].running_mean.any(), reference[0].weight.grad) == (False, None)
 
 
 @pytest.mark.parametrize(
@@ -161,12 +107,12 @@ def test_two_modules_are_judged_in_their_parameters_and_keep_their_state():
         (torch.linalg.matrix_exp, torch.randn(3, 3), "no formula"),
     ],
 )
-def test_what_cannot_be_judged_does_not_pass(function, x, words):
+def test_what_cannot_be_judged_does_not_pass(failure, function, x, words):
     message = failure(assert_correct, function, function, x)
     assert ("cannot be judged" in message, words in message) == (True, True), message
 
 
-def test_a_copy_may_return_its_input():
+def test_a_copy_may_return_its_input(failure):
     assert_correct(torch.clone, lambda x: x.T.contiguous().T, torch.rand(4, 4))
     assert "is wrong" in failure(assert_correct, torch.clone, lambda x: x.T, torch.rand(4, 4))
 
@@ -182,7 +128,7 @@ def in_16_bits(a, b):
         ("16-bit accumulation", in_16_bits, F16),
     ],
 )
-def test_a_shortcut_must_be_allowed_by_name_and_excuses_nothing_else(name, kernel, dtype):
+def test_a_shortcut_must_be_allowed_by_name_and_excuses_nothing_else(failure, name, kernel, dtype):
     inputs = torch.randn(24, 1024).to(dtype), torch.randn(1024, 24).to(dtype)
     assert f"allow={name!r}" in failure(assert_correct, kernel, torch.mm, *inputs)
     assert_correct(kernel, torch.mm, *inputs, allow=name)
@@ -197,7 +143,7 @@ def test_an_unknown_shortcut_lists_the_known_ones():
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_an_index_may_differ_only_where_rounding_decides_it(seed):
+def test_an_index_may_differ_only_where_rounding_decides_it(failure, seed):
     torch.manual_seed(seed)
     a, b = torch.randn(500, 64).bfloat16(), torch.randn(64, 300).bfloat16()
 
@@ -209,25 +155,10 @@ def test_an_index_may_differ_only_where_rounding_decides_it(seed):
     assert "is wrong" in failure(assert_result, (a @ b).topk(2)[1][:, 1], best, a, b)
 
 
-def test_float64_is_held_to_its_own_precision():
+def test_float64_is_held_to_its_own_precision(failure):
     x = torch.randn(50, dtype=torch.float64)
     assert_result(x.exp().sum(), lambda x: x.exp().sum(), x)
     assert "is wrong" in failure(assert_result, x.float().exp().double(), torch.exp, x)
-
-
-class Exported:
-    def __init__(self, tensor):
-        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
-
-
-def test_numpy_dlpack_and_other_arguments():
-    def reference(x, options):
-        return {"y": (x * options["scale"]).exp()}
-
-    x = np.linspace(-1, 1, 20, dtype=np.float32)[::-1]
-    for result in np.exp(2 * x), Exported(torch.tensor(np.exp(2 * x))):
-        assert_result({"y": result}, reference, x, {"scale": 2})
-    assert "is wrong" in failure(assert_result, {"y": np.exp(x)}, reference, x, {"scale": 2})
 
 
 @pytest.mark.parametrize("draw", awkward_inputs())
@@ -282,14 +213,14 @@ def test_the_readmes_example_passes(shell, root):
     assert (done.code, "37 passed, 2 skipped" in done.out) == (0, True), done.out
 
 
-def test_a_factor_of_three_percent_is_refused_where_a_whole_channel_shares_its_roundings():
+def test_a_factor_of_three_percent_is_refused_where_a_whole_channel_shares_its_roundings(failure):
     norm, x = nn.BatchNorm1d(64).eval().to(BF16), torch.randn(16, 64).to(BF16)
     assert "too large overall" in failure(assert_result, (x.float() * 1.03).to(BF16), norm, x)
 
 
 @each_type
 @pytest.mark.parametrize("fill", [-1e4, None])
-def test_a_masks_fill_value_hides_no_fault(dtype, fill):
+def test_a_masks_fill_value_hides_no_fault(failure, dtype, fill):
     i, fill = torch.arange(64), fill or torch.finfo(dtype).min
     mask = (i > i[:, None]) | (i < i[:, None] - 4)
 
@@ -311,7 +242,7 @@ INTEGERS = {
 
 @each_type
 @pytest.mark.parametrize("name", INTEGERS)
-def test_an_integer_is_held_to_what_rounding_can_make_of_it(name, dtype):
+def test_an_integer_is_held_to_what_rounding_can_make_of_it(failure, name, dtype):
     function, x = INTEGERS[name], torch.randn(33, 129).to(dtype)
     for right in function(x), function(x.double()):
         assert_result(right, function, x)
@@ -319,60 +250,12 @@ def test_an_integer_is_held_to_what_rounding_can_make_of_it(name, dtype):
         assert "is wrong" in failure(assert_result, wrong, function, x)
 
 
-def test_ties_may_come_in_any_order_unless_the_sort_is_stable():
+def test_ties_may_come_in_any_order_unless_the_sort_is_stable(failure):
     x = torch.randint(9, (20, 50)).float()
     last_first = 49 - x.flip(-1).argsort(dim=-1, descending=True, stable=True)
     assert_result(last_first[:, :8], lambda x: x.topk(8)[1], x)
     assert failure(assert_result, last_first[:, [0] * 8], lambda x: x.topk(8)[1], x)
     assert failure(assert_result, last_first, lambda x: x.sort(descending=True, stable=True)[1], x)
-
-
-def test_parameters_are_judged_though_no_input_takes_a_gradient():
-    class Lazy(nn.Embedding):
-        def forward(self, rows):
-            return self.weight.detach()[rows] + 0 * self.weight[rows]
-
-    reference, kernel = nn.Embedding(20, 8), Lazy(20, 8)
-    kernel.load_state_dict(reference.state_dict())
-    with torch.inference_mode():
-        message = failure(assert_correct, kernel, reference, torch.arange(20))
-    assert "gradient of weight" in message
-
-
-class AssumesContiguous(torch.autograd.Function):
-    forward = staticmethod(lambda _, x: x * 3)
-    backward = staticmethod(lambda _, g: g.as_strided(g.shape, (g.shape[1], 1)) * 3)
-
-
-def overruns(x):
-    x.as_strided((len(x) - 1, x.stride(0)), x.stride()).mul_(2)
-    x[-1].mul_(2)
-    return x
-
-
-@pytest.mark.parametrize(
-    ("kernel", "reference", "words"),
-    [
-        (
-            lambda x, i: {"b": x.exp(), "a": x.sin()},
-            lambda x, i: {"a": x.exp(), "b": x.sin()},
-            "is",
-        ),
-        (lambda x, i: {"c": x.exp()}, lambda x, i: {"a": x.exp()}, "have the keys ['c']"),
-        (lambda x, i: x[i] + i.zero_()[0], lambda x, i: x[i], "changed its input 1"),
-        (lambda x, i: x, lambda x, i: x.clone(), "in an input's memory"),
-        (lambda x, i: overruns(x), lambda x, i: x.mul_(2), "wrote outside its input 0"),
-        (lambda x, i: x > 100, lambda x, i: x > 100, "zeros would also pass"),
-    ],
-)
-def test_keys_memory_and_integer_inputs_are_judged(kernel, reference, words):
-    inputs = torch.randn(8, 64)[:, :32], torch.arange(5)
-    assert words in failure(assert_correct, kernel, reference, *inputs)
-
-
-def test_a_strided_case_has_a_strided_gradient():
-    x = torch.randn(8, 64).T.requires_grad_()
-    assert "gradient" in failure(assert_correct, AssumesContiguous.apply, lambda x: x * 3, x)
 
 
 def test_unusual_right_kernels_pass():
@@ -394,60 +277,9 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_a_single_number_is_right_on_every_seed_and_wrong_by_five_percent(loss):
+def test_a_single_number_is_right_on_every_seed_and_wrong_by_five_percent(failure, loss):
     for seed in range(10):
         x = torch.randn(32, 20, generator=torch.Generator().manual_seed(seed)).to(BF16)
         for right in loss(x), loss(x.float()).to(BF16):
             assert_result(right, loss, x)
     assert failure(assert_result, (loss(x.float()) * 1.05).to(BF16), loss, x)
-
-
-@pytest.mark.parametrize("shape", [(1000,), (33, 129), (300, 1001)])
-def test_an_output_that_is_never_written_is_wrong_whatever_its_memory_held(shape):
-    for _ in range(8):
-        x = torch.randn(shape)
-        assert_correct(torch.tanh, torch.tanh, x)
-        with pytest.raises(AssertionError, match="is wrong"):
-            assert_correct(torch.empty_like, torch.tanh, x)
-
-
-def test_a_reference_without_a_gradient_excuses_none():
-    x, reference = torch.randn(40, requires_grad=True), torch.no_grad()(torch.tanh)
-    assert_correct(reference, reference, x)
-    with pytest.raises(AssertionError, match="should get no gradient"):
-        assert_correct(torch.tanh, reference, x)
-
-
-def test_a_tensor_inside_an_object_is_refused():
-    state = dataclasses.make_dataclass("State", ["cache"], slots=True)
-    for each in state(torch.randn(40)), state([state(torch.randn(40))]), nn.Linear(2, 2):
-        with pytest.raises(TypeError, match="that holds a tensor"):
-            assert_correct(lambda x, _: x.sin(), lambda x, _: x.sin(), torch.randn(40), each)
-    assert_correct(lambda x, _: x.sin(), lambda x, _: x.sin(), torch.randn(40), state(0.5))
-
-
-def test_an_entry_that_is_replaced_is_refused():
-    def step(x, state):
-        state["mean"] = state["mean"] + x
-        return x.sin()
-
-    with pytest.raises(AssertionError, match="was replaced"):
-        assert_correct(lambda x, _: x.sin(), step, torch.randn(40), {"mean": torch.randn(40)})
-
-
-def test_no_gradient_is_passed_over():
-    def in_place(x):
-        x.tanh_()
-
-    def doubled(x):
-        x.tanh_().register_hook(lambda gradient: 2 * gradient)
-
-    def narrow(x):
-        return (3 * x).to(torch.float8_e4m3fn)
-
-    x = torch.randn(33, 65, requires_grad=True)
-    assert_correct(in_place, in_place, x)
-    with pytest.raises(AssertionError, match="is wrong: gradient of input 0"):
-        assert_correct(doubled, in_place, x)
-    with pytest.raises(AssertionError, match="a float8 output has a gradient"):
-        assert_correct(narrow, narrow, x)

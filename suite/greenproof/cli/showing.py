@@ -1,0 +1,147 @@
+"""`show` and `merge`, which give the verdict of stored results."""
+
+from pathlib import Path
+
+from greenproof.benchmarks import harness
+from greenproof.cli.options import add_baseline
+from greenproof.records import (
+    audit,
+    baseline,
+    merging,
+    run_folder,
+    runs,
+    shadow_folder,
+    shadow_summary,
+    shadows,
+    terminal,
+)
+from greenproof.records.timings import read_timings
+from greenproof.support import files, kinds
+from greenproof.support.commands import (
+    AddCommand,
+    Arguments,
+    add_out,
+    path,
+)
+from greenproof.support.errors import (
+    CommandError,
+    Exit,
+    worst_of,
+)
+from greenproof.support.settings import SUITES
+from greenproof.support.text import listed, note, printable, say
+
+
+def exit_code(run: runs.Run, against: baseline.Baseline | None, *, whole: bool = False) -> Exit:
+    if not against:
+        return runs.EXIT_CODES[run.verdict]
+    gate = baseline.Gate(against, run)
+    say(gate.render(whole=whole))
+    return gate.code
+
+
+def _show_shadows(folder: Path) -> list[int]:
+    """The folder's own, and those of a job's ranks."""
+    records, ranks = shadow_folder.results(folder), shadow_folder.ranks(folder)
+    for each, record in records.items():
+        say(shadow_summary.render(record, each))
+    codes: list[int] = [shadows.exit_code(record) for record in records.values()]
+    for each in folder.glob("rank-[0-9]*"):
+        if not (each / shadows.FILE).exists() and run_folder.kept(each, shadows.FILE):
+            note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
+            codes.append(Exit.INCOMPLETE)
+    if ranks and (why := shadow_folder.why_not_one_job([*ranks.values()])):
+        note(f"greenproof: {folder} does not hold one whole job: {why}. Run it with a new --out.")
+        codes.append(Exit.INCOMPLETE)
+    return codes
+
+
+def _known(against: Path | None, folder: Path) -> baseline.Baseline | None:
+    if not against:
+        return None
+    baseline.require_apart(against, folder)
+    return baseline.read(against)
+
+
+def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = False) -> int:
+    run = audit.read_run(folder / "run.json")
+    say(terminal.render(run, folder, whole=whole))
+    return exit_code(run, known, whole=whole)
+
+
+def _timed(folder: Path) -> list[Path]:
+    return [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
+
+
+def _faults_when_timed(folder: Path) -> set[str]:
+    return {fault for path in _timed(folder) for fault in read_timings(path).faults}
+
+
+def _show(arguments: Arguments) -> int:
+    """Whatever the folder holds counts, so that no failure in it goes unmentioned."""
+    folder, against = arguments.folder, arguments.baseline
+    if folder.is_file():
+        if found := kinds.of(files.read_bytes(folder)):
+            raise kinds.refusal(folder, found, "a folder")
+        raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
+    codes, further = _show_shadows(folder), run_folder.further_suites(folder)
+    timed = _timed(folder)
+    if (folder / "run.json").exists() or against or not (codes or further or timed):
+        codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
+    if code := run_folder.note_unreached(folder):
+        codes.append(code)
+    for suite, each in further.items():
+        known = run_folder.further_suites(against).get(suite) if against else None
+        codes.append(_show_run(each, _known(known, each), whole=arguments.all))
+    for suite in run_folder.further_suites(against).keys() - further if against else ():
+        note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
+        codes.append(Exit.INCOMPLETE)
+    if not codes:
+        say("\n".join(harness.summary(read_timings(path)) for path in timed))
+        raise CommandError(
+            f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
+        )
+    if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
+        say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
+        codes.append(Exit.NOT_CONFORMANT)
+    return worst_of(codes)
+
+
+def _merge(arguments: Arguments) -> int:
+    """Every suite is merged before any is stored, so that a refusal changes nothing."""
+    out, merged = arguments.out, dict[Path, tuple[runs.Run, list[Path]]]()
+    places = [each.resolve() for each in arguments.folders]
+    for given, place in zip(arguments.folders, places, strict=True):
+        if not place.is_dir():
+            raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
+        if place == out.resolve() or places.count(place) > 1:
+            raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
+    for suite in SUITES:
+        folders = [run_folder.folder_of(each, suite) for each in arguments.folders]
+        shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
+        if shards:
+            merged[run_folder.folder_of(out, suite)] = merging.merged(shards), [*shards]
+        elif any(suite in run_folder.unreached(each) for each in arguments.folders):
+            raise CommandError(
+                f"no shard has finished the {suite} suite. Repeat them with --resume.",
+                Exit.INCOMPLETE,
+            )
+    if not merged:
+        raise CommandError("these folders hold no run. Name the --out folder of each shard.")
+    against = arguments.baseline
+    known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
+    for folder, (run, sources) in merged.items():
+        run_folder.publish(run, sources, folder)
+    return worst_of([_show_run(folder, known[folder]) for folder in merged])
+
+
+def register(command: AddCommand) -> None:
+    show = command("show", _show, "repeat a run's summary and exit code", "greenproof-run")
+    show.add_argument("folder", metavar="DIR", type=path, help="the --out folder of a run")
+    show.add_argument("--all", action="store_true", help="list every failed or advisory check")
+    add_baseline(show)
+    purpose = "make the shards of a run into its one result"
+    merge = command("merge", _merge, purpose, "shard-1 shard-2 shard-3 --out greenproof-run")
+    merge.add_argument("folders", metavar="DIR", type=path, nargs="+", help="each shard's --out")
+    add_baseline(merge)
+    add_out(merge)

@@ -1,0 +1,195 @@
+"""One kernel against its reference on one set of inputs, and what the judge makes of it."""
+
+import operator
+import unittest
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from greenfit.devices import vendor_of
+from greenproof.capture import copies, function
+from greenproof.capture.call import HOST, Call
+from greenproof.capture.recorder import Recorder
+from greenproof.capture.recording import Recording
+from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
+from greenproof.limits.budgets import TF32_U
+from greenproof.numerics.measure import same_bits
+from greenproof.testing import messages, values
+from greenproof.testing.inputs import is_extreme
+from greenproof.testing.messages import SHORTCUTS
+
+Kernel = Callable[..., Any]
+_PADDING = 112  # which every type holds
+_POISONED_BLOCKS = 8  # for each output
+
+
+class Uninformative(AssertionError, unittest.SkipTest):
+    """Our own extreme values left nothing to judge, so pytest skips the case."""
+
+
+class Comparison:
+    def __init__(
+        self, name: str, reference: Kernel, inputs: Sequence[object], allow: str | Sequence[str]
+    ) -> None:
+        if not callable(reference):
+            raise TypeError(
+                "the reference must be a function or a module, and its inputs follow it. The "
+                "limits come from its ops, so its result alone will not do."
+            )
+        self.name, self.reference, precise = name, reference, DEFAULT.precise
+        for each in [allow] if isinstance(allow, str) else allow:
+            if each not in SHORTCUTS:
+                raise ValueError(f"{each!r} is no shortcut. Allow any of {[*SHORTCUTS]}.")
+            precise |= SHORTCUTS[each]
+        self.policy = replace(DEFAULT, precise=precise)
+        self._leaves, self._structure = pytree.tree_flatten(
+            pytree.tree_map(values.as_tensor, inputs)
+        )
+        if kinds := [type(each).__name__ for each in self._leaves if values.hides_a_tensor(each)]:
+            raise TypeError(
+                f"an input is a {kinds[0]} that holds a tensor, which could not be "
+                "copied or judged there. Pass its tensors one by one, or make it part of the "
+                "function."
+            )
+        self.tensors = [*{id(x): x for x in self._leaves if isinstance(x, Tensor)}.values()]
+        device = next((x.device for x in self.tensors if not x.is_cpu), HOST)
+        self.recorder = Recorder(device, vendor_of(device))
+        self.on_host = self.recorder.before(Call(torch.ops.aten.cat.default, (self.tensors,)))
+        self._gaps = [*values.gaps_in(self.on_host.tensors)]
+        for position, gaps in self._gaps:  # so that reading or changing them shows
+            buffer = copies.storage_of(self.on_host.tensors[position])
+            buffer.copy_(torch.full_like(buffer, _PADDING).where(gaps, buffer))
+        self._keys: list[str] = []  # of the reference's outputs
+        self._views: set[int] = set()  # those of them that share an input's memory
+        self.doubt: str | None = None
+        # Freed, the reference's results could become the kernel's `torch.empty`, and look written.
+        self._tracers: list[function.Tracer] = []
+
+    def copies(self) -> list[Tensor]:
+        """Of the inputs, in their layouts, so that the caller's stay as they are."""
+        return copies.upload(self.on_host, self.recorder.device, must_copy=True).tensors
+
+    def call(self, which: Kernel, tensors: Sequence[Tensor]) -> object:
+        own = dict(zip(map(id, self.tensors), tensors, strict=True))
+        leaves = [own.get(id(each), each) for each in self._leaves]
+        result = which(*(inputs := pytree.tree_unflatten(leaves, self._structure)))
+        now, structure = pytree.tree_flatten(inputs)
+        if structure != self._structure or not all(map(operator.is_, now, leaves)):
+            raise AssertionError(
+                f"{self.name} cannot be judged: an entry of a list or dict among its inputs was "
+                "replaced. Return the new value, or change the tensor in place."
+            )
+        return result
+
+    def run_reference(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        # Fused attention rounds its weights to 16 bits, and so must the route without a kernel.
+        switch = torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp
+        was_on = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        switch(True)
+        try:
+            results, self._keys = values.tensors_of(
+                self.call(self.reference, tensors), "the reference"
+            )
+        finally:
+            switch(was_on)
+        self._views = values.views_among(results, tensors)
+        return results
+
+    def outputs(self, result: object) -> list[Tensor]:
+        __tracebackhide__ = True
+        outputs, keys = values.tensors_of(result, self.name)
+        if keys != self._keys:
+            raise AssertionError(
+                f"{self.name} is wrong: its outputs have the keys {' '.join(keys) or 'none'}, "
+                f"and the reference's {' '.join(self._keys) or 'none'}."
+            )
+        return outputs
+
+    def side_effect(self, outputs: list[Tensor], tensors: list[Tensor]) -> str | None:
+        """Beside a changed input."""
+        if views := values.views_among(outputs, tensors) - self._views:
+            return f"gives its output {min(views)} in an input's memory, and the reference does not"
+        for position, gaps in self._gaps:
+            before = copies.storage_of(self.on_host.tensors[position])
+            x = tensors[position].detach()
+            if x.untyped_storage().nbytes() == before.untyped_storage().nbytes():  # or it is a copy
+                after = x.as_strided(before.shape, (1,), 0).to(HOST)
+                if not same_bits(after[gaps], before[gaps]):
+                    return f"wrote outside its input {position}, between its elements or before it"
+        return None
+
+    def poison_free_memory(self, traced: function.Function) -> None:
+        """An earlier test may have left the right answer in a block that the kernel will get."""
+        blocks = [
+            torch.full(shape, _PADDING, dtype=dtype, device=self.recorder.device)
+            for dtype, shape in traced.forms * _POISONED_BLOCKS
+        ]
+        del blocks
+
+    def trace(self, reference: Kernel, tensors: Sequence[Tensor]) -> function.Function:
+        self._tracers.append(tracer := function.Tracer(tensors))
+        return tracer.trace(reference, self.name)
+
+    def forward(self) -> Call:
+        """The reference, on the host's inputs."""
+        with torch.no_grad():
+            traced = self.trace(lambda *x: self.run_reference(x), self.copies())
+        return Call(traced, tuple(self.on_host.tensors))
+
+    def cannot_judge(self, message: str) -> None:
+        """It is said last, since a fault that is found later matters more."""
+        self.doubt = self.doubt or message
+
+    def conclude(self) -> None:
+        __tracebackhide__ = True
+        if self.doubt:
+            raise (Uninformative if any(map(is_extreme, self.tensors)) else AssertionError)(
+                self.doubt
+            )
+
+    def learning(self, tensors: Sequence[Tensor], writes: list[bool]) -> list[list[Tensor]]:
+        """The leaves that get a gradient, and the inputs. Autograd lets nothing write to a leaf."""
+        pairs = zip(tensors, self.tensors, strict=True)
+        leaves = [x.detach().requires_grad_() if like.requires_grad else x for x, like in pairs]
+        inputs = zip(leaves, writes, strict=True)
+        return [
+            [x for x in leaves if x.requires_grad],
+            [x.clone() if x.requires_grad and is_written else x for x, is_written in inputs],
+        ]
+
+    def _passes_through(self, output: int, position: int) -> bool:
+        """Whether the reference returns that input whatever its values, as a copy does."""
+        probe, generator = self.copies(), torch.Generator().manual_seed(0)
+        x = probe[position] = probe[position].clone(memory_format=torch.contiguous_format)
+        drawn = x.copy_(8 * torch.randn(x.shape, generator=generator, device=HOST)).clone()
+        with torch.no_grad():
+            result = self.run_reference(probe)[output]
+        return result.equal(drawn.to(result.dtype))
+
+    def require_right(self, recording: Recording) -> Judgement:
+        __tracebackhide__ = True
+        if recording.call.main_type == "float32":  # Triton takes TF32 whatever torch's switch says
+            roundoff = max(recording.conventions.operand_roundoff, TF32_U)
+            recording.conventions = replace(recording.conventions, operand_roundoff=roundoff)
+        found = judge(recording, self.policy)
+        recording.call.op.release()
+        if found.status == "unjudged" and found.reason in (VACUOUS, OVERFLOWS):
+            self.cannot_judge(messages.of_a_failure(self.name, found))
+        elif found.status != "right":
+            raise AssertionError(messages.of_a_failure(self.name, found))
+        return found
+
+    def require_right_outputs(self, recording: Recording) -> None:
+        __tracebackhide__ = True
+        traced = recording.call.op
+        if not (recording.call.written or any(all(shape) for _, shape in traced.forms)):
+            raise AssertionError(f"{self.name} cannot be judged: its reference gives no values.")
+        for output, (position, is_equal) in self.require_right(recording).lookalikes.items():
+            may_be_a_copy = is_equal and output < len(traced.results)
+            if position is None or not (may_be_a_copy and self._passes_through(output, position)):
+                what = traced.describe_output(output)
+                self.cannot_judge(messages.of_tame_inputs(self.name, what, position))

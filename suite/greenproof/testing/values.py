@@ -1,0 +1,69 @@
+"""Finds the tensors in what a kernel takes and gives, and how they lie in memory."""
+
+import dataclasses
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from types import FunctionType, ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import dlpack
+
+from greenproof.capture import copies
+from greenproof.capture.call import HOST
+
+
+def as_tensor(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return torch.from_numpy(np.array(value))  # a copy, which has no negative stride
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
+    return dlpack.from_dlpack(value) if is_foreign else value
+
+
+def _leaves(result: object, path: str = "") -> Iterator[tuple[str, object]]:
+    """Each with the keys that lead to it."""
+    if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+        result = vars(result)
+    if isinstance(result, Mapping):
+        for key in sorted(result, key=str):
+            yield from _leaves(result[key], f"{path}[{key!r}]")
+    elif isinstance(result, list | tuple):
+        yield from (leaf for each in result for leaf in _leaves(each, path))
+    elif result is not None:
+        yield path, as_tensor(result)
+
+
+def tensors_of(result: object, whose: str) -> tuple[list[Tensor], list[str]]:
+    """With their keys. A number counts as a tensor of the default type."""
+    leaves = [*_leaves(result)]
+    if others := [y for _, y in leaves if not isinstance(y, Tensor | int | float)]:
+        raise TypeError(f"{whose} gives a {type(others[0]).__name__}. Return tensors or numbers.")
+    return [torch.as_tensor(y) for _, y in leaves], sorted({key for key, _ in leaves} - {""})
+
+
+def hides_a_tensor(value: object) -> bool:
+    """In its attributes, at any depth. What a function or a class holds is its own."""
+    pending, seen = [value], set[int]()
+    while pending and not isinstance(value, Tensor):
+        if isinstance(each := pending.pop(), Tensor):
+            return True
+        if id(each) not in seen and not isinstance(each, FunctionType | ModuleType | type):
+            seen.add(id(each))
+            pending += gc.get_referents(each)
+    return False
+
+
+def views_among(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
+    pairs = ((n, y, x) for n, y in enumerate(outputs) for x in inputs if y.numel())
+    return {n for n, y, x in pairs if torch._C._is_alias_of(y, x)}  # type: ignore[attr-defined]
+
+
+def gaps_in(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
+    """For each buffer on the host, a tensor's position, and where none of the tensors lies."""
+    buffers: dict[object, tuple[int, Tensor]] = {}
+    for position, x in enumerate(tensors):
+        everywhere = torch.ones(len(copies.storage_of(x)), dtype=torch.bool, device=HOST)
+        _, gaps = buffers.setdefault(copies.storage_key(x), (position, everywhere))
+        gaps.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(False)
+    return (each for each in buffers.values() if each[1].any())

@@ -1,0 +1,96 @@
+"""What a kernel may take and give, and what it may do to memory."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from greenproof.testing import assert_correct, assert_result
+
+
+def gated(x, total):
+    total.add_(x.sum(0))
+    return x.sigmoid()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"),
+    [
+        (lambda x, total: gated(x, total.clone()), "input 1 after the call"),
+        (lambda x, total: (gated(x, total), x.zero_())[0], "changed its input 0"),
+    ],
+)
+def test_inputs_are_judged_and_the_callers_stay(failure, kernel, words):
+    x, total = torch.randn(4, 8), torch.ones(8)
+    assert_correct(gated, gated, x, total)
+    assert words in failure(assert_correct, kernel, gated, x, total)
+    assert (bool(x.all()), total.tolist()) == (True, [1] * 8)
+
+
+class Exported:
+    def __init__(self, tensor):
+        self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__
+
+
+def test_numpy_dlpack_and_other_arguments(failure):
+    def reference(x, options):
+        return {"y": (x * options["scale"]).exp()}
+
+    x = np.linspace(-1, 1, 20, dtype=np.float32)[::-1]
+    for result in np.exp(2 * x), Exported(torch.tensor(np.exp(2 * x))):
+        assert_result({"y": result}, reference, x, {"scale": 2})
+    assert "is wrong" in failure(assert_result, {"y": np.exp(x)}, reference, x, {"scale": 2})
+
+
+def overruns(x):
+    x.as_strided((len(x) - 1, x.stride(0)), x.stride()).mul_(2)
+    x[-1].mul_(2)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reference", "words"),
+    [
+        (
+            lambda x, i: {"b": x.exp(), "a": x.sin()},
+            lambda x, i: {"a": x.exp(), "b": x.sin()},
+            "is",
+        ),
+        (lambda x, i: {"c": x.exp()}, lambda x, i: {"a": x.exp()}, "have the keys ['c']"),
+        (lambda x, i: x[i] + i.zero_()[0], lambda x, i: x[i], "changed its input 1"),
+        (lambda x, i: x, lambda x, i: x.clone(), "in an input's memory"),
+        (lambda x, i: overruns(x), lambda x, i: x.mul_(2), "wrote outside its input 0"),
+        (lambda x, i: x > 100, lambda x, i: x > 100, "zeros would also pass"),
+    ],
+)
+def test_keys_memory_and_integer_inputs_are_judged(failure, kernel, reference, words):
+    inputs = torch.randn(8, 64)[:, :32], torch.arange(5)
+    assert words in failure(assert_correct, kernel, reference, *inputs)
+
+
+@pytest.mark.parametrize("shape", [(1000,), (33, 129), (300, 1001)])
+def test_an_output_that_is_never_written_is_wrong_whatever_its_memory_held(shape):
+    for _ in range(8):
+        x = torch.randn(shape)
+        assert_correct(torch.tanh, torch.tanh, x)
+        with pytest.raises(AssertionError, match="is wrong"):
+            assert_correct(torch.empty_like, torch.tanh, x)
+
+
+def test_a_tensor_inside_an_object_is_refused():
+    state = dataclasses.make_dataclass("State", ["cache"], slots=True)
+    for each in state(torch.randn(40)), state([state(torch.randn(40))]), nn.Linear(2, 2):
+        with pytest.raises(TypeError, match="that holds a tensor"):
+            assert_correct(lambda x, _: x.sin(), lambda x, _: x.sin(), torch.randn(40), each)
+    assert_correct(lambda x, _: x.sin(), lambda x, _: x.sin(), torch.randn(40), state(0.5))
+
+
+def test_an_entry_that_is_replaced_is_refused():
+    def step(x, state):
+        state["mean"] = state["mean"] + x
+        return x.sin()
+
+    with pytest.raises(AssertionError, match="was replaced"):
+        assert_correct(lambda x, _: x.sin(), step, torch.randn(40), {"mean": torch.randn(40)})
