@@ -77,7 +77,9 @@ def test_one_off_solves_are_accurate_or_raise():
     sweep(torch.device("cpu"), range(320))
 
 
-@pytest.mark.parametrize(("name", "first"), [("sim-cuda", 400), ("sim-mps", 500)])
+@pytest.mark.parametrize(
+    ("name", "first"), [("sim-cuda", 400), pytest.param("sim-mps", 500, marks=pytest.mark.slow)]
+)
 def test_so_are_they_on_the_emulated_devices(shell, name, first):
     done = shell.python(__file__, name, first, first + 60)
     assert done.code == 0, done.err

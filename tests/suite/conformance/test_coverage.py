@@ -83,7 +83,7 @@ LABEL_CHECKS = {
 
 
 @pytest.mark.parametrize(
-    "device", ["cpu", "sim-cuda", pytest.param("sim-mps", marks=pytest.mark.slow)]
+    "device", ["cpu", *(pytest.param(d, marks=pytest.mark.slow) for d in ("sim-cuda", "sim-mps"))]
 )
 def test_every_op_of_the_workload_has_a_row(shell, device):
     done = shell.python(shell.write("ops.py", RECORD_OPS), device)

@@ -57,6 +57,7 @@ def outcome(done):
     return done.code, checks, *map(done.run.get, ("verdict", "observed", "not_run", "stopped"))
 
 
+@pytest.mark.slow
 def test_one_and_two_jobs_give_equal_results_on_the_cpu(shell):
     chosen = f"{FEW} or solvers.accuracy or repeated"
     one, two = (
@@ -65,7 +66,11 @@ def test_one_and_two_jobs_give_equal_results_on_the_cpu(shell):
     assert (one, len(one[1]) > 20) == (two, True)
 
 
-@pytest.mark.parametrize("options", [(), ("--fail-fast",)], ids=["whole", "fail-fast"])
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param((), marks=pytest.mark.slow), ("--fail-fast",)],
+    ids=["whole", "fail-fast"],
+)
 def test_one_and_two_jobs_give_equal_results_on_a_faulty_device(acme, shell, options):
     one, two = (
         outcome(acme(FAULTS + MEETING, "-k", FEW, "--jobs", jobs, *options, JOBS=jobs))

@@ -5,15 +5,16 @@ import pytest
 from greenproof.records.selftests import HEALTHY
 from greenproof.selftest.catalogue import VARIANTS
 
-SLOWER = ("no-refinement", "inplace-lost", "read-per-batch", "snapshot-aliases", "tf32-left-on")
+SLOWER = (
+    *("no-refinement", "inplace-lost", "read-per-batch", "snapshot-aliases", "tf32-left-on"),
+    *("tf32-in-the-gram", "clamp-swallows-nan"),
+)
 
 
 @pytest.mark.parametrize(
     "fault",
     [
-        "tf32-in-the-gram",
         "upload-after-free",
-        "clamp-swallows-nan",
         "large-integers",
         "ops-half-at-odd-offset",
         *(pytest.param(name, marks=pytest.mark.slow) for name in SLOWER),
