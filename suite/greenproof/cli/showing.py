@@ -1,5 +1,6 @@
 """`show` and `merge`, which give the verdict of stored results."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from greenproof.benchmarks import harness
@@ -69,6 +70,13 @@ def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = Fa
     return exit_code(run, known, whole=whole)
 
 
+def _behind_the_baseline(folder: Path, against: Path | None) -> Iterator[Exit]:
+    known = run_folder.further_suites(against) if against else {}
+    for suite in sorted(known.keys() - run_folder.further_suites(folder)):
+        note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
+        yield Exit.INCOMPLETE
+
+
 def _timed(folder: Path) -> list[Path]:
     return [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
 
@@ -93,9 +101,7 @@ def _show(arguments: Arguments) -> int:
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, _known(known, each), whole=arguments.all))
-    for suite in run_folder.further_suites(against).keys() - further if against else ():
-        note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
-        codes.append(Exit.INCOMPLETE)
+    codes += _behind_the_baseline(folder, against)
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
@@ -132,7 +138,8 @@ def _merge(arguments: Arguments) -> int:
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
     for folder, (run, sources) in merged.items():
         run_folder.publish(run, sources, folder)
-    return worst_of([_show_run(folder, known[folder]) for folder in merged])
+    codes = [_show_run(folder, known[folder]) for folder in merged]
+    return worst_of([*codes, *_behind_the_baseline(out, against)])
 
 
 def register(command: AddCommand) -> None:

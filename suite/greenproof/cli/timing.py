@@ -105,7 +105,8 @@ def _report(arguments: Arguments) -> int:
             each for entry in entries for each in (entry.run, entry.timings, entry.peer) if each
         ]
         report.require(arguments.require, added if arguments.add else stored)
-        return max(map(run_folder.note_unreached, arguments.add), default=0)
+        folders = arguments.add or [arguments.results / entry.folder for entry in entries]
+        return max(map(run_folder.note_unreached, folders), default=0)
     return 0
 
 

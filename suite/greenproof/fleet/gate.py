@@ -190,6 +190,8 @@ def _judge_timings(found: Judged, path: Path) -> None:
         found.failures.append(listed("timings: wrong or failed", bad))
     if not any(case.seconds for case in timings.cases):
         raise CommandError("nothing was timed.")
+    if timings.partial:
+        raise CommandError("they were interrupted.")
 
 
 def _is_damaged(timings: Path) -> bool:

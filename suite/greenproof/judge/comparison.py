@@ -40,12 +40,31 @@ def _beyond_the_type(
     return Expected(value.where(~overflows, value * math.inf), allowed)
 
 
+def _is_one_step(call: Call) -> bool:
+    has_a_rule = registry.definition(call.op).rule is not None
+    return schema.has_tag(call.op, "pointwise") and has_a_rule and not call.has(Trait.REORDERS)
+
+
+def _must_stay_infinite(call: Call, value: Tensor, arithmetic: Arithmetic) -> Tensor | bool:
+    """Where no order of evaluation makes NaN of it: in a single step, and under a mask."""
+    if arithmetic.has_overflowed or any(x.is_complex() for x in call.tensors):
+        return False
+    if call.has(Trait.CARRIES_MASKS):
+        return (value == -math.inf) & all(x.isfinite().all() for x in call.values_read[1:])
+    if not _is_one_step(call):
+        return False
+    is_basic = call.has(Trait.CARRIES_NAN)  # a sum, product or quotient, which has no fast form
+    return value.isinf() & (is_basic or not arithmetic.admits(Shortcut.FAST_FUNCTIONS))
+
+
 def _where_nan_may_differ(
     call: Call, actual: Tensor, value: Tensor, arithmetic: Arithmetic
 ) -> Tensor:
     """Reordered arithmetic may swap an infinity and NaN, and shortcuts may make or lose one."""
     is_lost, admits = ~actual.isfinite(), arithmetic.admits
     is_open = is_lost & ~value.isfinite() & (actual.isnan() | value.isnan())
+    if (is_open & ~value.isnan()).any():
+        is_open &= ~torch.as_tensor(_must_stay_infinite(call, value, arithmetic))
     carries_nan = call.has(Trait.CARRIES_NAN) and call.named.get("alpha") != 0  # or BLAS skips it
     if admits(Shortcut.LOST_NAN) and not carries_nan:
         is_open |= value.isnan()
@@ -54,8 +73,11 @@ def _where_nan_may_differ(
         is_open |= (call.args[0] == 0) | (call.args[0] == -math.inf)  # where a root differs from it
     if admits(Shortcut.TRANSFORMS) and call.has(Trait.CONVOLUTION) and call.has(Trait.LINEAR):
         is_open |= is_lost & (not all(t.isfinite().all() for t in call.tensors))
-    is_primitive = registry.definition(call.op).rule is not None and not call.has(Trait.REORDERS)
-    if admits(Shortcut.OVERFLOW) and schema.has_tag(call.op, "pointwise") and not is_primitive:
+    if (
+        admits(Shortcut.OVERFLOW)
+        and schema.has_tag(call.op, "pointwise")
+        and not _is_one_step(call)
+    ):
         is_open |= is_lost & value.isfinite() & (4 * value.abs() > finfo(arithmetic.dtype).max)
     return is_open
 

@@ -33,20 +33,33 @@ from greenproof.numerics.measure import Measurement
 _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
 _DOUBTFUL = 0.8  # of the limit that more samples are expected to give
+# Times the limit, for a result that is all rounding. The samples miss that x − mean(x) rounds all
+# of a binade alike, and so the mean of that is up to 1.4 times its limit.
+_BEYOND_DOUBT = 4
 _ENOUGH_FOR_A_FACTOR = 32  # elements
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
 _TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUMULATOR
 
 
-def _lost(actual: Tensor, value: Tensor) -> Tensor:
-    """Where one is finite and the other is not. Near the type's end, either is right."""
+def _lost(actual: Tensor, value: Tensor, *, may_swap: bool) -> Tensor:
+    """Where they differ in being NaN or infinite. Near the type's end, a number may overflow."""
     found, most = actual.double(), finfo(actual.dtype).max
+    is_float8 = actual.element_size() == 1  # which may saturate, or have NaN alone
     is_infinite_alike = (value.abs() >= most / 2) & (found == value.sign() * math.inf)
-    # A float8 may saturate, or have NaN alone.
-    may_be_lost = ~(value.abs() <= most) & (value.isnan() | found.isnan())
-    is_in_range = found.isfinite() & ((value.abs() <= 2 * most) | (found.abs() == most))
-    return ~(is_in_range | is_infinite_alike | (may_be_lost & ~found.isfinite()))
+    saturates = (
+        (value.abs() > most) & (found == value.sign() * most) & (value.isfinite() | is_float8)
+    )
+    is_in_range = found.isfinite() & ((value.abs() <= 2 * most) | saturates)
+    is_nan_alike = value.isnan() & found.isnan()
+    if may_swap or is_float8:
+        is_nan_alike |= ~(value.abs() <= most) & ~found.isfinite() & (value.isnan() | found.isnan())
+    return ~(is_in_range | is_infinite_alike | is_nan_alike)
+
+
+def _is_spoilt(x: Tensor) -> bool:
+    """By NaN or +∞, of which another order of evaluation may make the other. −∞ is a mask."""
+    return x.is_floating_point() and not (x.double() < math.inf).all()
 
 
 def _candidates(output: Output) -> Shortcut:
@@ -124,8 +137,10 @@ class _Trial:
     def lost_value(self) -> Judgement | None:
         for output in (each for each in self.outputs if each.actual.is_floating_point()):
             actual, value = output.actual.double(), output.expected.value.double()
-            is_usual = math.isfinite(actual.sum() + value.sum())
-            if is_usual or not (lost := _lost(output.actual, value)).any():
+            if math.isfinite(actual.sum() + value.sum()):
+                continue
+            may_swap = any(map(_is_spoilt, self.recording.call.tensors))
+            if not (lost := _lost(output.actual, value, may_swap=may_swap)).any():
                 continue
             self._evaluate(probe := replace(self.exact, shortcuts=Shortcut.OVERFLOW))
             if probe.has_overflowed:
@@ -193,15 +208,17 @@ class _Trial:
             exact = Measurement(0, 1, f"{self.recording.call} is exact")
             return replace(Judgement.of(self.recording, exact), lookalikes=lookalikes)
         excess = worst_excess(floats, SAMPLES)
-        if not excess.measurement.within:
-            [output] = (each for each in filled if each.number == excess.number)
-            miss = self._wrong(output, excess.measurement, excess.wrong)
-            return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
         found = Judgement.of(self.recording, excess.measurement)
-        found.lookalikes = lookalikes | self._lookalikes(floats)
-        informative = (each.output for each in floats if each.output.expected.value.any())
-        verdicts = {found.lookalikes.get(each.number) == ZEROS for each in informative}
-        return replace(found, status="unjudged", reason=VACUOUS) if verdicts == {True} else found
+        if excess.measurement.share < _BEYOND_DOUBT:
+            found.lookalikes = lookalikes | self._lookalikes(floats)
+            informative = (each.output for each in floats if each.output.expected.value.any())
+            if {found.lookalikes.get(each.number) == ZEROS for each in informative} == {True}:
+                return replace(found, status="unjudged", reason=VACUOUS)
+        if excess.measurement.within:
+            return found
+        [output] = (each for each in filled if each.number == excess.number)
+        miss = self._wrong(output, excess.measurement, excess.wrong)
+        return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
 
 
 def judge(recording: Recording, policy: Policy) -> Judgement:

@@ -99,8 +99,8 @@ def _explanation(event: NonFinite) -> str:
         )
     if event.cause == "device":
         return (
-            f"The device is wrong: the true result is finite and fits {event.dtype}. Report it to "
-            "the vendor, and until it is fixed run this op in another type or on the CPU."
+            f"The device is wrong: {event.dtype} can hold the true result. Report it to the "
+            "vendor, and until it is fixed run this op in another type or on the CPU."
         )
     if event.cause == "infinity":
         return f"The device is right: {_how_infinity_became_nan(event.op)}"

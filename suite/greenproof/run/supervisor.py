@@ -169,7 +169,7 @@ class Supervisor:
             only=self.pending,
             finished=[*self.finished],
             settled=[*self.capabilities.values()],
-            wants_fingerprint=self.wants_fingerprint and not self.fingerprint and job.is_lead,
+            wants_fingerprint=self.wants_fingerprint and not self.fingerprint,  # before any check
             is_lead=job.is_lead,
         )
         job.worker.send(**files.plain(brief))

@@ -4,15 +4,17 @@ Each op in it may be right, and the whole still wrong. Many such functions exist
 gradient than the true one, so only those that could have none are judged.
 """
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from greenproof.capture import function
 from greenproof.capture.call import HOST, Call
@@ -50,6 +52,10 @@ def _has_one_gradient(forward: Function) -> bool:
     return not (is_opaque or quantises or any(forward.writes) or all(each.moves for each in steps))
 
 
+def _distinct_tensors(args: Sequence[object]) -> list[Tensor]:
+    return [*{id(x): x for x in args if isinstance(x, Tensor)}.values()]
+
+
 def _derivative(call: Call, given: dict[int, Tensor], learners: list[int]) -> Call:
     """On the host, where the forward pass's constants are. `given` is by the output's number."""
     forward, inputs = call.op, call.tensors
@@ -60,7 +66,8 @@ def _derivative(call: Call, given: dict[int, Tensor], learners: list[int]) -> Ca
         ends, wanted = [outputs[n] for n in given], [leaves[n] for n in learners]
         return torch.autograd.grad(ends, wanted, leaves[len(inputs) :], materialize_grads=True)
 
-    with torch.enable_grad():
+    # These hooks shield it from the program's own, as a checkpoint's, which count what is saved.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
         tensors = [*inputs, *given.values()]
         traced = function.trace(backward, [x.clone() for x in tensors], forward.name)
     traced = traced.without_writes()
@@ -84,11 +91,11 @@ class BackwardPasses:
             return [x if x is None else x.detach().to(HOST, copy=True) for x in tensors]
 
     def _history_if_due(self, kind: type, args: Sequence[object]) -> History | None:
-        name, tensors = f"{kind.__name__}.backward", [x for x in args if isinstance(x, Tensor)]
+        name, tensors = f"{kind.__name__}.backward", _distinct_tensors(args)
         if kind.__module__.startswith("torch.") or name in self._ledger.record.allow_unjudged:
             return None
         learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if not (learns and self._applies(tensors)) or len({*map(id, tensors)}) < len(tensors):
+        if not (learns and self._applies(tensors)):
             return None
         key = kind, signature(args)
         history = self._histories.get(key) or self._histories.add(key, History(name))
@@ -124,7 +131,10 @@ class BackwardPasses:
         with without_modes():
             edges = {get_gradient_edge(x)[:2]: n for n, x in enumerate(inputs) if x.requires_grad}
         following = enumerate(node.next_functions)
-        learners = {i: edges.get((next_node, n)) for i, (next_node, n) in following if next_node}
+        sources = {i: (source, n) for i, (source, n) in following if source}
+        if not all(edge in edges for edge in sources.values()):
+            return
+        learners = {i: edges[edge] for i, edge in sources.items()}
         ends = {y.output_nr: n for n, y in enumerate(outputs) if y.requires_grad}
         incoming: list[Any] = []
 
@@ -136,21 +146,18 @@ class BackwardPasses:
             with self._lock, without_modes(), signals.suppress(Exception):
                 given = {ends[i]: each for i, each in enumerate(incoming) if each is not None}
                 on_host = self._download(gradients)
-                found = {n: on_host[i] for i, n in learners.items() if n is not None}
-                call = _derivative(forward, given, [*found])
-                zeros = (torch.zeros(shape, dtype=dtype) for dtype, shape in call.op.forms)
-                results = [
-                    z if y is None else y for y, z in zip(found.values(), zeros, strict=True)
-                ]
+                found = {n: torch.zeros_like(forward.tensors[n]) for n in learners.values()}
+                for i, n in learners.items():  # an input may be passed twice
+                    found[n] = found[n] if on_host[i] is None else found[n] + on_host[i]
+                call, results = _derivative(forward, given, [*found]), [*found.values()]
                 judged = None if self._ledger.is_wrong(history.name) else self._judge(call, results)
                 if judged and judged.status == "wrong":
                     judged = judged.described(judged.measurement.detail + remark)
                 if judged and (counts_passes or judged.status == "wrong"):
                     self._ledger.enter_function(history, judged, origin)
 
-        if None not in learners.values() and len({*learners.values()}) == len(learners):
-            node.register_prehook(before)
-            node.register_hook(after)
+        node.register_prehook(before)
+        node.register_hook(after)
 
     def _apply(self, apply: Callable[[], Any], history: History, tensors: list[Tensor]) -> Any:
         inputs, origin = self._download(tensors), replace(self._origin(), backward=True)
@@ -166,18 +173,16 @@ class BackwardPasses:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        original = vars(torch.autograd.Function)["apply"]
+        # `Function.apply` calls this base's, so an alias such as `f = F.apply` is seen too.
+        base: Any = torch.autograd.function._SingleLevelFunction
+        original = inspect.getattr_static(base, "apply")
 
-        def apply(kind: type, *args: Any, **kwargs: Any) -> Any:
-            bound = original.__get__(None, kind)
-            if kwargs or not (history := self._history_if_due(kind, args)):
+        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            bound, given = original.__get__(None, kind), (*args, *kwargs.values())
+            if not (history := self._history_if_due(kind, given)):
                 return bound(*args, **kwargs)
-            tensors = [x for x in args if isinstance(x, Tensor)]
-            return self._apply(lambda: bound(*args), history, tensors)
+            return self._apply(lambda: bound(*args, **kwargs), history, _distinct_tensors(given))
 
         hide_from_dynamo(apply, with_callees=False)
-        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment]
-        try:
+        with mock.patch.object(base, "apply", classmethod(apply)):
             yield
-        finally:
-            torch.autograd.Function.apply = original  # type: ignore[method-assign]

@@ -149,9 +149,9 @@ def _require_replaceable(out: Path, result: Run | Shadowed) -> None:
         ) from None
     if type(earlier) is not type(result):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
-    if result.partial and not run_folder.supersedes(result, earlier):
+    if not run_folder.supersedes(result, earlier):
         raise CommandError(
-            f"{out} holds checks that this partial run did not finish. Give --out a new name."
+            f"{out} holds a result that this one does not repeat. Give --out a new name."
         )
 
 

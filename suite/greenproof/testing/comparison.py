@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from greenfit.devices import vendor_of
@@ -25,10 +26,27 @@ from greenproof.testing.messages import SHORTCUTS
 Kernel = Callable[..., Any]
 _PADDING = 112  # which every type holds
 _POISONED_BLOCKS = 8  # for each output
+_PAST_THE_TRACER: dict[object, str] = {
+    **dict.fromkeys((Tensor.numpy, Tensor.__array__), "uses NumPy. State it in torch's ops"),
+    Tensor.data.__set__: "assigns to `.data`. Use `.data.copy_()`",  # type: ignore[attr-defined]
+}
 
 
 class Uninformative(AssertionError, unittest.SkipTest):
     """Our own extreme values left nothing to judge, so pytest skips the case."""
+
+
+class _OpsOnly(TorchFunctionMode):
+    """Refuses the ways in which a reference could change values without an op that is traced."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if way := _PAST_THE_TRACER.get(func):
+            raise AssertionError(f"{self._name} cannot be judged: its reference {way}.")
+        return func(*args, **kwargs or {})
 
 
 class Comparison:
@@ -63,7 +81,7 @@ class Comparison:
         for position, gaps in self._gaps:  # so that reading or changing them shows
             buffer = copies.storage_of(self.on_host.tensors[position])
             buffer.copy_(torch.full_like(buffer, _PADDING).where(gaps, buffer))
-        self._keys: list[str] = []  # of the reference's outputs
+        self._returns = values.Structure()  # of the reference's outputs
         self._views: set[int] = set()  # those of them that share an input's memory
         self.doubt: str | None = None
         # Freed, the reference's results could become the kernel's `torch.empty`, and look written.
@@ -75,7 +93,7 @@ class Comparison:
 
     def call(self, which: Kernel, tensors: Sequence[Tensor]) -> object:
         own = dict(zip(map(id, self.tensors), tensors, strict=True))
-        leaves = [own.get(id(each), each) for each in self._leaves]
+        leaves = [own[id(x)] if id(x) in own else values.own_copy(x) for x in self._leaves]
         result = which(*(inputs := pytree.tree_unflatten(leaves, self._structure)))
         now, structure = pytree.tree_flatten(inputs)
         if structure != self._structure or not all(map(operator.is_, now, leaves)):
@@ -91,21 +109,20 @@ class Comparison:
         was_on = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
         switch(True)
         try:
-            results, self._keys = values.tensors_of(
-                self.call(self.reference, tensors), "the reference"
-            )
+            with _OpsOnly(self.name):
+                result = self.call(self.reference, tensors)
         finally:
             switch(was_on)
+        results, self._returns = values.tensors_of(result, "the reference")
         self._views = values.views_among(results, tensors)
         return results
 
     def outputs(self, result: object) -> list[Tensor]:
         __tracebackhide__ = True
-        outputs, keys = values.tensors_of(result, self.name)
-        if keys != self._keys:
+        outputs, structure = values.tensors_of(result, self.name)
+        if not structure.matches(self._returns):
             raise AssertionError(
-                f"{self.name} is wrong: its outputs have the keys {' '.join(keys) or 'none'}, "
-                f"and the reference's {' '.join(self._keys) or 'none'}."
+                f"{self.name} is wrong: it gives ({structure}), and should give ({self._returns})."
             )
         return outputs
 

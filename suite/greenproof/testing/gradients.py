@@ -68,8 +68,9 @@ def require_right(
         return [found[n] for n in reached]
 
     traced = test.trace(backward, [*test.copies(), *on_device])
-    if not reached:  # then the kernel must have no gradient either
-        used = {n: x for n, x in zip(floats, on_device, strict=True) if outputs[n].requires_grad}
+    # Nothing may flow back through an output that the reference detaches.
+    own_ends = {n: x for n, x in zip(floats, on_device, strict=True) if outputs[n].requires_grad}
+    used = (used if reached else {}) | own_ends
     if not used:
         return
     if lacking := [n for n in used if not outputs[n].requires_grad]:

@@ -1,8 +1,10 @@
 """Finds the tensors in what a kernel takes and gives, and how they lie in memory."""
 
+import copy
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from types import FunctionType, ModuleType
 
 import numpy as np
@@ -21,25 +23,51 @@ def as_tensor(value: object) -> object:
     return dlpack.from_dlpack(value) if is_foreign else value
 
 
+def own_copy(value: object) -> object:
+    """Of an input that is no tensor, lest the kernel see what the reference did to it."""
+    with suppress(Exception):  # as a lock or a stream has none
+        return value if callable(value) or type(value) is object else copy.deepcopy(value)
+    return value
+
+
 def _leaves(result: object, path: str = "") -> Iterator[tuple[str, object]]:
     """Each with the keys that lead to it."""
     if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
         result = vars(result)
     if isinstance(result, Mapping):
         for key in sorted(result, key=str):
-            yield from _leaves(result[key], f"{path}[{key!r}]")
+            yield from () if result[key] is None else _leaves(result[key], f"{path}[{key!r}]")
     elif isinstance(result, list | tuple):
         yield from (leaf for each in result for leaf in _leaves(each, path))
-    elif result is not None:
+    else:
         yield path, as_tensor(result)
 
 
-def tensors_of(result: object, whose: str) -> tuple[list[Tensor], list[str]]:
-    """With their keys. A number counts as a tensor of the default type."""
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """Of a result. How its sequences nest is left open, and so is None at its end."""
+
+    keys: tuple[str, ...] = ()  # of each leaf
+    fields: tuple[str, ...] = ()  # of a named tuple
+
+    def matches(self, other: "Structure") -> bool:
+        are_swapped = self.fields != other.fields and {*self.fields} == {*other.fields}
+        return self.keys == other.keys and not are_swapped
+
+    def __str__(self) -> str:
+        return ", ".join(self.fields or self.keys) or "nothing"
+
+
+def tensors_of(result: object, whose: str) -> tuple[list[Tensor], Structure]:
+    """A number counts as a tensor of the default type."""
     leaves = [*_leaves(result)]
-    if others := [y for _, y in leaves if not isinstance(y, Tensor | int | float)]:
+    if others := [y for _, y in leaves if not isinstance(y, Tensor | int | float | None)]:
         raise TypeError(f"{whose} gives a {type(others[0]).__name__}. Return tensors or numbers.")
-    return [torch.as_tensor(y) for _, y in leaves], sorted({key for key, _ in leaves} - {""})
+    while leaves and leaves[-1][1] is None:
+        leaves.pop()
+    keys = tuple("None" if y is None else key or "a tensor" for key, y in leaves)
+    tensors = [torch.as_tensor(y) for _, y in leaves if y is not None]
+    return tensors, Structure(keys, getattr(result, "_fields", ()))
 
 
 def hides_a_tensor(value: object) -> bool:

@@ -141,3 +141,27 @@ def test_a_scalar_is_rounded_to_the_type_of_a_comparison_in_place(status):
 def test_a_fast_function_may_lose_a_tiny_result_and_no_other(status):
     calls = (Call(aten.erf.default, (torch.tensor(x).bfloat16(),)) for x in (1e-14, 1e-3))
     assert [status(call, torch.zeros(()).bfloat16()) for call in calls] == ["imprecise", "wrong"]
+
+
+MASKED = torch.linspace(-2, 2, 24).view(4, 6).index_fill(1, torch.tensor([4, 5]), -math.inf)
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (Call(aten._log_softmax.default, (MASKED, -1, False)), "wrong"),
+        (Call(aten.logsumexp.default, (MASKED, [0])), "wrong"),
+        (Call(aten.add.Tensor, (torch.ones(6), MASKED)), "wrong"),
+        (Call(aten.mul.Tensor, (MASKED, 0.125)), "wrong"),
+        (Call(aten.addmm.default, (MASKED, torch.ones(4, 3), torch.ones(3, 6))), "wrong"),
+        (Call(aten.log.default, (MASKED.exp(),)), "imprecise"),
+        (Call(aten.sum.dim_IntList, (MASKED, [0])), "right"),  # as a compensated sum gives it
+    ],
+    ids=str,
+)
+def test_nan_stands_for_an_infinity_only_where_reordering_makes_it(status, call, expected):
+    [y] = call.run()
+    assert (status(call, y), status(call, y.masked_fill(y.isinf(), math.nan))) == (
+        "right",
+        expected,
+    )

@@ -39,7 +39,7 @@ class Worker:
         self.machine, self.messages, self.due = machine, [], 0
         machine.workers += 1
 
-    def send(self, check=None, settled=(), **_):
+    def send(self, check=None, settled=(), wants_fingerprint=False, **_):
         machine = self.machine
         self.due = machine.now + machine.draw.choice([1, 3, 40])
         if check:
@@ -57,12 +57,14 @@ class Worker:
                 {"event": "planned", "selected": PLAN, "deselected": [], "free_memory": []},
                 *(probe if machine.fatal == "probe" and not settled else []),
                 {"event": "settled"},
-                {"event": "ready", "limits": None},
+                {"event": "ready", "limits": "digest" if wants_fingerprint else None},
             ]
 
     def poll(self, _):
         if not self.messages or self.machine.now < self.due:
             return None
+        if self.messages[0] == {"event": "settled"}:  # the fingerprint takes a while
+            self.due = self.machine.now + self.machine.draw.choice([0, 60])
         if (message := self.messages.pop(0)) == "die":
             self.machine.is_lost = self.machine.will_be_lost
             raise WorkerDied("the worker was killed")
@@ -81,7 +83,10 @@ def test_every_run_ends_and_keeps_the_crash(monkeypatch, make_run, jobs):
         machine = Machine(seed, files.plain(make_run().device))
         monkeypatch.setattr(supervisor, "Worker", lambda *_, machine=machine: Worker(machine))
         run = supervisor.Supervisor(Settings(), 300, lambda _: None, jobs=jobs, _arrivals=machine)
+        run.wants_fingerprint, had = True, set()
+        run.on_result = lambda _, run=run, had=had: had.add(run.fingerprint)
         run.run()
+        assert had <= {"digest"}, seed
         errors = [check.id for check in run.checks.values() if check.status == "error"]
         assert errors == ([] if machine.fatal == "probe" else [machine.fatal]), seed
         assert not run.pending or (machine.is_lost and "did not come back" in run.stopped), seed

@@ -225,6 +225,7 @@ def test_a_suite_that_did_not_finish_counts_in_every_reader(shell, whole_run):
     run_folder.new_attempt(out / "ops")
     assert shell("show", out).code == 4
     assert shell("report", "--add", out, "--require", run.device.target).code == 4
+    assert shell("report", "--results", out, "--require", run.device.target).code == 4
     assert "did not reach" in shell("rejudge", out).err
     assert [points[0].outcome for _, points, _ in sources.from_results(out)] == ["incomplete"]
 
@@ -243,3 +244,12 @@ def test_a_suite_that_could_not_start_is_missed(shell, monkeypatch, whole_run, s
     monkeypatch.chdir(shell.folder)
     codes = [cli.main(["run", "--suite", "all", "--shard", f"{k}/2", "--out", k]) for k in "12"]
     assert [*codes, cli.main(["merge", "1", "2"])] == [3, 3, 4]
+
+
+def test_merged_shards_must_have_the_suites_of_their_baseline(shell, whole_run, split):
+    for number, shard in enumerate(split(run := whole_run(), 2)):
+        run_folder.publish(shard, [], shell.folder / str(number))
+    run_folder.publish(run, [], shell.folder / "known")
+    assert shell("merge", 0, 1, "--baseline", "known").code == 0
+    run_folder.publish(run, [], shell.folder / "known/ops")
+    assert shell("merge", 0, 1, "--baseline", "known").code == 4

@@ -245,3 +245,34 @@ def test_the_suite(shell, device, code):
     shell.seconds = 3600
     done = shell("run", "--device", device, "--suite", "compiled")
     assert done.code == code, done.out
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, "right"), (3, "wrong")])
+@pytest.mark.parametrize("way", ["alias", "twice", "keyword"])
+def test_a_backward_pass_is_judged_however_its_function_is_called(way, factor, expected):
+    class Product(torch.autograd.Function):
+        forward = staticmethod(lambda a, b: a * b)
+        setup_context = staticmethod(lambda context, inputs, _: context.save_for_backward(*inputs))
+
+        @staticmethod
+        def backward(context, gradient):
+            return tuple(factor * gradient * each for each in context.saved_tensors[::-1])
+
+    x, alias = X.clone().requires_grad_(), Product.apply
+    calls = {
+        "alias": lambda: alias(x, x.exp()),
+        "twice": lambda: Product.apply(x, x),
+        "keyword": lambda: Product.apply(x, b=x.exp()),
+    }
+    seen = shadowed(lambda: calls[way]().backward(X.cos()))
+    assert [op.status for op in seen.result.ops if op.name == "Product.backward"] == [expected]
+
+
+def test_the_programs_hooks_see_only_what_the_program_saves():
+    def work():
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+            function_of(torch.sin, torch.cos).apply(X.clone().requires_grad_()).backward(X)
+
+    saved = []
+    assert "Custom.backward" in [op.name for op in shadowed(work).result.having("right")]
+    assert len(saved) == 1

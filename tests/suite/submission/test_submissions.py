@@ -11,7 +11,7 @@ from html.parser import HTMLParser
 import pytest
 
 from greenproof import report, submission
-from greenproof.records import runs
+from greenproof.records import run_folder, runs
 from greenproof.report import comparison
 from greenproof.submission import archive, contents, page
 from greenproof.support import files
@@ -257,3 +257,14 @@ def test_submissions_of_other_devices_or_drivers_are_filed_apart(run, forge, sto
         paths.append(forged.rename(tmp_path / f"{number}.zip"))
     assert len(report.write(tmp_path / "results", tmp_path / "REPORT.md", paths)) == 3
     assert "  device.facts.driver: 1.0 -> 0.9" in comparison.describe(paths[0], paths[2])
+
+
+def test_an_archive_is_replaced_only_by_a_result_that_repeats_it(shell, whole_run):
+    run = whole_run()
+    other = replace(run, device=replace(run.device, name="another board"))
+    for name, each in ("first", run), ("other", other):
+        run_folder.publish(each, [], shell.folder / name)
+    assert [shell("pack", "first", "--out", "a.zip").code for _ in range(2)] == [0, 0]
+    packed = (shell.folder / "a.zip").read_bytes()
+    assert "does not repeat" in shell("pack", "other", "--out", "a.zip").err
+    assert (shell.folder / "a.zip").read_bytes() == packed

@@ -83,8 +83,8 @@ def last_tile(value):
         (lambda y: y.index_fill(0, torch.tensor(7), 1), ["Where: row 7"]),
         (lambda y: y.float(), ["gives torch.float32[32, 200]", "expected torch.bfloat16"]),
         (lambda y: y.T, ["[200, 32]"]),
-        (lambda y: (y, y), ["gives 2 outputs"]),
-        (lambda y: None, ["gives nothing"]),
+        (lambda y: (y, y), ["gives (a tensor, a tensor), and should give (a tensor)"]),
+        (lambda y: None, ["gives (nothing)"]),
     ],
 )
 def test_a_failure_says_where_and_why(failure, spoil, words):
@@ -101,7 +101,6 @@ def test_a_failure_says_where_and_why(failure, spoil, words):
         (lambda x: x + 1e-4 * x.sin(), torch.randn(50).bfloat16(), "input 0, unchanged"),
         (lambda x: (x.exp(), x.relu()), -torch.rand(50), "zeros would also pass as its output 1"),
         (torch.sign, torch.randn(9, requires_grad=True), "as its gradient of input 0"),
-        (lambda x: (x - x.mean()).mean(), torch.randn(500).bfloat16(), "all rounding"),
         (lambda x: x.exp(), torch.zeros(0), "gives no values"),
         (f.dropout, torch.randn(50), "random numbers"),
         (torch.linalg.matrix_exp, torch.randn(3, 3), "no formula"),
@@ -283,3 +282,29 @@ def test_a_single_number_is_right_on_every_seed_and_wrong_by_five_percent(failur
         for right in loss(x), loss(x.float()).to(BF16):
             assert_result(right, loss, x)
     assert failure(assert_result, (loss(x.float()) * 1.05).to(BF16), loss, x)
+
+
+@each_type
+def test_nothing_stands_for_the_infinity_of_a_mask(failure, dtype):
+    x = torch.randn(33, 65).to(dtype).index_fill(1, torch.arange(50, 65), -torch.inf)
+    y, kind = x.log_softmax(-1), torch.finfo(dtype)
+    assert_result(y, lambda x: x.log_softmax(-1), x)
+    for other in torch.nan, torch.inf, kind.max, kind.min:
+        spoilt = y.masked_fill(x.isinf(), other)
+        assert "expected -inf" in failure(assert_result, spoilt, lambda x: x.log_softmax(-1), x)
+
+
+@pytest.mark.parametrize("other", [torch.inf, torch.finfo().max, 0])
+def test_nothing_stands_for_nan(failure, other):
+    x = torch.randn(200)
+    assert "expected nan" in failure(assert_result, x.log().nan_to_num(other), torch.log, x)
+
+
+def test_a_result_that_is_all_rounding_is_wrong_only_if_it_is_far_off(failure):
+    def centred(x):
+        return (x - x.mean()).mean()
+
+    for seed in range(32):
+        x = torch.randn(500, generator=torch.Generator().manual_seed(seed)).to(BF16)
+        assert "all rounding" in failure(assert_correct, centred, centred, x)
+    assert "is wrong" in failure(assert_result, centred(x) + 0.02, centred, x)

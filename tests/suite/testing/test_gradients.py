@@ -77,3 +77,18 @@ def test_no_gradient_is_passed_over():
         assert_correct(doubled, in_place, x)
     with pytest.raises(AssertionError, match="a float8 output has a gradient"):
         assert_correct(narrow, narrow, x)
+
+
+def test_nothing_flows_back_through_an_output_that_the_reference_detaches(failure):
+    class WithStatistic(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: (3 * x, x.exp()))
+        backward = staticmethod(lambda _, gradient, __: 3 * gradient)
+
+    def reference(x):
+        return 3 * x, x.exp().detach()
+
+    x = torch.randn(33, 65, requires_grad=True)
+    assert_correct(WithStatistic.apply, reference, x)
+    assert "gradient of input 0" in failure(
+        assert_correct, lambda x: (3 * x, x.exp()), reference, x
+    )

@@ -1,6 +1,8 @@
 """What a kernel may take and give, and what it may do to memory."""
 
 import dataclasses
+from collections import namedtuple
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -58,7 +60,11 @@ def overruns(x):
             lambda x, i: {"a": x.exp(), "b": x.sin()},
             "is",
         ),
-        (lambda x, i: {"c": x.exp()}, lambda x, i: {"a": x.exp()}, "have the keys ['c']"),
+        (
+            lambda x, i: {"c": x.exp()},
+            lambda x, i: {"a": x.exp()},
+            "gives (['c']), and should give (['a'])",
+        ),
         (lambda x, i: x[i] + i.zero_()[0], lambda x, i: x[i], "changed its input 1"),
         (lambda x, i: x, lambda x, i: x.clone(), "in an input's memory"),
         (lambda x, i: overruns(x), lambda x, i: x.mul_(2), "wrote outside its input 0"),
@@ -94,3 +100,53 @@ def test_an_entry_that_is_replaced_is_refused():
 
     with pytest.raises(AssertionError, match="was replaced"):
         assert_correct(lambda x, _: x.sin(), step, torch.randn(40), {"mean": torch.randn(40)})
+
+
+Moments, Swapped = namedtuple("Moments", "mean var"), namedtuple("Swapped", "var mean")
+
+
+@pytest.mark.parametrize(
+    ("stated", "right", "wrong"),
+    [
+        (lambda a, b: (a, None, b, None), lambda a, b: [a, None, b], lambda a, b: (None, a, b)),
+        (Moments, lambda a, b: (a, b), Swapped),
+        (
+            lambda a, b: {"x": [a, b], "y": [a]},
+            lambda a, b: {"y": a, "x": (a, b), "z": None},
+            lambda a, b: {"x": [a], "y": [b, a]},
+        ),
+    ],
+)
+def test_each_output_must_be_in_its_place(failure, stated, right, wrong):
+    def reference(x):
+        return stated(x.exp(), x.sin())
+
+    x = torch.randn(40)
+    assert_result(right(x.exp(), x.sin()), reference, x)
+    assert "should give" in failure(assert_result, wrong(x.exp(), x.sin()), reference, x)
+
+
+@pytest.mark.parametrize(
+    "double",
+    [
+        lambda y: setattr(y, "data", 2 * y),
+        lambda y: y.numpy().__imul__(2),
+        lambda y: np.asarray(y).__imul__(2),
+    ],
+)
+def test_a_reference_that_works_past_the_tracer_passes_nothing(failure, double):
+    def reference(x):
+        double(y := x.exp())
+        return y
+
+    assert "cannot be judged" in failure(assert_correct, torch.exp, reference, torch.randn(40))
+
+
+def test_the_kernel_does_not_see_the_references_state(failure):
+    def step(x, state):
+        state.count += 1
+        return x.exp() * state.count
+
+    inputs = torch.randn(40), SimpleNamespace(count=1)
+    assert_correct(step, step, *inputs)
+    assert "is wrong" in failure(assert_correct, lambda x, s: x.exp() * s.count, step, *inputs)
