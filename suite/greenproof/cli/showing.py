@@ -1,6 +1,6 @@
 """`show` and `merge`, which give the verdict of stored results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from greenproof.benchmarks import harness
@@ -70,10 +70,10 @@ def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = Fa
     return exit_code(run, known, whole=whole)
 
 
-def _behind_the_baseline(folder: Path, against: Path | None) -> Iterator[Exit]:
+def _behind_the_baseline(suites: Iterable[str], against: Path | None) -> Iterator[Exit]:
     known = run_folder.further_suites(against) if against else {}
-    for suite in sorted(known.keys() - run_folder.further_suites(folder)):
-        note(f"greenproof: the baseline has the {suite} suite, and {folder} does not. Run it.")
+    for suite in sorted(known.keys() - suites):
+        note(f"greenproof: the baseline has the {suite} suite, and this result does not. Run it.")
         yield Exit.INCOMPLETE
 
 
@@ -101,7 +101,7 @@ def _show(arguments: Arguments) -> int:
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, _known(known, each), whole=arguments.all))
-    codes += _behind_the_baseline(folder, against)
+    codes += _behind_the_baseline(further, against)
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
@@ -139,7 +139,8 @@ def _merge(arguments: Arguments) -> int:
     for folder, (run, sources) in merged.items():
         run_folder.publish(run, sources, folder)
     codes = [_show_run(folder, known[folder]) for folder in merged]
-    return worst_of([*codes, *_behind_the_baseline(out, against)])
+    suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
+    return worst_of([*codes, *_behind_the_baseline(suites, against)])
 
 
 def register(command: AddCommand) -> None:

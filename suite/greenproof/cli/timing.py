@@ -105,7 +105,9 @@ def _report(arguments: Arguments) -> int:
             each for entry in entries for each in (entry.run, entry.timings, entry.peer) if each
         ]
         report.require(arguments.require, added if arguments.add else stored)
-        folders = arguments.add or [arguments.results / entry.folder for entry in entries]
+        targets = [target.lower() for target in arguments.require]
+        required = (each for each in entries if each.run and each.run.device.target in targets)
+        folders = arguments.add or [arguments.results / each.folder for each in required]
         return max(map(run_folder.note_unreached, folders), default=0)
     return 0
 

@@ -51,7 +51,7 @@ def _must_stay_infinite(call: Call, value: Tensor, arithmetic: Arithmetic) -> Te
         return False
     if call.has(Trait.CARRIES_MASKS):
         return (value == -math.inf) & all(x.isfinite().all() for x in call.values_read[1:])
-    if not _is_one_step(call):
+    if not _is_one_step(call) or call.named.get("rounding_mode") == "floor":  # ∞ // 2 is NaN
         return False
     is_basic = call.has(Trait.CARRIES_NAN)  # a sum, product or quotient, which has no fast form
     return value.isinf() & (is_basic or not arithmetic.admits(Shortcut.FAST_FUNCTIONS))

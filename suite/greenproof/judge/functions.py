@@ -5,6 +5,7 @@ step's rounding drawn at random, as the step's formula states it. docs/tolerance
 """
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -134,13 +135,23 @@ class _Trial:
         found.allowed = torch.where(wrong, 0, _NO_BOUND)
         return found
 
+    def _is_as_on_the_host(self, output: Output) -> Tensor | bool:
+        """Some of torch's own ops make NaN of −∞, as `var_mean` and `//` do."""
+        with suppress(RuntimeError):  # the host lacks an op in this type
+            own = expectation.on_the_host(self.recording.call)[output.number]
+            return own is not None and own.double().isclose(output.actual.double(), equal_nan=True)
+        return False
+
     def lost_value(self) -> Judgement | None:
         for output in (each for each in self.outputs if each.actual.is_floating_point()):
             actual, value = output.actual.double(), output.expected.value.double()
             if math.isfinite(actual.sum() + value.sum()):
                 continue
             may_swap = any(map(_is_spoilt, self.recording.call.tensors))
-            if not (lost := _lost(output.actual, value, may_swap=may_swap)).any():
+            lost = _lost(output.actual, value, may_swap=may_swap)
+            if (swapped := lost & ~_lost(output.actual, value, may_swap=True)).any():
+                lost &= ~(swapped & self._is_as_on_the_host(output))
+            if not lost.any():
                 continue
             self._evaluate(probe := replace(self.exact, shortcuts=Shortcut.OVERFLOW))
             if probe.has_overflowed:

@@ -253,6 +253,11 @@ def supersedes(new: Result, earlier: Result) -> bool:
     return is_comparable and not leaves_out_a_failure(new, earlier)
 
 
+def repeats(new: Result, earlier: Result) -> bool:
+    """Whether it also has all of the earlier one's work, as a quick run lacks a full one's."""
+    return supersedes(new, earlier) and _work(earlier) <= _work(new)
+
+
 def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     """Without its junit.xml, which a search for such files would take for the latest."""
     earlier = _read(out / name)

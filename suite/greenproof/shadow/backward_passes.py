@@ -35,6 +35,17 @@ _ANOTHER_FORMULA = 8
 _STEP_FUNCTIONS = (
     "argmax argmin ceil clamp clamp_max clamp_min eq floor ge gt le lt round sign trunc"
 )
+# It gives None outside torch.compile.
+_frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+
+aten = torch.ops.aten
+
+
+class _Bystander(Tracer):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would give up on a function that the forward pass calls, for good."""
+        return True
 
 
 def _has_one_gradient(forward: Function) -> bool:
@@ -49,6 +60,7 @@ def _has_one_gradient(forward: Function) -> bool:
         for each in steps
     )
     quantises = any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in types)
+    is_opaque |= any(each.name == "_local_scalar_dense" for each in forward.steps)  # `item()`
     return not (is_opaque or quantises or any(forward.writes) or all(each.moves for each in steps))
 
 
@@ -85,6 +97,7 @@ class BackwardPasses:
     ) -> None:
         self._ledger, self._lock, self._applies, self._origin = ledger, lock, applies, origin
         self._histories = Histories()
+        self.compiled_calls = 0  # of regions, whose ops no tracer sees
 
     def _download(self, tensors: Sequence[Tensor | None]) -> list[Any]:
         with without_modes():
@@ -101,6 +114,8 @@ class BackwardPasses:
         history = self._histories.get(key) or self._histories.add(key, History(name))
         is_small = sum(x.numel() for x in tensors) <= _MOST_ELEMENTS
         is_due = history.calls.take() or self._ledger.record.every_call
+        if is_due and not history.was_shown:  # no backward pass may follow, or one of zeros
+            history.calls.hasten()
         return history if is_due and is_small and not history.is_hopeless else None
 
     def _judge(self, call: Call, gradients: list[Tensor]) -> Judgement | None:
@@ -139,7 +154,9 @@ class BackwardPasses:
         incoming: list[Any] = []
 
         def before(gradients: Any) -> None:
-            incoming[:] = self._download(gradients)
+            incoming.clear()
+            with signals.suppress(Exception):  # as for the batched ones of a vectorised Jacobian
+                incoming.extend(self._download(gradients))
 
         def after(gradients: Any, _: object) -> None:
             # What torch cannot differentiate has no derivative to compare with.
@@ -161,11 +178,17 @@ class BackwardPasses:
 
     def _apply(self, apply: Callable[[], Any], history: History, tensors: list[Tensor]) -> Any:
         inputs, origin = self._download(tensors), replace(self._origin(), backward=True)
-        with Tracer(tensors) as tracer:
+        compiled_calls = self.compiled_calls
+        with _Bystander(tensors) as tracer:
             result = apply()
         forward, outputs = tracer.function(history.name, result), tensors_in(result)
-        history.is_hopeless = not _has_one_gradient(forward)
+        history.is_hopeless = self.compiled_calls > compiled_calls or not _has_one_gradient(forward)
         if not history.is_hopeless:
+            # Inside a Function, `detach` stops no gradient.
+            forward.steps = [
+                Call(aten.alias.default, each.args) if each.op is aten.detach.default else each
+                for each in forward.steps
+            ]
             call = Call(forward, (*inputs,))
             remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
             self.watch(history, call, tensors, outputs, origin, remedy, counts_passes=True)
@@ -179,7 +202,7 @@ class BackwardPasses:
 
         def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
             bound, given = original.__get__(None, kind), (*args, *kwargs.values())
-            if not (history := self._history_if_due(kind, given)):
+            if _frame_hook() or not (history := self._history_if_due(kind, given)):
                 return bound(*args, **kwargs)
             return self._apply(lambda: bound(*args, **kwargs), history, _distinct_tensors(given))
 

@@ -16,6 +16,7 @@ from greenproof.diagnose.suspect import Suspect
 from greenproof.diagnose.witness import Witness
 from greenproof.judge import DEFAULT, OVERFLOWS, POLICIES, VACUOUS, Judgement, judge
 from greenproof.limits.registry import NoLimit
+from greenproof.limits.schema import tensors_in
 from greenproof.records.run_folder import SHADOWS_PREFIX
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
@@ -98,6 +99,8 @@ class Ledger:
 
     def conclude(self, history: History, reason: str, *, is_blank: bool = False) -> None:
         """After a sampled call. One that is judged makes repeats of those that showed nothing."""
+        if is_blank:
+            history.calls.hasten()
         history.reason = reason
         history.was_judged |= not reason
         history.uninformative += reason == VACUOUS
@@ -116,7 +119,9 @@ class Ledger:
         if found.reason == OVERFLOWS:  # as a loss scaler's first steps are meant to
             found.reason = VACUOUS
         reason = self._count(history.name, found.recording.call, origin, found, found, None)
-        self.conclude(history, reason)
+        # Behind a layer that starts at zero, as LoRA's does, the first gradients are zero.
+        blank = map(nonfinite.shows_nothing, tensors_in(found.recording.outputs))
+        self.conclude(history, reason, is_blank=origin.backward and any(blank))
         if suspect := self.suspects.get(history.name):
             self.suspects[history.name] = replace(suspect, compiler=compiler)
 

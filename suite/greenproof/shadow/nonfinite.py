@@ -39,6 +39,13 @@ def kinds_among(tensors: Iterable[Tensor]) -> Kinds:
     return _FINITE.union(*map(kinds_in, tensors))
 
 
+def shows_nothing(output: Tensor) -> bool:
+    """Zeros, NaN and infinities are what most faults leave as they are."""
+    if output.element_size() == 1:
+        return False
+    return not (output.nan_to_num(0, 0, 0) if kinds_in(output) else output).any()
+
+
 def _kinds_in_numbers(call: Call) -> Kinds:
     numbers = (each for each in call.named.values() if isinstance(each, float))
     return frozenset(str(each) for each in numbers if not math.isfinite(each))

@@ -72,13 +72,6 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def _shows_nothing(output: Tensor) -> bool:
-    """Zeros, NaN and infinities are what most faults leave as they are."""
-    if output.element_size() == 1:
-        return False
-    return not (output.nan_to_num(0, 0, 0) if nonfinite.kinds_in(output) else output).any()
-
-
 class ProgramWatcher(Watcher):
     supports_higher_order_operators = True
 
@@ -362,10 +355,8 @@ class ProgramWatcher(Watcher):
 
     def _review(self, call: Call, before: Call, result: object, history: History) -> None:
         recording = self._recorder.after(call, before, result)
-        is_blank = call.tensors and all(map(_shows_nothing, tensors_in(recording.outputs)))
+        is_blank = call.tensors and all(map(nonfinite.shows_nothing, tensors_in(recording.outputs)))
         with self._lock:
             origin, is_first = self._origins.current(), not history.was_judged
             reason = self.ledger.review(call, recording, origin, is_first=is_first)
             self.ledger.conclude(history, reason, is_blank=bool(is_blank))
-        if is_blank:
-            history.calls.hasten()

@@ -135,7 +135,7 @@ def result_in(members: dict[str, bytes], path: object) -> Run | Shadowed:
     raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
 
 
-def _require_replaceable(out: Path, result: Run | Shadowed) -> None:
+def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> None:
     """A checkpoint of torch's is a ZIP file too."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
@@ -149,7 +149,8 @@ def _require_replaceable(out: Path, result: Run | Shadowed) -> None:
         ) from None
     if type(earlier) is not type(result):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
-    if not run_folder.supersedes(result, earlier):
+    loses_timings = TIMINGS in members and not (folder / TIMINGS).exists()
+    if loses_timings or not run_folder.repeats(result, earlier):
         raise CommandError(
             f"{out} holds a result that this one does not repeat. Give --out a new name."
         )
@@ -158,10 +159,10 @@ def _require_replaceable(out: Path, result: Run | Shadowed) -> None:
 def pack(folder: Path, out: Path) -> None:
     """Of a folder that holds a run and a shadow's result, the run."""
     if (folder / RUN).is_file():
-        _require_replaceable(out, run := runs.parse_run(folder / RUN))
+        _require_replaceable(out, run := runs.parse_run(folder / RUN), folder)
         archive.write(out, members_of(run, folder))
     elif record := shadow_folder.whole(folder):
-        _require_replaceable(out, record)
+        _require_replaceable(out, record, folder)
         archive.write(out, _members_of_a_shadow(record, folder))
     else:
         raise CommandError(

@@ -28,9 +28,9 @@ def assert_correct(
         before = test.forward()
         leaves, tensors = test.learning(test.copies(), before.op.writes)
         learns = bool(leaves or gradients.parameters(kernel, reference)[0])
-        test.poison_free_memory(before.op)
         with torch.set_grad_enabled(learns):
-            outputs = test.outputs(test.call(kernel, tensors))
+            with test.free_memory_poisoned(before.op):
+                outputs = test.outputs(test.call(kernel, tensors))
             call = Call(before.op, (*tensors,))
             recording = test.recorder.after_function(call, before, [*outputs])
             recording.side_effect = recording.side_effect or test.side_effect(outputs, tensors)

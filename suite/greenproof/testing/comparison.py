@@ -1,14 +1,17 @@
 """One kernel against its reference on one set of inputs, and what the judge makes of it."""
 
+import gc
+import math
 import operator
 import unittest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from greenfit.devices import vendor_of
@@ -26,27 +29,25 @@ from greenproof.testing.messages import SHORTCUTS
 Kernel = Callable[..., Any]
 _PADDING = 112  # which every type holds
 _POISONED_BLOCKS = 8  # for each output
-_PAST_THE_TRACER: dict[object, str] = {
-    **dict.fromkeys((Tensor.numpy, Tensor.__array__), "uses NumPy. State it in torch's ops"),
-    Tensor.data.__set__: "assigns to `.data`. Use `.data.copy_()`",  # type: ignore[attr-defined]
-}
+_SMALL = 2**16  # elements, of which an allocator keeps many more free blocks
 
 
 class Uninformative(AssertionError, unittest.SkipTest):
     """Our own extreme values left nothing to judge, so pytest skips the case."""
 
 
-class _OpsOnly(TorchFunctionMode):
+def _ops_only(name: str) -> AbstractContextManager[object]:
     """Refuses the ways in which a reference could change values without an op that is traced."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
+    def refusal(way: str) -> Callable[..., None]:
+        def refuse(*_: object, **__: object) -> None:
+            raise AssertionError(f"{name} cannot be judged: its reference {way}.")
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if way := _PAST_THE_TRACER.get(func):
-            raise AssertionError(f"{self._name} cannot be judged: its reference {way}.")
-        return func(*args, **kwargs or {})
+        return refuse
+
+    export = refusal("uses NumPy or DLPack. State it in torch's ops")
+    data = property(Tensor.data.__get__, refusal("assigns to `.data`. Use `.data.copy_()`"))  # type: ignore[attr-defined]
+    return mock.patch.multiple(Tensor, numpy=export, __dlpack__=export, data=data)
 
 
 class Comparison:
@@ -93,13 +94,19 @@ class Comparison:
 
     def call(self, which: Kernel, tensors: Sequence[Tensor]) -> object:
         own = dict(zip(map(id, self.tensors), tensors, strict=True))
-        leaves = [own[id(x)] if id(x) in own else values.own_copy(x) for x in self._leaves]
+        leaves = [own.get(id(each), each) for each in self._leaves]
+        states = [*map(values.state_of, leaves)]
         result = which(*(inputs := pytree.tree_unflatten(leaves, self._structure)))
         now, structure = pytree.tree_flatten(inputs)
         if structure != self._structure or not all(map(operator.is_, now, leaves)):
             raise AssertionError(
                 f"{self.name} cannot be judged: an entry of a list or dict among its inputs was "
                 "replaced. Return the new value, or change the tensor in place."
+            )
+        if states != [*map(values.state_of, leaves)]:
+            raise AssertionError(
+                f"{self.name} cannot be judged: an input that is no tensor was changed, and both "
+                "functions share it. Return the new value, or keep it in a tensor."
             )
         return result
 
@@ -109,8 +116,7 @@ class Comparison:
         was_on = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
         switch(True)
         try:
-            with _OpsOnly(self.name):
-                result = self.call(self.reference, tensors)
+            result = self.call(self.reference, tensors)
         finally:
             switch(was_on)
         results, self._returns = values.tensors_of(result, "the reference")
@@ -139,17 +145,27 @@ class Comparison:
                     return f"wrote outside its input {position}, between its elements or before it"
         return None
 
-    def poison_free_memory(self, traced: function.Function) -> None:
+    @contextmanager
+    def free_memory_poisoned(self, traced: function.Function) -> Iterator[None]:
         """An earlier test may have left the right answer in a block that the kernel will get."""
-        blocks = [
-            torch.full(shape, _PADDING, dtype=dtype, device=self.recorder.device)
-            for dtype, shape in traced.forms * _POISONED_BLOCKS
-        ]
-        del blocks
+        was_collecting = gc.isenabled()
+        gc.disable()  # or more such blocks could be freed meanwhile
+        try:
+            blocks = [
+                torch.full(shape, _PADDING, dtype=dtype, device=self.recorder.device)
+                for dtype, shape in traced.forms
+                for _ in range(_POISONED_BLOCKS * (8 if math.prod(shape) < _SMALL else 1))
+            ]
+            del blocks
+            yield
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def trace(self, reference: Kernel, tensors: Sequence[Tensor]) -> function.Function:
         self._tracers.append(tracer := function.Tracer(tensors))
-        return tracer.trace(reference, self.name)
+        with _ops_only(self.name):
+            return tracer.trace(reference, self.name)
 
     def forward(self) -> Call:
         """The reference, on the host's inputs."""
@@ -171,7 +187,7 @@ class Comparison:
     def learning(self, tensors: Sequence[Tensor], writes: list[bool]) -> list[list[Tensor]]:
         """The leaves that get a gradient, and the inputs. Autograd lets nothing write to a leaf."""
         pairs = zip(tensors, self.tensors, strict=True)
-        leaves = [x.detach().requires_grad_() if like.requires_grad else x for x, like in pairs]
+        leaves = [x.detach().requires_grad_(like.requires_grad) for x, like in pairs]
         inputs = zip(leaves, writes, strict=True)
         return [
             [x for x in leaves if x.requires_grad],

@@ -39,7 +39,7 @@ def require_right(
 ) -> None:
     __tracebackhide__ = True
     # An input that is changed in place takes a gradient as an output does.
-    changed = [n for n, x in enumerate(given_inputs) if writes[n] and x.requires_grad]
+    changed = [n for n, x in enumerate(given_inputs) if writes[n] and x.is_floating_point()]
     changed = [n for n in changed if not values.views_among([given_inputs[n]], outputs)]
     outputs = outputs + [given_inputs[n] for n in changed]
     if any(y.requires_grad and y.element_size() == 1 for y in outputs):
@@ -74,14 +74,16 @@ def require_right(
     if not used:
         return
     if lacking := [n for n in used if not outputs[n].requires_grad]:
+        places = [f"output {n}" for n in range(len(outputs) - len(changed))]
+        places += [f"input {n} after the call" for n in changed]
         raise AssertionError(
-            f"{test.name} is wrong: its output {lacking[0]} has no gradient. To test the forward "
+            f"{test.name} is wrong: its {places[lacking[0]]} has no gradient. To test the forward "
             "pass alone, give it inputs and parameters that require none."
         )
     names = [f"input {n}" for n, x in enumerate(test.tensors) if x.requires_grad] + [*theirs]
     leaves = [*leaves, *own.values()]
-    test.poison_free_memory(traced)
-    found = _gradients([outputs[n] for n in used], leaves, [*used.values()])
+    with test.free_memory_poisoned(traced):
+        found = _gradients([outputs[n] for n in used], leaves, [*used.values()])
     for n, each in enumerate(found):
         if n not in reached and each is not None and each.any():
             raise AssertionError(

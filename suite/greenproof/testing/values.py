@@ -1,10 +1,8 @@
 """Finds the tensors in what a kernel takes and gives, and how they lie in memory."""
 
-import copy
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from types import FunctionType, ModuleType
 
 import numpy as np
@@ -23,22 +21,28 @@ def as_tensor(value: object) -> object:
     return dlpack.from_dlpack(value) if is_foreign else value
 
 
-def own_copy(value: object) -> object:
-    """Of an input that is no tensor, lest the kernel see what the reference did to it."""
-    with suppress(Exception):  # as a lock or a stream has none
-        return value if callable(value) or type(value) is object else copy.deepcopy(value)
-    return value
+def state_of(value: object) -> str:
+    """Of an input that is no tensor. A copy would not do, as a constant is known by identity."""
+    return (
+        ""
+        if callable(value) or isinstance(value, Tensor)
+        else repr(getattr(value, "__dict__", value))
+    )
 
 
-def _leaves(result: object, path: str = "") -> Iterator[tuple[str, object]]:
-    """Each with the keys that lead to it."""
+def _leaves(
+    result: object, fields: list[tuple[str, ...]], path: str = ""
+) -> Iterator[tuple[str, object]]:
+    """Each with the keys that lead to it. `fields` collects those of the named tuples."""
     if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
         result = vars(result)
     if isinstance(result, Mapping):
         for key in sorted(result, key=str):
-            yield from () if result[key] is None else _leaves(result[key], f"{path}[{key!r}]")
+            if result[key] is not None:
+                yield from _leaves(result[key], fields, f"{path}[{key!r}]")
     elif isinstance(result, list | tuple):
-        yield from (leaf for each in result for leaf in _leaves(each, path))
+        fields += filter(None, [getattr(result, "_fields", ())])
+        yield from (leaf for each in result for leaf in _leaves(each, fields, path))
     else:
         yield path, as_tensor(result)
 
@@ -48,26 +52,28 @@ class Structure:
     """Of a result. How its sequences nest is left open, and so is None at its end."""
 
     keys: tuple[str, ...] = ()  # of each leaf
-    fields: tuple[str, ...] = ()  # of a named tuple
+    fields: tuple[tuple[str, ...], ...] = ()  # of each named tuple
 
     def matches(self, other: "Structure") -> bool:
-        are_swapped = self.fields != other.fields and {*self.fields} == {*other.fields}
+        pairs = zip(self.fields, other.fields, strict=False)
+        are_swapped = any(a != b and {*a} == {*b} for a, b in pairs)
         return self.keys == other.keys and not are_swapped
 
     def __str__(self) -> str:
-        return ", ".join(self.fields or self.keys) or "nothing"
+        return "; ".join(map(", ".join, (self.keys or ("nothing",), *self.fields)))
 
 
 def tensors_of(result: object, whose: str) -> tuple[list[Tensor], Structure]:
     """A number counts as a tensor of the default type."""
-    leaves = [*_leaves(result)]
+    fields: list[tuple[str, ...]] = []
+    leaves = [*_leaves(result, fields)]
     if others := [y for _, y in leaves if not isinstance(y, Tensor | int | float | None)]:
         raise TypeError(f"{whose} gives a {type(others[0]).__name__}. Return tensors or numbers.")
     while leaves and leaves[-1][1] is None:
         leaves.pop()
     keys = tuple("None" if y is None else key or "a tensor" for key, y in leaves)
     tensors = [torch.as_tensor(y) for _, y in leaves if y is not None]
-    return tensors, Structure(keys, getattr(result, "_fields", ()))
+    return tensors, Structure(keys, (*fields,))
 
 
 def hides_a_tensor(value: object) -> bool:

@@ -252,4 +252,5 @@ def test_merged_shards_must_have_the_suites_of_their_baseline(shell, whole_run, 
     run_folder.publish(run, [], shell.folder / "known")
     assert shell("merge", 0, 1, "--baseline", "known").code == 0
     run_folder.publish(run, [], shell.folder / "known/ops")
+    run_folder.publish(run, [], shell.folder / "greenproof-run/ops")  # of an earlier merge
     assert shell("merge", 0, 1, "--baseline", "known").code == 4

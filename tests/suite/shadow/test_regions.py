@@ -276,3 +276,58 @@ def test_the_programs_hooks_see_only_what_the_program_saves():
     saved = []
     assert "Custom.backward" in [op.name for op in shadowed(work).result.having("right")]
     assert len(saved) == 1
+
+
+def doubling(graph, _):
+    return lambda *args: [y if y is None else 2 * y for y in graph(*args)]
+
+
+def test_compiled_code_inside_a_function_runs_and_is_judged():
+    fast = torch.compile(lambda x: x.sin(), backend=aot_autograd(fw_compiler=doubling))
+    results = []
+    custom = function_of(lambda x: fast(x) + x, lambda x: x.cos() + 1)
+    seen = shadowed(lambda: results.append(custom.apply(X.clone().requires_grad_())))
+    assert results[0].equal(2 * X.sin() + X)
+    assert [op.name.split()[0] for op in seen.result.having("wrong")] == ["compiled"]
+
+
+@pytest.mark.parametrize("kind", ["function", "region"])
+def test_a_first_gradient_of_zeros_hides_no_fault(kind):
+    backend = aot_autograd(fw_compiler=lambda graph, _: graph.forward, bw_compiler=doubling)
+    region = torch.compile(lambda x: x.sin(), backend=backend)
+    wrong = region if kind == "region" else function_of(torch.sin, lambda x: 2 * x.cos()).apply
+
+    def work():
+        for step in range(4):
+            wrong(X.clone().requires_grad_()).backward(step * X)
+
+    assert shadowed(work).result.having("wrong")
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "is_wrong"),
+    [
+        (lambda x: x.detach().sin(), torch.sin, True),
+        (lambda x: x.detach().sin() * x, lambda x: x.sin() + x * x.cos(), False),
+        (lambda x: x.sin() * x[0, 0].item(), torch.cos, False),  # which is left out
+    ],
+)
+def test_leaving_the_graph_inside_a_function_changes_no_derivative(forward, backward, is_wrong):
+    custom = function_of(forward, backward)
+    seen = shadowed(lambda: custom.apply(X.clone().requires_grad_()).backward(X.cos()))
+    assert bool(seen.result.having("wrong")) is is_wrong
+
+
+def test_a_vectorised_jacobian_runs():
+    def work():
+        custom, x = function_of(torch.sin, torch.cos), X[0]
+        found = torch.autograd.functional.jacobian(custom.apply, x, vectorize=True)
+        assert found.equal(x.cos().diag())
+
+    shadowed(work).check()
+
+
+def test_a_graph_break_inside_a_function_compiles_nothing_of_ours():
+    custom = function_of(lambda x: (x.sin(), torch._dynamo.graph_break())[0], torch.cos)
+    compiled = torch.compile(lambda x: custom.apply(2 * x) + 1, backend="aot_eager")
+    shadowed(lambda: compiled(X.clone().requires_grad_()).backward(X)).check()

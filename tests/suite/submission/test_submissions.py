@@ -259,11 +259,16 @@ def test_submissions_of_other_devices_or_drivers_are_filed_apart(run, forge, sto
     assert "  device.facts.driver: 1.0 -> 0.9" in comparison.describe(paths[0], paths[2])
 
 
-def test_an_archive_is_replaced_only_by_a_result_that_repeats_it(shell, whole_run):
+@pytest.mark.parametrize("differs", ["device", "seed", "timings"])
+def test_an_archive_is_replaced_only_by_a_result_that_repeats_it(
+    shell, whole_run, make_timings, differs
+):
     run = whole_run()
-    other = replace(run, device=replace(run.device, name="another board"))
-    for name, each in ("first", run), ("other", other):
+    changes = {"device": {"device": replace(run.device, name="another")}, "seed": {"seed": 1}}
+    for name, each in ("first", run), ("other", replace(run, **changes.get(differs, {}))):
         run_folder.publish(each, [], shell.folder / name)
+    if differs == "timings":
+        run_folder.store(make_timings(run), shell.folder / "first", "timings.json")
     assert [shell("pack", "first", "--out", "a.zip").code for _ in range(2)] == [0, 0]
     packed = (shell.folder / "a.zip").read_bytes()
     assert "does not repeat" in shell("pack", "other", "--out", "a.zip").err

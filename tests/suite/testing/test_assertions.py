@@ -308,3 +308,10 @@ def test_a_result_that_is_all_rounding_is_wrong_only_if_it_is_far_off(failure):
         x = torch.randn(500, generator=torch.Generator().manual_seed(seed)).to(BF16)
         assert "all rounding" in failure(assert_correct, centred, centred, x)
     assert "is wrong" in failure(assert_result, centred(x) + 0.02, centred, x)
+
+
+@pytest.mark.parametrize("function", [lambda x: torch.var_mean(x, 1), lambda x: x // 2])
+def test_what_torch_itself_makes_of_a_mask_is_right(function):
+    x = 5 * torch.randn(8, 33)
+    x[1, :5] = -torch.inf
+    assert_correct(function, function, x)

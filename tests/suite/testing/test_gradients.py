@@ -92,3 +92,31 @@ def test_nothing_flows_back_through_an_output_that_the_reference_detaches(failur
     assert "gradient of input 0" in failure(
         assert_correct, lambda x: (3 * x, x.exp()), reference, x
     )
+
+
+def test_a_gradient_flows_through_a_buffer_that_required_none(failure):
+    def reference(x, total):
+        total.add_(x)
+        return 2 * x
+
+    def kernel(x, total):
+        total.add_(x.detach())
+        return 2 * x
+
+    inputs = torch.randn(40, requires_grad=True), torch.randn(40)
+    assert_correct(reference, reference, *inputs)
+    message = failure(assert_correct, kernel, reference, *inputs)
+    assert "input 1 after the call has no gradient" in message
+
+
+def test_the_references_backward_pass_cannot_work_past_the_tracer(failure):
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x + 1)
+
+        @staticmethod
+        def backward(_, gradient):
+            (doubled := gradient.clone()).numpy().__imul__(2)
+            return doubled
+
+    x = torch.randn(40, requires_grad=True)
+    assert "uses NumPy" in failure(assert_correct, lambda x: x + 1, Doubling.apply, x)

@@ -110,6 +110,7 @@ Moments, Swapped = namedtuple("Moments", "mean var"), namedtuple("Swapped", "var
     [
         (lambda a, b: (a, None, b, None), lambda a, b: [a, None, b], lambda a, b: (None, a, b)),
         (Moments, lambda a, b: (a, b), Swapped),
+        (lambda a, b: [Moments(a, b)], Moments, lambda a, b: [Swapped(a, b)]),
         (
             lambda a, b: {"x": [a, b], "y": [a]},
             lambda a, b: {"y": a, "x": (a, b), "z": None},
@@ -132,6 +133,7 @@ def test_each_output_must_be_in_its_place(failure, stated, right, wrong):
         lambda y: setattr(y, "data", 2 * y),
         lambda y: y.numpy().__imul__(2),
         lambda y: np.asarray(y).__imul__(2),
+        lambda y: np.from_dlpack(y).__imul__(2),
     ],
 )
 def test_a_reference_that_works_past_the_tracer_passes_nothing(failure, double):
@@ -148,5 +150,13 @@ def test_the_kernel_does_not_see_the_references_state(failure):
         return x.exp() * state.count
 
     inputs = torch.randn(40), SimpleNamespace(count=1)
-    assert_correct(step, step, *inputs)
-    assert "is wrong" in failure(assert_correct, lambda x, s: x.exp() * s.count, step, *inputs)
+    assert "was changed" in failure(assert_correct, lambda x, s: x.exp() * s.count, step, *inputs)
+
+
+def test_a_constant_keeps_its_identity(failure):
+    def scaled(factor):
+        return lambda x, mode: x * (factor if mode is fast else 2)
+
+    inputs = torch.randn(40), (fast := SimpleNamespace())
+    assert_correct(scaled(3), scaled(3), *inputs)
+    assert "is wrong" in failure(assert_correct, scaled(5), scaled(3), *inputs)

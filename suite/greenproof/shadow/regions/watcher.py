@@ -35,6 +35,7 @@ class RegionWatcher:
     def run(self, region: Region, compiled: Boxed, args: list[Any]) -> Any:
         key, ledger = (region, signature(args)), self._ledger
         history = self._histories.get(key) or self._histories.add(key, History(region.name))
+        self._backward_passes.compiled_calls += 1
         if region.is_a_source:
             is_due = history.calls.take() or ledger.record.every_call
             is_due = is_due and not (history.is_hopeless or self._obstacle(tensors_in(args)))
