@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Literal
 
 from greenproof.records.runs import Shard
-from greenproof.run.schedule import Planned
+from greenproof.run.schedule import DIGESTS, Planned
 from greenproof.support import files
 
 DURATIONS = Path(__file__).with_name("durations.json")
+_CHILD_SECONDS = 4  # of a digest's process, which runs beside the checks and outside their times
 
 
 @dataclass
@@ -38,7 +39,10 @@ def of_shard(plan: Sequence[Planned], shard: Shard, suite: str, profile: str) ->
     """The longest group goes first, each to the shard that has least. A group is never split."""
     times, costs = _times(suite, profile), defaultdict[str, int](int)
     for check in plan:  # in whole milliseconds, so that no order of summing matters
-        costs[check.group] += max(round(1000 * times.checks.get(check.id, times.usual)), 1)
+        seconds = times.checks.get(check.id, times.usual) + _CHILD_SECONDS * (
+            check.group == DIGESTS
+        )
+        costs[check.group] += max(round(1000 * seconds), 1)
     loads, own = [0] * shard.count, set[str]()
     for group in sorted(costs, key=lambda name: (-costs[name], name)):
         least = loads.index(min(loads))

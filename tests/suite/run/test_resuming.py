@@ -17,7 +17,7 @@ from greenproof.dashboard import sources
 from greenproof.records import merging, run_folder, runs
 from greenproof.records.runs import Check, SettledNeed, Shard
 from greenproof.run import journal, runner, sharding
-from greenproof.run.schedule import FinishedCheck, Planned
+from greenproof.run.schedule import DIGESTS, FinishedCheck, Planned
 from greenproof.support.errors import CommandError, Exit
 
 SOME = " or ".join(f"accuracy[{op}-values]" for op in ("abs", "cos", "exp", "neg", "sin"))
@@ -132,6 +132,11 @@ def test_shards_cover_each_check_once_whatever_the_order(count):
     assert (divided(), sum(map(len, shards)), len(set().union(*shards))) == (shards, 600, 600)
     groups = [{each.group for each in plan if each.id in shard} for shard in shards]
     assert sum(map(len, groups)) == len(set().union(*groups))
+
+
+def test_the_digests_processes_count_towards_a_shards_time():
+    plan = [Planned(f"check{n}", "1.2", None, DIGESTS if n < 2 else f"op{n}") for n in range(50)]
+    assert sharding.of_shard(plan, Shard(1, 2), "core", "quick") == {"check0", "check1"}
 
 
 def test_only_all_shards_pass(whole_run, failed_run, split):
