@@ -10,12 +10,7 @@ from pathlib import Path
 from greenproof.cli import showing
 from greenproof.cli.options import add_baseline, add_keep_calls, shard
 from greenproof.identity import digests
-from greenproof.records import (
-    baseline,
-    run_folder,
-    runs,
-    waivers,
-)
+from greenproof.records import baseline, run_folder, runs, waivers
 from greenproof.run import runner
 from greenproof.support.commands import (
     AddCommand,

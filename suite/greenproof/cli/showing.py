@@ -18,17 +18,8 @@ from greenproof.records import (
 )
 from greenproof.records.timings import read_timings
 from greenproof.support import files, kinds
-from greenproof.support.commands import (
-    AddCommand,
-    Arguments,
-    add_out,
-    path,
-)
-from greenproof.support.errors import (
-    CommandError,
-    Exit,
-    worst_of,
-)
+from greenproof.support.commands import AddCommand, Arguments, add_out, path
+from greenproof.support.errors import CommandError, Exit, worst_of
 from greenproof.support.settings import SUITES
 from greenproof.support.text import listed, note, printable, say
 

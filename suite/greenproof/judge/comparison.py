@@ -54,7 +54,12 @@ def _must_stay_infinite(call: Call, value: Tensor, arithmetic: Arithmetic) -> Te
     if not _is_one_step(call) or call.named.get("rounding_mode") == "floor":  # ∞ // 2 is NaN
         return False
     is_basic = call.has(Trait.CARRIES_NAN)  # a sum, product or quotient, which has no fast form
-    return value.isinf() & (is_basic or not arithmetic.admits(Shortcut.FAST_FUNCTIONS))
+    stays = value.isinf() & (is_basic or not arithmetic.admits(Shortcut.FAST_FUNCTIONS))
+    tiny, numbers = finfo(arithmetic.dtype).tiny, (x for x in call.args if isinstance(x, float))
+    for operand in *call.values_read, *numbers:  # it or its reciprocal may be flushed: 0 × ∞
+        size = torch.as_tensor(operand, dtype=torch.float64).abs()
+        stays &= (size == 0) | size.isinf() | ((size >= tiny) & (size <= 1 / tiny))
+    return stays
 
 
 def _where_nan_may_differ(

@@ -4,10 +4,7 @@ from typing import Any, Literal
 
 import torch
 
-from greenproof.capture.dispatch import (
-    computes,
-    is_composite,
-)
+from greenproof.capture.dispatch import computes, is_composite
 from greenproof.limits import registry, schema
 from greenproof.limits.registry import Trait
 from greenproof.records.shadows import HOST

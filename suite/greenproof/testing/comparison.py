@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from greenfit.devices import vendor_of
 from greenproof.capture import copies, function
@@ -36,18 +37,24 @@ class Uninformative(AssertionError, unittest.SkipTest):
     """Our own extreme values left nothing to judge, so pytest skips the case."""
 
 
-def _ops_only(name: str) -> AbstractContextManager[object]:
+def _ops_only(name: str, tracer: function.Tracer) -> AbstractContextManager[object]:
     """Refuses the ways in which a reference could change values without an op that is traced."""
 
-    def refusal(way: str) -> Callable[..., None]:
-        def refuse(*_: object, **__: object) -> None:
-            raise AssertionError(f"{name} cannot be judged: its reference {way}.")
+    def guarded(method: Callable[..., Any], way: str) -> Callable[..., Any]:
+        def guard(*args: Any, **kwargs: Any) -> Any:
+            if tracer in _get_current_dispatch_mode_stack():  # and not in a backend's own kernel
+                raise AssertionError(f"{name} cannot be judged: its reference {way}.")
+            return method(*args, **kwargs)
 
-        return refuse
+        return guard
 
-    export = refusal("uses NumPy or DLPack. State it in torch's ops")
-    data = property(Tensor.data.__get__, refusal("assigns to `.data`. Use `.data.copy_()`"))  # type: ignore[attr-defined]
-    return mock.patch.multiple(Tensor, numpy=export, __dlpack__=export, data=data)
+    data: Any = Tensor.data
+    return mock.patch.multiple(
+        Tensor,
+        numpy=guarded(Tensor.numpy, "uses NumPy. State it in torch's ops"),
+        __dlpack__=guarded(Tensor.__dlpack__, "uses DLPack. State it in torch's ops"),
+        data=property(data.__get__, guarded(data.__set__, "assigns to `.data`. Use `copy_`")),
+    )
 
 
 class Comparison:
@@ -164,7 +171,7 @@ class Comparison:
 
     def trace(self, reference: Kernel, tensors: Sequence[Tensor]) -> function.Function:
         self._tracers.append(tracer := function.Tracer(tensors))
-        with _ops_only(self.name):
+        with _ops_only(self.name, tracer):
             return tracer.trace(reference, self.name)
 
     def forward(self) -> Call:

@@ -23,11 +23,9 @@ def as_tensor(value: object) -> object:
 
 def state_of(value: object) -> str:
     """Of an input that is no tensor. A copy would not do, as a constant is known by identity."""
-    return (
-        ""
-        if callable(value) or isinstance(value, Tensor)
-        else repr(getattr(value, "__dict__", value))
-    )
+    if callable(value) or isinstance(value, Tensor):
+        return ""
+    return repr(getattr(value, "__dict__", value))
 
 
 def _leaves(

@@ -154,6 +154,7 @@ MASKED = torch.linspace(-2, 2, 24).view(4, 6).index_fill(1, torch.tensor([4, 5])
         (Call(aten.add.Tensor, (torch.ones(6), MASKED)), "wrong"),
         (Call(aten.mul.Tensor, (MASKED, 0.125)), "wrong"),
         (Call(aten.addmm.default, (MASKED, torch.ones(4, 3), torch.ones(3, 6))), "wrong"),
+        (Call(aten.mul.Tensor, (MASKED, torch.tensor([1, 1, 1, 1, 1e-40, 1e-40]))), "right"),
         (Call(aten.log.default, (MASKED.exp(),)), "imprecise"),
         (Call(aten.div.Scalar_mode, (MASKED, 0.3), {"rounding_mode": "floor"}), "right"),
         (Call(aten.sum.dim_IntList, (MASKED, [0])), "right"),  # as a compensated sum gives it

@@ -160,3 +160,12 @@ def test_a_constant_keeps_its_identity(failure):
     inputs = torch.randn(40), (fast := SimpleNamespace())
     assert_correct(scaled(3), scaled(3), *inputs)
     assert "is wrong" in failure(assert_correct, scaled(5), scaled(3), *inputs)
+
+
+def test_a_kernel_of_torchs_may_use_numpy_itself():
+    @torch.library.custom_op("greenproof_tests::through_numpy", mutates_args=())
+    def through_numpy(x: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(2 * x.numpy())
+
+    with pytest.raises(AssertionError, match="no formula"):
+        assert_correct(through_numpy, through_numpy, torch.randn(40))
