@@ -46,16 +46,21 @@ _TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUM
 def _lost(actual: Tensor, value: Tensor, *, may_swap: bool) -> Tensor:
     """Where they differ in being NaN or infinite. Near the type's end, a number may overflow."""
     found, most = actual.double(), finfo(actual.dtype).max
-    is_float8 = actual.element_size() == 1  # which may saturate, or have NaN alone
     is_infinite_alike = (value.abs() >= most / 2) & (found == value.sign() * math.inf)
-    saturates = (
-        (value.abs() > most) & (found == value.sign() * most) & (value.isfinite() | is_float8)
-    )
-    is_in_range = found.isfinite() & ((value.abs() <= 2 * most) | saturates)
+    is_in_range = found.isfinite() & (value.abs() <= 2 * most)
     is_nan_alike = value.isnan() & found.isnan()
-    if may_swap or is_float8:
+    if may_swap or actual.element_size() == 1:  # a float8 may have NaN alone
         is_nan_alike |= ~(value.abs() <= most) & ~found.isfinite() & (value.isnan() | found.isnan())
     return ~(is_in_range | is_infinite_alike | is_nan_alike)
+
+
+def _unsaturated(actual: Tensor, value: Tensor) -> Tensor:
+    """Past its end, a float8 may saturate or be NaN. Neither is an error, and this gives NaN."""
+    if not actual.is_floating_point() or actual.element_size() > 1 or actual.shape != value.shape:
+        return actual
+    found, most = actual.float(), finfo(actual.dtype).max
+    is_saturated = (value.abs() > most) & (found == value.sign() * most)
+    return found.masked_fill(is_saturated, math.nan).to(actual.dtype)
 
 
 def _is_spoilt(x: Tensor) -> bool:
@@ -101,9 +106,11 @@ class _Trial:
         if not self.values:
             raise NoLimit("its formula gives none of its outputs")
         self.outputs = [
-            Output(call.op.describe_output(number), number, actual, Expected(value, _NO_BOUND))
-            for number, value in self.values.items()
-            if (actual := recording.outputs[number]) is not None
+            Output(
+                call.op.describe_output(n), n, _unsaturated(y, value), Expected(value, _NO_BOUND)
+            )
+            for n, value in self.values.items()
+            if (y := recording.outputs[n]) is not None
         ]
 
     def fault_of_form(self) -> str | None:
@@ -176,7 +183,8 @@ class _Trial:
             for position, x in enumerate(self.recording.call.tensors):
                 is_alike = x.shape == value.shape and x.is_floating_point()
                 if is_alike and _is_near(x, value) and not each.refuse(x, SAMPLES):
-                    found[number] = Lookalike(position, is_equal=x.double().equal(value))
+                    is_equal = x.double().allclose(value.double(), 0, 0, equal_nan=True)
+                    found[number] = Lookalike(position, is_equal)
             if not each.refuse(torch.zeros(()), SAMPLES):
                 found[number] = ZEROS
         return found

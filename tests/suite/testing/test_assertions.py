@@ -315,3 +315,17 @@ def test_what_torch_itself_makes_of_a_mask_is_right(function):
     x = 5 * torch.randn(8, 33)
     x[1, :5] = -torch.inf
     assert_correct(function, function, x)
+
+
+def test_a_float8_may_saturate_or_be_nan_past_its_end(failure):
+    def quantised(x):
+        return (200 * x).to(torch.float8_e4m3fn)
+
+    x = torch.cat([torch.randn(500), torch.tensor([50, -50, torch.inf])])
+    saturated = (200 * x).clamp(-448, 448)
+    for right in saturated, saturated.masked_fill(x.abs() > 3, torch.nan):
+        assert_result(right.to(torch.float8_e4m3fn), quantised, x)
+    for wrong in saturated.clamp(max=240), saturated.where(x > -50, 448):
+        assert failure(assert_result, wrong.to(torch.float8_e4m3fn), quantised, x)
+    cast, edges = lambda x: x.to(torch.float8_e4m3fn), torch.tensor([1.1, 3, 1e4, torch.nan])
+    assert_correct(cast, cast, edges)
