@@ -34,9 +34,6 @@ from greenproof.numerics.measure import Measurement
 _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
 _DOUBTFUL = 0.8  # of the limit that more samples are expected to give
-# Times the limit, for a result that is all rounding. The samples miss that x − mean(x) rounds all
-# of a binade alike, and so the mean of that is up to 1.4 times its limit.
-_BEYOND_DOUBT = 4
 _ENOUGH_FOR_A_FACTOR = 32  # elements
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
@@ -227,17 +224,15 @@ class _Trial:
             exact = Measurement(0, 1, f"{self.recording.call} is exact")
             return replace(Judgement.of(self.recording, exact), lookalikes=lookalikes)
         excess = worst_excess(floats, SAMPLES)
+        if not excess.measurement.within:
+            [output] = (each for each in filled if each.number == excess.number)
+            miss = self._wrong(output, excess.measurement, excess.wrong)
+            return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
         found = Judgement.of(self.recording, excess.measurement)
-        if excess.measurement.share < _BEYOND_DOUBT:
-            found.lookalikes = lookalikes | self._lookalikes(floats)
-            informative = (each.output for each in floats if each.output.expected.value.any())
-            if {found.lookalikes.get(each.number) == ZEROS for each in informative} == {True}:
-                return replace(found, status="unjudged", reason=VACUOUS)
-        if excess.measurement.within:
-            return found
-        [output] = (each for each in filled if each.number == excess.number)
-        miss = self._wrong(output, excess.measurement, excess.wrong)
-        return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
+        found.lookalikes = lookalikes | self._lookalikes(floats)
+        informative = (each.output for each in floats if each.output.expected.value.any())
+        verdicts = {found.lookalikes.get(each.number) == ZEROS for each in informative}
+        return replace(found, status="unjudged", reason=VACUOUS) if verdicts == {True} else found
 
 
 def judge(recording: Recording, policy: Policy) -> Judgement:

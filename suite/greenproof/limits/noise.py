@@ -1,5 +1,7 @@
 """Rounding errors drawn at random, for a formula that is sampled and not bounded."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +10,8 @@ from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.budgets import MEAN_TRUNCATION, unit_roundoff
 
 _MANTISSA = 2**20  # the values of its bits in the upper half of a float64
+# A uniform draw within this share of an error has a deviation of 1/t of it, at the least t.
+_ONCE = math.sqrt(3) / 6.5
 
 
 def _factor(arithmetic: Arithmetic) -> float:
@@ -41,6 +45,19 @@ def of_a_constant(mid: Tensor, error: Tensor, arithmetic: Arithmetic) -> Tensor:
     """Its `error` is made or not, and is never larger. A limit allows it about twice."""
     assert arithmetic.noise
     return mid + error * (arithmetic.noise.uniform(-0.4, 0.4) * _factor(arithmetic))
+
+
+def of_a_common_addend(mid: Tensor, addend: Tensor, arithmetic: Arithmetic) -> Tensor:
+    """Numbers of one binade lie on one grid. Adding the same to each rounds the same off them all.
+
+    That is at most half a step of the grid, and at most the addend.
+    """
+    assert arithmetic.noise
+    if addend.numel() == mid.numel() or not (arithmetic.magnification and arithmetic.coarse):
+        return mid
+    half_a_step = torch.ldexp(torch.full_like(mid, arithmetic.coarse / 2), mid.frexp().exponent)
+    share = torch.as_tensor(arithmetic.noise.uniform(-_ONCE, _ONCE, addend.shape))
+    return torch.addcmul(mid, half_a_step.minimum(addend.abs()), share, value=_factor(arithmetic))
 
 
 def if_truncated(mid: Tensor, arithmetic: Arithmetic) -> Tensor:

@@ -300,7 +300,7 @@ def test_nothing_stands_for_nan(failure, other):
     assert "expected nan" in failure(assert_result, x.log().nan_to_num(other), torch.log, x)
 
 
-def test_a_result_that_is_all_rounding_is_wrong_only_if_it_is_far_off(failure):
+def test_a_result_that_is_all_rounding_is_not_judged_but_may_be_wrong(failure):
     def centred(x):
         return (x - x.mean()).mean()
 
@@ -308,6 +308,18 @@ def test_a_result_that_is_all_rounding_is_wrong_only_if_it_is_far_off(failure):
         x = torch.randn(500, generator=torch.Generator().manual_seed(seed)).to(BF16)
         assert "all rounding" in failure(assert_correct, centred, centred, x)
     assert "is wrong" in failure(assert_result, centred(x) + 0.02, centred, x)
+
+
+@pytest.mark.parametrize("scale", [None, 1.7])
+def test_a_bias_that_rounds_each_row_alike_is_right(failure, scale):
+    def summed(x, bias):
+        return ((x * scale if scale else x) + bias).sum(0)
+
+    for seed in range(12):
+        torch.manual_seed(seed)
+        x, bias = torch.randn(2000, 8).to(BF16), (0.03 * torch.randn(8)).to(BF16)
+        assert_correct(summed, summed, x, bias)
+    assert "is wrong" in failure(assert_result, summed(x, 0 * bias), summed, x, bias)
 
 
 @pytest.mark.parametrize("function", [lambda x: torch.var_mean(x, 1), lambda x: x // 2])

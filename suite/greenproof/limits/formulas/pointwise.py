@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from greenproof.limits import schema
+from greenproof.limits import noise, schema
 from greenproof.limits.arithmetic import IN_FORCE, Shortcut, finfo
 from greenproof.limits.ball import Ball, are_small_integers, as_ball, bounded, exact, mids, rounded
 from greenproof.limits.budgets import (
@@ -79,6 +79,8 @@ def _sum_of_two(a: Ball, b: Ball, sign: int) -> Ball:
     radius = (a.mid.abs() + b.mid.abs()).mul_(budget)
     for error in a.error, b.error:
         radius = radius if error is None else radius.add_(error)
+    if arithmetic.noise:
+        y = noise.of_a_common_addend(y, min(a, b, key=Tensor.numel).mid, arithmetic)
     return rounded(y, radius)
 
 
