@@ -105,8 +105,7 @@ def _report(arguments: Arguments) -> int:
             each for entry in entries for each in (entry.run, entry.timings, entry.peer) if each
         ]
         report.require(arguments.require, added if arguments.add else stored)
-        targets = [target.lower() for target in arguments.require]
-        required = (each for each in entries if each.run and each.run.device.target in targets)
+        required = (e for e in entries if e.run and e.run.device.target in arguments.require)
         folders = arguments.add or [arguments.results / each.folder for each in required]
         return max(map(run_folder.note_unreached, folders), default=0)
     return 0
@@ -143,7 +142,7 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add(
         "--require",
         metavar="TARGET",
-        type=word,
+        type=lambda text: word(text).lower(),
         nargs="+",
         action="extend",
         default=[],

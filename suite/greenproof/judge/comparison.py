@@ -7,16 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from greenproof.capture.call import Call
 from greenproof.capture.recording import Recording
-from greenproof.judge import expectation
+from greenproof.judge import expectation, nonfinite
 from greenproof.judge.blocks import Block
 from greenproof.judge.expectation import Expected, as_real
 from greenproof.judge.judgement import VACUOUS, Judgement
 from greenproof.judge.spread import Spread
 from greenproof.judge.statistics import Output
-from greenproof.limits import registry, schema
-from greenproof.limits.arithmetic import Arithmetic, Shortcut, finfo
+from greenproof.limits import schema
+from greenproof.limits.arithmetic import Arithmetic
 from greenproof.limits.ball import require_memory
 from greenproof.limits.registry import NoLimit, Trait
 from greenproof.numerics import measure
@@ -24,67 +23,6 @@ from greenproof.numerics.measure import Measurement
 
 _ENOUGH = 2**15  # elements, to tell whether a limit says much
 _LEAST = 2.0**-1000  # in place of a limit of 0, which a share divides by
-
-
-def _beyond_the_type(
-    actual: Tensor, expected: Expected, dtype: torch.dtype, arithmetic: Arithmetic
-) -> Expected:
-    """A result past the type's largest number is an infinity, and one near it may be."""
-    (value, allowed), kind = expected, finfo(dtype)
-    overflows = value.abs() - allowed > kind.max * (1 + kind.eps)
-    is_open = (value.abs() + allowed >= kind.max) & (actual == value.sign() * math.inf)
-    if arithmetic.admits(Shortcut.OVERFLOW):
-        is_open |= overflows & (actual == value.sign() * kind.max)
-    is_open &= value.isfinite() | (dtype.itemsize == 1)  # a float8 may have no infinity
-    allowed = allowed.where(~is_open, math.inf)
-    return Expected(value.where(~overflows, value * math.inf), allowed)
-
-
-def _is_one_step(call: Call) -> bool:
-    has_a_rule = registry.definition(call.op).rule is not None
-    return schema.has_tag(call.op, "pointwise") and has_a_rule and not call.has(Trait.REORDERS)
-
-
-def _must_stay_infinite(call: Call, value: Tensor, arithmetic: Arithmetic) -> Tensor | bool:
-    """Where no order of evaluation makes NaN of it: in a single step, and under a mask."""
-    if arithmetic.has_overflowed or any(x.is_complex() for x in call.tensors):
-        return False
-    if call.has(Trait.CARRIES_MASKS):
-        return (value == -math.inf) & all(x.isfinite().all() for x in call.values_read[1:])
-    if not _is_one_step(call) or call.named.get("rounding_mode") == "floor":  # ∞ // 2 is NaN
-        return False
-    is_basic = call.has(Trait.CARRIES_NAN)  # a sum, product or quotient, which has no fast form
-    stays = value.isinf() & (is_basic or not arithmetic.admits(Shortcut.FAST_FUNCTIONS))
-    tiny, numbers = finfo(arithmetic.dtype).tiny, (x for x in call.args if isinstance(x, float))
-    for operand in *call.values_read, *numbers:  # it or its reciprocal may be flushed: 0 × ∞
-        size = torch.as_tensor(operand, dtype=torch.float64).abs()
-        stays &= (size == 0) | size.isinf() | ((size >= tiny) & (size <= 1 / tiny))
-    return stays
-
-
-def _where_nan_may_differ(
-    call: Call, actual: Tensor, value: Tensor, arithmetic: Arithmetic
-) -> Tensor:
-    """Reordered arithmetic may swap an infinity and NaN, and shortcuts may make or lose one."""
-    is_lost, admits = ~actual.isfinite(), arithmetic.admits
-    is_open = is_lost & ~value.isfinite() & (actual.isnan() | value.isnan())
-    if (is_open & ~value.isnan()).any():
-        is_open &= ~torch.as_tensor(_must_stay_infinite(call, value, arithmetic))
-    carries_nan = call.has(Trait.CARRIES_NAN) and call.named.get("alpha") != 0  # or BLAS skips it
-    if admits(Shortcut.LOST_NAN) and not carries_nan:
-        is_open |= value.isnan()
-    exponent = call.named.get("exponent")
-    if admits(Shortcut.FAST_FUNCTIONS) and isinstance(exponent, float) and abs(exponent) == 0.5:
-        is_open |= (call.args[0] == 0) | (call.args[0] == -math.inf)  # where a root differs from it
-    if admits(Shortcut.TRANSFORMS) and call.has(Trait.CONVOLUTION) and call.has(Trait.LINEAR):
-        is_open |= is_lost & (not all(t.isfinite().all() for t in call.tensors))
-    if (
-        admits(Shortcut.OVERFLOW)
-        and schema.has_tag(call.op, "pointwise")
-        and not _is_one_step(call)
-    ):
-        is_open |= is_lost & value.isfinite() & (4 * value.abs() > finfo(arithmetic.dtype).max)
-    return is_open
 
 
 def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
@@ -173,8 +111,10 @@ class _Comparison:
         self._note_loss(value[~actual.isfinite() & ~is_padding].abs())
         if self.is_exact:
             return Expected(value, allowed)
-        value, allowed = _beyond_the_type(actual, Expected(value, allowed), dtype, arithmetic)
-        is_open = _where_nan_may_differ(self.block.call, actual, value, arithmetic)
+        value, allowed = nonfinite.beyond_the_type(
+            actual, Expected(value, allowed), dtype, arithmetic
+        )
+        is_open = nonfinite.may_differ(self.block.call, actual, value, arithmetic)
         if arithmetic.has_overflowed:
             # An infinity may turn into a number again, as in 1/√∞. float16 gets no such excuse.
             is_excused = value.isfinite() & (~actual.isfinite() | (dtype != torch.float16))

@@ -5,7 +5,6 @@ step's rounding drawn at random, as the step's formula states it. docs/tolerance
 """
 
 import math
-from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.recording import Recording
-from greenproof.judge import expectation, integers
+from greenproof.judge import expectation, integers, nonfinite
 from greenproof.judge.expectation import Expected
 from greenproof.judge.integers import Range, Ties
 from greenproof.judge.judgement import OVERFLOWS, VACUOUS, ZEROS, Judgement, Lookalike
@@ -23,7 +22,7 @@ from greenproof.judge.policy import COMBINABLE, HYPOTHESES, Policy
 from greenproof.judge.spread import FEW_SAMPLES, worst_excess
 from greenproof.judge.statistics import Errors, Output
 from greenproof.limits import budgets
-from greenproof.limits.arithmetic import Arithmetic, Shortcut, finfo
+from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.ball import require_memory
 from greenproof.limits.budgets import MAGNIFICATION, MANY_SAMPLES, SAMPLES
 from greenproof.limits.registry import NoLimit
@@ -38,31 +37,6 @@ _ENOUGH_FOR_A_FACTOR = 32  # elements
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
 _TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUMULATOR
-
-
-def _lost(actual: Tensor, value: Tensor, *, may_swap: bool) -> Tensor:
-    """Where they differ in being NaN or infinite. Near the type's end, a number may overflow."""
-    found, most = actual.double(), finfo(actual.dtype).max
-    is_infinite_alike = (value.abs() >= most / 2) & (found == value.sign() * math.inf)
-    is_in_range = found.isfinite() & (value.abs() <= 2 * most)
-    is_nan_alike = value.isnan() & found.isnan()
-    if may_swap or actual.element_size() == 1:  # a float8 may have NaN alone
-        is_nan_alike |= ~(value.abs() <= most) & ~found.isfinite() & (value.isnan() | found.isnan())
-    return ~(is_in_range | is_infinite_alike | is_nan_alike)
-
-
-def _unsaturated(actual: Tensor, value: Tensor) -> Tensor:
-    """Past its end, a float8 may saturate or be NaN. Neither is an error, and this gives NaN."""
-    if not actual.is_floating_point() or actual.element_size() > 1 or actual.shape != value.shape:
-        return actual
-    found, most = actual.float(), finfo(actual.dtype).max
-    is_saturated = (value.abs() > most) & (found == value.sign() * most)
-    return found.masked_fill(is_saturated, math.nan).to(actual.dtype)
-
-
-def _is_spoilt(x: Tensor) -> bool:
-    """By NaN or +∞, of which another order of evaluation may make the other. −∞ is a mask."""
-    return x.is_floating_point() and not (x.double() < math.inf).all()
 
 
 def _candidates(output: Output) -> Shortcut:
@@ -104,7 +78,10 @@ class _Trial:
             raise NoLimit("its formula gives none of its outputs")
         self.outputs = [
             Output(
-                call.op.describe_output(n), n, _unsaturated(y, value), Expected(value, _NO_BOUND)
+                call.op.describe_output(n),
+                n,
+                nonfinite.unsaturated(y, value),
+                Expected(value, _NO_BOUND),
             )
             for n, value in self.values.items()
             if (y := recording.outputs[n]) is not None
@@ -139,23 +116,12 @@ class _Trial:
         found.allowed = torch.where(wrong, 0, _NO_BOUND)
         return found
 
-    def _is_as_on_the_host(self, output: Output) -> Tensor | bool:
-        """Some of torch's own ops make NaN of −∞, as `var_mean` and `//` do."""
-        with suppress(RuntimeError):  # the host lacks an op in this type
-            own = expectation.on_the_host(self.recording.call)[output.number]
-            return own is not None and own.double().isclose(output.actual.double(), equal_nan=True)
-        return False
-
     def lost_value(self) -> Judgement | None:
         for output in (each for each in self.outputs if each.actual.is_floating_point()):
             actual, value = output.actual.double(), output.expected.value.double()
             if math.isfinite(actual.sum() + value.sum()):
                 continue
-            may_swap = any(map(_is_spoilt, self.recording.call.tensors))
-            lost = _lost(output.actual, value, may_swap=may_swap)
-            if (swapped := lost & ~_lost(output.actual, value, may_swap=True)).any():
-                lost &= ~(swapped & self._is_as_on_the_host(output))
-            if not lost.any():
+            if not (lost := nonfinite.lost_by_a_function(self.recording.call, output)).any():
                 continue
             self._evaluate(probe := replace(self.exact, shortcuts=Shortcut.OVERFLOW))
             if probe.has_overflowed:

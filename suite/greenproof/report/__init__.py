@@ -97,7 +97,7 @@ def is_current(results: Path, out: Path) -> bool:
 
 def require(targets: Sequence[str], results: Sequence[Result]) -> None:
     """Every run of greenfit on these targets must be conformant, and each needs the core's."""
-    wanted = dict.fromkeys(target.lower() for target in targets)
+    wanted = dict.fromkeys(targets)
     runs = (each for each in results if isinstance(each, Run))
     judged = [r for r in runs if r.subject == REFERENCE_SUBJECT and r.device.target in wanted]
     codes = [EXIT_CODES[run.verdict] for run in judged]

@@ -1,4 +1,4 @@
-"""Compiled regions, and the backward pass of an autograd.Function."""
+"""Compiled regions."""
 
 import pytest
 import torch
@@ -31,13 +31,6 @@ def layer(x):
     return (2 * x).tanh().softmax(-1) * x
 
 
-def shadowed(work, **options):
-    torch.compiler.reset()
-    with Shadow("cpu", **options) as seen:
-        work()
-    return seen
-
-
 def regions(seen):
     return {op.name.endswith("backward"): op for op in seen.result.ops if op.is_a_region}
 
@@ -57,7 +50,7 @@ def trained(backend, dtype=torch.float32):
         (aten.tanh_backward.default, aten.sigmoid_backward.default, ["right", "wrong"]),
     ],
 )
-def test_each_graph_is_judged_against_itself(right, wrong, expected, dtype):
+def test_each_graph_is_judged_against_itself(shadowed, right, wrong, expected, dtype):
     seen = shadowed(lambda: trained(replacing(right or aten.cos.default, wrong), dtype))
     assert [op.status for op in regions(seen).values()] == expected
     assert shadows.exit_code(seen.result) == ("wrong" in expected)
@@ -73,12 +66,12 @@ def test_each_graph_is_judged_against_itself(right, wrong, expected, dtype):
         (lambda x: x.mul_(2).sum(), aten.copy_.default, aten.copy.default, "input 0 after"),
     ],
 )
-def test_aliases_and_updates_are_part_of_the_result(function, right, wrong, words):
+def test_aliases_and_updates_are_part_of_the_result(shadowed, function, right, wrong, words):
     seen = shadowed(lambda: torch.compile(function, backend=replacing(right, wrong))(X.clone()))
     assert words in regions(seen)[False].worst.detail
 
 
-def test_calls_are_sampled_and_a_later_block_still_sees_them():
+def test_calls_are_sampled_and_a_later_block_still_sees_them(shadowed):
     compiled = torch.compile(layer, backend="aot_eager")
     first = shadowed(lambda: [compiled(X) for _ in range(20)])
     with Shadow("cpu") as second:
@@ -114,7 +107,7 @@ def decomposing(op, decomposition):
         (decomposing(aten.silu_backward.default, lambda g, x: g * x.sigmoid()), True),
     ],
 )
-def test_a_fault_before_or_after_the_graphs_of_aot_autograd(backend, is_backward):
+def test_a_fault_before_or_after_the_graphs_of_aot_autograd(shadowed, backend, is_backward):
     def work():
         compiled = torch.compile(lambda x: torch.nn.functional.silu(x) + 1, backend=backend)
         compiled(X.clone().requires_grad_()).backward(X)
@@ -125,12 +118,12 @@ def test_a_fault_before_or_after_the_graphs_of_aot_autograd(backend, is_backward
 
 
 @pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.BatchNorm1d])
-def test_the_type_of_a_saved_statistic_is_the_backends_choice(norm):
+def test_the_type_of_a_saved_statistic_is_the_backends_choice(shadowed, norm):
     compiled = torch.compile(norm(12).bfloat16(), backend="aot_eager")
     shadowed(lambda: compiled(X.bfloat16()).backward(X.cos().bfloat16())).check()
 
 
-def test_a_gradient_that_is_left_out_is_wrong():
+def test_a_gradient_that_is_left_out_is_wrong(shadowed):
     class Product(torch.autograd.Function):
         forward = staticmethod(lambda _, x, w: x * w)
         backward = staticmethod(lambda _, gradient: (gradient * X, None))
@@ -140,53 +133,13 @@ def test_a_gradient_that_is_left_out_is_wrong():
     assert "the gradient of input 1" in seen.result.having("wrong")[0].worst.detail
 
 
-def test_a_region_that_draws_is_a_gap():
+def test_a_region_that_draws_is_a_gap(shadowed):
     def work():
         torch.compile(lambda x: torch.dropout(x, 0.5, True), backend="aot_eager")(X)
 
     [gap] = shadows.open_gaps(shadowed(work).result)
     assert (gap.name, "random numbers" in gap.reason) == ("compiled", True)
     shadowed(work, allow_unjudged=["compiled"]).check()
-
-
-def function_of(forward, backward):
-    class Custom(torch.autograd.Function):
-        @staticmethod
-        def forward(context, x):
-            context.save_for_backward(x)
-            return forward(x)
-
-        @staticmethod
-        def backward(context, gradient):
-            return gradient * backward(*context.saved_tensors)
-
-    return Custom
-
-
-def silu(x):
-    return x * x.sigmoid()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    ("forward", "backward", "expected"),
-    [
-        (silu, lambda x: silu(x) + x.sigmoid() * (1 - silu(x)), "right"),
-        (silu, torch.sigmoid, "wrong"),
-        (lambda x: (4 * x).round() / 4, torch.ones_like, None),  # a straight-through estimator
-        (torch.clone, lambda x: -torch.ones_like(x), None),  # a gradient reversal
-    ],
-)
-def test_a_backward_pass_is_held_to_the_derivative(forward, backward, expected, dtype):
-    def work():
-        function_of(forward, backward).apply(
-            X.to(dtype, copy=True).requires_grad_()
-        ).sum().backward()
-
-    seen = shadowed(work)
-    assert {op.name: op.status for op in seen.result.ops}.get("Custom.backward") == expected
-    assert shadows.exit_code(seen.result) == (expected == "wrong")
-    shadowed(work, allow_unjudged=["Custom.backward"]).check()
 
 
 @pytest.fixture
@@ -200,7 +153,9 @@ def lowerings():
 
 
 @pytest.mark.parametrize("is_too_large", [False, True])
-def test_inductors_kernels_are_judged_one_by_one_and_named(lowerings, monkeypatch, is_too_large):
+def test_inductors_kernels_are_judged_one_by_one_and_named(
+    shadowed, lowerings, monkeypatch, is_too_large
+):
     def work():
         torch.compile(lambda x: ((x.cos() @ x.T).tanh() @ x).exp())(X / 4)
 
@@ -216,7 +171,7 @@ def test_inductors_kernels_are_judged_one_by_one_and_named(lowerings, monkeypatc
 
 @pytest.mark.compiled
 @pytest.mark.parametrize("planted", FAULTS, ids=lambda each: each.fault.__name__)
-def test_faults_in_inductors_lowerings(lowerings, planted):
+def test_faults_in_inductors_lowerings(shadowed, lowerings, planted):
     kind, _, case = planted.check.partition("[")
     name, dtype = case.split("-")
     setting = Setting(torch.device("cpu"), Precision(getattr(torch, dtype)), 0)
@@ -245,89 +200,3 @@ def test_the_suite(shell, device, code):
     shell.seconds = 3600
     done = shell("run", "--device", device, "--suite", "compiled")
     assert done.code == code, done.out
-
-
-@pytest.mark.parametrize(("factor", "expected"), [(1, "right"), (3, "wrong")])
-@pytest.mark.parametrize("way", ["alias", "twice", "keyword"])
-def test_a_backward_pass_is_judged_however_its_function_is_called(way, factor, expected):
-    class Product(torch.autograd.Function):
-        forward = staticmethod(lambda a, b: a * b)
-        setup_context = staticmethod(lambda context, inputs, _: context.save_for_backward(*inputs))
-
-        @staticmethod
-        def backward(context, gradient):
-            return tuple(factor * gradient * each for each in context.saved_tensors[::-1])
-
-    x, alias = X.clone().requires_grad_(), Product.apply
-    calls = {
-        "alias": lambda: alias(x, x.exp()),
-        "twice": lambda: Product.apply(x, x),
-        "keyword": lambda: Product.apply(x, b=x.exp()),
-    }
-    seen = shadowed(lambda: calls[way]().backward(X.cos()))
-    assert [op.status for op in seen.result.ops if op.name == "Product.backward"] == [expected]
-
-
-def test_the_programs_hooks_see_only_what_the_program_saves():
-    def work():
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-            function_of(torch.sin, torch.cos).apply(X.clone().requires_grad_()).backward(X)
-
-    saved = []
-    assert "Custom.backward" in [op.name for op in shadowed(work).result.having("right")]
-    assert len(saved) == 1
-
-
-def doubling(graph, _):
-    return lambda *args: [y if y is None else 2 * y for y in graph(*args)]
-
-
-def test_compiled_code_inside_a_function_runs_and_is_judged():
-    fast = torch.compile(lambda x: x.sin(), backend=aot_autograd(fw_compiler=doubling))
-    results = []
-    custom = function_of(lambda x: fast(x) + x, lambda x: x.cos() + 1)
-    seen = shadowed(lambda: results.append(custom.apply(X.clone().requires_grad_())))
-    assert results[0].equal(2 * X.sin() + X)
-    assert [op.name.split()[0] for op in seen.result.having("wrong")] == ["compiled"]
-
-
-@pytest.mark.parametrize("kind", ["function", "region"])
-def test_a_first_gradient_of_zeros_hides_no_fault(kind):
-    backend = aot_autograd(fw_compiler=lambda graph, _: graph.forward, bw_compiler=doubling)
-    region = torch.compile(lambda x: x.sin(), backend=backend)
-    wrong = region if kind == "region" else function_of(torch.sin, lambda x: 2 * x.cos()).apply
-
-    def work():
-        for step in range(4):
-            wrong(X.clone().requires_grad_()).backward(step * X)
-
-    assert shadowed(work).result.having("wrong")
-
-
-@pytest.mark.parametrize(
-    ("forward", "backward", "is_wrong"),
-    [
-        (lambda x: x.detach().sin(), torch.sin, True),
-        (lambda x: x.detach().sin() * x, lambda x: x.sin() + x * x.cos(), False),
-        (lambda x: x.sin() * x[0, 0].item(), torch.cos, False),  # which is left out
-    ],
-)
-def test_leaving_the_graph_inside_a_function_changes_no_derivative(forward, backward, is_wrong):
-    custom = function_of(forward, backward)
-    seen = shadowed(lambda: custom.apply(X.clone().requires_grad_()).backward(X.cos()))
-    assert bool(seen.result.having("wrong")) is is_wrong
-
-
-def test_a_vectorised_jacobian_runs():
-    def work():
-        custom, x = function_of(torch.sin, torch.cos), X[0]
-        found = torch.autograd.functional.jacobian(custom.apply, x, vectorize=True)
-        assert found.equal(x.cos().diag())
-
-    shadowed(work).check()
-
-
-def test_a_graph_break_inside_a_function_compiles_nothing_of_ours():
-    custom = function_of(lambda x: (x.sin(), torch._dynamo.graph_break())[0], torch.cos)
-    compiled = torch.compile(lambda x: custom.apply(2 * x) + 1, backend="aot_eager")
-    shadowed(lambda: compiled(X.clone().requires_grad_()).backward(X)).check()

@@ -11,27 +11,10 @@ from torch.nn import functional
 from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenproof.limits.schema import base_name
 from greenproof.numerics.measure import same_bits
 from greenproof.records import shadows
 from greenproof.shadow import Shadow
 from greenproof.support import files
-
-
-class Faulty(TorchDispatchMode):
-    """Changes an op's first output, in any type but the oracle's."""
-
-    def __init__(self, **faults):
-        super().__init__()
-        self.faults = faults
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        first = result[0] if isinstance(result, tuple) and result else result
-        is_plain = type(first) is torch.Tensor and first.dtype != torch.float64
-        if is_plain and (fault := self.faults.get(base_name(op))):
-            first.copy_(fault(first))
-        return result
 
 
 class Net(nn.Module):
@@ -71,11 +54,11 @@ def test_results_and_draws_keep_their_bits_and_every_call_is_accounted_for():
     assert {"linear", "layer_norm", "dropout"}.isdisjoint(ops(seen))
 
 
-def test_it_goes_on_after_a_fault_and_says_where_each_was():
+def test_it_goes_on_after_a_fault_and_says_where_each_was(faulty):
     def off(y):
         return y * 1.0001
 
-    with Faulty(gelu=off, gelu_backward=off, tanh_backward=off), Shadow("cpu") as seen:
+    with faulty(gelu=off, gelu_backward=off, tanh_backward=off), Shadow("cpu") as seen:
         Net()(torch.randn(5, 6)).sum().backward()
     wrong = {op.name: op.worst for op in seen.result.having("wrong")}
     assert {name: (w.origin.module, w.origin.backward) for name, w in wrong.items()} == {
@@ -97,24 +80,24 @@ def test_a_checkpoint_keeps_the_module_of_a_backward_op():
     assert ops(seen)["gelu_backward"].worst.origin.module == "Net.body.2"
 
 
-def test_a_long_sum_hides_no_fault():
+def test_a_long_sum_hides_no_fault(faulty):
     a, b = torch.randn(2, 8, 4096)
-    with Faulty(mm=lambda y: y * 1.0001), Shadow("cpu") as seen:
+    with faulty(mm=lambda y: y * 1.0001), Shadow("cpu") as seen:
         a @ b.T
     assert (ops(seen)["mm"].status, ops(seen)["mm"].worst.replayed_with) == (
         "wrong",
         "small integer",
     )
-    with Faulty(mm=lambda y: y.flip(0)), Shadow("cpu") as seen:
+    with faulty(mm=lambda y: y.flip(0)), Shadow("cpu") as seen:
         a.bfloat16() @ b.T.bfloat16()
     assert ops(seen)["mm"].status == "wrong"
 
 
 @pytest.mark.parametrize("weight", [None, torch.rand(500)])
 @pytest.mark.parametrize(("factor", "status"), [(1, "right"), (1.001, "wrong")])
-def test_a_mean_loss_is_judged_on_a_part_of_its_rows(weight, factor, status):
+def test_a_mean_loss_is_judged_on_a_part_of_its_rows(faulty, weight, factor, status):
     x, labels = torch.randn(64, 500, requires_grad=True), torch.arange(64) - 1
-    with Faulty(nll_loss_backward=lambda y: y * factor**step_is_last), Shadow("cpu") as seen:
+    with faulty(nll_loss_backward=lambda y: y * factor**step_is_last), Shadow("cpu") as seen:
         for step in range(16):
             step_is_last = step == 15
             functional.nll_loss(x, labels, weight, ignore_index=-1).backward()
@@ -128,9 +111,9 @@ def test_a_mean_loss_is_judged_on_a_part_of_its_rows(weight, factor, status):
 @pytest.mark.parametrize(
     ("scale", "steps", "found"), [(8, 0, 0), (8, 2, 0), (8, 1, 1), (1e38, 2, 0)]
 )
-def test_the_update_of_a_loss_scale(scale, steps, found, factor, status):
+def test_the_update_of_a_loss_scale(faulty, scale, steps, found, factor, status):
     arguments = torch.tensor(scale / 1), torch.tensor(steps).int(), torch.tensor(found / 1)
-    with Faulty(_amp_update_scale=lambda y: y * factor), Shadow("cpu") as seen:
+    with faulty(_amp_update_scale=lambda y: y * factor), Shadow("cpu") as seen:
         torch._amp_update_scale_(*arguments, 4.0, 0.5, 3)
     assert ops(seen)["_amp_update_scale"].status == status
 
@@ -151,91 +134,6 @@ def test_a_non_tensor_argument_is_part_of_the_signature():
         for stride in (1, 2, 3):
             functional.conv2d(x, x[..., :2, :2], stride=stride)
     assert ops(seen)["convolution"].judged == 3
-
-
-HALF = torch.full((3,), 200.0).half()
-MASK, DATA = torch.tensor([-math.inf, 0.0, 1.0]), torch.tensor([1.0, math.nan])
-LARGE_AND_MASKED = torch.tensor([6e4, -math.inf]).half()
-
-
-def add_until_it_overflows():
-    total = HALF * 100
-    for _ in range(5):
-        total += HALF * 50
-
-
-@pytest.mark.parametrize(
-    ("work", "faults", "op", "cause", "words"),
-    [
-        (lambda: (HALF * HALF * 2 - HALF).exp(), {}, "mul", "overflow", "reaches 8e+04"),
-        (add_until_it_overflows, {}, "add", "overflow", "bfloat16 or float32"),
-        (lambda: torch.tensor([1e6]).half(), {}, "_to_copy", "overflow", "the device is right"),
-        (lambda: (0 * HALF).log(), {}, "log", "undefined", "log(0)"),
-        (lambda: HALF.tanh() + 1, {"tanh": lambda y: y * math.nan}, "tanh", "device", "is wrong"),
-        (lambda: MASK[:1].softmax(0), {}, "_softmax", "infinity", "fully masked"),
-        (lambda: MASK.softmax(0) * MASK.log_softmax(0), {}, "mul", "infinity", "0 × ∞"),
-        (lambda: (MASK - MASK).exp(), {}, "sub", "infinity", "∞ − ∞"),
-        (lambda: (MASK + 1).sum().exp() + 1, {}, "sum", "data", "already held it"),
-        (lambda: (DATA * 2).tanh().sum(), {}, "mul", "data", "was given NaN"),
-        (lambda: [x.tanh() for x in (*torch.ones(40, 2), DATA)], {}, "tanh", "data", "NaN"),
-        (lambda: (HALF * math.inf + 1).sum(), {}, "sum", "data", "was given an infinity"),
-        (lambda: HALF[:2] * 300 + LARGE_AND_MASKED, {}, "add", "overflow", "reaches 1.2e+05"),
-        (lambda: -(MASK * 200).softmax(0).log()[1], {}, "log", "undefined", "log(0)"),
-        (lambda: -HALF[:2] / torch.arange(2), {}, "div", "undefined", "0/0"),
-        (lambda: HALF[:2] * torch.arange(2) * -400, {}, "mul", "overflow", "reaches 8e+04"),
-        (lambda: [x.mul_(x[:]) for x in (HALF / 100,) * 4], {}, "mul", "overflow", "6.55e+04"),
-        (lambda: DATA.argmax(), {}, "argmax", "data", "was given NaN"),
-        (lambda: LARGE_AND_MASKED.new_tensor([math.inf]).sigmoid(), {}, "sigmoid", "data", "held"),
-    ],
-)
-def test_the_first_nan_or_infinity_is_explained(work, faults, op, cause, words):
-    with Faulty(**faults), Shadow("cpu") as seen:
-        HALF.masked_fill(HALF > 0, -math.inf).exp()
-        work()
-    assert [(event.op, event.cause) for event in seen.result.nonfinite] == [(op, cause)]
-    assert words in str(seen)
-    assert [each.name for each in seen.result.having("wrong")] == list(faults)
-
-
-def test_a_mask_is_no_finding():
-    keep, scores = torch.ones(4, 4).tril(), torch.randn(4, 4) - 50
-    lowest = (1 - keep) * torch.finfo(torch.float32).min
-    with Shadow("cpu", every_call=True) as seen:
-        for mask in (keep.log(), lowest.half(), lowest + lowest, (1 - keep).half() * -1e9):
-            (scores + mask).div(2).log_softmax(-1).topk(3)
-        functional.scaled_dot_product_attention(*[scores[None, None]] * 3, attn_mask=keep.log())
-        (scores.masked_fill(keep > 0, math.inf) + 1).min()
-        (weight := nn.Parameter(scores)).sum().backward()
-        nn.utils.clip_grad_norm_(weight, math.inf)
-        torch.optim.RAdam([weight], foreach=True).step()
-    assert seen.result.nonfinite == []
-
-
-def with_nan_at(position):
-    return lambda y: y.flatten().index_fill(0, torch.tensor(position), math.nan).view(y.shape)
-
-
-def test_a_part_holds_the_nan_beside_a_mask():
-    mask = torch.full((1100, 1100), -math.inf).triu(1)
-    with Faulty(add=with_nan_at(777 * 1100 + 333)), Shadow("cpu") as seen:
-        mask + 1
-    assert (ops(seen)["add"].status, seen.result.nonfinite[0].cause) == ("wrong", "device")
-
-
-def test_a_nan_in_a_repeated_copy_is_the_devices():
-    x, step = torch.ones(3), 0
-    with Faulty(cat=lambda y: y * math.nan if step == 20 else y), Shadow("cpu") as seen:
-        for step in range(21):
-            torch.cat([x, x]) * step
-    assert [(event.op, event.cause) for event in seen.result.nonfinite] == [("cat", "device")]
-
-
-def test_a_nan_whose_operand_is_gone_is_no_repeat():
-    x, step = torch.ones(3), 0
-    with Faulty(tanh=lambda y: y * math.nan if step == 5 else y), Shadow("cpu") as seen:
-        for step in range(6):  # noqa: B007
-            torch.tanh(x[:], out=x)
-    assert [gap.name for gap in shadows.gaps(seen.result)] == ["tanh"]
 
 
 def test_autograd_still_notices_a_foreach_update():
@@ -308,8 +206,8 @@ def test_an_exception_reaches_the_caller_and_the_record_is_stored(tmp_path):
     assert str(tmp_path) not in json.dumps(files.plain(stored))
 
 
-def test_a_reproducer_that_does_not_fail_in_a_fresh_process_is_not_offered(tmp_path):
-    with Faulty(erf=torch.zeros_like), Shadow("cpu", out=tmp_path) as seen:
+def test_a_reproducer_that_does_not_fail_in_a_fresh_process_is_not_offered(faulty, tmp_path):
+    with faulty(erf=torch.zeros_like), Shadow("cpu", out=tmp_path) as seen:
         torch.ones(3).erf()
     assert (ops(seen)["erf"].status, ops(seen)["erf"].reproducer) == ("wrong", None)
     assert [path.name for path in tmp_path.iterdir()] == ["shadow.json"]
@@ -356,15 +254,8 @@ def test_a_kernel_may_not_change_its_input():
     assert "changed its input 0" in ops(seen)["relu"].worst.detail
 
 
-def test_one_overflow_does_not_hide_a_later_nan():
-    with Faulty(exp=lambda y: y.where(y != 1, math.nan)), Shadow("cpu") as seen:
-        for x in (1.0, 100.0, 0.0):
-            torch.tensor([x]).exp()
-    assert [event.cause for event in seen.result.nonfinite] == ["overflow", "device"]
-
-
-def test_a_first_call_on_zeros_does_not_vouch_for_the_next():
-    with Faulty(gelu=lambda y: 2 * y), Shadow("cpu") as seen:
+def test_a_first_call_on_zeros_does_not_vouch_for_the_next(faulty):
+    with faulty(gelu=lambda y: 2 * y), Shadow("cpu") as seen:
         for x in (0.0, 1.0):
             functional.gelu(torch.tensor([x]))
     assert ops(seen)["gelu"].status == "wrong"
@@ -379,8 +270,8 @@ def test_a_first_call_on_zeros_does_not_vouch_for_the_next():
     ],
 )
 @pytest.mark.parametrize("factor", [0, math.nan])
-def test_a_gross_fault_in_16_bits_is_not_merely_imprecise(op, work, factor):
-    with Faulty(**{op: lambda y: y * factor}), Shadow("cpu") as seen:
+def test_a_gross_fault_in_16_bits_is_not_merely_imprecise(faulty, op, work, factor):
+    with faulty(**{op: lambda y: y * factor}), Shadow("cpu") as seen:
         work()
     assert ops(seen)[op].status == "wrong"
 
