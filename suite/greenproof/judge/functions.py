@@ -6,7 +6,7 @@ step's rounding drawn at random, as the step's formula states it. docs/tolerance
 
 import math
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
 import numpy as np
@@ -17,7 +17,7 @@ from greenproof.capture.recording import Recording
 from greenproof.judge import expectation, integers, nonfinite
 from greenproof.judge.expectation import Expected
 from greenproof.judge.integers import Range, Ties
-from greenproof.judge.judgement import OVERFLOWS, VACUOUS, ZEROS, Judgement, Lookalike
+from greenproof.judge.judgement import NO_SAMPLES, OVERFLOWS, VACUOUS, ZEROS, Judgement, Lookalike
 from greenproof.judge.policy import COMBINABLE, HYPOTHESES, Policy
 from greenproof.judge.spread import FEW_SAMPLES, worst_excess
 from greenproof.judge.statistics import Errors, Output
@@ -64,7 +64,7 @@ def _is_clearly_wrong(errors: Errors) -> bool:
 class _Trial:
     def __init__(self, recording: Recording) -> None:
         self.recording, call = recording, recording.call
-        dtype = torch.float64 if call.main_type == "float64" else torch.float32
+        dtype = torch.float64 if call.main_type == "float64" else torch.float32  # to flush inputs
         self.exact = Arithmetic(dtype, conventions=recording.conventions, magnification=0)
         require_memory(
             max(map(Tensor.numel, call.tensors + tensors_in(recording.outputs)), default=0)
@@ -116,12 +116,25 @@ class _Trial:
         found.allowed = torch.where(wrong, 0, _NO_BOUND)
         return found
 
+    def _noisy(self, shortcuts: Shortcut) -> Arithmetic:
+        noise = np.random.default_rng(0)
+        return replace(self.exact, shortcuts=shortcuts, noise=noise, magnification=MAGNIFICATION)
+
+    def _reach(self, number: int) -> Tensor:
+        """The largest size of each element, if it is as far off as one of a few samples."""
+        noisy, value = self._noisy(self.exact.shortcuts), self.values[number]
+        samples = torch.stack(
+            tensors_in([self._evaluate(noisy)[number] for _ in range(FEW_SAMPLES)])
+        )
+        return value.abs() + (samples - value).abs().nan_to_num(0, 0, 0).amax(0)
+
     def lost_value(self) -> Judgement | None:
         for output in (each for each in self.outputs if each.actual.is_floating_point()):
             actual, value = output.actual.double(), output.expected.value.double()
             if math.isfinite(actual.sum() + value.sum()):
                 continue
-            if not (lost := nonfinite.lost_by_a_function(self.recording.call, output)).any():
+            reach = partial(self._reach, output.number)
+            if not (lost := nonfinite.lost_by_a_function(self.recording.call, output, reach)).any():
                 continue
             self._evaluate(probe := replace(self.exact, shortcuts=Shortcut.OVERFLOW))
             if probe.has_overflowed:
@@ -131,7 +144,9 @@ class _Trial:
         return None
 
     def _errors(self, output: Output, shortcuts: Shortcut) -> Errors:
-        negligible = budgets.NEGLIGIBLE_IN_FLOAT32 * self.exact.unit / budgets.U
+        negligible = (
+            budgets.NEGLIGIBLE_IN_FLOAT32 * Arithmetic(output.actual.dtype).unit / budgets.U
+        )
         is_cut = Shortcut.CUT_OPERANDS in shortcuts and self.exact.longest_sum
         cut = self.recording.conventions.operand_roundoff if is_cut else 0
         floats = (x for x in self.recording.call.tensors if x.is_floating_point())
@@ -157,9 +172,7 @@ class _Trial:
         floats = [self._errors(y, shortcuts) for y in filled if y.actual.is_floating_point()]
         errors = [each for each in floats if each.are_unexplained()]
         limits = [self._limit_of_integers(y) for y in filled if not y.actual.is_floating_point()]
-        missed = limits
-        noisy = replace(self.exact, shortcuts=shortcuts, magnification=MAGNIFICATION)
-        noisy.noise = np.random.default_rng(0)
+        missed, noisy = limits, self._noisy(shortcuts)
         for count in range(MANY_SAMPLES):
             if count == FEW_SAMPLES and errors:
                 if any(map(_is_clearly_wrong, errors)):
@@ -191,8 +204,10 @@ class _Trial:
             return replace(Judgement.of(self.recording, exact), lookalikes=lookalikes)
         excess = worst_excess(floats, SAMPLES)
         if not excess.measurement.within:
-            [output] = (each for each in filled if each.number == excess.number)
-            miss = self._wrong(output, excess.measurement, excess.wrong)
+            [worst] = (each for each in floats if each.output.number == excess.number)
+            if 2 * (excess.wrong & worst.unsampled).sum() > excess.wrong.sum():
+                return Judgement(self.recording, "unjudged", reason=NO_SAMPLES)
+            miss = self._wrong(worst.output, excess.measurement, excess.wrong)
             return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
         found = Judgement.of(self.recording, excess.measurement)
         found.lookalikes = lookalikes | self._lookalikes(floats)

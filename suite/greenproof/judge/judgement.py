@@ -14,6 +14,7 @@ from greenproof.support.statuses import SEVERITY, CallStatus
 VACUOUS = "its limit is as large as its result"
 UNSETTLED = "it is far off, and the one shortcut that explains this would excuse any result"
 OVERFLOWS = "a step of it overflows its type"
+NO_SAMPLES = "where it is off, rounding could also make NaN or an infinity of it"
 _NOTHING = Measurement(0, 1, "")
 
 

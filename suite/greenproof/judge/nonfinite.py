@@ -1,6 +1,7 @@
 """Where a result may differ from the right one in being NaN or infinite."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -102,11 +103,13 @@ def _is_as_on_the_host(call: Call, output: Output) -> Tensor | bool:
     return False
 
 
-def lost_by_a_function(call: Call, output: Output) -> Tensor:
-    """Where it may not differ so, and does. Near the type's end, a number may overflow."""
+def lost_by_a_function(call: Call, output: Output, reach: Callable[[], Tensor]) -> Tensor:
+    """Where it may not differ so, and does. `reach` gives the sizes that rounding could."""
     actual, value = output.actual.double(), output.expected.value.double()
     most = finfo(output.actual.dtype).max
-    overflows = (value.abs() >= most / 2) & (actual == value.sign() * math.inf)
+    overflows = actual == value.sign() * math.inf
+    if (overflows & (value.abs() <= most)).any():
+        overflows &= (value.abs() > most) | (reach() > most)
     is_in_range = actual.isfinite() & (value.abs() <= 2 * most)
     lost = ~(is_in_range | overflows | (value.isnan() & actual.isnan()))
     swapped = lost & _are_swapped(actual, value.masked_fill(value.abs() > most, math.inf))

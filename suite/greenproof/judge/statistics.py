@@ -156,6 +156,7 @@ class Errors:
         self._tiles = [tile for tile in dict.fromkeys(tiles) if tile != (1, 1)]
         self._tiles = self._tiles or [(1, 1)] * always_has_gain
         self._shared = 0.0 if self._roundoff else negligible
+        self.unsampled = torch.tensor(False)  # a sample had no value there, and so allows nothing
         self._moments: dict[object, _Moments] = defaultdict(_Moments)
 
     def _flat(self, x: Tensor) -> Tensor:
@@ -181,6 +182,9 @@ class Errors:
 
     def add(self, sample: Tensor, magnification: float = 1, *, may_jump: bool = False) -> None:
         error = (self._flat(sample) - self._value).where(self._counts, 0).div_(magnification)
+        if magnification > 1 and not math.isfinite(error.sum()):  # and no worst case holds instead
+            self.unsampled = self.unsampled | self._shaped(~error.isfinite())
+            error.nan_to_num_(0, 0, 0)
         self._moments["element"].add(error, magnification)
         for tile, gain in self._gains(error).items():
             self._moments["gain", tile].add(gain, magnification if may_jump else 1)
@@ -253,6 +257,7 @@ class Errors:
         size = self._regression[1][tile][_largest(share)][0].sqrt()
         words = f"{_percent(found / size)} {self._where(tile)}"
         words += f", where rounding explains {_percent(limit / size)}"
+        words = words if size else f"{found / limit:.3g} times its limit, where 0 is expected"
         detail = f"{self.output.what} has a root mean square error of {words}"
         worst = Measurement(share.max().item(), 1, detail, min(float(found / size), 1))
         weights = (self._weight / limit).square() * self._by_element(_largest(share), tile)

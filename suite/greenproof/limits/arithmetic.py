@@ -67,6 +67,7 @@ class Arithmetic:
     longest_sum: int = 0
     has_overflowed: bool = False
     relevant: set[Shortcut] = field(default_factory=set)  # those that could make a difference
+    undefined: set[str] = field(default_factory=set)  # functions given an operand that has no value
     has_ties: bool = False  # rounding could decide a comparison, so that a result may jump
 
     def admits(self, shortcut: Shortcut) -> bool:
@@ -79,6 +80,11 @@ class Arithmetic:
     @property
     def is_estimate(self) -> bool:
         return self.magnification is not None
+
+    @property
+    def is_a_function(self) -> bool:
+        """A whole one, and none of its steps. It works in no type of its own, as an op does."""
+        return self.is_estimate and not self.is_in_a_formula
 
     def roundings(self, count: int) -> float:
         """Of how many roundings the error is that so many in a row make."""

@@ -110,7 +110,7 @@ def as_ball(value: Tensor | float) -> Ball:
         is_narrower = (
             is_float or dtype == torch.bool
         ) and dtype.itemsize < arithmetic.dtype.itemsize
-        fits = dtype == arithmetic.dtype or is_narrower
+        fits = dtype == arithmetic.dtype or is_narrower or (is_float and arithmetic.is_a_function)
         values = (value if is_float and value.numel() > BLOCK else value.double()).contiguous()
     else:
         dtype, values = torch.float64, torch.scalar_tensor(value, dtype=torch.float64)
@@ -163,7 +163,9 @@ def rounded(mid: Tensor, radius: Tensor) -> Ball:
         mid, radius = noise.if_truncated(mid, arithmetic), radius.hypot(coarse * mid)
     elif coarse:
         radius = radius.add(mid.abs().add_(radius), alpha=coarse)
-    return bounded(mid, arithmetic.flushing(mid, radius + arithmetic.underflow))
+    underflow = arithmetic.underflow
+    radius = radius.add(mid != 0, alpha=underflow) if arithmetic.noise else radius + underflow
+    return bounded(mid, arithmetic.flushing(mid, radius))
 
 
 def bounded(mid: Tensor, radius: Tensor) -> Ball:

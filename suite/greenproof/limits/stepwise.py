@@ -117,7 +117,7 @@ def _step(op: Any, named: Named) -> Any:
 
     operands = {name: mapped(operand, value) for name, value in named.items()}
     own = replace(outer, outputs=(), is_in_a_formula=True)
-    own.dtype = coarsest(frozenset({outer.dtype, dtype}))
+    own.dtype = coarsest(frozenset({dtype} if outer.is_a_function else {outer.dtype, dtype}))
     result, _ = ball.derive(op, operands, own)
     outer.longest_sum, outer.has_overflowed = own.longest_sum, own.has_overflowed
     gives_integers = any(not y.is_floating_point() for y in tensors_in(result))

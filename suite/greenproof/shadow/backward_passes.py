@@ -18,13 +18,14 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from greenproof.capture import function
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.dispatch import computes, hide_from_dynamo, without_modes
+from greenproof.capture.copies import is_freed
+from greenproof.capture.dispatch import computes, hide_from_dynamo, proceed, without_modes
 from greenproof.capture.function import Function, Tracer
-from greenproof.judge import Judgement, judge
-from greenproof.limits.registry import Trait
+from greenproof.judge import OVERFLOWS, VACUOUS, Judgement, judge
+from greenproof.limits.registry import NoLimit, Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
-from greenproof.shadow.ledger import Ledger
+from greenproof.shadow.ledger import Ledger, why_not
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.support import signals
 
@@ -32,6 +33,7 @@ _MOST_ELEMENTS = 2**22  # of the inputs
 _MOST_COMPUTED = 2**25
 # Another formula for the same derivative rounds in other places, which the limit does not know.
 _ANOTHER_FORMULA = 8
+_OF_TORCH = "aten", "prim", "prims", "profiler"
 _STEP_FUNCTIONS = (
     "argmax argmin ceil clamp clamp_max clamp_min eq floor ge gt le lt round sign trunc"
 )
@@ -41,31 +43,58 @@ _frame_hook = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", la
 aten = torch.ops.aten
 
 
+def _has_values(x: Tensor) -> bool:
+    return x.layout is torch.strided and not (x.is_meta or x.is_nested or is_freed(x))
+
+
+def _is_smooth(call: Call) -> bool:
+    """And seen whole. A straight-through estimator rounds, clips or compares."""
+    if call.op.namespace not in _OF_TORCH or not all(map(_has_values, call.tensors)):
+        return False
+    if call.has(Trait.ALLOCATES):  # for a kernel to fill; `batch_norm` makes one of no elements
+        return call.args[0] == [0] if isinstance(call.args[0], list) else False
+    if call.name == "lift_fresh":  # an array may have been computed from the inputs, by NumPy
+        return bool(call.args[0].numel() == 1)
+    if call.name == "_local_scalar_dense" or (call.is_random and call.named.get("dropout_p") != 0):
+        return False
+    dtype = (call.moves and call.kwargs.get("dtype")) or torch.float32
+    quantises = not dtype.is_floating_point or dtype.itemsize == 1
+    has_floats = any(x.is_floating_point() for x in call.values_read)
+    return not (has_floats and (quantises or call.name in _STEP_FUNCTIONS.split()))
+
+
 class _Bystander(Tracer):
+    """It stops at the first op after which another gradient than the true one may be meant."""
+
+    supports_higher_order_operators = True
+    is_smooth = True
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Or torch.compile would give up on a function that the forward pass calls, for good."""
         return True
 
+    def handle(self, call: Call) -> Any:
+        self.is_smooth = self.is_smooth and _is_smooth(call)
+        return super().handle(call) if self.is_smooth else proceed(call)
 
-def _has_one_gradient(forward: Function) -> bool:
-    """A straight-through estimator rounds, clips or compares; a reversal only copies."""
-    steps = [each for each in forward.steps if computes(each.op) or each.has(Trait.ALLOCATES)]
-    types = (each.kwargs.get("dtype") or torch.float32 for each in steps if each.moves)
-    is_opaque = any(
-        each.op.namespace != "aten"
-        or each.is_random
-        or each.has(Trait.ALLOCATES)
-        or each.name in _STEP_FUNCTIONS.split()
-        for each in steps
-    )
-    quantises = any(not dtype.is_floating_point or dtype.itemsize == 1 for dtype in types)
-    is_opaque |= any(each.name == "_local_scalar_dense" for each in forward.steps)  # `item()`
-    return not (is_opaque or quantises or any(forward.writes) or all(each.moves for each in steps))
+
+def _only_copies(forward: Function) -> bool:
+    """As a gradient reversal does."""
+    return all(each.moves for each in forward.steps if computes(each.op))
 
 
 def _distinct_tensors(args: Sequence[object]) -> list[Tensor]:
     return [*{id(x): x for x in args if isinstance(x, Tensor)}.values()]
+
+
+def _edge(x: Tensor) -> object:
+    """A view that was taken under `no_grad` has none."""
+    return (
+        None
+        if x.grad_fn is None and x._base is not None and x._base.requires_grad
+        else get_gradient_edge(x)[:2]
+    )
 
 
 def _derivative(call: Call, given: dict[int, Tensor], learners: list[int]) -> Call:
@@ -79,7 +108,8 @@ def _derivative(call: Call, given: dict[int, Tensor], learners: list[int]) -> Ca
         return torch.autograd.grad(ends, wanted, leaves[len(inputs) :], materialize_grads=True)
 
     # These hooks shield it from the program's own, as a checkpoint's, which count what is saved.
-    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
+    # They copy, since a forward pass may overwrite what autograd would save.
+    with torch.enable_grad(), saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
         tensors = [*inputs, *given.values()]
         traced = function.trace(backward, [x.clone() for x in tensors], forward.name)
     traced = traced.without_writes()
@@ -108,21 +138,33 @@ class BackwardPasses:
         if kind.__module__.startswith("torch.") or name in self._ledger.record.allow_unjudged:
             return None
         learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if not (learns and self._applies(tensors)):
+        if not (learns and self._applies(tensors) and all(map(_has_values, tensors))):
             return None
         key = kind, signature(args)
         history = self._histories.get(key) or self._histories.add(key, History(name))
         is_small = sum(x.numel() for x in tensors) <= _MOST_ELEMENTS
         is_due = history.calls.take() or self._ledger.record.every_call
-        if is_due and not history.was_shown:  # no backward pass may follow, or one of zeros
+        if is_due and not history.was_shown:  # since no backward pass may follow
             history.calls.hasten()
         return history if is_due and is_small and not history.is_hopeless else None
+
+    @contextmanager
+    def _guarded(self, history: History, *, is_a_gap: bool = True) -> Iterator[None]:
+        """No error of the comparison may reach the program."""
+        try:
+            yield
+        except Exception as error:
+            history.is_hopeless, reason = True, why_not(error)
+            if is_a_gap:
+                self._ledger.give_up(history, reason)
 
     def _judge(self, call: Call, gradients: list[Tensor]) -> Judgement | None:
         found = judge(self._ledger.recorder.of(call, [*gradients]))
         if found.status == "wrong" and found.measurement.share > _ANOTHER_FORMULA:
             return found  # with the steps that a kept call needs
         call.op.release()
+        if found.status == "unjudged" and found.reason not in (VACUOUS, OVERFLOWS):
+            raise NoLimit(found.reason)
         return found if found.status in ("right", "imprecise") else None
 
     def watch(
@@ -144,7 +186,7 @@ class BackwardPasses:
         if len(nodes) != 1 or forward.op.elements > _MOST_COMPUTED or not (node := nodes.pop()):
             return
         with without_modes():
-            edges = {get_gradient_edge(x)[:2]: n for n, x in enumerate(inputs) if x.requires_grad}
+            edges = {_edge(x): n for n, x in enumerate(inputs) if x.requires_grad}
         following = enumerate(node.next_functions)
         sources = {i: (source, n) for i, (source, n) in following if source}
         if not all(edge in edges for edge in sources.values()):
@@ -159,8 +201,9 @@ class BackwardPasses:
                 incoming.extend(self._download(gradients))
 
         def after(gradients: Any, _: object) -> None:
-            # What torch cannot differentiate has no derivative to compare with.
-            with self._lock, without_modes(), signals.suppress(Exception):
+            if not incoming:
+                return
+            with self._lock, without_modes(), self._guarded(history, is_a_gap=counts_passes):
                 given = {ends[i]: each for i, each in enumerate(incoming) if each is not None}
                 on_host = self._download(gradients)
                 found = {n: torch.zeros_like(forward.tensors[n]) for n in learners.values()}
@@ -181,9 +224,12 @@ class BackwardPasses:
         compiled_calls = self.compiled_calls
         with _Bystander(tensors) as tracer:
             result = apply()
-        forward, outputs = tracer.function(history.name, result), tensors_in(result)
-        history.is_hopeless = self.compiled_calls > compiled_calls or not _has_one_gradient(forward)
-        if not history.is_hopeless:
+        history.is_hopeless = self.compiled_calls > compiled_calls or not tracer.is_smooth
+        if history.is_hopeless:
+            return result
+        with self._guarded(history):
+            forward, outputs = tracer.function(history.name, result), tensors_in(result)
+            history.is_hopeless = any(forward.writes) or _only_copies(forward)
             # Inside a Function, `detach` stops no gradient.
             forward.steps = [
                 Call(aten.alias.default, each.args) if each.op is aten.detach.default else each
@@ -191,7 +237,8 @@ class BackwardPasses:
             ]
             call = Call(forward, (*inputs,))
             remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
-            self.watch(history, call, tensors, outputs, origin, remedy, counts_passes=True)
+            if not history.is_hopeless:
+                self.watch(history, call, tensors, outputs, origin, remedy, counts_passes=True)
         return result
 
     @contextmanager

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.nn import functional as f
 
 from greenproof.records import shadows
 
@@ -33,6 +34,7 @@ def silu(x):
     [
         (silu, lambda x: silu(x) + x.sigmoid() * (1 - silu(x)), "right"),
         (silu, torch.sigmoid, "wrong"),
+        (lambda x: x.exp().mul_(3).add_(x), lambda x: 3 * x.exp() + 1, "right"),
         (lambda x: (4 * x).round() / 4, torch.ones_like, None),  # a straight-through estimator
         (torch.clone, lambda x: -torch.ones_like(x), None),  # a gradient reversal
     ],
@@ -112,6 +114,11 @@ def test_a_first_gradient_of_zeros_hides_no_fault(shadowed, kind):
         (lambda x: x.detach().sin(), torch.sin, True),
         (lambda x: x.detach().sin() * x, lambda x: x.sin() + x * x.cos(), False),
         (lambda x: x.sin() * x[0, 0].item(), torch.cos, False),  # which is left out
+        (
+            lambda x: x.sin() + torch.from_numpy(2 * x.detach().numpy()),
+            lambda x: x.cos() + 2,
+            False,
+        ),
     ],
 )
 def test_leaving_the_graph_inside_a_function_changes_no_derivative(
@@ -135,3 +142,53 @@ def test_a_graph_break_inside_a_function_compiles_nothing_of_ours(shadowed):
     custom = function_of(lambda x: (x.sin(), torch._dynamo.graph_break())[0], torch.cos)
     compiled = torch.compile(lambda x: custom.apply(2 * x) + 1, backend="aot_eager")
     shadowed(lambda: compiled(X.clone().requires_grad_()).backward(X)).check()
+
+
+LABELS = torch.arange(8, dtype=torch.int32)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("forward", "code"),
+    [
+        (lambda x: x.tanh() + x.gather(1, LABELS.long()) * (LABELS != 3), 1),
+        (lambda x: f.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0], 1),
+        (lambda x: f.batch_norm(x, None, None, training=True), 1),
+        (lambda x: torch.fft.irfft(2 * torch.fft.rfft(x)), 4),
+        (lambda x: torch.tanh(x, out=torch.zeros_like(x)), 4),
+    ],
+)
+def test_a_nonsense_gradient_is_wrong_or_a_gap(shadowed, forward, code):
+    def work():
+        function_of(forward, lambda _: 7).apply(X.sin().requires_grad_()).backward(X.cos())
+
+    assert shadows.exit_code(shadowed(work).result) == code
+    shadowed(work, allow_unjudged=["Custom.backward"]).check()
+
+
+def gathered(weight):
+    """As a sharded model does."""
+    weight.untyped_storage().resize_(4 * weight.numel())
+    weight.data.fill_(2)
+
+
+@pytest.mark.parametrize("oddity", ["freed", "view", "cond", "meta"])
+def test_no_forward_pass_is_disturbed(shadowed, oddity):
+    template = torch.empty(3, device="meta")
+    first = {
+        "freed": gathered,
+        "view": id,
+        "cond": lambda w: torch.cond(w.sum() > 0, torch.sin, torch.cos, (w,)),
+        "meta": lambda _: template + 1,
+    }[oddity]
+
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda _, x, weight: (first(weight), x * weight)[1])
+        backward = staticmethod(lambda _, gradient: (2 * gradient, None))
+
+    x, weight = X.clone().requires_grad_(), torch.full((12,), 2.0, requires_grad=oddity == "view")
+    with torch.no_grad():
+        weight = weight[:]
+    if oddity == "freed":
+        weight.untyped_storage().resize_(0)
+    assert not shadowed(lambda: Scale.apply(x, weight).backward(X)).result.having("wrong")
+    assert x.grad.equal(2 * X)

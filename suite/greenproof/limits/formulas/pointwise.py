@@ -57,6 +57,13 @@ _BRANCHES: dict[str, Callable[[Tensor], Tensor]] = {
     "reciprocal": torch.sign,
     **dict.fromkeys(("digamma", "lgamma", "polygamma"), lambda x: x.ceil().clamp(max=1)),
 }
+_DOMAINS = {
+    **dict.fromkeys(("log", "log10", "log2", "pow", "rsqrt", "sqrt"), (0, math.inf)),
+    **dict.fromkeys(("acos", "asin", "atanh", "erfinv"), (-1, 1)),
+    "acosh": (1, math.inf),
+    "log1p": (-1, math.inf),
+    "special_ndtri": (0, 1),
+}
 _NOT_OPERANDS = {"n", "decimals"}
 
 define(
@@ -214,6 +221,21 @@ def _rounds_nothing(op: Any, named: Named) -> Any:
     return bounded(y, carried)
 
 
+def _inside_the_domain(name: str, x: Tensor, y: Tensor) -> Tensor | None:
+    """A sample's errors may carry x past an edge, as of √0. It is mirrored back, or there would be
+    no limit. None if there is no need, or if the formula itself passes that edge.
+    """
+    arithmetic = IN_FORCE.get()
+    if not (is_outside := y.isnan() & ~x.isnan()).any():
+        return None
+    if not arithmetic.noise or arithmetic.magnification == 0:
+        arithmetic.undefined.add(name)
+    if name in arithmetic.undefined:
+        return None
+    edge = x.clamp(*_DOMAINS[name])
+    return torch.where(is_outside, 2 * edge - x, x).clamp(*_DOMAINS[name])
+
+
 @primitive(" ".join(_BUDGETS))
 def _function(op: Any, named: Named) -> Ball:
     name, arithmetic = op.overloadpacket.__name__, IN_FORCE.get()
@@ -235,8 +257,11 @@ def _function(op: Any, named: Named) -> Ball:
             else each
             for key, each in operands.items()
         }
-    y = function(**{key: each.mid for key, each in operands.items()})
-    size, x = y.abs(), next(iter(operands.values()))
+    middle = {key: each.mid for key, each in operands.items()}
+    y, (first, x) = function(**middle), next(iter(operands.items()))
+    if name in _DOMAINS and (inside := _inside_the_domain(name, x.mid, y)) is not None:
+        y = function(**middle | {first: inside})
+    size = y.abs()
     if name in ("sin", "cos"):  # beside a zero, the argument's reduction may lose all but 8 bits
         size, radius = size + x.mid.abs().clamp(max=1) / 256, x.radius.clamp(max=2)
     elif name == "sqrt":  # an argument that may be below zero is a variance, and is clamped

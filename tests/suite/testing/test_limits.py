@@ -1,0 +1,78 @@
+"""No corner of a reference leaves a kernel without a limit, or with that of another type."""
+
+import pytest
+import torch
+from torch.nn import functional as f
+
+from greenproof.testing import assert_correct, assert_result
+
+AT_AN_EDGE = {
+    "norm": lambda x: x.norm(dim=-1),
+    "std": lambda x: x.std(-1),
+    "normalize": f.normalize,
+    "cosine": lambda x: f.cosine_similarity(x, x.flip(-1)),
+    "sine": lambda x: (1 - x.cos().square()).sqrt(),
+    "angle": lambda x: x.cos().acos() / 3,
+    "power": lambda x: (x.exp() - 1).pow(0.75),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", AT_AN_EDGE)
+def test_rows_of_padding_have_a_limit(failure, name, dtype):
+    reference, x = AT_AN_EDGE[name], torch.rand(32, 64).add(0.5).to(dtype)
+    x[20:] = 0
+    assert_correct(reference, reference, x)
+    (junk := reference(x))[25] = 5
+    assert "is wrong" in (message := failure(assert_result, junk, reference, x))
+    assert "inf%" not in message
+
+
+def test_samples_that_are_nan_allow_nothing(failure):
+    def root(x):
+        return (x.exp() - 1).sqrt()
+
+    x = torch.tensor([-1.0, 0.0, *range(1, 30)])
+    assert_correct(root, root, x)
+    assert "cannot be judged" in failure(
+        assert_result, root(x).index_fill(0, x[2].long(), 5), root, x
+    )
+
+
+def variance(x):
+    return (x * x).mean(-1) - x.mean(-1) ** 2
+
+
+def test_a_step_in_float64_is_held_to_float64(failure):
+    def reference(x):
+        return variance(x.double()).float()
+
+    x = torch.randn(64, 256)
+    assert_correct(variance, reference, x)
+    assert "is wrong" in failure(assert_correct, variance, reference, x + 300)
+    widened = x.double().exp() * (1 + 1e-9)
+    assert "is wrong" in failure(assert_result, widened, lambda x: x.double().exp(), x)
+
+
+def test_a_float64_input_keeps_its_digits_wherever_it_stands(failure):
+    weights, times = torch.randn(1000), 1.7e9 + 1000 * torch.arange(1000).double()
+    early = weights * (times.float() - times[0].float())
+    message = failure(assert_result, early, lambda w, t: w * (t - t[0]).float(), weights, times)
+    assert "is wrong" in message
+
+
+def test_an_infinity_is_right_only_where_rounding_reaches_the_end_of_the_type(failure):
+    def midpoint(a, b):
+        return ((a.float() + b.float()) / 2).half()
+
+    a, b = torch.empty(2, 500).uniform_(33000, 45000).half()
+    assert "is inf" in failure(assert_result, (a + b) / 2, midpoint, a, b)
+
+    x = torch.linspace(3.69, 3.70, 500).half()  # whose results lie about 65,504
+    assert_correct(lambda x: (3 * x).exp(), lambda x: (3 * x).exp(), x)
+
+
+def test_minus_infinity_is_not_the_least_number(failure):
+    x, least = torch.randn(200), torch.finfo().min
+    masked = x.masked_fill(x > 0, -torch.inf)
+    assert "is -inf" in failure(assert_result, masked, lambda x: x.masked_fill(x > 0, least), x)
