@@ -64,8 +64,8 @@ def _baselines(
         raise CommandError("a shard is never as good as a baseline. Give that to `merge` instead.")
     baseline.require_apart(arguments.baseline, arguments.out)
     folders = {suite: _folder(arguments.baseline, suite, suites) for suite in suites}
-    if len(suites) > 1 and not folders["compiled"].exists():  # it is then judged by its verdict
-        del folders["compiled"]
+    if len(suites) > 1 and not (folders["compiled"] / run_folder.RUN).exists():
+        del folders["compiled"]  # it is then judged by its verdict
     found = {suite: baseline.read(folder) for suite, folder in folders.items()}
     for suite, each in found.items():
         each.require_settings(replace(settings, suite=suite))
@@ -129,10 +129,9 @@ def _run(arguments: Arguments) -> int:
     with _without_stale_runs(folders, done):
         for suite in suites:
             if suite == "compiled" and any(map(_names_no_compiler, done.values())):
-                note(
-                    "Note: the device has no backend for torch.compile, so that suite is left out."
-                )
-                del codes[suite]
+                ending = ", which the baseline has" * (suite in baselines)
+                note(f"Note: with no backend for torch.compile, that suite is left out{ending}.")
+                codes[suite] = Exit.INCOMPLETE if ending else Exit.CONFORMANT
                 break
             own = replace(options, out=folders[suite], baseline=baselines.get(suite))
             asked.append((replace(settings, suite=suite), own))

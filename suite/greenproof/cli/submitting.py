@@ -20,6 +20,8 @@ def _pack(arguments: Arguments) -> int:
     say(submission.verify(arguments.out).render())
     for folder in run_folder.further_suites(arguments.folder).values():
         note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
+    if (peer := arguments.folder / "peer.json").exists():
+        note(f"Note: {peer} is not in it, nor any failure there. `greenproof show` lists those.")
     if (arguments.folder / run_folder.RUN).exists() and shadow_folder.results(arguments.folder):
         note("Note: the shadow's result is not in it. That needs a folder of its own to be packed.")
     return 0

@@ -9,6 +9,7 @@ from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
 from greenproof.records import provenance, run_folder
 from greenproof.report import comparison, shadow_comparison, store
+from greenproof.submission import hardware
 from greenproof.support.commands import (
     AddCommand,
     Arguments,
@@ -92,6 +93,15 @@ def _compare(arguments: Arguments) -> int:
     return 0
 
 
+def _lacks_a_result(source: Path) -> bool:
+    """One that its command was asked for. A note has named it."""
+    return (
+        hardware.is_unfinished(source)
+        if source.is_file()
+        else bool(run_folder.note_unreached(source))
+    )
+
+
 def _report(arguments: Arguments) -> int:
     added = []
     if not arguments.check:
@@ -107,7 +117,7 @@ def _report(arguments: Arguments) -> int:
         report.require(arguments.require, added if arguments.add else stored)
         required = (e for e in entries if e.run and e.run.device.target in arguments.require)
         folders = arguments.add or [arguments.results / each.folder for each in required]
-        return max(map(run_folder.note_unreached, folders), default=0)
+        return Exit.INCOMPLETE if any([*map(_lacks_a_result, folders)]) else 0
     return 0
 
 

@@ -5,6 +5,7 @@ import platform
 import sys
 import zlib
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from greenfit import devices
+from greenfit.devices.registry import ENTRY_POINT_GROUP
 from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenproof.records import provenance
 from greenproof.support.text import anonymous
@@ -56,6 +58,9 @@ def _checksum(name: str) -> str:
     return f"{checksum:08x}"
 
 
-def of_plug_ins(names: Sequence[str]) -> dict[str, Any]:
+def of_plug_ins(imported: Sequence[str]) -> dict[str, Any]:
     """A vendor rebuilds one without changing its version, and it is then another driver."""
+    groups = (entry_points(group=each) for each in ("torch.backends", ENTRY_POINT_GROUP))
+    installed = {entry.module.partition(".")[0] for group in groups for entry in group}
+    names = [*imported, *sorted(installed & sys.modules.keys() - _DESCRIBED_ALREADY)]
     return {"plug_ins": {name: _checksum(name) for name in names}} if names else {}

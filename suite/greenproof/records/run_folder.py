@@ -235,8 +235,11 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         # Nothing shows that a program made the same calls again, unless they failed again.
         return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
+        # A resumed or merged run may have passed a check before the other run saw it fail.
+        is_later = (new.resumed_from or new.date) >= earlier.date
+        retried = [c for c in new.checks if (c.status != "unsupported" if is_later else c.failed)]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
-        new = replace(new, checks=[check for check in new.checks if check.status != "unsupported"])
+        new = replace(new, checks=retried)
     elif isinstance(earlier, Timings):
         earlier = replace(earlier, cases=[c for c in earlier.cases if c.wrong or c.failed])
     else:

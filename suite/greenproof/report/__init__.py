@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from greenproof.records import run_folder
+from greenproof.records import history, run_folder, waivers
 from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
 from greenproof.records.timings import Timings
@@ -110,6 +110,11 @@ def require(targets: Sequence[str], results: Sequence[Result]) -> None:
         if timings.faults and timings.device.target in wanted:
             codes.append(Exit.NOT_CONFORMANT)
             faults.append(listed(f"{timings.device.target} failed when timed", timings.faults))
+    for run in judged:
+        if lapsed := [each.check for each in waivers.lapsed(run, history.now().date())]:
+            faults.append(
+                listed(f"{run.device.target} has waivers that have expired since", lapsed)
+            )
     present = {run.device.target for run in judged if run.covers == "core"}
     faults += [
         f"{target} has no result of the core suite" for target in wanted if target not in present

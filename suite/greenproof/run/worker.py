@@ -28,11 +28,12 @@ def _run(channel: Channel) -> None:
     for capability in brief.settled:
         needs.adopt(capability, opened)
     subject, is_a_module, _ = settings.subject.partition(":")
-    plug_ins = [*settings.imports, *[subject] * bool(is_a_module)] if brief.is_lead else []
+    imported = [*settings.imports, *[subject] * bool(is_a_module)]
+    plug_ins = environment.of_plug_ins(imported) if brief.is_lead else {}
     channel.send(
         "opened",
         device=files.plain(opened.description()),
-        environment=environment.describe() | environment.of_plug_ins(plug_ins),
+        environment=environment.describe() | plug_ins,
         notice=opened.notice,
     )
     arguments = [str(FOLDER), "-c", str(FOLDER / "pytest.ini"), f"--confcutdir={FOLDER}"]

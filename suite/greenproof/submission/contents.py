@@ -11,7 +11,7 @@ import greenproof
 from greenproof.records import provenance, run_folder, runs, shadow_folder, shadows, waivers
 from greenproof.records.runs import Run, Suite
 from greenproof.records.shadows import Shadowed
-from greenproof.records.timings import Timings, parse_timings
+from greenproof.records.timings import Timings, parse_timings, read_timings
 from greenproof.submission import archive, flags, page
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -135,6 +135,13 @@ def result_in(members: dict[str, bytes], path: object) -> Run | Shadowed:
     raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
 
 
+def _loses_timings(members: dict[str, bytes], folder: Path) -> bool:
+    if TIMINGS not in members or not (folder / TIMINGS).exists():
+        return TIMINGS in members
+    earlier = parse_timings(members[TIMINGS], TIMINGS)
+    return not run_folder.repeats(read_timings(folder / TIMINGS), earlier)
+
+
 def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> None:
     """A checkpoint of torch's is a ZIP file too."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
@@ -149,8 +156,7 @@ def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> Non
         ) from None
     if type(earlier) is not type(result):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
-    loses_timings = TIMINGS in members and not (folder / TIMINGS).exists()
-    if loses_timings or not run_folder.repeats(result, earlier):
+    if _loses_timings(members, folder) or not run_folder.repeats(result, earlier):
         raise CommandError(
             f"{out} holds a result that this one does not repeat. Give --out a new name."
         )

@@ -99,6 +99,16 @@ def _results(members: dict[str, bytes], path: Path) -> Iterator[Run | Timings]:
         yield parse_timings(content, f"{contents.TIMINGS} in {path}")
 
 
+def _index(members: dict[str, bytes], path: Path) -> Index:
+    return files.parse_record(Index, members[INDEX], f"{INDEX} in {path}", SCHEMA)
+
+
+def is_unfinished(path: Path) -> bool:
+    """False for an archive of another kind."""
+    stages = _index(members, path).stages if INDEX in (members := archive.read(path)) else []
+    return any(stage.outcome in ("unfinished", "not run") for stage in stages)
+
+
 def results(path: Path) -> list[Run | Timings]:
     """All of them, verified, or a CommandError. Stages that left a gap are named."""
     if path.stat().st_size > LARGEST:
@@ -107,7 +117,7 @@ def results(path: Path) -> list[Run | Timings]:
             "is. Ask for the file as the tool wrote it."
         )
     members = archive.read(path)
-    index = files.parse_record(Index, members[INDEX], f"{INDEX} in {path}", SCHEMA)
+    index = _index(members, path)
     if faults := list(verification.checksum_faults(index, members, INDEX)):
         raise verification.refusal(path, ["it is damaged, or was edited", *faults])
     found = list(_results(members, path))

@@ -167,3 +167,9 @@ def test_nan_stands_for_an_infinity_only_where_reordering_makes_it(status, call,
         "right",
         expected,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_sinc_has_a_limit_at_zero(status, dtype):
+    call = Call(torch.ops.aten.sinc.default, (x := torch.arange(-2, 3, 0.25, dtype=dtype),))
+    assert [status(call, x.sinc().masked_fill(x == 0, y)) for y in (1, 0)] == ["right", "wrong"]

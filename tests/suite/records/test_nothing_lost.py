@@ -236,3 +236,21 @@ def test_digests_of_another_tool_are_not_taken_for_an_empty_store(tmp_path):
     (tmp_path / "digests.json").write_text(json.dumps({"image": "sha256:00"}))
     with pytest.raises(CommandError, match="entries is missing"):
         digests.own_entries(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "older", [{"resumed_from": "2025-12-30T00:00:00Z"}, {"date": "2025-12-30T00:00:00Z"}]
+)
+def test_an_older_pass_does_not_replace_a_later_failure(whole_run, failed_run, tmp_path, older):
+    publish(failed_run, tmp_path)
+    publish(whole_run(**older), tmp_path)
+    [kept] = run_folder.kept(tmp_path, run_folder.RUN)
+    assert runs.parse_run(kept).verdict == "not-conformant"
+    publish(replace(failed_run, **older), tmp_path)  # which holds that failure
+    assert not run_folder.kept(tmp_path, run_folder.RUN)
+
+
+def test_a_users_folder_is_no_attempt_at_a_run(shell):
+    shell.write("out/unfinished/attempt-20260101/notes.txt", "mine")
+    assert shell("run", "--device", "nosuch", "--out", "out").code == 2
+    assert [path.name for path in shell.folder.glob("out/*/*/*")] == ["notes.txt"]

@@ -7,6 +7,7 @@ from datetime import date
 
 import pytest
 
+from greenproof import report
 from greenproof.records import runs, terminal, waivers
 from greenproof.records.runs import Check, Waiver
 from greenproof.support.errors import CommandError
@@ -168,3 +169,9 @@ def test_a_ceiling_is_read_as_typed_and_must_be_over_the_limit(tmp_path):
         path.write_text(f"{text}max_times_limit = {typed}\n")
         with pytest.raises(CommandError, match="max_times_limit"):
             waivers.read(path)
+
+
+def test_a_required_target_cannot_rest_on_a_waiver_that_has_expired_since(judged):
+    with pytest.raises(CommandError, match="waivers that have expired since") as caught:
+        report.require(["cpu"], [judged()])
+    assert caught.value.code == 4

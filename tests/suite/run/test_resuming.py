@@ -6,15 +6,18 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 import yaml
 
+from greenfit.devices.registry import ENTRY_POINT_GROUP
 from greenproof import cli
 from greenproof.cli import judging
 from greenproof.dashboard import sources
-from greenproof.records import merging, run_folder, runs
+from greenproof.device import environment
+from greenproof.records import baseline, merging, run_folder, runs
 from greenproof.records.runs import Check, SettledNeed, Shard
 from greenproof.run import journal, runner, sharding
 from greenproof.run.schedule import DIGESTS, FinishedCheck, Planned
@@ -259,3 +262,33 @@ def test_merged_shards_must_have_the_suites_of_their_baseline(shell, whole_run, 
     run_folder.publish(run, [], shell.folder / "known/ops")
     run_folder.publish(run, [], shell.folder / "greenproof-run/ops")  # of an earlier merge
     assert shell("merge", 0, 1, "--baseline", "known").code == 4
+
+
+@pytest.mark.parametrize(
+    ("known", "code"), [(["ops", "models"], 0), (["ops", "models", "compiled"], 4)]
+)
+def test_a_lost_compiler_is_behind_a_baseline_that_had_one(
+    shell, monkeypatch, whole_run, known, code
+):
+    run = whole_run(capabilities=[SettledNeed("compiler-backend", "absent", "it names none")])
+    monkeypatch.setattr(runner, "run", lambda *_: run)
+    monkeypatch.setattr(judging, "require_model_libraries", lambda: None)
+    monkeypatch.setattr(baseline.Baseline, "require_settings", lambda *_: None)
+    monkeypatch.chdir(shell.folder)
+    for suite in "core", *known:
+        run_folder.publish(run, [], run_folder.folder_of(shell.folder / "known", suite))
+    assert cli.main(["run", "--suite", "all", "--baseline", "known"]) == code
+
+
+@pytest.mark.parametrize("group", ["torch.backends", ENTRY_POINT_GROUP])
+def test_a_plug_in_that_loads_by_entry_point_has_a_checksum(shell, monkeypatch, group):
+    shell.write("acme_kernels-1.dist-info/METADATA", "Name: acme_kernels")
+    shell.write("acme_kernels-1.dist-info/entry_points.txt", f"[{group}]\nacme = acme_kernels:load")
+    monkeypatch.syspath_prepend(shell.folder)
+    module = SimpleNamespace(__file__=str(shell.folder / "acme_kernels.py"))
+    monkeypatch.setitem(sys.modules, "acme_kernels", module)
+    checksums = set()
+    for build in "# first", "# second":
+        shell.write("acme_kernels.py", build)
+        checksums.add(environment.of_plug_ins([])["plug_ins"]["acme_kernels"])
+    assert len(checksums) == 2

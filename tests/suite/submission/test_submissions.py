@@ -259,7 +259,7 @@ def test_submissions_of_other_devices_or_drivers_are_filed_apart(run, forge, sto
     assert "  device.facts.driver: 1.0 -> 0.9" in comparison.describe(paths[0], paths[2])
 
 
-@pytest.mark.parametrize("differs", ["device", "seed", "timings"])
+@pytest.mark.parametrize("differs", ["device", "seed", "no timings", "fewer timings"])
 def test_an_archive_is_replaced_only_by_a_result_that_repeats_it(
     shell, whole_run, make_timings, differs
 ):
@@ -267,9 +267,21 @@ def test_an_archive_is_replaced_only_by_a_result_that_repeats_it(
     changes = {"device": {"device": replace(run.device, name="another")}, "seed": {"seed": 1}}
     for name, each in ("first", run), ("other", replace(run, **changes.get(differs, {}))):
         run_folder.publish(each, [], shell.folder / name)
-    if differs == "timings":
-        run_folder.store(make_timings(run), shell.folder / "first", "timings.json")
+    if "timings" in differs:
+        run_folder.store(
+            make_timings(run, solve={"32": 2, "64": 2}), shell.folder / "first", "timings.json"
+        )
+    if differs == "fewer timings":
+        run_folder.store(make_timings(run), shell.folder / "other", "timings.json")
     assert [shell("pack", "first", "--out", "a.zip").code for _ in range(2)] == [0, 0]
     packed = (shell.folder / "a.zip").read_bytes()
     assert "does not repeat" in shell("pack", "other", "--out", "a.zip").err
     assert (shell.folder / "a.zip").read_bytes() == packed
+
+
+def test_timings_that_the_archive_lacks_are_named(shell, whole_run, make_timings):
+    run_folder.publish(run := whole_run(), [], out := shell.folder / "out")
+    run_folder.store(replace(make_timings(run), omitted=["solve[64]"]), out, "timings.json")
+    run_folder.store(make_timings(run), out, "peer.json")
+    packed = shell("pack", "out", "--out", "a.zip")
+    assert ("PARTIAL TIMINGS" in packed.out, "peer.json is not in it" in packed.err) == (True, True)

@@ -85,11 +85,11 @@ def outcomes(shell):
     return {stage["name"]: stage["outcome"] for stage in stages}
 
 
-def add(path):
+def add(path, *options):
     """The exit code of `report --add`, and what the results folder then holds."""
     results = path.parents[1] / "results"
     words = [f"--add={path}", f"--results={results}", f"--out={results}.md"]
-    return cli.main(["report", *words]), store.load(results) if results.exists() else None
+    return cli.main(["report", *words, *options]), store.load(results) if results.exists() else None
 
 
 def unzipped(content):
@@ -109,7 +109,7 @@ def test_the_report_takes_what_it_leaves(shell, tool, root):
     assert (done.code, "PASSED" in done.out) == (0, True), done.err
     assert_anonymous(shell, root)
     assert b"--device=cpu" in archive.read(the_archive(shell))["core-full.log"]
-    code, found = add(the_archive(shell))
+    code, found = add(the_archive(shell), "--require=cpu")
     [entry] = found.entries
     assert (code, entry.submitted, entry.run.verdict) == (0, True, "conformant")
     assert entry.timings.cases
@@ -218,3 +218,8 @@ def test_real_commands_end_in_time_from_a_bare_checkout(shell, root, words, code
     code, found = add(the_archive(shell))
     assert code == 0
     assert any(check.status == "pass" for run in found.runs for check in run.checks)
+
+
+def test_an_unfinished_stage_fails_a_required_target(shell, tool):
+    shell.python(*tool, *FEW, TIMINGS="trimmed")
+    assert add(the_archive(shell), "--require=cpu")[0] == 4

@@ -172,6 +172,12 @@ def _lerp(start: Tensor, end: Tensor, weight: TensorOrNumber) -> Tensor:
     return weight * (end - start) + start
 
 
+@formula("sinc")
+def _sinc(x: Tensor) -> Tensor:
+    """torch's compares πx with 0, which rounding could decide, and so leaves sinc(0) no limit."""
+    return ((angle := math.pi * x).sin() / angle).masked_fill(x == 0, 1)
+
+
 def _carried(function: Callable[..., Tensor], y: Tensor, operands: dict[str, Ball]) -> Tensor:
     """How far the operands' errors move y, from the function's values at their ends."""
     middle, radius = {name: each.mid for name, each in operands.items()}, torch.zeros_like(y)
