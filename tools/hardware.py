@@ -133,7 +133,7 @@ class Session:
         ):
             while (code := child.process.poll()) is None:
                 if self.is_stopped or time.monotonic() > until:
-                    child.send(signal.SIGINT, to_all=True)
+                    child.send(signal.SIGINT)
                     with suppress(subprocess.TimeoutExpired):
                         child.process.wait(grace)
                     return None

@@ -13,7 +13,7 @@ from greenproof.run.rejudging import Rejudged
 from greenproof.support import files, kinds
 from greenproof.support.commands import AddCommand, Arguments, path
 from greenproof.support.errors import CommandError, Exit, worst_of
-from greenproof.support.text import as_lines, highlighted, printable, say, shortened
+from greenproof.support.text import as_lines, highlighted, listed, printable, say, shortened
 
 _CODES = {"wrong": Exit.NOT_CONFORMANT, "unjudged": Exit.INCOMPLETE}
 _EXIT_CODES = """
@@ -94,7 +94,10 @@ def _rejudge(arguments: Arguments) -> int:
         return _of_one_call(given)
     found = submission.verify(given)
     found.calls.objections = found.objections
-    return _report(given, found.result, found.calls, whole=arguments.all)
+    code = _report(given, found.result, found.calls, whole=arguments.all)
+    if faults := found.timings and found.timings.faults:
+        say(highlighted(printable(listed("Wrong or failed when timed", faults)), good=False))
+    return Exit.NOT_CONFORMANT if faults else code
 
 
 def register(command: AddCommand) -> None:

@@ -37,6 +37,8 @@ def _is_inside(out: Path, name: str) -> bool:
 def _listed(out: Path) -> set[str]:
     """A file that was edited since it was written is no longer ours."""
     lines = (out / LISTING).read_text("utf-8", "replace").splitlines()
+    if not all(re.fullmatch(r"[0-9a-f]{64} .+", line) for line in lines):
+        raise CommandError(f"greenproof did not write {out / LISTING}. Move it, or change --out.")
     names = {line.partition(" ")[2] for line in lines}
     known = set(lines)
     return {name for name in names if _is_inside(out, name) and _line(out, name) in known}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from greenproof.fleet import receipt
-from greenproof.records import history, run_folder, runs, waivers
+from greenproof.records import history, provenance, run_folder, runs, waivers
 from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.timings import Timings
 from greenproof.report import store
@@ -14,6 +14,8 @@ from greenproof.submission.contents import same_device
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
 from greenproof.support.text import listed
+
+Source = tuple[str, list[Point], Path]  # a title, its points, and where its reproducers lie
 
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
@@ -42,7 +44,14 @@ def _without_suite(folder: str, run: runs.Run) -> str:
     return re.sub(rf"(^|/|--){run.covers}$", "", folder) or "."
 
 
-def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
+def _jobs_without_a_run(folder: Path, with_runs: list[Path]) -> Iterator[Source]:
+    for path in sorted([*folder.glob(receipt.FILE), *folder.glob(f"*/{receipt.FILE}")]):
+        pool = receipt.read(path.parent).pool
+        if pool and not any(each.is_relative_to(path.parent) for each in with_runs):
+            yield pool, [Point(pool=pool, date=provenance.now(), outcome="no result")], path.parent
+
+
+def from_results(folder: Path) -> Iterator[Source]:
     """Another subject's verdict says nothing about the device, and is left to the report."""
     if not folder.is_dir():
         raise CommandError(f"there is no folder {folder}. Name the --out folder of a run.")
@@ -54,18 +63,18 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
             others = [each.run for each in devices.get(name, ()) if each.run]
             belongs = others and all(_go_together(run, other) for other in others)
             devices.setdefault(name if belongs else entry.folder, []).append(entry)
-    unshown = [each for each in stored if each.timings and each.timings.faults]
+    unshown = [(e.folder, t) for e in stored for t in (e.timings, e.peer) if t and t.faults]
     for name, entries in devices.items():
         found = sorted((e.run for e in entries if e.run), key=lambda run: SUITES.index(run.covers))
         # Timings are filed apart from their run if either was cut short.
         own = {entries[0].machine, _without_suite(entries[0].machine, found[0])}
         apart = [each for each in stored if each.machine in own]
-        apart += [each for each in stored if not each.run]
+        apart += [e for e in stored if not (e.run and e.run.subject == runs.REFERENCE_SUBJECT)]
         timed = [each.timings for each in (*entries, *apart) if each.timings]
         timed += [each.peer for each in (*entries, *apart) if each.peer and each.peer.faults]
         timed = [each for each in timed if same_device(found[0], each)]
         timings = max(timed, key=lambda each: bool(each.faults), default=None)
-        unshown = [each for each in unshown if not any(each.timings is t for t in timed)]
+        unshown = [(place, each) for place, each in unshown if each is not timings]
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points, job = [_point(title, found, timings)], receipt.read(folder / name)
@@ -75,6 +84,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points, folder / entries[0].folder
-    for each in unshown:
-        point = _point(title := f"{each.folder}, timings alone", [], each.timings)
-        yield title, [point], folder / each.folder
+    for place, each in unshown:
+        title = f"{place}, timings {'beside a peer' if each.peer else 'alone'}"
+        yield title, [_point(title, [], each)], folder / place
+    yield from _jobs_without_a_run(folder, [folder / each.folder for each in stored if each.run])

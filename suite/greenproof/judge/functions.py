@@ -121,7 +121,7 @@ class _Trial:
         return replace(self.exact, shortcuts=shortcuts, noise=noise, magnification=MAGNIFICATION)
 
     def _reach(self, number: int) -> Tensor:
-        """The largest size of each element, if it is as far off as one of a few samples."""
+        """The largest size of each element, if it is as far off as a magnified sample."""
         noisy, value = self._noisy(self.exact.shortcuts), self.values[number]
         samples = torch.stack(
             tensors_in([self._evaluate(noisy)[number] for _ in range(FEW_SAMPLES)])

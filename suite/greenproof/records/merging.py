@@ -90,6 +90,7 @@ def merged(named: Mapping[Any, Run]) -> Run:
         first,
         shard=None,
         merged_shards=count,
+        merged_until=max(run.date for run in shards),
         resumed_from=min(filter(None, (run.resumed_from for run in shards)), default=None),
         suite=replace(first.suite, limits=next(filter(None, fingerprints), None)),
         date=min(run.date for run in shards),  # it is as old as its oldest part

@@ -135,6 +135,12 @@ def _attachments(folder: Path, name: str) -> dict[str, Path]:
     }
 
 
+def holds_only_attachments(folder: Path) -> bool:
+    """As greenproof wrote them."""
+    found = {path for path in folder.rglob("*") if not path.is_dir()}
+    return found <= {*_attachments(folder, RUN).values()} and all(map(_is_ours, found))
+
+
 def _cited(result: Result) -> set[str]:
     if isinstance(result, Shadowed):
         names = [op.reproducer.script for op in result.ops if op.reproducer]
@@ -200,7 +206,8 @@ def _work(result: Result) -> set[tuple[object, ...]]:
         return {(*_scope(result), *each) for each in found}
     device = result.device.target, result.device.name
     if isinstance(result, Timings):
-        return {(*device, case.benchmark, case.size) for case in result.cases}
+        tried = ((case, [*case.seconds, *case.wrong, *case.failed]) for case in result.cases)
+        return {(*device, c.benchmark, c.size, each) for c, variants in tried for each in variants}
     # The ops suite's checks have one id in both profiles, and try more in the full one.
     profiles = {"quick", result.profile if result.covers == "ops" else "quick"}
     return {
@@ -236,12 +243,12 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
         # A resumed or merged run may have passed a check before the other run saw it fail.
-        is_later = (new.resumed_from or new.date) >= earlier.date
+        is_later = (new.resumed_from or new.date) >= (earlier.merged_until or earlier.date)
         retried = [c for c in new.checks if (c.status != "unsupported" if is_later else c.failed)]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)
     elif isinstance(earlier, Timings):
-        earlier = replace(earlier, cases=[c for c in earlier.cases if c.wrong or c.failed])
+        earlier = replace(earlier, cases=[replace(c, seconds={}) for c in earlier.cases])
     else:
         return False
     return not _work(earlier) <= _work(new)

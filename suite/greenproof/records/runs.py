@@ -217,6 +217,7 @@ class Run:
     require_digests: bool = False
     shard: Shard | None = None
     merged_shards: int | None = None
+    merged_until: str | None = None  # the date of its latest shard; `date` is the earliest's
     resumed_from: str | None = None  # the date of its first sitting
     stopped: str | None = None  # why the run ended early
     environment: dict[str, Any]

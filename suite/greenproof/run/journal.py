@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from greenproof.records import conditions, kept_calls, run_folder
+from greenproof.records import conditions, run_folder
 from greenproof.records.runs import Check, Run
 from greenproof.run.schedule import FinishedCheck
 from greenproof.support import files
@@ -134,17 +134,11 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
     return Journal(folder, options, start)
 
 
-def _is_unused(folder: Path) -> bool:
-    """It finished no check. A user's folder of such a name holds other files."""
-    names = (path.name for path in folder.rglob("*") if not path.is_dir())
-    ours = run_folder.OUR_REPRODUCER, kept_calls.NAME
-    return all(name == _CHECKS or any(each.fullmatch(name) for each in ours) for name in names)
-
-
 def _discard(out: Path, options: Asked | None) -> None:
     for folder in _attempts(out):
         with suppress(files.Busy, CommandError), files.locked(folder, wait=False):
-            if start.options == options if (start := _start_of(folder)) else _is_unused(folder):
+            start = _start_of(folder)  # a user's folder of such a name has none
+            if start.options == options if start else run_folder.holds_only_attachments(folder):
                 shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):  # it holds another
         (out / run_folder.UNFINISHED).rmdir()

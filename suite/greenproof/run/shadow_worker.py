@@ -9,6 +9,8 @@ import os
 import pkgutil
 import runpy
 import sys
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -27,7 +29,10 @@ from greenproof.support.settings import pinned
 if TYPE_CHECKING:
     from greenproof.shadow import Shadow
 
+Register = Callable[[Callable[[], None]], object]
+
 _RUNPY: Any = runpy
+_FINALISERS = vars(weakref.finalize)["_registry"]
 _BUILT_IN = ("built-in", "frozen")
 
 
@@ -89,7 +94,19 @@ def _conclude(shadow: "Shadow", ending: shadows.Ending, scratch: Path, own: Path
     return 0
 
 
-def _watch(request: Request, scratch: Path, *, is_main: bool) -> "Shadow":
+def _finalise(but_for: set[Any]) -> None:
+    """The program's. One exit handler runs all, and torch has registered it before the shadow's."""
+    for finaliser in reversed([each for each in [*_FINALISERS] if each not in but_for]):
+        try:
+            if finaliser.atexit:
+                finaliser()
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+
+
+def _watch(
+    request: Request, scratch: Path, at_exit: Register = atexit.register, *, is_main: bool
+) -> "Shadow":
     from greenproof.shadow import Shadow
 
     process, out = os.getpid(), Path(request.out)
@@ -125,7 +142,8 @@ def _watch(request: Request, scratch: Path, *, is_main: bool) -> "Shadow":
 
     # Python runs this after the program's threads and its own exit handlers, and before the
     # handlers that close the device.
-    atexit.register(conclude)
+    at_exit(conclude)
+    atexit.register(_finalise, but_for=set(_FINALISERS))
     if not is_main:  # multiprocessing ends a fork without them
         leave = os._exit
         os._exit = lambda status: (conclude(status), leave(status))[1]  # type: ignore[func-returns-value]
@@ -136,10 +154,10 @@ def _watch(request: Request, scratch: Path, *, is_main: bool) -> "Shadow":
     return shadow
 
 
-def follow(order: dict[str, Any], *, has_started_another: bool) -> None:
+def follow(order: dict[str, Any], at_exit: Register, *, has_started_another: bool) -> None:
     """In a child of the program. If this raises, its parent reports a gap."""
     request = files.convert(Request, order["request"])
-    shadow = _watch(request, Path(order["scratch"]), is_main=False)
+    shadow = _watch(request, Path(order["scratch"]), at_exit, is_main=False)
     if has_started_another:
         shadow.children.note_start("before torch was imported, a program")
 

@@ -3,17 +3,14 @@
 import gc
 import json
 import os
-import signal
 import tempfile
-import time
 import uuid
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from greenproof.records import jobs, kept_calls, run_folder, shadow_folder, shadow_summary, shadows
 from greenproof.records.shadows import Rank
-from greenproof.run import following
+from greenproof.run import following, forwarding
 from greenproof.run.following import STARTED
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError, Exit
@@ -27,20 +24,6 @@ _RANK_VARIABLES = {
     "PMI_RANK": "PMI_SIZE",
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
-# Schedulers send the first ones to ask for a checkpoint.
-_FURTHER_SIGNALS = "SIGUSR1 SIGUSR2 SIGXCPU SIGURG SIGALRM SIGQUIT SIGWINCH"
-_FROM_A_TERMINAL = "SIGINT SIGHUP SIGQUIT SIGWINCH"
-_ECHO_SECONDS = 0.5  # `timeout` signals its child, and then its whole group
-
-
-def _signals(names: str) -> list[signal.Signals]:
-    return [signal.Signals[name] for name in names.split() if hasattr(signal, name)]
-
-
-def _is_in_the_foreground() -> bool:
-    with suppress(OSError, AttributeError), Path("/dev/tty").open("rb") as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
 
 
 def rank_by_launcher() -> Rank | None:
@@ -64,27 +47,6 @@ class Request:
     rank: Rank | None = None
     job: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     gc_threshold: tuple[int, ...] = field(default_factory=gc.get_threshold)  # Python's default
-
-
-def _wait(child: processes.Child, scratch: Path) -> None:
-    """The program gets each signal itself, and all the time that its handlers take."""
-
-    further, interrupts = _signals(_FURTHER_SIGNALS), list[float]()
-    for_all = _signals(_FROM_A_TERMINAL) if _is_in_the_foreground() else []
-
-    def pass_on(number: int, _: object) -> None:
-        if number not in further:
-            (scratch / INTERRUPTED).touch()
-        if number == signal.SIGINT:
-            interrupts.append(time.monotonic())
-        if number != signal.SIGINT or len(interrupts) == 1:
-            child.send(number, to_all=number in for_all)
-        elif interrupts[-1] - interrupts[0] > _ECHO_SECONDS:  # a second Ctrl-C
-            child.send(getattr(signal, "SIGKILL", number), to_all=True)
-
-    with processes.on_stop_signals(pass_on, also=further):
-        child.process.wait()
-    child.release()
 
 
 def _ending(code: int, scratch: Path) -> shadows.Ending:
@@ -125,8 +87,9 @@ def _run(request: Request, scratch: Path) -> tuple[shadows.Shadowed | None, int]
     """The record, unless the program never started, and its process's exit code."""
     out, words = Path(request.out), [json.dumps(files.plain(request)), str(scratch)]
     command = processes.python("greenproof.run.shadow_worker", *words)
-    with processes.Child(command, stdin=None, close_fds=False) as child:
-        _wait(child, scratch)
+    with processes.Child(command, is_apart=False, stdin=None, close_fds=False) as child:
+        forwarding.wait(child, on_stop=(scratch / INTERRUPTED).touch)
+        child.release()
     code = child.process.returncode
     if not (scratch / STARTED).exists():
         if request.rank:  # or an earlier job's would stand among this one's other ranks

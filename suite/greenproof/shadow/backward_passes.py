@@ -224,12 +224,12 @@ class BackwardPasses:
         compiled_calls = self.compiled_calls
         with _Bystander(tensors) as tracer:
             result = apply()
-        history.is_hopeless = self.compiled_calls > compiled_calls or not tracer.is_smooth
-        if history.is_hopeless:
+        if self.compiled_calls > compiled_calls or not tracer.is_smooth:  # as a later call may be
             return result
         with self._guarded(history):
             forward, outputs = tracer.function(history.name, result), tensors_in(result)
-            history.is_hopeless = any(forward.writes) or _only_copies(forward)
+            if any(forward.writes) or _only_copies(forward):
+                return result
             # Inside a Function, `detach` stops no gradient.
             forward.steps = [
                 Call(aten.alias.default, each.args) if each.op is aten.detach.default else each
@@ -237,8 +237,7 @@ class BackwardPasses:
             ]
             call = Call(forward, (*inputs,))
             remedy = f"; if that is meant, pass --allow-unjudged {history.name}"
-            if not history.is_hopeless:
-                self.watch(history, call, tensors, outputs, origin, remedy, counts_passes=True)
+            self.watch(history, call, tensors, outputs, origin, remedy, counts_passes=True)
         return result
 
     @contextmanager

@@ -34,7 +34,7 @@ from greenproof.shadow.regions.unwatched import CompiledCode
 from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.treatments import WITHOUT_VALUES, Treatment, treatment_of
-from greenproof.shadow.unseen import threads
+from greenproof.shadow.unseen import handlers, threads
 from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import Pointers
@@ -72,6 +72,12 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
+def _is_plain(kind: type[Tensor]) -> bool:
+    """As a subclass of Parameter is that only holds more attributes."""
+    is_inert = kind.__torch_function__ is _C._disabled_torch_function_impl
+    return kind is Tensor or (is_inert and kind.__torch_dispatch__ is _NO_DISPATCH)
+
+
 class ProgramWatcher(Watcher):
     supports_higher_order_operators = True
 
@@ -99,6 +105,7 @@ class ProgramWatcher(Watcher):
         self.is_active = True
         with (
             threads.watching(self, self._note_gap),
+            handlers.watching(self),
             self.children.watching(),
             self._compiled.watching(self._is_running_the_program, self._regions.run),
             self._backward_passes.watching(),
@@ -122,6 +129,7 @@ class ProgramWatcher(Watcher):
             self.children.note_work_in_a_fork(is_on_host=self.dut.is_host)
         else:
             self.ledger.gap(name, reason, self._origins.current)
+            self.report()  # no op may follow, as in a worker that is then terminated
 
     def _is_watched(self, device: torch.device) -> bool:
         watched = self.dut.device
@@ -136,7 +144,7 @@ class ProgramWatcher(Watcher):
     def _unreadable(self, tensors: list[Tensor]) -> str | None:
         if self._is_capturing():
             return _CAPTURED
-        are_plain = all(type(x) in (Tensor, torch.nn.Parameter) and _is_dense(x) for x in tensors)
+        are_plain = all(_is_plain(type(x)) and _is_dense(x) for x in tensors)
         return None if are_plain else _NOT_DENSE
 
     def _obstacle(self, tensors: list[Tensor]) -> str | None:

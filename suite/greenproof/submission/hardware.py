@@ -106,7 +106,7 @@ def _index(members: dict[str, bytes], path: Path) -> Index:
 def is_unfinished(path: Path) -> bool:
     """False for an archive of another kind."""
     stages = _index(members, path).stages if INDEX in (members := archive.read(path)) else []
-    return any(stage.outcome in ("unfinished", "not run") for stage in stages)
+    return not all(stage.is_settled for stage in stages)
 
 
 def results(path: Path) -> list[Run | Timings]:

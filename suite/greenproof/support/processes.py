@@ -18,9 +18,9 @@ from greenproof.support.errors import CommandError, Exit
 
 PIPE, NOTHING = subprocess.PIPE, subprocess.DEVNULL
 
-# Reads a process group's id, waits until we close the pipe or die, and then signals that group.
+# Reads whom to signal, waits until we close the pipe or die, and then does.
 # Being a process of its own, it works when we are killed outright and the child holds the GIL.
-_WATCHDOG = 'read group && { read rest; kill -s "$0" -- "-$group"; }'
+_WATCHDOG = 'read target && { read rest; kill -s "$0" -- "$target"; }'
 _LAUNCHER = Path(__file__).with_name("child.py")
 _running: set["Child"] = set()
 
@@ -47,9 +47,13 @@ class Child:
         command: Sequence[str],
         *,
         if_orphaned: Literal["KILL", "TERM"] = "KILL",
+        is_apart: bool = True,
         **options: Any,
     ) -> None:
-        """`options` are those of `subprocess.Popen`. There is no input unless they ask for it."""
+        """`options` are those of `subprocess.Popen`. There is no input unless they ask for it.
+
+        One that is not apart shares our terminal and our group's signals, and is ended alone.
+        """
         self._watchdog: subprocess.Popen[bytes] | None = None
         try:
             if os.name == "posix":
@@ -62,12 +66,13 @@ class Child:
                     start_new_session=True,
                 )
             options.setdefault("stdin", NOTHING)
-            self.process = subprocess.Popen(command, start_new_session=True, **options)
+            self.process = subprocess.Popen(command, start_new_session=is_apart, **options)
         except OSError as error:
             self._dismiss_watchdog()
             raise CommandError(f"cannot start {command[0]}: {error.strerror}.") from None
+        self._target = -self.process.pid if is_apart else self.process.pid  # as `kill` names it
         if self._watchdog and self._watchdog.stdin:
-            self._watchdog.stdin.write(b"%d\n" % self.process.pid)
+            self._watchdog.stdin.write(b"%d\n" % self._target)
         _running.add(self)
 
     def __enter__(self) -> "Child":
@@ -81,11 +86,10 @@ class Child:
             with self._watchdog:
                 self._watchdog.kill()
 
-    def send(self, number: int, *, to_all: bool) -> None:
-        """Passes a signal on to the process, or to its children too, as a terminal would."""
+    def send(self, number: int) -> None:
         with suppress(ProcessLookupError):
             if os.name == "posix":  # elsewhere the console has told them
-                (os.killpg if to_all else os.kill)(self.process.pid, number)
+                os.kill(self._target, number)
 
     def release(self) -> None:
         """Once the process has ended, lets those that it started live on."""
@@ -97,7 +101,7 @@ class Child:
             return
         with suppress(ProcessLookupError, PermissionError):
             if os.name == "posix":
-                os.killpg(self.process.pid, signal.SIGKILL)
+                os.kill(self._target, signal.SIGKILL)
             self.process.kill()
         _running.discard(self)
         self._dismiss_watchdog()
@@ -164,7 +168,7 @@ def run(
 
 @contextmanager
 def on_stop_signals(
-    handler: Callable[[int, Any], object] | signal.Handlers, also: Sequence[signal.Signals] = ()
+    handler: Callable[[int, Any], object] | signal.Handlers, also: Sequence[int] = ()
 ) -> Iterator[None]:
     numbers = [signal.SIGINT, signal.SIGTERM, *also]
     # Under nohup, SIGHUP is meant to be ignored.

@@ -172,3 +172,25 @@ def test_an_older_selftest_leaves_no_folder_behind(tmp_path, root, save, report)
     for name, each in ("a", passed), ("b", failed), ("c", passed):
         report(save(tmp_path / name, selftest=each))
     assert [each.name for each in (tmp_path / "results").iterdir()] == ["selftest.json"]
+
+
+def test_timings_without_the_failed_variant_do_not_replace_it(tmp_path, whole_run, make_timings):
+    right = make_timings(whole_run())
+    wrong = replace(right, cases=[replace(case, wrong=["lstsq"]) for case in right.cases])
+    for each in wrong, right:
+        run_folder.store(each, tmp_path, "timings.json")
+    assert len(run_folder.kept(tmp_path, "timings.json")) == 1
+
+
+def test_the_dashboard_misses_no_peer_and_no_job(tmp_path, save, whole_run, wrong_timings):
+    save(tmp_path / "cpu", run=whole_run())
+    save(tmp_path / "igl", run=whole_run(subject="igl"), peer=replace(wrong_timings, peer="igl 2"))
+    receipt.write(tmp_path / "h100", "h100", "")
+    found = {name: points[-1].outcome for name, points, _ in sources.from_results(tmp_path)}
+    assert found == {"cpu": "failed", "h100": "no result"}
+
+
+def test_rejudge_passes_no_archive_with_wrong_timings(tmp_path, save, whole_run, wrong_timings):
+    out = save(tmp_path / "out", run=whole_run(), timings=wrong_timings)
+    assert main(["pack", str(out), f"--out={tmp_path / 'a.zip'}"]) == 0
+    assert main(["rejudge", str(tmp_path / "a.zip")]) == 1

@@ -150,6 +150,11 @@ def test_a_file_that_was_edited_is_neither_replaced_nor_removed(build, site):
     assert (build("--history", "h")[0], page("pool-gone")) == (0, "mine")
 
 
+def test_a_users_file_is_no_listing(build, site):
+    (site / "greenproof-files.txt").write_text("mine")
+    assert (build("--history", "h")[0], (site / "greenproof-files.txt").read_text()) == (2, "mine")
+
+
 def test_a_listing_reaches_no_file_outside_the_site(build, site, tmp_path):
     outside = Path(shutil.copy(site / "pool-gone.html", tmp_path))
     (site / "up").symlink_to(tmp_path)

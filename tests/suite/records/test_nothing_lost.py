@@ -250,7 +250,13 @@ def test_an_older_pass_does_not_replace_a_later_failure(whole_run, failed_run, t
     assert not run_folder.kept(tmp_path, run_folder.RUN)
 
 
+def test_nor_does_a_pass_from_between_its_shards(whole_run, failed_run, tmp_path):
+    publish(replace(failed_run, merged_until="2026-01-03T00:00:00Z"), tmp_path)
+    publish(whole_run(date="2026-01-02T00:00:00Z"), tmp_path)
+    assert run_folder.kept(tmp_path, run_folder.RUN)
+
+
 def test_a_users_folder_is_no_attempt_at_a_run(shell):
-    shell.write("out/unfinished/attempt-20260101/notes.txt", "mine")
+    shell.write("out/unfinished/attempt-20260101/reproducers/train-20260101.py", "mine")
     assert shell("run", "--device", "nosuch", "--out", "out").code == 2
-    assert [path.name for path in shell.folder.glob("out/*/*/*")] == ["notes.txt"]
+    assert [path.name for path in shell.folder.rglob("*.py")] == ["train-20260101.py"]

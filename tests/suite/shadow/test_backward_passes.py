@@ -1,5 +1,7 @@
 """The backward pass of an autograd.Function."""
 
+import functools
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -192,3 +194,11 @@ def test_no_forward_pass_is_disturbed(shadowed, oddity):
         weight.untyped_storage().resize_(0)
     assert not shadowed(lambda: Scale.apply(x, weight).backward(X)).result.having("wrong")
     assert x.grad.equal(2 * X)
+
+
+def test_a_parameters_subclass_and_a_first_call_that_fills_a_cache_hide_no_fault(shadowed):
+    table = functools.cache(lambda: torch.tensor([0.5] * 12))
+    custom = function_of(lambda x: (x * table()).tanh(), lambda _: 7)
+    weight = type("Weight", (torch.nn.Parameter,), {})(X.clone())
+    seen = shadowed(lambda: [custom.apply(weight).backward(X.cos()) for _ in range(2)])
+    assert [op.name for op in seen.result.having("wrong")] == ["Custom.backward"]

@@ -192,7 +192,7 @@ def test_a_signal_reaches_the_program_and_leaves_a_whole_record(shell, number):
     assert [op["name"] for op in record(shell)["ops"]] == ["ones", "add"]
 
 
-def test_signals_spare_the_programs_children_and_only_a_second_interrupt_kills(shell):
+def test_signals_for_the_command_reach_the_program_and_spare_its_children(shell):
     shell.write(
         "p.py",
         """
@@ -208,13 +208,34 @@ def test_signals_spare_the_programs_children_and_only_a_second_interrupt_kills(s
     command = [sys.executable, "-m", "greenproof", "shadow", "--device", "cpu", "p.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, cwd=shell.folder, **pipes) as process:
-        for number in signal.SIGXCPU, signal.SIGTERM, signal.SIGINT:
+        for number in signal.SIGXCPU, signal.SIGINT, signal.SIGTERM, signal.SIGINT:
             assert process.stdout.readline() == b"\n"
             process.send_signal(number)
-        process.send_signal(signal.SIGINT)  # as `timeout` does
         process.stdout.readline()
         output = process.communicate(b"saved\n", timeout=100)[0]
     assert {b"saved", b"uploaded", b"later"} <= set(output.split())
+
+
+def test_a_signal_for_the_group_reaches_each_process_once(shell):
+    shell.write(
+        "p.py",
+        """
+        import os, signal, subprocess, time
+        received = []
+        signal.signal(signal.SIGTERM, lambda *_: received.append(1))
+        script = "trap 'echo worker; exit' TERM; echo; read line"
+        worker = subprocess.Popen(script, shell=True, stdin=subprocess.PIPE)
+        worker.wait(), time.sleep(1)
+        os.setpgrp()  # which the leader of a session may not
+        print("received", len(received))
+        """,
+    )
+    command = [sys.executable, "-m", "greenproof", "shadow", "--device", "cpu", "p.py"]
+    options = {"stdout": subprocess.PIPE, "start_new_session": True, "text": True}
+    with subprocess.Popen(command, cwd=shell.folder, **options) as process:
+        process.stdout.readline()
+        os.killpg(process.pid, signal.SIGTERM)
+        assert process.communicate(timeout=100)[0].startswith("worker\nreceived 1\n")
 
 
 @pytest.mark.parametrize(

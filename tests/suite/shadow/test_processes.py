@@ -182,8 +182,8 @@ def test_children_are_followed_however_they_start_or_are_gaps(shell):
         op: [f"process {n}"] for n, op in enumerate(["tanh", "tan", "sinh", "cosh"], start=1)
     }, done.out
     assert [gap.reason.partition(" was")[0][:6] for gap in shadows.gaps(record)] == [
-        "sh",
         "python",
+        "sh",
         "before",
     ]
     shell(

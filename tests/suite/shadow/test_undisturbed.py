@@ -8,6 +8,8 @@ from functools import partial
 import pytest
 import torch
 
+from greenproof.judge import blocks
+from greenproof.records import shadows
 from greenproof.shadow import Shadow
 
 
@@ -191,3 +193,48 @@ def test_a_nan_finding_outlives_another_block_with_the_same_folder(tmp_path):
         with Shadow("cpu", out=tmp_path):
             x.log()
     assert json.loads((tmp_path / "last-whole-run/shadow.json").read_text())["nonfinite"]
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_handler_that_interrupts_the_shadow_is_watched_and_has_autograd(monkeypatch, is_earlier):
+    def handler(*_):
+        monkeypatch.undo()
+        x.tanh().sum().backward()
+
+    x, before = torch.ones(3, requires_grad=True), signal.getsignal(signal.SIGUSR1)
+    monkeypatch.setattr(
+        blocks, "_each_of_the_lists", partial(interrupted, blocks._each_of_the_lists)
+    )
+    signal.signal(signal.SIGUSR1, handler if is_earlier else before)
+    with Shadow("cpu") as seen:
+        if not is_earlier:
+            signal.signal(signal.SIGUSR1, handler)
+        assert signal.getsignal(signal.SIGUSR1) is handler
+        torch.ones(2)
+    assert signal.signal(signal.SIGUSR1, before) is handler
+    assert {"ones", "tanh", "tanh_backward"} <= {op.name for op in seen.result.having("right")}
+
+
+def interrupted(function, *args):
+    signal.raise_signal(signal.SIGUSR1)
+    return function(*args)
+
+
+def test_no_late_work_escapes(shell):
+    """Each op has no formula, and so is a gap by its name."""
+    child = """
+    import atexit
+    atexit.register(lambda: torch.geqrf(torch.eye(3)))
+    import torch
+    """
+    program = """
+    import multiprocessing, subprocess, sys, torch, weakref
+    subprocess.run([sys.executable, "child.py"], check=True)
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(subprocess.call, [[sys.executable, "-E", "-c", ""]])
+    weakref.finalize(torch, torch.linalg.matrix_exp, torch.ones(2, 2))
+    """
+    shell.write("child.py", child)
+    done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
+    gaps = shadows.gaps(shadows.read(done.folder / "shadow.json"))
+    assert {gap.name for gap in gaps} == {"geqrf", "linalg_matrix_exp", "child-processes"}

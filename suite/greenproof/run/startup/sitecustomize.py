@@ -3,13 +3,14 @@
 Python runs this as it starts, since the parent has put this folder on its PYTHONPATH.
 """
 
+import atexit
 import importlib
 import importlib.util
 import json
 import os
 import runpy
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,19 @@ class _AfterTorch:
     def __init__(self, order: dict[str, Any]) -> None:
         self.order, self.is_waiting = order, True
         self.starters: set[int] = set()  # the processes that started another while they waited
+        self.at_exit = self._register = atexit.register  # for the shadow's own handler
+        self._last = ExitStack()
+
+    def watch_exit_handlers(self) -> None:
+        """Those that the program registers before it imports torch would run after the shadow's."""
+
+        def register(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not sys._getframe(1).f_code.co_filename.startswith((sys.prefix, sys.base_prefix)):
+                self.at_exit = self._last.callback
+            return self._register(function, *args, **kwargs)
+
+        self._register(self._last.close)
+        atexit.register = register
 
     def audit(self, event: str, _: object) -> None:
         if self.is_waiting and event in _STARTS:
@@ -32,11 +46,12 @@ class _AfterTorch:
         return os.getpid() in self.starters or any(name in sys.modules for name in launchers)
 
     def follow(self, *, has_started_another: bool) -> None:
+        atexit.register = self._register
         with suppress(Exception):  # the parent then reports this process as a gap
             launcher = runpy.run_path(str(_HERE.parents[1] / "support" / "child.py"))
             sys.meta_path.insert(0, launcher["PinnedPackages"](self.order["packages"]))
             worker = importlib.import_module("greenproof.run.shadow_worker")
-            worker.follow(self.order, has_started_another=has_started_another)
+            worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "torch" or not self.is_waiting:
@@ -70,6 +85,7 @@ def _start() -> None:
     if order["request"]["imports"]:  # the program may import one first, and it then imports torch
         hook.follow(has_started_another=False)
     else:
+        hook.watch_exit_handlers()
         sys.addaudithook(hook.audit)
         sys.meta_path.insert(0, hook)
 

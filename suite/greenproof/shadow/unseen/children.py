@@ -184,13 +184,20 @@ class Children:
         self._started[process.pid] = "a Python process"
         return None
 
+    def _settle(self, process: int | None) -> None:
+        what = self._started.pop(process)
+        if not (self.following and process and self.following.is_followed(process)):
+            self.note_start(what)
+
     def _exit_code(self) -> property:
         """Stands in for `returncode`, as holding a process's object would keep its pipes open."""
 
         def learn(process: Any, code: int | None) -> None:
             vars(process)["returncode"] = code
-            if code and self.following and process.pid in self._started:
-                self.following.note_failure(process.pid)
+            if code is not None and process.pid in self._started and not self.is_in_a_fork:
+                self._settle(process.pid)  # now, since a pool terminates its workers
+                if code and self.following:
+                    self.following.note_failure(process.pid)
 
         return property(lambda process: vars(process).get("returncode"), learn)
 
@@ -224,9 +231,8 @@ class Children:
             if hasattr(os, "fork"):
                 undo.enter_context(around_each_call(os, "fork", self._fork))
             yield
-        for process, what in self._started.items():
-            if not (self.following and process and self.following.is_followed(process)):
-                self.note_start(what)
+        for process in [*self._started]:
+            self._settle(process)
         # Python ends a daemon at its exit, and waits for any other.
         outlives = any(not each.daemon and each in self._forked for each in _running())
         if outlives or any(map(_exists, self._bare_forks)):

@@ -29,7 +29,7 @@ def is_watched_by(mode: TorchDispatchMode) -> bool:
 
 
 @contextmanager
-def _under(mode: TorchDispatchMode) -> Iterator[None]:
+def under(mode: TorchDispatchMode) -> Iterator[None]:
     if is_watched_by(mode):
         yield
         return
@@ -65,7 +65,7 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
 
         def run_watched() -> None:
             del thread.run
-            with _under(mode):
+            with under(mode):
                 run()
 
         thread.run = run_watched
@@ -78,8 +78,8 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     with (
         before_each_call(threading.Thread, "start", watch),
         before_each_call(_thread, "start_new_thread", note_bare_thread),
-        overridden(executors._WorkItem, "run", _under(mode)(executors._WorkItem.run)),
-        overridden(asyncio.Handle, "_run", _under(mode)(asyncio.Handle._run)),
+        overridden(executors._WorkItem, "run", under(mode)(executors._WorkItem.run)),
+        overridden(asyncio.Handle, "_run", under(mode)(asyncio.Handle._run)),
     ):
         _open_blocks.append(note)
         try:
