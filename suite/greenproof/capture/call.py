@@ -84,6 +84,13 @@ class Call:
         return schema.has_tag(self.op, "nondeterministic_seeded")
 
     @property
+    def is_determined(self) -> bool:
+        """By its operands. Attention may draw nothing, and `batch_norm` allocates no element."""
+        if self.has(Trait.ALLOCATES):
+            return isinstance(self.args[0], list) and 0 in self.args[0]
+        return not self.is_random or self.named.get("dropout_p") == 0
+
+    @property
     def written(self) -> list[Tensor]:
         """The arguments that the op may change."""
         if not (writable := _writable(self.op)):

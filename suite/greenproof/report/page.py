@@ -3,6 +3,7 @@
 from itertools import chain
 
 from greenproof.benchmarks.plan import PROCESSES, SOLVE_ROWS
+from greenproof.records import provenance
 from greenproof.records.timings import NEGLIGIBLE
 from greenproof.report import answers, claims, peer, sensitivity, timings, verdicts
 from greenproof.report.annex import NOTICE, Annex
@@ -42,9 +43,21 @@ def _details(results: Results, annex: Annex) -> str:
     return "\n".join(f"- {link}" for link in links if link)
 
 
+def _of_other_code(results: Results) -> str:
+    """Limits change within a version too, so a result may not be what this code would find."""
+    code = provenance.code_digest()
+    count = sum(run.suite.code not in (None, code) for run in results.runs)
+    words = (
+        f"**Runs by another revision of greenproof than wrote this report: {count} of "
+        f"{len(results.runs)}.** The other figures may be as old. Each page of details names commits."
+    )
+    return words if count else ""
+
+
 def render(results: Results, annex: Annex) -> str:
     blocks = [
         f"{NOTICE}\n# greenproof report",
+        _of_other_code(results),
         *answers.section(results),
         *verdicts.verdicts_section(results),
         *answers.plots_section(results, annex),

@@ -7,15 +7,22 @@ a scheduler has sent to all, and lacks only one that was sent to the command alo
 import os
 import signal
 import subprocess
-import time
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import cast
 
 from greenproof.support import processes
 
 _STOPPING = "SIGINT SIGTERM SIGHUP"
 # Schedulers send these to ask for a checkpoint, as they do the real-time ones.
 _FURTHER = "SIGUSR1 SIGUSR2 SIGXCPU SIGURG SIGALRM SIGQUIT SIGWINCH SIGPWR"
+_WITNESS = """
+import os, signal
+for number in {}:
+    signal.signal(number, lambda number, _: os.write(1, bytes([number])))
+os.read(0, 1)
+"""
 _SECONDS = 0.1  # within which a sender has reached all
 
 
@@ -23,10 +30,30 @@ def _numbers(names: str) -> list[int]:
     return [int(getattr(signal, name)) for name in names.split() if hasattr(signal, name)]
 
 
-def _witness(numbers: list[int]) -> subprocess.Popen[bytes]:
-    """A process of our group that ends at any of them, or with us. No handler learns the sender."""
-    script = f"trap exit {' '.join(map(str, numbers))}; read line"
-    return subprocess.Popen(["/bin/sh", "-c", script], stdin=processes.PIPE)
+class _Witness:
+    """A process that prints each signal that it gets, since no handler can learn who else got one.
+
+    It is in our group, and has the program's name and arguments, which `pkill` goes by.
+    """
+
+    def __init__(self, numbers: list[int], words: Sequence[str]) -> None:
+        command = [sys.executable, "-I", "-S", "-c", _WITNESS.format(numbers), *words]
+        self.process = subprocess.Popen(command, stdin=processes.PIPE, stdout=processes.PIPE)
+        assert self.process.stdout
+        self._output = self.process.stdout.fileno()
+        os.set_blocking(self._output, False)
+
+    def signals(self) -> set[int]:
+        """Since the last call."""
+        with suppress(BlockingIOError):
+            return {*os.read(self._output, 4096)}
+        return set()
+
+
+def _is_in_our_group(child: processes.Child) -> bool:
+    with suppress(ProcessLookupError):
+        return os.getpgid(child.process.pid) == os.getpgrp()
+    return False
 
 
 def wait(child: processes.Child, on_stop: Callable[[], object]) -> None:
@@ -40,13 +67,20 @@ def wait(child: processes.Child, on_stop: Callable[[], object]) -> None:
             on_stop()
 
     with processes.on_stop_signals(receive, also=further):
-        while os.name == "posix" and child.process.poll() is None:
-            with _witness(_numbers(_STOPPING) + further) as witness:
-                while not received and witness.poll() is None is child.process.poll():
-                    with suppress(subprocess.TimeoutExpired):
-                        child.process.wait(_SECONDS)
-                time.sleep(_SECONDS * (child.process.poll() is None))
-                numbers, received[:] = dict.fromkeys(received), []
-                for number in numbers if witness.poll() is None is child.process.poll() else ():
-                    child.send(number)
-        child.process.wait()  # on Windows, the console tells them all
+        if os.name != "posix":  # the console tells them all
+            child.process.wait()
+            return
+        witness = _Witness(_numbers(_STOPPING) + further, cast(list[str], child.process.args))
+        with witness.process:
+            earlier = set[int]()
+            while child.process.poll() is None:
+                if not (is_due := bool(received)):
+                    earlier = witness.signals()  # whose sender may yet reach the command
+                with suppress(subprocess.TimeoutExpired):
+                    child.process.wait(_SECONDS)
+                if is_due and child.process.poll() is None:
+                    numbers, received[:] = dict.fromkeys(received), []
+                    had = earlier | witness.signals() if _is_in_our_group(child) else set()
+                    earlier = set()
+                    for number in (each for each in numbers if each not in had):
+                        child.send(number)

@@ -98,7 +98,9 @@ def _finalise(but_for: set[Any]) -> None:
     """The program's. One exit handler runs all, and torch has registered it before the shadow's."""
     for finaliser in reversed([each for each in [*_FINALISERS] if each not in but_for]):
         try:
-            if finaliser.atexit:
+            *_, function, _, _ = finaliser.peek() or [None] * 4
+            # torch's take away the program's custom ops.
+            if finaliser.atexit and getattr(function, "__module__", "") != "torch.library":
                 finaliser()
         except Exception:
             sys.excepthook(*sys.exc_info())

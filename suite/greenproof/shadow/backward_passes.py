@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from greenproof.capture import function
@@ -22,7 +23,7 @@ from greenproof.capture.copies import is_freed
 from greenproof.capture.dispatch import computes, hide_from_dynamo, proceed, without_modes
 from greenproof.capture.function import Function, Tracer
 from greenproof.judge import OVERFLOWS, VACUOUS, Judgement, judge
-from greenproof.limits.registry import NoLimit, Trait
+from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
 from greenproof.shadow.ledger import Ledger, why_not
@@ -51,11 +52,9 @@ def _is_smooth(call: Call) -> bool:
     """And seen whole. A straight-through estimator rounds, clips or compares."""
     if call.op.namespace not in _OF_TORCH or not all(map(_has_values, call.tensors)):
         return False
-    if call.has(Trait.ALLOCATES):  # for a kernel to fill; `batch_norm` makes one of no elements
-        return call.args[0] == [0] if isinstance(call.args[0], list) else False
     if call.name == "lift_fresh":  # an array may have been computed from the inputs, by NumPy
         return bool(call.args[0].numel() == 1)
-    if call.name == "_local_scalar_dense" or (call.is_random and call.named.get("dropout_p") != 0):
+    if call.name == "_local_scalar_dense" or not call.is_determined:
         return False
     dtype = (call.moves and call.kwargs.get("dtype")) or torch.float32
     quantises = not dtype.is_floating_point or dtype.itemsize == 1
@@ -183,6 +182,8 @@ class BackwardPasses:
         `forward` holds the inputs as they were, on the host. A fault gets the `remark`.
         """
         nodes = {y.grad_fn for y in outputs if y.requires_grad}
+        if len(nodes) > 1:  # a region takes views of its results or inputs outside its own node
+            nodes = {each for each in nodes if isinstance(each, BackwardCFunction)}
         if len(nodes) != 1 or forward.op.elements > _MOST_COMPUTED or not (node := nodes.pop()):
             return
         with without_modes():
@@ -192,7 +193,7 @@ class BackwardPasses:
         if not all(edge in edges for edge in sources.values()):
             return
         learners = {i: edges[edge] for i, edge in sources.items()}
-        ends = {y.output_nr: n for n, y in enumerate(outputs) if y.requires_grad}
+        ends = {y.output_nr: n for n, y in enumerate(outputs) if y.grad_fn is node}
         incoming: list[Any] = []
 
         def before(gradients: Any) -> None:

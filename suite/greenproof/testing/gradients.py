@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from greenproof.capture.call import HOST, Call
+from greenproof.limits.formulas.draws import UNUSUAL_SEED
 from greenproof.testing import messages, values
 from greenproof.testing.comparison import Comparison, Kernel
 
@@ -47,7 +48,7 @@ def require_right(
             f"{test.name} cannot be judged: a float8 output has a gradient. Detach it."
         )
     own, theirs = parameters(kernel, test.reference)
-    generator, count = torch.Generator().manual_seed(0), len(test.tensors)
+    generator, count = torch.Generator().manual_seed(UNUSUAL_SEED), len(test.tensors)
     floats = [n for n, y in enumerate(outputs) if y.is_floating_point() and y.element_size() > 1]
     drawn = (torch.randn(outputs[n].shape, generator=generator, device=HOST) for n in floats)
     incoming = [x.to(outputs[n].dtype) for x, n in zip(drawn, floats, strict=True)]

@@ -13,6 +13,7 @@ import pytest
 
 from greenproof import report
 from greenproof.benchmarks import harness
+from greenproof.records import provenance
 from greenproof.records.runs import Suite
 from greenproof.records.sensitivity import OpSensitivity, Sensitivity, read_sensitivity
 from greenproof.records.timings import Tracked, read_timings
@@ -250,3 +251,8 @@ def test_a_stored_sensitivity_opens(stored):
         0.02,
         None,
     ]
+
+
+def test_it_says_when_a_run_is_of_other_code(make_run):
+    own, other = (make_run(suite=Suite("0.4.0", code=c)) for c in (provenance.code_digest(), "0"))
+    assert ["another revision" in rendered(run=run) for run in (own, other)] == [False, True]

@@ -222,7 +222,8 @@ def test_a_signal_for_the_group_reaches_each_process_once(shell):
         """
         import os, signal, subprocess, time
         received = []
-        signal.signal(signal.SIGTERM, lambda *_: received.append(1))
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, lambda *_: received.append(1))
         script = "trap 'echo worker; exit' TERM; echo; read line"
         worker = subprocess.Popen(script, shell=True, stdin=subprocess.PIPE)
         worker.wait(), time.sleep(1)
@@ -235,7 +236,8 @@ def test_a_signal_for_the_group_reaches_each_process_once(shell):
     with subprocess.Popen(command, cwd=shell.folder, **options) as process:
         process.stdout.readline()
         os.killpg(process.pid, signal.SIGTERM)
-        assert process.communicate(timeout=100)[0].startswith("worker\nreceived 1\n")
+        process.send_signal(signal.SIGUSR1)  # which that must not hide
+        assert process.communicate(timeout=100)[0].startswith("worker\nreceived 2\n")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 
 from greenproof.conformance.compiled.test_compiled import run_fusion
+from greenproof.limits.schema import tensors_in
 from greenproof.models.programs import Precision, Setting
 from greenproof.records import shadows
 from greenproof.selftest.compiler_faults import FAULTS
@@ -200,3 +201,40 @@ def test_the_suite(shell, device, code):
     shell.seconds = 3600
     done = shell("run", "--device", device, "--suite", "compiled")
     assert done.code == code, done.out
+
+
+def normalised(x):
+    return torch.nn.functional.batch_norm(torch.nn.functional.silu(x), None, None, training=True)
+
+
+def with_views(x):
+    return (y := torch.nn.functional.silu(x) + 1), y[-1], x[0]
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize("function", [normalised, with_views])
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_norm_and_views_leave_out_no_comparison_with_the_source(shadowed, function, is_faulty):
+    def work():
+        op = aten.silu_backward.default if is_faulty else aten.cos.default
+        compiled = torch.compile(function, backend=decomposing(op, lambda g, x: g * x.sigmoid()))
+        results = tensors_in(compiled(X.sin().requires_grad_()))
+        sum(y.sin().sum() for y in results).backward()
+
+    assert shadows.exit_code(shadowed(work).result) == is_faulty
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize("is_the_datas", [False, True])
+def test_a_repeat_that_makes_nan_is_judged(shadowed, is_the_datas):
+    def compiler(graph, _):
+        return lambda x: [y * torch.nan if step == 4 and not is_the_datas else y for y in graph(x)]
+
+    def work():
+        nonlocal step
+        compiled = torch.compile(lambda x: x.tanh(), backend=aot_autograd(fw_compiler=compiler))
+        for step in range(6):
+            compiled(X.masked_fill((X > 2) & (step == 4) & is_the_datas, torch.nan))
+
+    step = 0
+    assert shadows.exit_code(shadowed(work).result) == (not is_the_datas)

@@ -233,8 +233,13 @@ def test_no_late_work_escapes(shell):
     with multiprocessing.get_context("fork").Pool(1) as pool:
         pool.apply(subprocess.call, [[sys.executable, "-E", "-c", ""]])
     weakref.finalize(torch, torch.linalg.matrix_exp, torch.ones(2, 2))
+
+    from greenproof.shadow import formula
+    torch.library.define("acme::twice", "(Tensor x) -> Tensor")
+    formula("acme::twice")(lambda x: 2 * x)
     """
     shell.write("child.py", child)
     done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
-    gaps = shadows.gaps(shadows.read(done.folder / "shadow.json"))
+    gaps = shadows.gaps(record := shadows.read(done.folder / "shadow.json"))
+    assert not record.errors
     assert {gap.name for gap in gaps} == {"geqrf", "linalg_matrix_exp", "child-processes"}

@@ -120,3 +120,13 @@ def test_the_references_backward_pass_cannot_work_past_the_tracer(failure):
 
     x = torch.randn(40, requires_grad=True)
     assert "uses NumPy" in failure(assert_correct, lambda x: x + 1, Doubling.apply, x)
+
+
+def test_the_incoming_gradient_is_not_the_input_of_a_seeded_test(failure):
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: (context.save_for_backward(x), x * x)[1])
+        backward = staticmethod(lambda context, _: 2 * context.saved_tensors[0] ** 2)
+
+    torch.manual_seed(0)
+    x = torch.randn(16, 32, requires_grad=True)
+    assert "gradient of input 0" in failure(assert_correct, Square.apply, torch.square, x)

@@ -17,7 +17,7 @@ Sampled = Callable[[Tensor | float], Tensor]  # a parameter's value for each dra
 Law = Callable[[Named, Tensor, Sampled], Distribution]
 
 _MOST_DRAWS = 2**20
-_UNLIKE_ANY_PROGRAMS = 0x9E3779B9  # a seed, whose draws must not follow those under test
+UNUSUAL_SEED = 0x9E3779B9  # our draws must not be those of a program's manual_seed(0)
 _TAIL = 9  # standard deviations, passed by one normal draw in 10¹⁸
 
 
@@ -65,7 +65,7 @@ def _exponential(named: Named, draws: Tensor, each: Sampled) -> Distribution:
 
 def _of_discrete(ends: Tensor, chances: Tensor, error: float = 0.0) -> Distribution:
     """A point drawn evenly from each draw's stretch of its distribution function is uniform."""
-    generator = torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
+    generator = torch.Generator().manual_seed(UNUSUAL_SEED)
     within = torch.rand(ends.shape, generator=generator, dtype=torch.float64)
     points = (ends - within * chances).flatten().clamp(0, 1)
     return Distribution(points, lambda x: x, 0 * points, 0 * points + 1, error)
@@ -85,7 +85,7 @@ def _bernoulli(named: Named, draws: Tensor, each: Sampled) -> Distribution:
 def _dirichlet(named: Named, draws: Tensor, each: Sampled) -> Distribution:
     """As Beta draws too. Times a total with a gamma distribution, each part has one."""
     shapes = named["self"].double().expand(draws.shape)
-    generator = torch.Generator().manual_seed(_UNLIKE_ANY_PROGRAMS)
+    generator = torch.Generator().manual_seed(UNUSUAL_SEED)
     total = each(torch._standard_gamma(shapes.sum(-1, keepdim=True), generator))
     return Distribution(
         each(draws), lambda x: torch.igamma(each(shapes), total * x.clamp(min=0)), each(0), each(1)

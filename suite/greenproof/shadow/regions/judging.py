@@ -86,6 +86,10 @@ class Sample:
             self._result = compiled(args)
         return self._result
 
+    def adopt(self, result: object) -> None:
+        """In place of `run`, for a call that has left its inputs as they were."""
+        self._follower, self._result = None, result
+
     def _whole(self) -> Judgement:
         region, results = self.region, graphs.results(self.region.graph, self._result)
         wanted = [node for node, _ in results]

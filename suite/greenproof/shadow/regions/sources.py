@@ -13,7 +13,7 @@ from greenproof.capture.call import Call
 from greenproof.capture.function import Function
 from greenproof.capture.recorder import Recorder
 from greenproof.judge import Judgement, judge
-from greenproof.limits.registry import NoLimit, Trait
+from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
 from greenproof.shadow.regions.compilers import Region
 
@@ -37,7 +37,7 @@ def _traced(region: Region, args: list[Any]) -> Function:
     constants = tensors_in([step.args for step in traced.steps])
     if any(isinstance(x, FakeTensor) for x in constants) or traced.elements > _MOST_ELEMENTS:
         raise NoLimit("it is too large, or has constants without values")
-    if any(step.is_random or step.has(Trait.ALLOCATES) for step in traced.steps):
+    if not all(step.is_determined for step in traced.steps):
         raise NoLimit("its inputs do not settle its results")
     return traced
 

@@ -9,6 +9,7 @@ import torch
 from greenproof.capture.dispatch import without_modes
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
+from greenproof.shadow import nonfinite
 from greenproof.shadow.backward_passes import BackwardPasses
 from greenproof.shadow.ledger import Ledger, why_not
 from greenproof.shadow.regions.compilers import Boxed, Region
@@ -47,8 +48,30 @@ class RegionWatcher:
         elif is_due:
             return self._sample(region, compiled, args, history)
         else:
-            ledger.leave_out(history)
+            return self._repeat(region, compiled, args, history)
         return compiled(args)
+
+    def _repeat(self, region: Region, compiled: Boxed, args: list[Any], history: History) -> Any:
+        """It is judged after all if it makes NaN or an infinity, or else the next call is."""
+        keeps_inputs = not region.is_backward and not region.graph.graph.find_nodes(
+            op="call_function", target=torch.ops.aten.copy_.default
+        )
+        inputs, result = [*args] * keeps_inputs, compiled(args)
+        try:
+            with without_modes(), torch.no_grad():
+                made = nonfinite.kinds_among(tensors_in(result))
+            is_due = made and history.nonfinite[made].take()
+            sample = is_due and keeps_inputs and Sample(region, inputs, self._ledger.recorder)
+        except Exception as error:
+            self._ledger.give_up(history, why_not(error))
+            return result
+        if sample:
+            sample.adopt(result)
+            self._enter(sample, history)
+        else:
+            history.calls.due = 0 if is_due else history.calls.due
+            self._ledger.leave_out(history)
+        return result
 
     def _sample(self, region: Region, compiled: Boxed, args: list[Any], history: History) -> Any:
         try:
@@ -57,6 +80,11 @@ class RegionWatcher:
             self._ledger.give_up(history, why_not(error))
             return compiled(args)
         result = sample.run(compiled, args)
+        self._enter(sample, history)
+        return result
+
+    def _enter(self, sample: Sample, history: History) -> None:
+        region = sample.region
         with self._lock, without_modes(), torch.no_grad(), torch._C._DisableAutocast():
             try:
                 found = sample.judgement()
@@ -66,7 +94,6 @@ class RegionWatcher:
                 origin = Origin(region.source, backward=region.is_backward)
                 self._ledger.enter_function(history, found, origin, region.backend)
         self._report()
-        return result
 
     def _check_source(
         self, region: Region, compiled: Boxed, args: list[Any], history: History
