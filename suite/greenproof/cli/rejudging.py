@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from greenproof import submission
-from greenproof.records import audit, kept_calls, run_folder, runs, shadow_folder, shadows
+from greenproof.records import (
+    audit,
+    kept_calls,
+    run_folder,
+    runs,
+    shadow_folder,
+    shadows,
+    unreached,
+)
 from greenproof.records.runs import Run
 from greenproof.records.shadows import Shadowed
 from greenproof.run import rejudging
@@ -87,7 +95,7 @@ def _rejudge(arguments: Arguments) -> int:
                 )
             )
             codes.append(Exit.INCOMPLETE)
-        return worst_of([*codes, run_folder.note_unreached(given)])
+        return worst_of([*codes, unreached.note(given)])
     with given.open("rb") as file:
         is_packed = zipfile.is_zipfile(file) and file.seek(0) == 0 and kinds.of(file.read(100))
     if not is_packed:

@@ -15,6 +15,7 @@ from greenproof.records import (
     shadow_summary,
     shadows,
     terminal,
+    unreached,
 )
 from greenproof.records.timings import read_timings
 from greenproof.support import files, kinds
@@ -87,7 +88,7 @@ def _show(arguments: Arguments) -> int:
     timed = _timed(folder)
     if (folder / "run.json").exists() or against or not (codes or further or timed):
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
-    if code := run_folder.note_unreached(folder):
+    if code := unreached.note(folder):
         codes.append(code)
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
@@ -118,7 +119,7 @@ def _merge(arguments: Arguments) -> int:
         shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
         if shards:
             merged[run_folder.folder_of(out, suite)] = merging.merged(shards), [*shards]
-        elif any(suite in run_folder.unreached(each) for each in arguments.folders):
+        elif any(suite in unreached.suites(each) for each in arguments.folders):
             raise CommandError(
                 f"no shard has finished the {suite} suite. Repeat them with --resume.",
                 Exit.INCOMPLETE,

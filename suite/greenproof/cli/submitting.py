@@ -2,6 +2,7 @@
 
 from greenproof import submission
 from greenproof.records import manifest, run_folder, shadow_folder, specification
+from greenproof.submission import page
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
 from greenproof.support.errors import CommandError, require_torch_and_pytest
@@ -32,7 +33,7 @@ def _verify(arguments: Arguments) -> int:
         raise CommandError(f"--html would overwrite {arguments.html}. End the name in .html.")
     if arguments.html and arguments.html.is_file():
         earlier = files.read_bytes(arguments.html)
-        if earlier and b"<title>greenproof: " not in earlier:
+        if earlier and f"<footer>{page.FOOTER}".encode() not in earlier:
             raise CommandError(f"{arguments.html} is not a page of greenproof's. Give a new name.")
     found = submission.verify(arguments.file)
     say(found.render())

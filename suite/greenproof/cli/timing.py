@@ -7,7 +7,7 @@ from pathlib import Path
 
 from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
-from greenproof.records import provenance, run_folder
+from greenproof.records import provenance, run_folder, unreached
 from greenproof.report import comparison, shadow_comparison, store
 from greenproof.submission import hardware
 from greenproof.support.commands import (
@@ -95,11 +95,7 @@ def _compare(arguments: Arguments) -> int:
 
 def _lacks_a_result(source: Path) -> bool:
     """One that its command was asked for. A note has named it."""
-    return (
-        hardware.is_unfinished(source)
-        if source.is_file()
-        else bool(run_folder.note_unreached(source))
-    )
+    return hardware.is_unfinished(source) if source.is_file() else bool(unreached.note(source))
 
 
 def _report(arguments: Arguments) -> int:
@@ -117,7 +113,9 @@ def _report(arguments: Arguments) -> int:
         report.require(arguments.require, added if arguments.add else stored)
         required = (e for e in entries if e.run and e.run.device.target in arguments.require)
         folders = arguments.add or [arguments.results / each.folder for each in required]
-        return Exit.INCOMPLETE if any([*map(_lacks_a_result, folders)]) else 0
+        for folder in (empty := [] if arguments.add else [*unreached.folders(arguments.results)]):
+            note(f"greenproof: the last command left no run in {folder}. Repeat it.")
+        return Exit.INCOMPLETE if any([*map(_lacks_a_result, folders), *empty]) else 0
     return 0
 
 

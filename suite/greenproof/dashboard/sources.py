@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.fleet import receipt
-from greenproof.records import history, provenance, run_folder, runs, waivers
+from greenproof.records import history, provenance, receipt, runs, unreached, waivers
 from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.timings import Timings
 from greenproof.report import store
@@ -14,8 +13,6 @@ from greenproof.submission.contents import same_device
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
 from greenproof.support.text import listed
-
-Source = tuple[str, list[Point], Path]  # a title, its points, and where its reproducers lie
 
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
@@ -44,14 +41,7 @@ def _without_suite(folder: str, run: runs.Run) -> str:
     return re.sub(rf"(^|/|--){run.covers}$", "", folder) or "."
 
 
-def _jobs_without_a_run(folder: Path, with_runs: list[Path]) -> Iterator[Source]:
-    for path in sorted([*folder.glob(receipt.FILE), *folder.glob(f"*/{receipt.FILE}")]):
-        pool = receipt.read(path.parent).pool
-        if pool and not any(each.is_relative_to(path.parent) for each in with_runs):
-            yield pool, [Point(pool=pool, date=provenance.now(), outcome="no result")], path.parent
-
-
-def from_results(folder: Path) -> Iterator[Source]:
+def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
     """Another subject's verdict says nothing about the device, and is left to the report."""
     if not folder.is_dir():
         raise CommandError(f"there is no folder {folder}. Name the --out folder of a run.")
@@ -78,7 +68,7 @@ def from_results(folder: Path) -> Iterator[Source]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points, job = [_point(title, found, timings)], receipt.read(folder / name)
-        if points[0].outcome == "passed" and (absent := run_folder.unreached(folder / name)):
+        if points[0].outcome == "passed" and (absent := unreached.suites(folder / name)):
             points[0].outcome = "incomplete"
             points[0].reasons.append(listed("suites that did not finish", absent))
         if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
@@ -87,4 +77,6 @@ def from_results(folder: Path) -> Iterator[Source]:
     for place, each in unshown:
         title = f"{place}, timings {'beside a peer' if each.peer else 'alone'}"
         yield title, [_point(title, [], each)], folder / place
-    yield from _jobs_without_a_run(folder, [folder / each.folder for each in stored if each.run])
+    for empty in unreached.folders(folder):
+        title = empty.relative_to(folder).as_posix() if empty != folder else folder.resolve().name
+        yield title, [Point(pool=title, date=provenance.now(), outcome="no result")], empty

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from greenproof.fleet import receipt
 from greenproof.fleet.pools import Pool, job_folder
 from greenproof.records import (
     audit,
@@ -13,6 +12,7 @@ from greenproof.records import (
     history,
     merging,
     provenance,
+    receipt,
     runs,
     specification,
     view,

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
-from greenproof.fleet import receipt
 from greenproof.fleet.pools import Pool, job_folder
+from greenproof.records import receipt
 from greenproof.records.run_folder import folder_of
 from greenproof.records.runs import Shard
 from greenproof.support import processes

@@ -12,16 +12,17 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
 
 from greenproof.records import junit, kept_calls, runs, shadows
-from greenproof.records.runs import Run
+from greenproof.records.runs import DATE, Run
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files
-from greenproof.support.errors import CommandError, Exit
+from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
 from greenproof.support.text import note, slug
 
@@ -236,14 +237,23 @@ def _findings(result: Shadowed) -> list[object]:
     return [*wrong, *((event.call, event.origin) for event in result.nonfinite)]
 
 
+def _start(run: Run) -> str:
+    """A run is dated as it ends, to the second."""
+    with suppress(ValueError, OverflowError):
+        length = timedelta(seconds=max(run.seconds / (run.merged_shards or 1) - 1, 0))
+        start = (datetime.strptime(f"{run.date}+0000", f"{DATE}%z") - length).strftime(DATE)
+        return min(start, run.resumed_from or start)
+    return run.date
+
+
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     """As a quick run does after a full one, if what failed is not in the quick profile."""
     if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
         # Nothing shows that a program made the same calls again, unless they failed again.
         return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
-        # A resumed or merged run may have passed a check before the other run saw it fail.
-        is_later = (new.resumed_from or new.date) >= (earlier.merged_until or earlier.date)
+        # It may have passed a check before the other run saw it fail.
+        is_later = _start(new) >= (earlier.merged_until or earlier.date)
         retried = [c for c in new.checks if (c.status != "unsupported" if is_later else c.failed)]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)
@@ -268,6 +278,10 @@ def repeats(new: Result, earlier: Result) -> bool:
     return supersedes(new, earlier) and _work(earlier) <= _work(new)
 
 
+def _own_place(out: Path, earlier: Result, content: bytes) -> Path:
+    return out / EARLIER_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
+
+
 def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     """Without its junit.xml, which a search for such files would take for the latest."""
     earlier = _read(out / name)
@@ -275,7 +289,7 @@ def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
         return
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
     if is_partial(earlier) or (place / name).exists():
-        place = out / EARLIER_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
+        place = _own_place(out, earlier, content)
     beside = cited_in(out, earlier) if isinstance(earlier, Run | Shadowed) else {}
     _replace(place, {**beside, name: content})
     _remove_uncited(place, name, earlier)
@@ -287,24 +301,12 @@ def kept(out: Path, name: str) -> list[Path]:
     return [*out.glob(f"{LAST_WHOLE_RUN}/{name}"), *sorted(out.glob(f"{EARLIER_RUNS}/*/{name}"))]
 
 
-def unreached(folder: Path) -> list[str]:
-    """The suites that the last command was asked for, and has left no result of."""
-    places = {suite: folder_of(folder, suite) for suite in SUITES}
-    absent = {suite: each for suite, each in places.items() if not (each / RUN).exists()}
-    return [suite for suite, each in absent.items() if kept(each, RUN) or attempts(each)]
-
-
-def note_unreached(folder: Path) -> int:
-    """The exit code for them, or 0 if there is none."""
-    for suite in (suites := unreached(folder)):
-        place = folder_of(folder, suite)
-        note(f"greenproof: the last command did not reach the run in {place}. Repeat it.")
-    return Exit.INCOMPLETE if suites else 0
-
-
 def _drop_superseded(out: Path, name: str, new: Result) -> None:
     for path in kept(out, name):
-        if (earlier := _read(path)) and supersedes(new, earlier):
+        if not ((earlier := _read(path)) and supersedes(new, earlier)):
+            continue
+        # In any other folder, it is a user's copy.
+        if path.parent in (out / LAST_WHOLE_RUN, _own_place(out, earlier, path.read_bytes())):
             _remove_ours(*_attachments(path.parent, name).values(), path)
             inner = path.parent / REPRODUCERS, path.parent / kept_calls.FOLDER
             for folder in *inner, path.parent, out / EARLIER_RUNS:

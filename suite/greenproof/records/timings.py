@@ -153,7 +153,7 @@ class Timings:
         """The work that gave a wrong answer or raised. A peer's wrong answers are not ours."""
         peer = (self.peer or "").partition(" ")[0]
         return [
-            f"{case.benchmark} {case.size} ({variant})"
+            f"{case.benchmark} {case.size} ({variant}{' raised' * (variant in case.failed)})"
             for case in self.cases
             for variant in (*case.wrong, *case.failed)
             if variant in case.failed or variant.partition(" ")[0] != peer

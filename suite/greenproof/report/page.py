@@ -49,7 +49,7 @@ def _of_other_code(results: Results) -> str:
     count = sum(run.suite.code not in (None, code) for run in results.runs)
     words = (
         f"**Runs by another revision of greenproof than wrote this report: {count} of "
-        f"{len(results.runs)}.** The other figures may be as old. Each page of details names commits."
+        f"{len(results.runs)}.** The other figures may be as old. Their pages name the commits."
     )
     return words if count else ""
 

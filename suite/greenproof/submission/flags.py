@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from greenproof.records import provenance, run_folder, specification, waivers
 from greenproof.records.runs import Run
 from greenproof.records.timings import Timings
+from greenproof.support.text import listed
 
 
 def _software(result: Run | Timings) -> dict[str, object]:
@@ -22,6 +23,8 @@ def of_the_timings(run: Run, timings: Timings | None) -> Iterator[str]:
         return
     if timings.suite.modified:
         yield "MODIFIED SUITE: the timings were made with uncommitted changes."
+    if timings.faults:
+        yield listed("WRONG OR FAILED WHEN TIMED", timings.faults)
     if run_folder.is_partial(timings):
         yield "PARTIAL TIMINGS: some of their cases were left out."
     judged, timed = _software(run), _software(timings)

@@ -13,6 +13,7 @@ from greenproof.records.view import RunView
 from greenproof.submission import plot
 from greenproof.support.text import counted, flattened, hypertext
 
+FOOTER = "This page restates run.json. Check it with: greenproof verify FILE"
 _STYLE = Path(__file__).with_name("page.css")
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MARGINS_SHOWN = 10
@@ -156,9 +157,7 @@ def render(run: Run, timings: Timings | None, flags: Sequence[str] = ()) -> str:
             *([_element("h2", "Left out"), *left_out] if left_out else []),
             *(_timings(timings) if timings else []),
             *_circumstances(run),
-            _element(
-                "footer", "This page restates run.json. Check it with: greenproof verify FILE"
-            ),
+            _element("footer", FOOTER),
             "</html>\n",
         ]
     )

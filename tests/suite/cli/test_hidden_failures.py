@@ -6,8 +6,7 @@ import pytest
 
 from greenproof.cli import main
 from greenproof.dashboard import sources
-from greenproof.fleet import receipt
-from greenproof.records import run_folder
+from greenproof.records import receipt, run_folder
 from greenproof.records.runs import parse_run
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import read_timings
@@ -185,12 +184,33 @@ def test_timings_without_the_failed_variant_do_not_replace_it(tmp_path, whole_ru
 def test_the_dashboard_misses_no_peer_and_no_job(tmp_path, save, whole_run, wrong_timings):
     save(tmp_path / "cpu", run=whole_run())
     save(tmp_path / "igl", run=whole_run(subject="igl"), peer=replace(wrong_timings, peer="igl 2"))
-    receipt.write(tmp_path / "h100", "h100", "")
+    receipt.write(tmp_path / "h100/shard-1", "h100", "")
     found = {name: points[-1].outcome for name, points, _ in sources.from_results(tmp_path)}
-    assert found == {"cpu": "failed", "h100": "no result"}
+    assert found == {"cpu": "failed", "h100/shard-1": "no result"}
 
 
 def test_rejudge_passes_no_archive_with_wrong_timings(tmp_path, save, whole_run, wrong_timings):
     out = save(tmp_path / "out", run=whole_run(), timings=wrong_timings)
     assert main(["pack", str(out), f"--out={tmp_path / 'a.zip'}"]) == 0
     assert main(["rejudge", str(tmp_path / "a.zip")]) == 1
+
+
+@pytest.mark.parametrize("how", ["interrupted", "a job without a result"])
+def test_no_reader_passes_over_a_run_that_never_came(tmp_path, save, whole_run, how):
+    results, places = (
+        tmp_path / "results",
+        [f"--results={tmp_path}/results", f"--out={tmp_path}/R.md"],
+    )
+    _, two = (save(results / name, run=whole_run()) for name in ("one", "two"))
+    assert main(["report", *places, "--require=cpu"]) == 0
+    run_folder.set_aside(two, "run.json") if how == "interrupted" else receipt.write(two, "two", "")
+    assert main(["report", *places, "--require=cpu"]) == 4
+    assert main(["show", str(two)]) == (2 if how == "interrupted" else 4)
+    assert [points[-1].outcome for _, points, _ in sources.from_results(results)][1] == "no result"
+
+
+def test_an_error_in_the_baseline_excuses_no_wrong_answer(tmp_path, save, whole_run, wrong_timings):
+    raised = replace(wrong_timings.cases[0], wrong=[], failed={"device": "out of memory"})
+    known = save(tmp_path / "a", run=whole_run(), timings=replace(wrong_timings, cases=[raised]))
+    new = save(tmp_path / "b", run=whole_run(), timings=wrong_timings)
+    assert main(["show", str(new), f"--baseline={known}"]) == 1

@@ -9,8 +9,8 @@ from datetime import timedelta
 import pytest
 
 from greenproof import cli
-from greenproof.fleet import gate, pools, receipt, summary
-from greenproof.records import history, margins, runs, waivers
+from greenproof.fleet import gate, pools, summary
+from greenproof.records import history, margins, receipt, runs, waivers
 from greenproof.records.runs import Check
 from greenproof.support.errors import CommandError
 

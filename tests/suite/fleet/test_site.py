@@ -11,8 +11,7 @@ import pytest
 
 from greenproof import cli
 from greenproof.dashboard import asv_pages, asv_results, failures, moves, site_folder
-from greenproof.fleet import receipt
-from greenproof.records import history
+from greenproof.records import history, receipt
 from greenproof.support import files
 
 

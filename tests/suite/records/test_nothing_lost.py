@@ -216,7 +216,7 @@ def test_pack_and_verify_replace_only_what_they_supersede(whole_run, save, tmp_p
     save(tmp_path / "part", run=cut(whole_run(), slice(3)))
     with zipfile.ZipFile("model.pt", "w") as checkpoint:
         checkpoint.writestr("data.pkl", "weights")
-    (tmp_path / "index.html").write_text("Mine.")
+    (tmp_path / "index.html").write_text(mine := "<title>greenproof: my notes</title>")
     for words, code in (
         ("pack part --out s.zip", 0),
         ("pack whole --out s.zip", 0),
@@ -229,7 +229,7 @@ def test_pack_and_verify_replace_only_what_they_supersede(whole_run, save, tmp_p
     ):
         assert cli.main(words.split()) == code, words
     assert zipfile.ZipFile("model.pt").namelist() == ["data.pkl"]
-    assert (tmp_path / "index.html").read_text() == "Mine."
+    assert (tmp_path / "index.html").read_text() == mine
 
 
 def test_digests_of_another_tool_are_not_taken_for_an_empty_store(tmp_path):
@@ -239,7 +239,8 @@ def test_digests_of_another_tool_are_not_taken_for_an_empty_store(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "older", [{"resumed_from": "2025-12-30T00:00:00Z"}, {"date": "2025-12-30T00:00:00Z"}]
+    "older",
+    [{"resumed_from": "2025-12-30T00:00:00Z"}, {"date": "2025-12-30T00:00:00Z"}, {"seconds": 90}],
 )
 def test_an_older_pass_does_not_replace_a_later_failure(whole_run, failed_run, tmp_path, older):
     publish(failed_run, tmp_path)
@@ -260,3 +261,9 @@ def test_a_users_folder_is_no_attempt_at_a_run(shell):
     shell.write("out/unfinished/attempt-20260101/reproducers/train-20260101.py", "mine")
     assert shell("run", "--device", "nosuch", "--out", "out").code == 2
     assert [path.name for path in shell.folder.rglob("*.py")] == ["train-20260101.py"]
+
+
+def test_a_users_copy_among_the_earlier_runs_stays(whole_run, save, tmp_path):
+    copy = save(tmp_path / "earlier-runs/driver-1.0", run=whole_run())
+    publish(whole_run(), tmp_path)
+    assert (copy / "run.json").exists()

@@ -236,6 +236,7 @@ def test_no_late_work_escapes(shell):
 
     from greenproof.shadow import formula
     torch.library.define("acme::twice", "(Tensor x) -> Tensor")
+    torch.library.impl("acme::twice", "cpu", lambda x: 2 * x)
     formula("acme::twice")(lambda x: 2 * x)
     """
     shell.write("child.py", child)

@@ -1,0 +1,40 @@
+"""The runs that the last command in a folder was asked for, and has left no result of."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from greenproof.records import receipt, run_folder
+from greenproof.records.run_folder import RUN
+from greenproof.support import text
+from greenproof.support.errors import Exit
+from greenproof.support.settings import SUITES
+
+
+def _was_begun(place: Path) -> bool:
+    is_absent = not (place / RUN).exists()
+    return is_absent and bool(run_folder.kept(place, RUN) or run_folder.attempts(place))
+
+
+def suites(folder: Path) -> list[str]:
+    """A result that a fleet's job found there is not that job's."""
+    places, job = {s: run_folder.folder_of(folder, s) for s in SUITES}, receipt.read(folder)
+    return [s for s, place in places.items() if _was_begun(place) or job.is_earlier(place / RUN)]
+
+
+def note(folder: Path) -> int:
+    """The exit code for them, or 0 if there is none."""
+    for suite in (found := suites(folder)):
+        place = run_folder.folder_of(folder, suite)
+        text.note(f"greenproof: the last command did not reach the run in {place}. Repeat it.")
+    return Exit.INCOMPLETE if found else 0
+
+
+def folders(results: Path) -> Iterator[Path]:
+    """Those in `results` that hold no run at all, though a command or a job has begun one."""
+    marks = receipt.FILE, run_folder.UNFINISHED, *run_folder.EARLIER
+    for folder in sorted({mark.parent for name in marks for mark in results.rglob(name)}):
+        is_a_suite = folder != results and folder.name in SUITES and (folder.parent / RUN).exists()
+        if (folder / RUN).exists() or is_a_suite or run_folder.further_suites(folder):
+            continue
+        if _was_begun(folder) or receipt.read(folder).pool:
+            yield folder
