@@ -20,7 +20,7 @@ from greenproof.support.commands import (
     word,
 )
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.settings import Settings
+from greenproof.support.settings import SUITES, Settings
 from greenproof.support.text import as_lines, counted, note, printable, say
 
 
@@ -98,6 +98,14 @@ def _lacks_a_result(source: Path) -> bool:
     return hardware.is_unfinished(source) if source.is_file() else bool(unreached.note(source))
 
 
+def _folders_of(targets: list[str], results: Path, entries: list[store.ResultFolder]) -> list[Path]:
+    """In which a command has run on them, or has begun to."""
+    found = [results / e.folder for e in entries if e.run and e.run.device.target in targets]
+    found = [each.parent if each.name in SUITES and each != results else each for each in found]
+    found += [f for f in unreached.folders(results) if unreached.target(f) in (None, *targets)]
+    return [*dict.fromkeys(found)]
+
+
 def _report(arguments: Arguments) -> int:
     added = []
     if not arguments.check:
@@ -111,11 +119,8 @@ def _report(arguments: Arguments) -> int:
             each for entry in entries for each in (entry.run, entry.timings, entry.peer) if each
         ]
         report.require(arguments.require, added if arguments.add else stored)
-        required = (e for e in entries if e.run and e.run.device.target in arguments.require)
-        folders = arguments.add or [arguments.results / each.folder for each in required]
-        for folder in (empty := [] if arguments.add else [*unreached.folders(arguments.results)]):
-            note(f"greenproof: the last command left no run in {folder}. Repeat it.")
-        return Exit.INCOMPLETE if any([*map(_lacks_a_result, folders), *empty]) else 0
+        sources = arguments.add or _folders_of(arguments.require, arguments.results, entries)
+        return Exit.INCOMPLETE if any([*map(_lacks_a_result, sources)]) else 0
     return 0
 
 

@@ -76,7 +76,7 @@ def run(
     if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
         raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
     for shard in shards:
-        receipt.write(job_folder(out, shard), pool.name, run_id)
+        receipt.write(job_folder(out, shard), pool.name, run_id, pool.target, pool.suites)
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
         for shard in shards:

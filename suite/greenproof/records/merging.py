@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from greenproof.records import audit, conditions, run_folder, runs, specification, waivers
+from greenproof.records import audit, conditions, receipt, run_folder, runs, specification, waivers
 from greenproof.records.runs import Run, SettledNeed, Shard
 from greenproof.support.errors import CommandError
 from greenproof.support.text import listed
@@ -16,7 +16,8 @@ def read_shard(folder: Path) -> Run:
     """A result that a later attempt set out to replace does not count as finished."""
     run = audit.read_run(folder / run_folder.RUN)
     stored = (folder / run_folder.RUN).stat().st_mtime
-    if any(attempt.stat().st_mtime > stored for attempt in run_folder.attempts(folder)):
+    is_outdated = any(attempt.stat().st_mtime > stored for attempt in run_folder.attempts(folder))
+    if is_outdated or receipt.is_stale(folder / run_folder.RUN):
         return replace(run, stopped=run.stopped or "a later attempt at it did not finish")
     return run
 
@@ -90,6 +91,7 @@ def merged(named: Mapping[Any, Run]) -> Run:
         first,
         shard=None,
         merged_shards=count,
+        merged_from=min(run.start for run in shards),
         merged_until=max(run.date for run in shards),
         resumed_from=min(filter(None, (run.resumed_from for run in shards)), default=None),
         suite=replace(first.suite, limits=next(filter(None, fingerprints), None)),

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -20,6 +21,8 @@ class Receipt:
     schema: Literal[1] = 1
     pool: str | None = None
     run_id: str = ""
+    target: str | None = None
+    suites: list[str] | None = None  # that it is to run
     # Digests of the results that the job found. They stay until it has new ones, and do not count.
     earlier: list[str] = field(default_factory=list)
 
@@ -36,13 +39,24 @@ def _is_ours(folder: Path) -> bool:
     return found.pool is not None and keys.keys() <= vars(found).keys()
 
 
-def write(folder: Path, pool: str, run_id: str) -> None:
+def write(
+    folder: Path, pool: str, run_id: str, target: str | None = None, suites: Sequence[str] = ()
+) -> None:
     if (folder / FILE).exists() and not _is_ours(folder):
         raise CommandError(f"{folder / FILE} is not greenproof's. Move it, or change --out.")
     results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
     earlier = [_digest(path) for path in results if path.is_file()]
-    made = Receipt(pool=pool, run_id=run_id, earlier=earlier)
+    made = Receipt(
+        pool=pool, run_id=run_id, target=target, suites=[*suites] or None, earlier=earlier
+    )
     files.write_atomically(folder / FILE, files.to_json(made))
+
+
+def is_stale(result: Path) -> bool:
+    """Whether a job found this file in its folder, or in a suite's, and has left no new one."""
+    folder = result.parent
+    jobs = folder, *[folder.parent] * (folder.name in SUITES)
+    return any(read(each).is_earlier(result) for each in jobs)
 
 
 def read(folder: Path) -> Receipt:

@@ -12,12 +12,11 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
 
 from greenproof.records import junit, kept_calls, runs, shadows
-from greenproof.records.runs import DATE, Run
+from greenproof.records.runs import Run
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, read_timings
@@ -237,15 +236,6 @@ def _findings(result: Shadowed) -> list[object]:
     return [*wrong, *((event.call, event.origin) for event in result.nonfinite)]
 
 
-def _start(run: Run) -> str:
-    """A run is dated as it ends, to the second."""
-    with suppress(ValueError, OverflowError):
-        length = timedelta(seconds=max(run.seconds / (run.merged_shards or 1) - 1, 0))
-        start = (datetime.strptime(f"{run.date}+0000", f"{DATE}%z") - length).strftime(DATE)
-        return min(start, run.resumed_from or start)
-    return run.date
-
-
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     """As a quick run does after a full one, if what failed is not in the quick profile."""
     if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
@@ -253,7 +243,7 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
         # It may have passed a check before the other run saw it fail.
-        is_later = _start(new) >= (earlier.merged_until or earlier.date)
+        is_later = new.start >= (earlier.merged_until or earlier.date)
         retried = [c for c in new.checks if (c.status != "unsupported" if is_later else c.failed)]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)

@@ -3,6 +3,7 @@
 import datetime
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -217,7 +218,8 @@ class Run:
     require_digests: bool = False
     shard: Shard | None = None
     merged_shards: int | None = None
-    merged_until: str | None = None  # the date of its latest shard; `date` is the earliest's
+    merged_from: str | None = None  # when its first shard began
+    merged_until: str | None = None  # when its last ended; `date` is when the first did
     resumed_from: str | None = None  # the date of its first sitting
     stopped: str | None = None  # why the run ended early
     environment: dict[str, Any]
@@ -239,6 +241,15 @@ class Run:
     @property
     def is_whole(self) -> bool:
         return bool(self.checks) and not self.not_run
+
+    @property
+    def start(self) -> str:
+        """It is dated as it ends, to the second."""
+        with suppress(ValueError, OverflowError):
+            end = datetime.datetime.strptime(f"{self.date}+0000", f"{DATE}%z")
+            start = (end - datetime.timedelta(seconds=max(self.seconds - 1, 0))).strftime(DATE)
+            return self.merged_from or min(start, self.resumed_from or start)
+        return self.date
 
     @property
     def partial(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import receipt, run_folder
+from greenproof.records import receipt, run_folder, runs
 from greenproof.records.run_folder import RUN
 from greenproof.support import text
 from greenproof.support.errors import Exit
@@ -18,7 +18,13 @@ def _was_begun(place: Path) -> bool:
 def suites(folder: Path) -> list[str]:
     """A result that a fleet's job found there is not that job's."""
     places, job = {s: run_folder.folder_of(folder, s) for s in SUITES}, receipt.read(folder)
-    return [s for s, place in places.items() if _was_begun(place) or job.is_earlier(place / RUN)]
+    asked = job.suites or ["core"] * (bool(job.pool) and not run_folder.further_suites(folder))
+    absent = {*asked} & {suite for suite, place in places.items() if not (place / RUN).exists()}
+    return [
+        suite
+        for suite, place in places.items()
+        if suite in absent or _was_begun(place) or job.is_earlier(place / RUN)
+    ]
 
 
 def note(folder: Path) -> int:
@@ -38,3 +44,9 @@ def folders(results: Path) -> Iterator[Path]:
             continue
         if _was_begun(folder) or receipt.read(folder).pool:
             yield folder
+
+
+def target(folder: Path) -> str | None:
+    """Of one that holds no run, as far as its job or an earlier run says."""
+    earlier = (runs.parse_run(path).device.target for path in run_folder.kept(folder, RUN))
+    return receipt.read(folder).target or next(earlier, None)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import audit, run_folder, sensitivity
+from greenproof.records import audit, receipt, run_folder, sensitivity
 from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
 from greenproof.records.selftests import Selftest, read_selftest
@@ -166,7 +166,9 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )
     for name, read in _READERS.items():
-        if (path := folder / name).exists():
+        if receipt.is_stale(path := folder / name):
+            note(f"Note: {path} is left out, as the last job there left no new one.")
+        elif path.exists():
             result = _run_to_add(path) if name == "run.json" else read(path)
             yield Path(_folder_name(result), name), result
     if (path := folder / _SELFTEST).exists():
@@ -228,7 +230,8 @@ def superseded(folder: Path, incoming: Mapping[Path, Result]) -> list[Path]:
     """The places of earlier partial results whose work has all been repeated."""
     found = []
     for place, new in incoming.items():
-        pattern = f"{str(place.parent).partition(_PARTIAL)[0]}{_PARTIAL}*/{place.name}"
+        digest = "[0-9a-f]" * 8  # and no more, as a user's copy has
+        pattern = f"{str(place.parent).partition(_PARTIAL)[0]}{_PARTIAL}{digest}/{place.name}"
         for other in {path.relative_to(folder) for path in folder.glob(pattern)} - incoming.keys():
             earlier = _READERS[place.name](folder / other)
             if earlier.date <= new.date and run_folder.supersedes(new, earlier):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import cast
 
 from greenproof.support import processes
+from greenproof.support.processes import PIPE
 
 _STOPPING = "SIGINT SIGTERM SIGHUP"
 # Schedulers send these to ask for a checkpoint, as they do the real-time ones.
@@ -30,24 +31,25 @@ def _numbers(names: str) -> list[int]:
     return [int(getattr(signal, name)) for name in names.split() if hasattr(signal, name)]
 
 
-class _Witness:
+class _Witness(subprocess.Popen[bytes]):
     """A process that prints each signal that it gets, since no handler can learn who else got one.
 
-    It is in our group, and has the program's name and arguments, which `pkill` goes by.
+    It has the program's name and arguments, which `pkill` goes by.
     """
 
-    def __init__(self, numbers: list[int], words: Sequence[str]) -> None:
+    def __init__(self, numbers: list[int], words: Sequence[str], *, is_apart: bool) -> None:
         command = [sys.executable, "-I", "-S", "-c", _WITNESS.format(numbers), *words]
-        self.process = subprocess.Popen(command, stdin=processes.PIPE, stdout=processes.PIPE)
-        assert self.process.stdout
-        self._output = self.process.stdout.fileno()
+        super().__init__(command, stdin=PIPE, stdout=PIPE, start_new_session=is_apart)
+        assert self.stdout
+        self._output, self._earlier = self.stdout.fileno(), set[int]()
         os.set_blocking(self._output, False)
 
     def signals(self) -> set[int]:
-        """Since the last call."""
+        """Since the last call but one, as their sender may have reached us later."""
+        earlier, self._earlier = self._earlier, set()
         with suppress(BlockingIOError):
-            return {*os.read(self._output, 4096)}
-        return set()
+            self._earlier = {*os.read(self._output, 4096)}
+        return earlier | self._earlier
 
 
 def _is_in_our_group(child: processes.Child) -> bool:
@@ -70,17 +72,13 @@ def wait(child: processes.Child, on_stop: Callable[[], object]) -> None:
         if os.name != "posix":  # the console tells them all
             child.process.wait()
             return
-        witness = _Witness(_numbers(_STOPPING) + further, cast(list[str], child.process.args))
-        with witness.process:
-            earlier = set[int]()
+        watched = _numbers(_STOPPING) + further, cast(list[str], child.process.args)
+        with _Witness(*watched, is_apart=False) as near, _Witness(*watched, is_apart=True) as apart:
             while child.process.poll() is None:
-                if not (is_due := bool(received)):
-                    earlier = witness.signals()  # whose sender may yet reach the command
+                numbers, received[:] = dict.fromkeys(received), []
                 with suppress(subprocess.TimeoutExpired):
                     child.process.wait(_SECONDS)
-                if is_due and child.process.poll() is None:
-                    numbers, received[:] = dict.fromkeys(received), []
-                    had = earlier | witness.signals() if _is_in_our_group(child) else set()
-                    earlier = set()
-                    for number in (each for each in numbers if each not in had):
-                        child.send(number)
+                in_the_group, outside = near.signals(), apart.signals()
+                had = in_the_group if _is_in_our_group(child) else outside
+                for number in (n for n in numbers if n not in had and child.process.poll() is None):
+                    child.send(number)

@@ -115,12 +115,14 @@ def _start_of(folder: Path) -> Start | None:
     return files.read_record(Start, path, SCHEMA) if path.exists() else None
 
 
-def _progress(folder: Path) -> int:
-    return (folder / _CHECKS).stat().st_size if (folder / _CHECKS).exists() else 0
+def _worth(journal: Journal) -> tuple[int, int]:
+    """Its failures count first, since none may be retried away."""
+    checks = [each.check for each in journal.finished.values()]
+    return sum(check.failed for check in checks), len(checks)
 
 
 def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
-    """The attempt that got furthest, of those with the fewest differences."""
+    """Of the attempts with these options and this code, the one that found most."""
     now, found = options | {"greenproof's code": code}, list[tuple[list[str], Path, Start]]()
     for folder in _attempts(out):
         if start := _start_of(folder):
@@ -128,10 +130,14 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
             found.append(([*conditions.between(before, now)], folder, start))
     if not found:
         return None
-    changes, folder, start = min(found, key=lambda each: (len(each[0]), -_progress(each[1])))
+    changes, folder, _ = min(found, key=lambda each: len(each[0]))
     if changes:
         raise _refusal(folder, changes)
-    return Journal(folder, options, start)
+    journals = [Journal(folder, options, start) for changes, folder, start in found if not changes]
+    for journal in journals:
+        journal.load()
+    best = max(journals, key=_worth)
+    return Journal(best.folder, options, best.start)
 
 
 def _discard(out: Path, options: Asked | None) -> None:

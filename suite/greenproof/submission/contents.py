@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Literal
 
 import greenproof
-from greenproof.records import provenance, run_folder, runs, shadow_folder, shadows, waivers
+from greenproof.records import (
+    provenance,
+    receipt,
+    run_folder,
+    runs,
+    shadow_folder,
+    shadows,
+    waivers,
+)
 from greenproof.records.runs import Run, Suite
 from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, parse_timings, read_timings
@@ -164,6 +172,8 @@ def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> Non
 
 def pack(folder: Path, out: Path) -> None:
     """Of a folder that holds a run and a shadow's result, the run."""
+    if stale := [name for name in (RUN, TIMINGS) if receipt.is_stale(folder / name)]:
+        raise CommandError(f"the last job left no new {folder / stale[0]}. Repeat that job.")
     if (folder / RUN).is_file():
         _require_replaceable(out, run := runs.parse_run(folder / RUN), folder)
         archive.write(out, members_of(run, folder))

@@ -214,3 +214,24 @@ def test_an_error_in_the_baseline_excuses_no_wrong_answer(tmp_path, save, whole_
     known = save(tmp_path / "a", run=whole_run(), timings=replace(wrong_timings, cases=[raised]))
     new = save(tmp_path / "b", run=whole_run(), timings=wrong_timings)
     assert main(["show", str(new), f"--baseline={known}"]) == 1
+
+
+@pytest.mark.parametrize("lost", ["core", "models"])
+def test_nor_over_one_suite_of_several(tmp_path, save, whole_run, lost):
+    results = tmp_path / "results"
+    required = ["report", f"--results={results}", f"--out={tmp_path}/R.md", "--require=cpu"]
+    save(results / "one", run=whole_run())
+    receipt.write(results / "optional", "optional", "", "cuda", ["core"])
+    assert main(required) == 0
+    receipt.write(results / "two", "two", "", "cpu", ["core", "models"])
+    save(results / ("two/models" if lost == "core" else "two"), run=whole_run())
+    assert main(required) == main(["show", str(results / "two")]) == 4
+
+
+def test_an_earlier_jobs_result_is_not_merged_packed_or_added(tmp_path, save, whole_run, split):
+    [shard] = split(whole_run(), 1)
+    for name, run in ("shard", shard), ("whole", whole_run()):
+        receipt.write(save(tmp_path / name, run=run), "a", "2")
+    assert main(["merge", str(tmp_path / "shard"), f"--out={tmp_path}/merged"]) == 4
+    assert main(["pack", str(tmp_path / "whole"), f"--out={tmp_path}/a.zip"]) == 2
+    assert store.prepare([tmp_path / "whole"]) == {}

@@ -292,3 +292,18 @@ def test_a_plug_in_that_loads_by_entry_point_has_a_checksum(shell, monkeypatch, 
         shell.write("acme_kernels.py", build)
         checksums.add(environment.of_plug_ins([])["plug_ins"]["acme_kernels"])
     assert len(checksums) == 2
+
+
+def test_the_attempt_that_saw_a_failure_is_resumed(tmp_path, make_run):
+    for statuses in ["pass"] * 5, ["fail"], ["pass"] * 2:
+        with journal.opened(tmp_path, {}, None, resume=False) as log:
+            for number, status in enumerate(statuses):
+                log.add(FinishedCheck(Check(str(number), "1.2", status)), make_run())
+    with journal.opened(tmp_path, {}, None, resume=True) as log:
+        assert [each.check.status for each in log.finished.values()] == ["fail"]
+
+
+def test_a_merged_run_began_with_its_longest_shard(whole_run, split):
+    first, second = split(whole_run(), 2)
+    merged = merging.merged({1: replace(first, seconds=121), 2: second})
+    assert merged.start == "2025-12-31T23:58:00Z"

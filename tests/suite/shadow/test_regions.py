@@ -1,8 +1,11 @@
 """Compiled regions."""
 
+import itertools
+
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from greenproof.conformance.compiled.test_compiled import run_fusion
 from greenproof.limits.schema import tensors_in
@@ -238,3 +241,33 @@ def test_a_repeat_that_makes_nan_is_judged(shadowed, is_the_datas):
 
     step = 0
     assert shadows.exit_code(shadowed(work).result) == (not is_the_datas)
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize("spoilt_call", [None, 4])
+def test_so_is_one_that_writes_nan_to_its_input(shadowed, spoilt_call):
+    def compiler(graph, _):
+        def run(x, update):
+            result = graph(x, update)
+            x[0, 0] *= torch.nan if next(calls) == spoilt_call else 1
+            return result
+
+        return run
+
+    def work():
+        backend = aot_autograd(fw_compiler=compiler, keep_inference_input_mutations=True)
+        step, x = torch.compile(lambda x, y: (x.add_(y), None)[1], backend=backend), X.clone()
+        for number in range(8):
+            step(x, X.cos() if number < 6 else X.log())  # whose NaN is the data's
+
+    calls = itertools.count()
+    assert shadows.exit_code(shadowed(work).result) == bool(spoilt_call)
+
+
+def test_a_source_that_cannot_be_traced_leaves_no_switch_set(shadowed):
+    def scaled(x):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return x * x.sum().item()
+
+    shadowed(lambda: torch.compile(scaled, backend="aot_eager", fullgraph=True)(X.cos()))
+    assert torch.backends.cuda.math_sdp_enabled()

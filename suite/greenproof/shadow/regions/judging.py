@@ -70,10 +70,18 @@ def _judged(recording: Recording) -> Judgement:
 class Sample:
     """Make it, `run` the compiled code once, and ask for the `judgement`."""
 
-    def __init__(self, region: Region, args: list[Any], recorder: Recorder) -> None:
+    def __init__(
+        self,
+        region: Region,
+        args: list[Any],
+        recorder: Recorder,
+        earlier: dict[int, Tensor] | None = None,
+    ) -> None:
+        """If the code has run, `earlier` has the inputs that it overwrote, by id."""
         self.region, self.recorder, self._args = region, recorder, list(args)
         self._inputs = dict(zip(graphs.placeholders(region.graph), args, strict=True))
-        self._copies = [self._download(x) if isinstance(x, Tensor) else x for x in args]
+        given = ((earlier or {}).get(id(x), x) for x in args)
+        self._copies = [self._download(x) if isinstance(x, Tensor) else x for x in given]
         self._follower = region.lowered and Follower(region.lowered, self._download)
         self._result: Any = None
 
@@ -87,7 +95,7 @@ class Sample:
         return self._result
 
     def adopt(self, result: object) -> None:
-        """In place of `run`, for a call that has left its inputs as they were."""
+        """In place of `run`, for code that has run already."""
         self._follower, self._result = None, result
 
     def _whole(self) -> Judgement:

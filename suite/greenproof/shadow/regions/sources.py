@@ -16,10 +16,25 @@ from greenproof.judge import Judgement, judge
 from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
 from greenproof.shadow.regions.compilers import Region
+from greenproof.support import signals
 
 WORDS = ", against the graph that the compiler was given"
 _MOST_ELEMENTS = 2**24  # that its steps may compute
 _OTHER_PLACES = 2  # times the limit, since a decomposition rounds in other places
+
+
+class _ToTheEnd(torch.fx.Interpreter):
+    """After an error too, since a later node may undo a switch, as `sdpa_kernel`'s does."""
+
+    error: Exception | None = None
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            signals.pass_on(error)
+            self.error = self.error or error
+            return None
 
 
 def _traced(region: Region, args: list[Any]) -> Function:
@@ -27,8 +42,11 @@ def _traced(region: Region, args: list[Any]) -> Function:
     from torch._subclasses import FakeTensor, FakeTensorMode
 
     def run(*tensors: Tensor) -> Any:
-        remaining = iter(tensors)
-        return region.graph(*(next(remaining) if isinstance(x, Tensor) else x for x in args))
+        remaining, graph = iter(tensors), _ToTheEnd(region.graph)
+        result = graph.run(*(next(remaining) if isinstance(x, Tensor) else x for x in args))
+        if graph.error:
+            raise graph.error
+        return result
 
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         forms = ((x.shape, x.stride(), x.dtype, x.device) for x in tensors_in(args))

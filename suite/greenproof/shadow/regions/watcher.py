@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from greenproof.capture import graphs
 from greenproof.capture.dispatch import without_modes
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
@@ -17,6 +18,14 @@ from greenproof.shadow.regions.judging import Sample
 from greenproof.shadow.regions.sources import WORDS, Source
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.support import signals
+
+
+def _written(region: Region, args: list[Any]) -> list[torch.Tensor]:
+    """AOTAutograd's graph updates an input by a copy into it."""
+    copies = region.graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    targets = {node.args[0] for node in copies}
+    inputs = zip(graphs.placeholders(region.graph), args, strict=True) if targets else ()
+    return [x for node, x in inputs if node in targets]
 
 
 class RegionWatcher:
@@ -52,16 +61,22 @@ class RegionWatcher:
         return compiled(args)
 
     def _repeat(self, region: Region, compiled: Boxed, args: list[Any], history: History) -> Any:
-        """It is judged after all if it makes NaN or an infinity, or else the next call is."""
-        keeps_inputs = not region.is_backward and not region.graph.graph.find_nodes(
-            op="call_function", target=torch.ops.aten.copy_.default
-        )
-        inputs, result = [*args] * keeps_inputs, compiled(args)
+        """It is judged after all if it makes NaN or an infinity.
+
+        A backward pass may reuse the memory of any input, and so its next call is judged instead.
+        """
+        inputs, written, earlier = [] if region.is_backward else [*args], _written(region, args), {}
+        with without_modes(), torch.no_grad(), signals.suppress(RuntimeError):  # no memory for it
+            earlier = {id(x): x.clone() for x in written if inputs}
+        result, sample = compiled(args), None
         try:
             with without_modes(), torch.no_grad():
-                made = nonfinite.kinds_among(tensors_in(result))
-            is_due = made and history.nonfinite[made].take()
-            sample = is_due and keeps_inputs and Sample(region, inputs, self._ledger.recorder)
+                made = nonfinite.kinds_among([*tensors_in(result), *written])
+            if made and history.nonfinite[made].take():
+                if region.is_backward or (written and not earlier):
+                    history.calls.due = 0
+                else:
+                    sample = Sample(region, inputs, self._ledger.recorder, earlier)
         except Exception as error:
             self._ledger.give_up(history, why_not(error))
             return result
@@ -69,7 +84,6 @@ class RegionWatcher:
             sample.adopt(result)
             self._enter(sample, history)
         else:
-            history.calls.due = 0 if is_due else history.calls.due
             self._ledger.leave_out(history)
         return result
 
