@@ -202,7 +202,7 @@ class ProgramWatcher(Watcher):
         if treatment == "opaque":
             self.ledger.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
             return op(*args, **kwargs)
-        if self._collectives.pending:
+        if self._collectives.pending and not call.reads_only_the_form:
             self._collectives.settle([*filter(_is_dense, call.tensors)])
         if treatment == "collective":
             return self._watch_collective(call)

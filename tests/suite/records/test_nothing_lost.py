@@ -1,6 +1,7 @@
 """No command costs a file that it did not write, or work that an earlier one finished."""
 
 import json
+import shutil
 import zipfile
 from dataclasses import replace
 from types import SimpleNamespace
@@ -267,3 +268,12 @@ def test_a_users_copy_among_the_earlier_runs_stays(whole_run, save, tmp_path):
     copy = save(tmp_path / "earlier-runs/driver-1.0", run=whole_run())
     publish(whole_run(), tmp_path)
     assert (copy / "run.json").exists()
+
+
+def test_and_so_does_a_copy_of_a_partial_result(whole_run, save, tmp_path):
+    results, page = tmp_path / "results", tmp_path / "REPORT.md"
+    report.write(results, page, [save(tmp_path / "a", run=cut(whole_run(), slice(9)))])
+    [own] = results.iterdir()
+    copy = shutil.copytree(own, own.with_name(f"{own.name}-for-the-vendor"))
+    report.write(results, page, [save(tmp_path / "b", run=whole_run())])
+    assert (own.exists(), copy.exists()) == (False, True)

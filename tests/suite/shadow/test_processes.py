@@ -35,6 +35,7 @@ def every_collective(rank, dtype):
     late, result = d.group.WORLD.get_group_store(), x(7)
     late.wait([f"late {dtype}"]) if rank else None
     work = d.all_reduce(result, async_op=True)
+    torch.zeros_like(result)
     late.set(f"late {dtype}", "1")
     work.wait()
     result.mul_(2)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from greenproof.conformance.compiled.test_compiled import run_fusion
 from greenproof.limits.schema import tensors_in
@@ -264,10 +265,12 @@ def test_so_is_one_that_writes_nan_to_its_input(shadowed, spoilt_call):
     assert shadows.exit_code(shadowed(work).result) == bool(spoilt_call)
 
 
-def test_a_source_that_cannot_be_traced_leaves_no_switch_set(shadowed):
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_source_that_cannot_be_traced_leaves_no_switch_set(shadowed, is_inside):
     def scaled(x):
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return x * x.sum().item()
 
-    shadowed(lambda: torch.compile(scaled, backend="aot_eager", fullgraph=True)(X.cos()))
+    function = (lambda x: checkpoint(scaled, x, use_reentrant=False)) if is_inside else scaled
+    shadowed(lambda: torch.compile(function, backend="aot_eager", fullgraph=True)(X.cos()))
     assert torch.backends.cuda.math_sdp_enabled()

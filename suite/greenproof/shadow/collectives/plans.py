@@ -1,7 +1,7 @@
 """What each of c10d's ops sends to whom, and what it must then hold."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -60,6 +60,12 @@ def _split(x: Tensor, sizes: list[int], ranks: int) -> Tensors:
     return x.split_with_sizes(sizes) if sizes else x.tensor_split(ranks)
 
 
+def _all_to_all_single(y: Tensor, x: Tensor, named: Named, ranks: int) -> Plan:
+    splits = named["output_split_sizes"], named["input_split_sizes"]
+    plan = _all_to_all(_split(y, splits[0], ranks), _split(x, splits[1], ranks))
+    return plan if any(splits) else replace(plan, size=x.numel())
+
+
 def _with_a_root(op: str, args: Sequence[Tensors], root: int, rank: int, ranks: int) -> Plan:
     first, second, is_root = *map(tensors_in, args[:2]), rank == root
     source = range(root, root + 1)
@@ -89,9 +95,7 @@ _PLANNERS: dict[str, _Planner] = {
     "_reduce_scatter_base_": lambda y, x, _, n: _reduce_scatter([y], _pieces([x], n)),
     "reduce_scatter_tensor_coalesced_": lambda y, x, _, n: _reduce_scatter(y, _pieces(x, n)),
     "alltoall_": lambda y, x, *_: _all_to_all(y, x),
-    "alltoall_base_": lambda y, x, named, n: _all_to_all(
-        _split(y, named["output_split_sizes"], n), _split(x, named["input_split_sizes"], n)
-    ),
+    "alltoall_base_": _all_to_all_single,
 }
 OPS = *_PLANNERS, *_WITH_A_ROOT
 

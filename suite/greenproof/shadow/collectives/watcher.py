@@ -22,7 +22,7 @@ from greenproof.shadow.collectives import plans
 from greenproof.shadow.collectives.exchange import Exchange, Unanswered
 from greenproof.shadow.collectives.plans import Plan
 from greenproof.shadow.ledger import Ledger, why_not
-from greenproof.shadow.sampling import Histories, History
+from greenproof.shadow.sampling import Backoff, Histories, History
 from greenproof.shadow.unseen import before_each_call
 from greenproof.support import signals
 
@@ -113,6 +113,11 @@ def _read_only(call: Call, plan: Plan) -> list[Tensor]:
     return [x for x in inputs if not any(_overlap(x, y) for y in outputs)]
 
 
+def _history(plan: Plan) -> History:
+    """Calls whose sizes the ranks do not share may all differ, so more of them are judged."""
+    return History(plan.name) if plan.size else History(plan.name, calls=Backoff(2, 4))
+
+
 def _reduction(call: Call) -> str:
     given = call.named.get("reduce_op")
     return "" if given is None else distributed.ReduceOp.RedOpType(given.op()).name
@@ -142,8 +147,9 @@ class Collectives:
             raise NoLimit(f"its group has over {_MOST_RANKS} ranks")
         plan = plans.of(call.op._opname, call.named, group.rank(), group.size())
         reduction = _reduction(call)
-        key = group.group_name, id(call.op), reduction, call.tensors[0].dtype, plan.size
-        history = self._histories.get(key) or self._histories.add(key, History(plan.name))
+        form = call.tensors[0].dtype, plan.size, all(x.is_contiguous() for x in call.tensors)
+        key = group.group_name, id(call.op), reduction, call.named.get("root_rank"), form
+        history = self._histories.get(key) or self._histories.add(key, _history(plan))
         has_results = bool(plan.received or _read_only(call, plan))
         if not (history.calls.take() or self._ledger.record.every_call):
             if has_results:

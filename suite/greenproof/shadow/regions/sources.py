@@ -37,9 +37,19 @@ class _ToTheEnd(torch.fx.Interpreter):
             return None
 
 
+def _has_a_switch_in_a_subgraph(graph: torch.fx.GraphModule) -> bool:
+    """A call that has no result. torch runs a subgraph, and would not undo that after an error."""
+    parts = (m for m in graph.modules() if m is not graph and isinstance(m, torch.fx.GraphModule))
+    calls = (node for part in parts for node in part.graph.nodes if node.op == "call_function")
+    return any(not node.users and node.meta.get("example_value") is None for node in calls)
+
+
 def _traced(region: Region, args: list[Any]) -> Function:
     """On tensors with no values, which still take each op's route for their device."""
     from torch._subclasses import FakeTensor, FakeTensorMode
+
+    if _has_a_switch_in_a_subgraph(region.graph):
+        raise NoLimit("a part of it sets a switch")
 
     def run(*tensors: Tensor) -> Any:
         remaining, graph = iter(tensors), _ToTheEnd(region.graph)
