@@ -30,6 +30,13 @@ def long_logsumexp() -> Pair:
     return x.half().logsumexp(0), x.logsumexp(0).half()
 
 
+def one_pass() -> Pair:
+    x = (torch.randn(131_075) + 14_000).requires_grad_()
+    gradient = torch.full_like(x, 1.4)
+    [found] = torch.autograd.grad(functional.layer_norm(x, x.shape), x, gradient)
+    return (found.abs().max() > 0.1).int(), torch.tensor(0)  # it is 0, as the outputs sum to 0
+
+
 def rank_one() -> Pair:
     q = torch.linalg.qr(torch.full((17, 17), 1 + 1j)).Q
     return q.isnan().sum(), torch.tensor(0)
@@ -150,6 +157,7 @@ FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
     *(conjugated_out, spilled_nan, wide_filter, lost_step, lost_depth),
     *(broadcast, empty, gradient_layout, strided_statistics, long_logsumexp, rank_one),
+    one_pass,
 ]
 CRASHES = {
     each.__name__: each for each in (frozen_input, narrow, narrow_index, padded_patches, sliced)

@@ -9,6 +9,7 @@ from greenproof.records import (
     audit,
     baseline,
     merging,
+    receipt,
     run_folder,
     runs,
     shadow_folder,
@@ -77,6 +78,12 @@ def _faults_when_timed(folder: Path) -> set[str]:
     return {fault for path in _timed(folder) for fault in read_timings(path).faults}
 
 
+def _show_timed_faults(folder: Path, against: Path | None) -> Exit:
+    if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
+        say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
+    return Exit.NOT_CONFORMANT if faults else Exit.CONFORMANT
+
+
 def _show(arguments: Arguments) -> int:
     """Whatever the folder holds counts, so that no failure in it goes unmentioned."""
     folder, against = arguments.folder, arguments.baseline
@@ -99,10 +106,7 @@ def _show(arguments: Arguments) -> int:
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
-    if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
-        say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
-        codes.append(Exit.NOT_CONFORMANT)
-    return worst_of(codes)
+    return worst_of([*codes, _show_timed_faults(folder, against)])
 
 
 def _merge(arguments: Arguments) -> int:
@@ -128,9 +132,14 @@ def _merge(arguments: Arguments) -> int:
         raise CommandError("these folders hold no run. Name the --out folder of each shard.")
     against = arguments.baseline
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
+    found = {path: read_timings(path) for each in arguments.folders for path in _timed(each)}
+    timed = [(p.name, each) for p, each in found.items() if each.faults or not receipt.is_stale(p)]
     for folder, (run, sources) in merged.items():
         run_folder.publish(run, sources, folder)
+    for name, timings in sorted(timed, key=lambda each: bool(each[1].faults)):  # a failure stays
+        run_folder.store(timings, out, name)
     codes = [_show_run(folder, known[folder]) for folder in merged]
+    codes += [_show_timed_faults(out, against)] if timed else []
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
     return worst_of([*codes, *_behind_the_baseline(suites, against)])
 

@@ -101,7 +101,7 @@ def _lacks_a_result(source: Path) -> bool:
 def _folders_of(targets: list[str], results: Path, entries: list[store.ResultFolder]) -> list[Path]:
     """In which a command has run on them, or has begun to."""
     found = [results / e.folder for e in entries if e.run and e.run.device.target in targets]
-    found = [each.parent if each.name in SUITES and each != results else each for each in found]
+    found += [each.parent for each in found if each.name in SUITES and each != results]
     found += [f for f in unreached.folders(results) if unreached.target(f) in (None, *targets)]
     return [*dict.fromkeys(found)]
 

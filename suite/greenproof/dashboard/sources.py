@@ -67,11 +67,11 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         unshown = [(place, each) for place, each in unshown if each is not timings]
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
-        points, job = [_point(title, found, timings)], receipt.read(folder / name)
+        points = [_point(title, found, timings)]
         if points[0].outcome == "passed" and (absent := unreached.suites(folder / name)):
             points[0].outcome = "incomplete"
             points[0].reasons.append(listed("suites that did not finish", absent))
-        if any(job.is_earlier(folder / entry.folder / "run.json") for entry in entries):
+        if any(receipt.is_stale(folder / entry.folder / "run.json") for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points, folder / entries[0].folder
     for place, each in unshown:

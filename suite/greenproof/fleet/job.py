@@ -75,8 +75,11 @@ def run(
     """Leaves the results in `out`. What they amount to is for the gate to say."""
     if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
         raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
-    for shard in shards:
-        receipt.write(job_folder(out, shard), pool.name, run_id, pool.target, pool.suites)
+    folders = [job_folder(out, shard) for shard in shards]
+    # What an unsharded job or a merge has left there is outdated too.
+    folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)
+    for folder in folders:
+        receipt.write(folder, pool.name, run_id, pool.target, pool.suites)
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
         for shard in shards:

@@ -23,7 +23,7 @@ def suites(folder: Path) -> list[str]:
     return [
         suite
         for suite, place in places.items()
-        if suite in absent or _was_begun(place) or job.is_earlier(place / RUN)
+        if suite in absent or _was_begun(place) or receipt.is_stale(place / RUN)
     ]
 
 

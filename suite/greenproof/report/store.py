@@ -166,10 +166,11 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )
     for name, read in _READERS.items():
-        if receipt.is_stale(path := folder / name):
-            note(f"Note: {path} is left out, as the last job there left no new one.")
-        elif path.exists():
+        if (path := folder / name).exists():
             result = _run_to_add(path) if name == "run.json" else read(path)
+            if receipt.is_stale(path) and not _has_failed(result):
+                note(f"Note: {path} is left out, as the last job there left no new one.")
+                continue
             yield Path(_folder_name(result), name), result
     if (path := folder / _SELFTEST).exists():
         if (selftest := read_selftest(path)).partial:

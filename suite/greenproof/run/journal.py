@@ -11,7 +11,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -115,14 +115,12 @@ def _start_of(folder: Path) -> Start | None:
     return files.read_record(Start, path, SCHEMA) if path.exists() else None
 
 
-def _worth(journal: Journal) -> tuple[int, int]:
-    """Its failures count first, since none may be retried away."""
-    checks = [each.check for each in journal.finished.values()]
-    return sum(check.failed for check in checks), len(checks)
+def _progress(folder: Path) -> int:
+    return (folder / _CHECKS).stat().st_size if (folder / _CHECKS).exists() else 0
 
 
 def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
-    """Of the attempts with these options and this code, the one that found most."""
+    """The attempt that got furthest, of those with the fewest differences."""
     now, found = options | {"greenproof's code": code}, list[tuple[list[str], Path, Start]]()
     for folder in _attempts(out):
         if start := _start_of(folder):
@@ -130,14 +128,25 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
             found.append(([*conditions.between(before, now)], folder, start))
     if not found:
         return None
-    changes, folder, _ = min(found, key=lambda each: len(each[0]))
+    changes, folder, start = min(found, key=lambda each: (len(each[0]), -_progress(each[1])))
     if changes:
         raise _refusal(folder, changes)
-    journals = [Journal(folder, options, start) for changes, folder, start in found if not changes]
-    for journal in journals:
-        journal.load()
-    best = max(journals, key=_worth)
-    return Journal(best.folder, options, best.start)
+    return Journal(folder, options, start)
+
+
+def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
+    """Of the other attempts at the same run, which would otherwise be retried away."""
+    for folder in _attempts(out):
+        start = _start_of(folder)
+        if not start or start.options != own.options or conditions.differences(own.run, start.run):
+            continue
+        (other := Journal(folder, start.options)).load()
+        known = {name for name, each in journal.finished.items() if each.check.failed}
+        for name, each in other.finished.items():
+            if each.check.failed and name not in known:
+                each.check = replace(each.check, reproducer=None, kept=None)  # which stay there
+                journal.finished[name] = each
+                journal.add(each)
 
 
 def _discard(out: Path, options: Asked | None) -> None:
@@ -174,4 +183,6 @@ def opened(out: Path, options: Asked, code: str | None, *, resume: bool) -> Iter
                     f"the run in {journal.folder} is still going. Wait for it, or end it."
                 ) from None
         journal.load()
+        if journal.start:
+            _adopt_failures(journal, out, journal.start)
         yield journal

@@ -172,8 +172,8 @@ def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> Non
 
 def pack(folder: Path, out: Path) -> None:
     """Of a folder that holds a run and a shadow's result, the run."""
-    if stale := [name for name in (RUN, TIMINGS) if receipt.is_stale(folder / name)]:
-        raise CommandError(f"the last job left no new {folder / stale[0]}. Repeat that job.")
+    if receipt.is_stale(folder / RUN):
+        raise CommandError(f"the last job left no new {folder / RUN}. Repeat that job.")
     if (folder / RUN).is_file():
         _require_replaceable(out, run := runs.parse_run(folder / RUN), folder)
         archive.write(out, members_of(run, folder))

@@ -235,3 +235,22 @@ def test_an_earlier_jobs_result_is_not_merged_packed_or_added(tmp_path, save, wh
     assert main(["merge", str(tmp_path / "shard"), f"--out={tmp_path}/merged"]) == 4
     assert main(["pack", str(tmp_path / "whole"), f"--out={tmp_path}/a.zip"]) == 2
     assert store.prepare([tmp_path / "whole"]) == {}
+
+
+def test_but_its_failure_is(tmp_path, save, failed_run):
+    receipt.write(save(tmp_path, run=failed_run), "a", "2")
+    assert [*store.prepare([tmp_path]).values()] == [failed_run]
+
+
+def test_a_stale_run_shows_in_a_folder_with_a_suites_name(tmp_path, save, whole_run):
+    results = tmp_path / "results"
+    receipt.write(save(results / "models", run=whole_run()), "models", "2")
+    assert main(["report", f"--results={results}", f"--out={tmp_path}/R.md", "--require=cpu"]) == 4
+    receipt.write(save(tmp_path / "pool/ops", run=whole_run()).parent, "pool", "2")
+    assert main(["show", str(tmp_path / "pool/ops")]) == 4
+
+
+def test_merge_keeps_a_shards_wrong_timings(tmp_path, save, whole_run, split, wrong_timings):
+    shard = save(tmp_path / "shard", run=split(whole_run(), 1)[0], timings=wrong_timings)
+    out = str(tmp_path / "merged")
+    assert main(["merge", str(shard), f"--out={out}"]) == main(["show", out]) == 1

@@ -52,3 +52,9 @@ def test_the_gate_needs_them_all(pool, result, split, save, tmp_path, share, cha
 def test_a_job_answers_for_its_own_shard(pool, result, split, save, tmp_path, stopped, code):
     save(tmp_path / "shard-2", run=replace(split(result(), 3)[1], stopped=stopped))
     assert gate.judge(pool, tmp_path, shards=[Shard(2, 3)]).code == code
+
+
+def test_a_sharded_job_outdates_the_pools_unsharded_result(shell, save, whole_run):
+    shell.write("greenproof-pools.toml", POOL + 'python = "false"')
+    out = save(shell.folder / "greenproof-run/h100", run=whole_run())
+    assert shell("fleet", "run", "h100").code == shell("show", out).code == 4

@@ -294,13 +294,13 @@ def test_a_plug_in_that_loads_by_entry_point_has_a_checksum(shell, monkeypatch, 
     assert len(checksums) == 2
 
 
-def test_the_attempt_that_saw_a_failure_is_resumed(tmp_path, make_run):
-    for statuses in ["pass"] * 5, ["fail"], ["pass"] * 2:
+def test_the_failures_of_every_attempt_are_resumed(tmp_path, make_run):
+    for statuses in ["pass"] * 4, ["fail"], ["pass", "fail"]:
         with journal.opened(tmp_path, {}, None, resume=False) as log:
             for number, status in enumerate(statuses):
                 log.add(FinishedCheck(Check(str(number), "1.2", status)), make_run())
     with journal.opened(tmp_path, {}, None, resume=True) as log:
-        assert [each.check.status for each in log.finished.values()] == ["fail"]
+        assert [each.check.failed for each in log.finished.values()] == [True, True, False, False]
 
 
 def test_a_merged_run_began_with_its_longest_shard(whole_run, split):

@@ -142,6 +142,12 @@ def _learns_with_strided_statistics(case: Case) -> object:
     return case.learners and is_strided and (x.stride(1) == 1 or x.shape[2:].numel() == 1)
 
 
+def _sums_one_gradient_over_a_shifted_row(case: Case) -> object:
+    is_long = prod(case.call.named["normalized_shape"]) >= 2**15
+    is_constant = case.placement.layouts[-1].startswith("broadcast")
+    return case.learners and is_long and is_constant and case.draw.regime == "shifted"
+
+
 def _has_a_frozen_channels_last_input(case: Case) -> object:
     x = case.call.args[0]
     return case.learners and 0 not in case.learners and x.ndim > 3 and x.stride(1) == 1
@@ -212,6 +218,9 @@ CORNERS = (
            _LEARNING | {"layout": ["channels-last"], "laid out": ["others"]}),
     Corner("strided-statistics", "batch_norm", _learns_with_strided_statistics,
            _LEARNING | {"shape": [(19, 4)], "layout": ["sliced"], "laid out": ["first", "others"]}),
+    Corner("one-pass", "native_layer_norm", _sums_one_gradient_over_a_shifted_row,
+           _LEARNING | _LONG | {"layout": ["broadcast"], "laid out": ["others"],
+                                "values": ["shifted"]}),
     Corner("narrow-index", "gather scatter_add scatter_reduce.two", _expands_a_narrow_index, None),
     Corner("padded-patches", "conv2d", _pads_patches_of_16, None),
     Corner("frozen-input", "group_norm", _has_a_frozen_channels_last_input, None),
