@@ -18,7 +18,7 @@ from greenproof.records import (
     terminal,
     unreached,
 )
-from greenproof.records.timings import read_timings
+from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files, kinds
 from greenproof.support.commands import AddCommand, Arguments, add_out, path
 from greenproof.support.errors import CommandError, Exit, worst_of
@@ -109,6 +109,17 @@ def _show(arguments: Arguments) -> int:
     return worst_of([*codes, _show_timed_faults(folder, against)])
 
 
+def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[str, Timings]:
+    """By their file's name. Those in `out` count only if they are the latest."""
+    known = _faults_when_timed(against) if against else set()
+    found = [(path, read_timings(path)) for shard in shards for path in _timed(shard)]
+    found = [(path, each) for path, each in found if each.faults or not receipt.is_stale(path)]
+    if latest := max((each.date for _, each in found), default=None):
+        found += [(path, own) for path in _timed(out) if (own := read_timings(path)).date > latest]
+    found.sort(key=lambda pair: (len({*pair[1].faults} - known), len(pair[1].faults), pair[1].date))
+    return {path.name: timings for path, timings in found}
+
+
 def _merge(arguments: Arguments) -> int:
     """Every suite is merged before any is stored, so that a refusal changes nothing."""
     out, merged = arguments.out, dict[Path, tuple[runs.Run, list[Path]]]()
@@ -132,14 +143,13 @@ def _merge(arguments: Arguments) -> int:
         raise CommandError("these folders hold no run. Name the --out folder of each shard.")
     against = arguments.baseline
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
-    found = {path: read_timings(path) for each in arguments.folders for path in _timed(each)}
-    timed = [(p.name, each) for p, each in found.items() if each.faults or not receipt.is_stale(p)]
+    timings = _worst_timings(arguments.folders, out, against)
     for folder, (run, sources) in merged.items():
         run_folder.publish(run, sources, folder)
-    for name, timings in sorted(timed, key=lambda each: bool(each[1].faults)):  # a failure stays
-        run_folder.store(timings, out, name)
+    for name, each in timings.items():
+        run_folder.store(each, out, name)
     codes = [_show_run(folder, known[folder]) for folder in merged]
-    codes += [_show_timed_faults(out, against)] if timed else []
+    codes += [_show_timed_faults(out, against)] if timings else []
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
     return worst_of([*codes, *_behind_the_baseline(suites, against)])
 

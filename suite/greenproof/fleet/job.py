@@ -76,7 +76,8 @@ def run(
     if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
         raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
     folders = [job_folder(out, shard) for shard in shards]
-    # What an unsharded job or a merge has left there is outdated too.
+    # What a job that was split otherwise, or a merge, has left there is outdated too.
+    folders += [each.parent for each in out.glob(f"shard-*/{receipt.FILE}") if not any(shards)]
     folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)
     for folder in folders:
         receipt.write(folder, pool.name, run_id, pool.target, pool.suites)

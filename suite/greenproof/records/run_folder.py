@@ -236,6 +236,10 @@ def _findings(result: Shadowed) -> list[object]:
     return [*wrong, *((event.call, event.origin) for event in result.nonfinite)]
 
 
+def _only_failures(timings: Timings) -> Timings:
+    return replace(timings, cases=[replace(case, seconds={}) for case in timings.cases])
+
+
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     """As a quick run does after a full one, if what failed is not in the quick profile."""
     if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
@@ -247,8 +251,9 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         retried = [c for c in new.checks if (c.status != "unsupported" if is_later else c.failed)]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)
-    elif isinstance(earlier, Timings):
-        earlier = replace(earlier, cases=[replace(c, seconds={}) for c in earlier.cases])
+    elif isinstance(earlier, Timings) and isinstance(new, Timings):
+        new = new if new.date >= earlier.date else _only_failures(new)
+        earlier = _only_failures(earlier)
     else:
         return False
     return not _work(earlier) <= _work(new)

@@ -254,3 +254,21 @@ def test_merge_keeps_a_shards_wrong_timings(tmp_path, save, whole_run, split, wr
     shard = save(tmp_path / "shard", run=split(whole_run(), 1)[0], timings=wrong_timings)
     out = str(tmp_path / "merged")
     assert main(["merge", str(shard), f"--out={out}"]) == main(["show", out]) == 1
+
+
+def test_and_a_later_failure_of_its_own_folder(
+    tmp_path, save, whole_run, split, make_timings, wrong_timings
+):
+    shard = save(
+        tmp_path / "shard", run=split(whole_run(), 1)[0], timings=make_timings(whole_run())
+    )
+    out = save(tmp_path / "merged", timings=replace(wrong_timings, date="2026-01-02T00:00:00Z"))
+    assert main(["merge", str(shard), f"--out={out}"]) == main(["show", str(out)]) == 1
+
+
+def test_and_a_new_fault_beside_a_known_one(tmp_path, save, whole_run, split, wrong_timings):
+    other = replace(wrong_timings, cases=[replace(wrong_timings.cases[0], wrong=["hybrid"])])
+    known = save(tmp_path / "known", run=whole_run(), timings=other)
+    pairs = zip(split(whole_run(), 2), (wrong_timings, other), strict=True)
+    shards = [str(save(tmp_path / str(n), run=r, timings=t)) for n, (r, t) in enumerate(pairs)]
+    assert main(["merge", *shards, f"--out={tmp_path}/merged", f"--baseline={known}"]) == 1

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from greenproof.fleet import gate, job, pools
+from greenproof.records import receipt
 from greenproof.records.runs import Shard
 
 POOL = (
@@ -58,3 +59,10 @@ def test_a_sharded_job_outdates_the_pools_unsharded_result(shell, save, whole_ru
     shell.write("greenproof-pools.toml", POOL + 'python = "false"')
     out = save(shell.folder / "greenproof-run/h100", run=whole_run())
     assert shell("fleet", "run", "h100").code == shell("show", out).code == 4
+
+
+def test_and_an_unsharded_job_its_shards(shell, save, whole_run, split):
+    shell.write("greenproof-pools.toml", POOL.replace("shards = 3", 'python = "false"'))
+    receipt.write(shard := shell.folder / "greenproof-run/h100/shard-1", "h100", "")
+    save(shard, run=split(whole_run(), 1)[0])
+    assert shell("fleet", "run", "h100").code == shell("merge", shard, "--out", "m").code == 4

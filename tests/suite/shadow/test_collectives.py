@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch import distributed
 
+from greenproof.records import shadows
+
 
 @pytest.fixture(autouse=True)
 def _group(monkeypatch):
@@ -20,5 +22,8 @@ def test_another_layout_or_size_is_no_repeat(shadowed):
         for size in 8, 8, 16:
             distributed.all_to_all_single(torch.zeros(size), torch.ones(size))
 
-    counts = {op.name: (op.judged, op.repeats) for op in shadowed(work).result.ops}
-    assert counts["all_reduce"] == counts["all_to_all"] == (2, 1)
+    record = shadowed(work).result
+    counts = {op.name: (op.judged, op.repeats) for op in record.ops}
+    assert (counts["all_reduce"], counts["all_to_all"]) == ((1, 1), (2, 1))
+    assert ["new layout" in gap.reason for gap in shadows.gaps(record)] == [True]
+    shadowed(work, every_call=True).check()

@@ -133,6 +133,7 @@ class Collectives:
     ) -> None:
         self._ledger, self._lock, self._obstacle, self._origin = ledger, lock, obstacle, origin
         self._histories = Histories()
+        self._layouts: set[object] = set()  # of this rank, in the calls that were sampled
         self.pending: list[_Pending] = []
         self._latest: deque[Exchange] = deque(maxlen=16)
         self._lonely: set[str] = set()  # the groups in which a rank has not answered
@@ -147,14 +148,18 @@ class Collectives:
             raise NoLimit(f"its group has over {_MOST_RANKS} ranks")
         plan = plans.of(call.op._opname, call.named, group.rank(), group.size())
         reduction = _reduction(call)
-        form = call.tensors[0].dtype, plan.size, all(x.is_contiguous() for x in call.tensors)
+        form = call.tensors[0].dtype, plan.size
         key = group.group_name, id(call.op), reduction, call.named.get("root_rank"), form
         history = self._histories.get(key) or self._histories.add(key, _history(plan))
         has_results = bool(plan.received or _read_only(call, plan))
+        layout = key, all(x.is_contiguous() for x in call.tensors)
         if not (history.calls.take() or self._ledger.record.every_call):
+            if layout not in self._layouts and not layout[1]:
+                raise NoLimit("it has a new layout, which the other ranks cannot know: use --all")
             if has_results:
                 self._ledger.leave_out(history)
             return None
+        self._layouts.add(layout)
         if group.group_name in self._lonely:
             self._ledger.give_up(history, "another rank is not shadowed in the same way")
             return None
@@ -235,7 +240,7 @@ class Collectives:
     def _before_destroying(self, group: object = None) -> None:
         self._leave(group)
         if group in (None, distributed.group.WORLD):  # the next groups get the same names
-            for table in _counts, self._histories, self._lonely:
+            for table in _counts, self._histories, self._layouts, self._lonely:
                 table.clear()
 
     @contextmanager
