@@ -44,7 +44,7 @@ def cases(dtype):
         "group_norm": (
             lambda op, x, w, b: op.LigerGroupNormFunction.apply(x, w, b, 4, 2, 1e-6),
             lambda x, w, b: f.group_norm(x, 2, w, b, 1e-6),
-            (normal(6, 4, 50), normal(4), normal(4)),
+            (normal(48, 4, 50), normal(4), normal(4)),  # enough rows to show how they are summed
         ),
         "swiglu": (
             lambda op, a, b: op.LigerSiLUMulFunction.apply(a, b),
