@@ -260,7 +260,9 @@ def dashboard_cost(session: nox.Session) -> None:
 def report(session: nox.Session) -> None:
     """Write REPORT.md from results/. Needs no torch."""
     command = [sys.executable, "-m", "greenproof", "report", *session.posargs]
-    session.run(*command, env={"PYTHONPATH": str(ROOT / "suite")})
+    # The report says which runs are of other code than these two packages.
+    packages = os.pathsep.join(str(ROOT / name) for name in ("reference", "suite"))
+    session.run(*command, env={"PYTHONPATH": packages})
 
 
 @nox.session
