@@ -6,8 +6,8 @@ a scheduler has sent to all, and lacks only one that was sent to the command alo
 
 import os
 import signal
-import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
@@ -31,7 +31,7 @@ def _numbers(names: str) -> list[int]:
     return [int(getattr(signal, name)) for name in names.split() if hasattr(signal, name)]
 
 
-class _Witness(subprocess.Popen[bytes]):
+class _Witness(processes.Child):
     """A process that prints each signal that it gets, since no handler can learn who else got one.
 
     It has the program's name and arguments, which `pkill` goes by.
@@ -39,9 +39,9 @@ class _Witness(subprocess.Popen[bytes]):
 
     def __init__(self, numbers: list[int], words: Sequence[str], *, is_apart: bool) -> None:
         command = [sys.executable, "-I", "-S", "-c", _WITNESS.format(numbers), *words]
-        super().__init__(command, stdin=PIPE, stdout=PIPE, start_new_session=is_apart)
-        assert self.stdout
-        self._output, self._earlier = self.stdout.fileno(), set[int]()
+        super().__init__(command, stdin=PIPE, stdout=PIPE, is_apart=is_apart)
+        assert self.process.stdout
+        self._output, self._earlier = self.process.stdout.fileno(), set[int]()
         os.set_blocking(self._output, False)
 
     def signals(self) -> set[int]:
@@ -76,8 +76,7 @@ def wait(child: processes.Child, on_stop: Callable[[], object]) -> None:
         with _Witness(*watched, is_apart=False) as near, _Witness(*watched, is_apart=True) as apart:
             while child.process.poll() is None:
                 numbers, received[:] = dict.fromkeys(received), []
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(_SECONDS)
+                time.sleep(_SECONDS)
                 in_the_group, outside = near.signals(), apart.signals()
                 had = in_the_group if _is_in_our_group(child) else outside
                 for number in (n for n in numbers if n not in had and child.process.poll() is None):

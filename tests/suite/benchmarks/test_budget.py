@@ -171,7 +171,7 @@ def test_work_that_fails_midway_is_stored_as_failed(machine):
 
     machine.ask = ask
     timings = harness.run(Settings(), PLAN)
-    assert timings.faults == [f"epoch 2 ({variant})" for variant in plan.CHOLESKY]
+    assert timings.faults == [f"epoch 2 ({variant} raised)" for variant in plan.CHOLESKY]
     assert [bool(case.seconds) for case in timings.cases] == [True, False, True, True, True]
     timings.tracked = [Tracked("op_margin", "quick", "exp", 2)]
     assert "OVER A LIMIT: exp" in harness.summary(timings)
