@@ -73,7 +73,8 @@ def wait(child: processes.Child, on_stop: Callable[[], object]) -> None:
             child.process.wait()
             return
         watched = _numbers(_STOPPING) + further, cast(list[str], child.process.args)
-        with _Witness(*watched, is_apart=False) as near, _Witness(*watched, is_apart=True) as apart:
+        near, apart = (_Witness(*watched, is_apart=each) for each in (False, True))
+        with near, apart:
             while child.process.poll() is None:
                 numbers, received[:] = dict.fromkeys(received), []
                 time.sleep(_SECONDS)

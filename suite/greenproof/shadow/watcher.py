@@ -363,6 +363,8 @@ class ProgramWatcher(Watcher):
 
     def _review(self, call: Call, before: Call, result: object, history: History) -> None:
         recording = self._recorder.after(call, before, result)
+        if call.reads_only_the_form and self._collectives.pending:  # which may be writing to it
+            recording.side_effect = None
         is_blank = call.tensors and all(map(nonfinite.shows_nothing, tensors_in(recording.outputs)))
         with self._lock:
             origin, is_first = self._origins.current(), not history.was_judged
