@@ -27,6 +27,10 @@ def is_freed(tensor: Tensor) -> bool:
     return bool(has_memory and tensor.numel() and not tensor.untyped_storage().nbytes())
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
 def _shortened(gap: int) -> int:
     """Keeps a gap's alignment, and whether there is one."""
     return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
@@ -74,8 +78,10 @@ def end(tensor: Tensor) -> int:
     return _start(tensor) + 1 + sum((size - 1) * stride for size, stride in spans)
 
 
-def spans_meet(a: Tensor, b: Tensor) -> bool:
-    """Whether the stretches of their storage, from the first element to the last, overlap."""
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether their stretches of one storage, from the first element to the last, meet."""
+    if not (a.numel() and b.numel() and _C._is_alias_of(a, b)):
+        return False
     starts, ends = ([each(x) * x.element_size() for x in (a, b)] for each in (_start, end))
     return max(starts) < min(ends)
 

@@ -113,7 +113,7 @@ def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[
     """By their file's name. Those in `out` count only if they are the latest."""
     known = _faults_when_timed(against) if against else set()
     found = [(path, read_timings(path)) for shard in shards for path in _timed(shard)]
-    found = [(path, each) for path, each in found if each.faults or not receipt.is_stale(path)]
+    found = [(path, each) for path, each in found if receipt.counts(path, each)]
     if latest := max((each.date for _, each in found), default=None):
         found += [(path, own) for path in _timed(out) if (own := read_timings(path)).date > latest]
     found.sort(key=lambda pair: (len({*pair[1].faults} - known), len(pair[1].faults), pair[1].date))

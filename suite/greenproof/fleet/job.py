@@ -79,7 +79,7 @@ def run(
     # What a job that was split otherwise, or a merge, has left there is outdated too.
     folders += [each.parent for each in out.glob(f"shard-*/{receipt.FILE}") if not any(shards)]
     folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)
-    for folder in folders:
+    for folder in dict.fromkeys(folders):
         receipt.write(folder, pool.name, run_id, pool.target, pool.suites)
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records.run_folder import folder_of
+from greenproof.records.run_folder import Result, folder_of, has_failed
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
@@ -57,6 +57,11 @@ def is_stale(result: Path) -> bool:
     folder = result.parent
     jobs = folder, *[folder.parent] * (folder.name in SUITES)
     return any(read(each).is_earlier(result) for each in jobs)
+
+
+def counts(path: Path, result: Result) -> bool:
+    """Of the result in this file. A stale one earns no pass, but its failures stand."""
+    return has_failed(result) or not is_stale(path)
 
 
 def read(folder: Path) -> Receipt:

@@ -231,6 +231,12 @@ def is_partial(result: Result) -> bool:
     return bool(result.partial or (isinstance(result, Timings) and result.omitted))
 
 
+def has_failed(result: Result) -> bool:
+    if isinstance(result, Run):
+        return any(check.failed for check in result.checks)
+    return isinstance(result, Timings) and bool(result.faults)
+
+
 def _findings(result: Shadowed) -> list[object]:
     wrong = ((op.name, op.worst and op.worst.operands) for op in result.having("wrong"))
     return [*wrong, *((event.call, event.origin) for event in result.nonfinite)]

@@ -168,7 +168,7 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
     for name, read in _READERS.items():
         if (path := folder / name).exists():
             result = _run_to_add(path) if name == "run.json" else read(path)
-            if receipt.is_stale(path) and not _has_failed(result):
+            if not receipt.counts(path, result):
                 note(f"Note: {path} is left out, as the last job there left no new one.")
                 continue
             yield Path(_folder_name(result), name), result
@@ -189,15 +189,9 @@ def _rank(result: object) -> int:
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 
-def _has_failed(result: Result) -> bool:
-    if isinstance(result, Run):
-        return any(check.failed for check in result.checks)
-    return isinstance(result, Timings) and bool(result.faults)
-
-
 def _each_has_a_failure(new: Result, earlier: Result) -> bool:
     """And the new one is older, or has not tried again what failed in the one that came first."""
-    is_older = new.date < earlier.date and _has_failed(earlier)
+    is_older = new.date < earlier.date and run_folder.has_failed(earlier)
     is_narrower = run_folder.leaves_out_a_failure(new, earlier)
     return _rank(new) <= _rank(earlier) and (is_older or is_narrower)
 

@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
 from greenproof.capture import function
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.copies import is_freed
+from greenproof.capture.copies import is_dense, is_freed
 from greenproof.capture.dispatch import computes, hide_from_dynamo, proceed, without_modes
 from greenproof.capture.function import Function, Tracer
 from greenproof.judge import OVERFLOWS, VACUOUS, Judgement, judge
@@ -45,7 +45,7 @@ aten = torch.ops.aten
 
 
 def _has_values(x: Tensor) -> bool:
-    return x.layout is torch.strided and not (x.is_meta or x.is_nested or is_freed(x))
+    return is_dense(x) and not (x.is_meta or is_freed(x))
 
 
 def _is_smooth(call: Call) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.call import Call
-from greenproof.capture.copies import is_freed
+from greenproof.capture.copies import is_dense, is_freed
 from greenproof.capture.dispatch import (
     Watcher,
     decompose,
@@ -66,10 +66,6 @@ def _is_tracing() -> bool:
     """As torch.export does, with tensors that have no values."""
     keys = _C._TorchDispatchModeKey
     return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def _is_plain(kind: type[Tensor]) -> bool:
@@ -144,7 +140,7 @@ class ProgramWatcher(Watcher):
     def _unreadable(self, tensors: list[Tensor]) -> str | None:
         if self._is_capturing():
             return _CAPTURED
-        are_plain = all(_is_plain(type(x)) and _is_dense(x) for x in tensors)
+        are_plain = all(_is_plain(type(x)) and is_dense(x) for x in tensors)
         return None if are_plain else _NOT_DENSE
 
     def _obstacle(self, tensors: list[Tensor]) -> str | None:
@@ -203,12 +199,12 @@ class ProgramWatcher(Watcher):
             self.ledger.skip(op.name(), "it runs a graph of its own, whose ops are not seen")
             return op(*args, **kwargs)
         if self._collectives.pending and not call.reads_only_the_form:
-            self._collectives.settle([*filter(_is_dense, call.tensors)])
+            self._collectives.settle([*filter(is_dense, call.tensors)])
         if treatment == "collective":
             return self._watch_collective(call)
         if treatment == "unwrap":
             return unwrap(call, self)
-        if treatment == "decompose" and all(map(_is_dense, call.tensors)):
+        if treatment == "decompose" and all(map(is_dense, call.tensors)):
             return decompose(call, self)
         if op.namespace == "aten" and not call.has(Trait.HOLDS_PRODUCTS):
             return self._watch_op(call, treatment)
@@ -247,7 +243,7 @@ class ProgramWatcher(Watcher):
 
     def _watch_view(self, call: Call) -> Any:
         x = call.args[0]
-        is_seen = self._is_watched(x.device) and _is_dense(x) and not self.children.is_in_a_fork
+        is_seen = self._is_watched(x.device) and is_dense(x) and not self.children.is_in_a_fork
         # A download makes each byte of a bool that is not 0 a 1.
         has_bool_bytes = call.op._overloadname == "dtype" and torch.bool in (x.dtype, call.args[1])
         if not is_seen or has_bool_bytes or self._is_capturing():
@@ -280,7 +276,7 @@ class ProgramWatcher(Watcher):
             history.elsewhere = "meta"
         elif not any(map(self._is_watched, devices)):
             history.elsewhere = str(next((d for d in devices if d.type != HOST), HOST))
-        elif not all(map(_is_dense, call.tensors)):
+        elif not all(map(is_dense, call.tensors)):
             history.is_hopeless, history.reason = True, _NOT_DENSE
         history.reads_what_it_writes = bool(set(map(id, call.read)) & set(map(id, call.written)))
         history.updates_its_first = (
@@ -347,7 +343,7 @@ class ProgramWatcher(Watcher):
             self._give_up(history, error)
             return proceed(call)
         result = proceed(call)
-        if not all(map(_is_dense, tensors_in(result))):
+        if not all(map(is_dense, tensors_in(result))):
             history.is_hopeless, history.reason = True, _NOT_DENSE
             self.ledger.skip(history.name, _NOT_DENSE)
             return result
@@ -363,7 +359,7 @@ class ProgramWatcher(Watcher):
 
     def _review(self, call: Call, before: Call, result: object, history: History) -> None:
         recording = self._recorder.after(call, before, result)
-        if call.reads_only_the_form and self._collectives.pending:  # which may be writing to it
+        if call.reads_only_the_form and self._collectives.may_be_writing_to(call.tensors):
             recording.side_effect = None
         is_blank = call.tensors and all(map(nonfinite.shows_nothing, tensors_in(recording.outputs)))
         with self._lock:

@@ -1,8 +1,11 @@
-"""Which collectives count as repeats, in a group of one."""
+"""Collectives in a group of one."""
+
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.records import shadows
 
@@ -27,3 +30,27 @@ def test_another_layout_or_size_is_no_repeat(shadowed):
     assert (counts["all_reduce"], counts["all_to_all"]) == ((1, 1), (2, 1))
     assert ["new layout" in gap.reason for gap in shadows.gaps(record)] == [True]
     shadowed(work, every_call=True).check()
+
+
+class _WritesDuringZerosLike(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.zeros_like.default and args[0].dtype == torch.float32:
+            args[0].add_(1)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("half", "status"), [(0, "right"), (1, "wrong")])
+def test_a_pending_collective_excuses_a_change_to_its_own_output_alone(
+    shadowed, monkeypatch, half, status
+):
+    slow = mock.Mock(**{"is_completed.return_value": False})
+    monkeypatch.setattr(distributed.Work, "unbox", lambda _: slow)
+
+    def work():
+        halves = torch.ones(2, 4)
+        distributed.all_reduce(halves[0], async_op=True).wait()
+        torch.zeros_like(halves[half])
+
+    with _WritesDuringZerosLike():
+        record = shadowed(work).result
+    assert {op.name: op.status for op in record.ops}["zeros_like"] == status

@@ -27,7 +27,6 @@ from greenproof.shadow.unseen import before_each_call
 from greenproof.support import signals
 
 aten = torch.ops.aten
-_C: Any = torch._C
 _MOST_RANKS = 256  # each reads a sample from every other
 _LINGER = 5  # seconds, since the store may end with rank 0's group
 _REDUCTIONS: dict[str, Callable[[Tensor], Call]] = {
@@ -55,12 +54,14 @@ class _Pending:
     results: dict[range, list[Tensor]] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
+    def writes_to(self, tensors: list[Tensor]) -> bool:
+        outputs = tensors_in(self.call.args[0])
+        return any(copies.overlap(x, y) for x in tensors for y in outputs)
+
     def is_due(self, touched: list[Tensor]) -> bool:
         """A program that touches a result has waited for it, so waiting again changes nothing."""
-        if self.results is not None or self.work is None or self.work.is_completed():
-            return True
-        outputs = tensors_in(self.call.args[0])
-        return any(_overlap(x, y) for x in touched for y in outputs)
+        has_ended = self.results is not None or self.work is None or self.work.is_completed()
+        return has_ended or self.writes_to(touched)
 
     def read_results(self, *_: object) -> None:
         with self._lock, without_modes():
@@ -99,10 +100,6 @@ def _judged(call: Call, sample: Tensor, whole: Tensor) -> Judgement:
     return replace(found, is_sampled=len(sample) < whole.numel())
 
 
-def _overlap(x: Tensor, y: Tensor) -> bool:
-    return bool(_C._is_alias_of(x, y)) and copies.spans_meet(x, y)
-
-
 def _read_only(call: Call, plan: Plan) -> list[Tensor]:
     """None of an asynchronous call: the program may change them before its end is noticed."""
     if call.named.get("async_op", True):
@@ -110,7 +107,7 @@ def _read_only(call: Call, plan: Plan) -> list[Tensor]:
     outputs, inputs = map(tensors_in, call.args[:2])
     if plan.name == "broadcast" and plan.sent:
         return outputs
-    return [x for x in inputs if not any(_overlap(x, y) for y in outputs)]
+    return [x for x in inputs if not any(copies.overlap(x, y) for y in outputs)]
 
 
 def _history(plan: Plan) -> History:
@@ -209,6 +206,9 @@ class Collectives:
                 self._lonely.add(group.group_name)
         with signals.suppress(Exception):  # the store may have ended with a rank
             pending.exchange.close(pending.plan, withdraw=is_lonely)
+
+    def may_be_writing_to(self, tensors: list[Tensor]) -> bool:
+        return any(each.writes_to(tensors) for each in self.pending)
 
     def settle(self, touched: list[Tensor]) -> None:
         """Judges those whose results are there, or are about to be used."""

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -32,10 +32,15 @@ class Region:
     is_backward: bool
     returned: int  # how many of its first outputs the program gets
     lowered: inductor.Lowered | None = None
-    is_a_source: bool = (
-        False  # the graph is Dynamo's, and the compiled code is all of the backend's
-    )
+    is_a_source: bool = False  # the graph is Dynamo's, and the code is all of the backend's
     has_parts: bool = False  # of a source: AOTAutograd's graphs of it are watched
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The positions of the inputs that it updates, which AOTAutograd's graph does by a copy."""
+        copy = torch.ops.aten.copy_.default
+        targets = {n.args[0] for n in self.graph.graph.find_nodes(op="call_function", target=copy)}
+        return [n for n, node in enumerate(graphs.placeholders(self.graph)) if node in targets]
 
 
 # Compiled code outlives the block that compiled it, and so asks at each call who is watching.

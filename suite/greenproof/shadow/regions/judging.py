@@ -40,17 +40,12 @@ def _source_lines(nodes: Iterable[Node]) -> str:
     return f", from {', '.join(names[:_LINES_SHOWN])}{more}" if names else ""
 
 
-def _overlap(a: Tensor, b: Tensor) -> bool:
-    is_shared = a.numel() and b.numel() and _C._is_alias_of(a, b)
-    return bool(is_shared and copies.spans_meet(a, b))
-
-
 def _new_alias(inputs: list[tuple[Node, Any]], outputs: list[tuple[Node, Any]]) -> str | None:
     """The program would see a later write to the one in the other."""
     tensors = [pair for pair in inputs + outputs if isinstance(pair[1], Tensor)]
     for (node, y), (other, x) in product(outputs, tensors):
         are_apart = not _C._is_alias_of(node.meta["val"], other.meta["val"])
-        if are_apart and isinstance(y, Tensor) and _overlap(y, x):
+        if are_apart and isinstance(y, Tensor) and copies.overlap(y, x):
             return f"gives {node.name} in the memory of {other.name}, though they are apart"
     return None
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from greenproof.capture import graphs
 from greenproof.capture.dispatch import without_modes
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import Origin
@@ -18,14 +17,6 @@ from greenproof.shadow.regions.judging import Sample
 from greenproof.shadow.regions.sources import WORDS, Source
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.support import signals
-
-
-def _written(region: Region, args: list[Any]) -> list[torch.Tensor]:
-    """AOTAutograd's graph updates an input by a copy into it."""
-    copies = region.graph.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    targets = {node.args[0] for node in copies}
-    inputs = zip(graphs.placeholders(region.graph), args, strict=True) if targets else ()
-    return [x for node, x in inputs if node in targets]
 
 
 class RegionWatcher:
@@ -65,7 +56,8 @@ class RegionWatcher:
 
         A backward pass may reuse the memory of any input, and so its next call is judged instead.
         """
-        inputs, written, earlier = [] if region.is_backward else [*args], _written(region, args), {}
+        inputs, earlier = [] if region.is_backward else [*args], {}
+        written = [args[position] for position in region.written]
         with without_modes(), torch.no_grad(), signals.suppress(RuntimeError):  # no memory for it
             earlier = {id(x): x.clone() for x in written if inputs}
         result, sample = compiled(args), None
