@@ -145,7 +145,9 @@ class Session:
         self.members[hardware.DOCTOR] = files.encoded(json.dumps(found, indent=1) + "\n")
         if problems := found["problems"]:
             return "unfinished", " ".join(problems)
-        self._pin(best := found["orders"]["auto"])
+        best = found["orders"]["auto"]
+        if self.options.device.lower() == "auto":  # the doctor was told of no other choice
+            self._pin(best)
         usable = [name for name, device in found["devices"].items() if device["usable"]]
         return "finished", f"usable: {', '.join(usable)}; auto chooses {best}"
 

@@ -33,15 +33,14 @@ def _margins(settings: Settings, benchmark: Benchmark) -> Iterator[Tracked]:
     starts = {v: f"ops.accuracy[{v}-" if is_by_op else f"{v}." for v in benchmark.variants}
     selection = " or ".join(start if is_by_op else f"test_{v}" for v, start in starts.items())
     supervisor = Supervisor(replace(settings, profile="quick"), 300, lambda _: None, selection)
-    try:
-        supervisor.run()
-    except CommandError as failure:  # which must not cost the timings
-        note(f"Note: {benchmark.name} is not tracked: {failure}")
+    supervisor.run()
+    if supervisor.pending:
+        raise WorkFailed(supervisor.stopped)
     judged = [check for check in supervisor.checks.values() if check.status != "unsupported"]
     for variant, start in starts.items():
         own = [check for check in judged if check.id.startswith(start)]
         shares = [math.inf if c.failed and (c.share or 0) <= 1 else c.share or 0 for c in own]
-        if shares and not supervisor.pending:
+        if shares:
             yield Tracked(benchmark.name, "quick", variant, _rounded(max(shares)))
 
 
@@ -57,33 +56,27 @@ class _Tracker(ExitStack):
         self.settings, self.variables, self.is_host = settings, variables, is_host
         self._open: tuple[Timer, bool] | None = None  # and whether its device is emulated
 
-    def _end_process(self) -> None:
+    def end_process(self) -> None:
         self.close()
         self._open = None
 
     def _timer(self, *, emulated: bool, fresh: bool) -> Timer:
         if fresh or not self._open or self._open[1] != emulated:
-            self._end_process()
+            self.end_process()
             where = replace(self.settings, device="sim-cuda") if emulated else self.settings
             self._open = self.enter_context(Timer(where, self.variables)), emulated
         return self._open[0]
 
     def figures(self, benchmark: Benchmark) -> Iterator[Tracked]:
         if benchmark.name in MARGINS:
-            self._end_process()  # a device may admit one only
+            self.end_process()  # a device may admit one only
             yield from _margins(self.settings, benchmark)
             return
         # The host transfers nothing and has blocks of its own, so CUDA's branch is counted.
         emulated = self.is_host and benchmark.name in _COUNTED
         for size, variant in benchmark.combinations():
             timer = self._timer(emulated=emulated, fresh=benchmark.name in _IN_A_FRESH_PROCESS)
-            try:
-                figures = timer.ask("track", benchmark.name, size, variant)
-            except (WorkFailed, CommandError) as failure:
-                note(f"Note: {benchmark.name} is not tracked: {failure}")
-                self._end_process()
-                return
-            for name, value in figures.items():
+            for name, value in timer.ask("track", benchmark.name, size, variant).items():
                 yield Tracked(name, size, variant, _rounded(value), emulated)
 
 
@@ -168,10 +161,14 @@ def _track_all(tracker: _Tracker, plan: Plan, budget: Budget, found: Timings) ->
     untracked = list(plan.tracked)
     try:
         for benchmark in plan.tracked:
-            if budget.admits_tracking(benchmark.name):
-                note(f"Tracking {benchmark.name}")
-                found.tracked += [*tracker.figures(benchmark)]
-            untracked.remove(benchmark)
+            try:
+                if budget.admits_tracking(benchmark.name):
+                    note(f"Tracking {benchmark.name}")
+                    found.tracked += [*tracker.figures(benchmark)]
+                untracked.remove(benchmark)
+            except (WorkFailed, CommandError) as failure:  # which must not cost the timings
+                note(f"Note: {benchmark.name} is not tracked: {failure}")
+                tracker.end_process()
     finally:
         found.omitted = [*budget.omitted, *(benchmark.name for benchmark in untracked)]
         found.partial = bool(untracked) or None

@@ -21,10 +21,16 @@ _COPIES = 3  # on the host at once: as downloaded, as laid out, and a result of 
 _MOST_SHARING = 8  # operands, above which none is searched for shared memory
 
 
+def capacity(tensor: Tensor) -> int | None:
+    """Of its storage, in elements. A tracing runtime's tensor never has memory of its own."""
+    if not _C._has_storage(tensor) or torch._is_functional_tensor(tensor):
+        return None
+    return int(tensor.untyped_storage().nbytes()) // tensor.element_size()
+
+
 def is_freed(tensor: Tensor) -> bool:
-    """As FSDP leaves a parameter. A tracing runtime's tensor never has memory of its own."""
-    has_memory = _C._has_storage(tensor) and not torch._is_functional_tensor(tensor)
-    return bool(has_memory and tensor.numel() and not tensor.untyped_storage().nbytes())
+    """As FSDP leaves a parameter."""
+    return bool(tensor.numel()) and capacity(tensor) == 0
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -34,6 +40,11 @@ def is_dense(tensor: Tensor) -> bool:
 def _shortened(gap: int) -> int:
     """Keeps a gap's alignment, and whether there is one."""
     return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
+
+
+def _tail(like: Tensor, stop: int) -> int:
+    """Stands for the rest of its storage, so that a write past the end has somewhere to land."""
+    return _shortened(max((capacity(like) or 0) - stop, 0))
 
 
 def _conjugated_as(like: Tensor, view: Tensor) -> Tensor:
@@ -52,7 +63,8 @@ def zeros_like(like: Tensor, shape: torch.Size) -> Tensor:
         elif shape != like.shape and strides[axis]:
             strides[axis] = extent
     offset = _shortened(int(like.storage_offset()))
-    buffer = torch.zeros(offset + max(extent, 1), dtype=like.dtype, device=HOST)
+    size = offset + max(extent, 1) + _tail(like, end(like))
+    buffer = torch.zeros(size, dtype=like.dtype, device=HOST)
     return _conjugated_as(like, buffer.as_strided(shape, strides, offset))
 
 
@@ -92,6 +104,7 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
     extent = max(map(end, originals)) - start
     if extent > 2 * sum(t.numel() for t in originals) + _ALIGNMENT:
         return {}
+    extent += _tail(originals[0], start + extent)
     buffer, views = torch.zeros(extent, dtype=originals[0].dtype, device=HOST), {}
     for t in originals:
         view = buffer.as_strided(t.shape, t.stride(), t.storage_offset() - start)
@@ -100,7 +113,7 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
     return views if all(same_bits(views[key], copies[key]) for key in views) else {}
 
 
-def _unread(call: Call) -> Tensor | None:
+def unread(call: Call) -> Tensor | None:
     """An operand that has no values, and needs none."""
     has_none = call.reads_only_the_form and call.tensors and is_freed(call.tensors[0])
     return call.tensors[0] if has_none else None
@@ -111,10 +124,10 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
     tensors = {id(t): t for t in call.tensors}
     if sum(t.numel() * t.element_size() for t in tensors.values()) > resources.memory() / _COPIES:
         raise MemoryError
-    unread = _unread(call)
+    formal = unread(call)
     copies = {
         key: zeros_like(t, t.shape)
-        if t is unread
+        if t is formal
         else laid_out((earlier or {}).get(key, t).detach().to(HOST), t)
         for key, t in tensors.items()
     }
@@ -128,21 +141,6 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
     copy.on_host = frozenset(i for i, t in enumerate(call.tensors) if t.device.type != device.type)
     copy.label = str(call)
     return copy
-
-
-def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
-    """The position of an operand that the call has changed, beside what may be `written`.
-
-    An op's integers do not count, since some hold its state.
-    """
-    unread = _unread(call)
-    for position, (now, copy) in enumerate(zip(call.tensors, before.tensors, strict=True)):
-        may_differ = now is unread or any(_C._is_alias_of(now, t) for t in written)
-        if may_differ or not (now.is_floating_point() or call.op.namespace == "function"):
-            continue
-        if not (same_bits(values := now.detach().to(HOST), copy) or values.equal(copy)):
-            return position
-    return None
 
 
 def on_host(outputs: Outputs) -> Outputs:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from greenfit.devices import Vendor
-from greenproof.capture import copies
+from greenproof.capture import copies, side_effects
 from greenproof.capture.call import Call
-from greenproof.capture.dispatch import Watcher, computes, proceed
+from greenproof.capture.dispatch import Watcher, computes, proceed, without_modes
 from greenproof.capture.recording import Recording
 from greenproof.limits import registry
 from greenproof.limits.arithmetic import Conventions
@@ -71,8 +71,10 @@ class Recorder:
             self.wait()
         # A tracing runtime does `copy_` by its functional form, which reuses the target.
         reused = call.tensors[:1] if self._is_tracing and call.has(Trait.OVERWRITES) else []
-        changed = copies.changed_input(call, before, call.written + reused)
+        changed = side_effects.changed_input(call, before, call.written + reused)
         side_effect = None if changed is None else f"changed its input {changed}"
+        if side_effects.shares_its_input(call, before, result):
+            side_effect = side_effects.SHARES_ITS_INPUT
         return self.of(before, call.outputs(result), side_effect)
 
     def of(self, before: Call, outputs: Outputs, side_effect: str | None = None) -> Recording:
@@ -98,6 +100,15 @@ class Recorder:
         """Runs a call whose operands are on the host."""
         call = copies.upload(before, self.device)
         return self.of(before, call.outputs(proceed(call)))
+
+    def replay_with_side_effects(self, before: Call) -> Recording:
+        """In memory of its own, which no other thread or stream of the program writes to."""
+        with without_modes():
+            gaps = side_effects.Gaps(before.tensors)
+        call = copies.upload(before, self.device, must_copy=True)
+        recording = self.after(call, before, proceed(call))
+        recording.side_effect = recording.side_effect or gaps.damage(call.tensors)
+        return recording
 
 
 class RecordingMode(Watcher):

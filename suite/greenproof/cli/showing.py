@@ -18,7 +18,7 @@ from greenproof.records import (
     terminal,
     unreached,
 )
-from greenproof.records.timings import Timings, read_timings
+from greenproof.records.timings import Timings, read_timings, timings_in
 from greenproof.support import files, kinds
 from greenproof.support.commands import AddCommand, Arguments, add_out, path
 from greenproof.support.errors import CommandError, Exit, worst_of
@@ -70,16 +70,9 @@ def _behind_the_baseline(suites: Iterable[str], against: Path | None) -> Iterato
         yield Exit.INCOMPLETE
 
 
-def _timed(folder: Path) -> list[Path]:
-    return [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
-
-
-def _faults_when_timed(folder: Path) -> set[str]:
-    return {fault for path in _timed(folder) for fault in read_timings(path).faults}
-
-
 def _show_timed_faults(folder: Path, against: Path | None) -> Exit:
-    if faults := _faults_when_timed(folder) - (_faults_when_timed(against) if against else set()):
+    found = map(read_timings, timings_in(folder))
+    if faults := {fault for each in found for fault in baseline.new_faults(each, against)}:
         say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
     return Exit.NOT_CONFORMANT if faults else Exit.CONFORMANT
 
@@ -92,7 +85,7 @@ def _show(arguments: Arguments) -> int:
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
     codes, further = _show_shadows(folder), run_folder.further_suites(folder)
-    timed = _timed(folder)
+    timed = timings_in(folder)
     if (folder / "run.json").exists() or against or not (codes or further or timed):
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     if code := unreached.note(folder):
@@ -111,12 +104,15 @@ def _show(arguments: Arguments) -> int:
 
 def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[str, Timings]:
     """By their file's name. Those in `out` count only if they are the latest."""
-    known = _faults_when_timed(against) if against else set()
-    found = [(path, read_timings(path)) for shard in shards for path in _timed(shard)]
+
+    def badness(timings: Timings) -> tuple[int, int, str]:
+        return len(baseline.new_faults(timings, against)), len(timings.faults), timings.date
+
+    found = [(path, read_timings(path)) for shard in shards for path in timings_in(shard)]
     found = [(path, each) for path, each in found if receipt.counts(path, each)]
     if latest := max((each.date for _, each in found), default=None):
-        found += [(path, own) for path in _timed(out) if (own := read_timings(path)).date > latest]
-    found.sort(key=lambda pair: (len({*pair[1].faults} - known), len(pair[1].faults), pair[1].date))
+        found += [(p, own) for p in timings_in(out) if (own := read_timings(p)).date > latest]
+    found.sort(key=lambda pair: badness(pair[1]))
     return {path.name: timings for path, timings in found}
 
 
@@ -149,7 +145,7 @@ def _merge(arguments: Arguments) -> int:
     for name, each in timings.items():
         run_folder.store(each, out, name)
     codes = [_show_run(folder, known[folder]) for folder in merged]
-    codes += [_show_timed_faults(out, against)] if timings else []
+    codes.append(_show_timed_faults(out, against))
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
     return worst_of([*codes, *_behind_the_baseline(suites, against)])
 

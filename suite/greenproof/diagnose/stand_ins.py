@@ -76,8 +76,7 @@ def of(suspect: Suspect, recorder: Recorder) -> Suspect | None:
             if is_a_function:
                 found: Judgement | None = _of_a_region(drawn, suspect, recorder)
             elif suspect.judgement.recording.side_effect:  # which a mere replay does not look for
-                on_device = copies.upload(drawn, recorder.device, must_copy=True)
-                found = judge(recorder.record(on_device)[1], suspect.policy)
+                found = judge(recorder.replay_with_side_effects(drawn), suspect.policy)
             else:
                 found = shrinking.wrong_on_the_device(drawn, recorder, suspect.policy)
             if found and found.status == "wrong":

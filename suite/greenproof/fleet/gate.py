@@ -184,14 +184,13 @@ def _judge_timings(found: Judged, path: Path) -> None:
     _require_device(found.pool, timings.device)
     _judge_date(found, "timings", timings.date)
     found.timings = timings
-    known = Path(found.pool.baseline, path.name)
-    excused = read_timings(known).faults if found.pool.baseline and known.is_file() else []
-    if bad := sorted(set(timings.faults) - set(excused)):
+    against = Path(found.pool.baseline) if found.pool.baseline else None
+    if bad := baseline.new_faults(timings, against):
         found.failures.append(listed("timings: wrong or failed", bad))
     if not any(case.seconds for case in timings.cases):
         raise CommandError("nothing was timed.")
     if timings.partial:
-        raise CommandError("they were interrupted.")
+        raise CommandError("an interruption or an error cut them short.")
 
 
 def _is_damaged(timings: Path) -> bool:

@@ -10,6 +10,7 @@ from greenproof.records import changes, findings, run_folder, runs, view
 from greenproof.records.changes import REGRESSIONS, Change
 from greenproof.records.run_folder import RUN
 from greenproof.records.runs import Device, Run
+from greenproof.records.timings import Timings, read_timings, timings_in
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 from greenproof.support.text import as_lines, counted, highlighted, shortened
@@ -49,6 +50,13 @@ class Baseline:
         if _model(self.run.device) != _model(device):
             theirs, ours = map(view.describe_device, (self.run.device, device))
             raise self.refusal(f"from another device, {theirs}, and this is {ours}")
+
+
+def new_faults(timings: Timings, folder: Path | None) -> list[str]:
+    """Those that the baseline in this folder does not have, on the same device."""
+    earlier = map(read_timings, timings_in(folder) if folder else ())
+    alike = (each for each in earlier if _model(each.device) == _model(timings.device))
+    return sorted({*timings.faults}.difference(*(each.faults for each in alike)))
 
 
 def require_apart(path: Path, out: Path) -> None:

@@ -15,7 +15,7 @@ from greenproof.records import answer, margins, view
 from greenproof.records.findings import Finding
 from greenproof.records.margins import Standing
 from greenproof.records.run_folder import OUR_REPRODUCER, REPRODUCERS, SHADOWS_PREFIX
-from greenproof.records.runs import DATE, Evidence, Run, Verdict
+from greenproof.records.runs import DATE, Evidence, Run, Verdict, manifest_of
 from greenproof.records.timings import REPLAYED, Timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -53,6 +53,7 @@ class FindingSummary:
     rerun: str | None = None
     reproducer: str | None = None  # the name of its script
     requirements: list[str] | None = None
+    needs: list[str] | None = None  # the capabilities without which its checks are left out
 
     @property
     def is_a_failure(self) -> bool:
@@ -76,6 +77,7 @@ class SuiteResult:
     missing_ops: list[str]
     requirements: dict[str, Standing]
     margins: dict[str, dict[str, float]]  # shares of the limit, by requirement and op
+    lacks: list[str] | None = None  # the device's absent capabilities; not in release 0.3.0
 
 
 @dataclass(kw_only=True)
@@ -120,7 +122,7 @@ class Point:
         return datetime.strptime(self.recorded, _RECORDED) if self.recorded else None
 
 
-def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
+def _summary(kind: str, finding: Finding, run: Run, needs: dict[str, list[str]]) -> FindingSummary:
     worst, detail = finding.checks[0], view.explanation(finding.checks[0])
     script = next((check.reproducer for check in finding.checks if check.reproducer), None)
     return FindingSummary(
@@ -132,13 +134,15 @@ def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
         rerun=view.rerun_command(run, worst),
         reproducer=script and PurePath(script).name,
         requirements=sorted({check.requirement for check in finding.checks}),
+        needs=sorted({need for check in finding.checks for need in needs.get(check.id, ())}),
     )
 
 
 def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
     found = [(kind, finding) for kind, group in shown.findings.items() for finding in group]
-    misses = [_summary(kind, finding, run) for kind, finding in found[:MOST_MISSES]]
+    needs = {entry.id: entry.needs or [] for entry in manifest_of(run).checks}
+    misses = [_summary(kind, finding, run, needs) for kind, finding in found[:MOST_MISSES]]
     return SuiteResult(
         verdict=run.verdict,
         specification=run.specification,
@@ -153,6 +157,7 @@ def _suite(run: Run) -> SuiteResult:
             for number, standing in margins.standings(run).items()
         },
         margins=margins.by_requirement(run.checks),
+        lacks=[need.name for need in run.capabilities if need.is_lacking],
     )
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from greenproof.records import shadows
-from greenproof.records.shadows import CHILD_PROCESSES, Gap, OpResult, Origin, Shadowed
+from greenproof.records.shadows import CHILD_PROCESSES, NO_SUCH_OP, Gap, OpResult, Origin, Shadowed
 from greenproof.support.statuses import SEVERITY
 
 MAIN = "the main process"
@@ -69,6 +69,8 @@ def combined(main: Shadowed, parts: Mapping[str, Shadowed], *, with_main: bool =
     ]
     # A launcher never defines the ops that its ranks' formulas are for.
     workers = [each for each in records.values() if each.ops] or [main]
+    refuted = tuple(f"{name}: {NO_SUCH_OP}" for name in ops)  # by another process's calls
+    errors = (error for each in workers for error in each.errors if not error.startswith(refuted))
     elsewhere = sum((Counter(each.other_devices) for each in records.values()), Counter[str]())
     return replace(
         main,
@@ -79,7 +81,7 @@ def combined(main: Shadowed, parts: Mapping[str, Shadowed], *, with_main: bool =
         compiled=sorted({region for each in records.values() for region in each.compiled}),
         other_devices=dict(elsewhere),
         unseen=unseen,
-        errors=[*dict.fromkeys(error for each in workers for error in each.errors)],
+        errors=[*dict.fromkeys(errors)],
     )
 
 

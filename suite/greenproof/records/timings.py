@@ -146,7 +146,7 @@ class Timings:
     cases: list[TimedCase]
     tracked: list[Tracked] = field(default_factory=list)
     omitted: list[str] = field(default_factory=list)  # what did not fit the time budget
-    partial: bool | None = None  # interrupted after the timing, among the tracked figures
+    partial: bool | None = None  # an interruption or an error came after the timing
 
     @property
     def faults(self) -> list[str]:
@@ -172,7 +172,7 @@ class Timings:
         return next(wanted, None)
 
     def omission(self) -> str | None:
-        cause = "An interruption" if self.partial else "The time budget"
+        cause = "An interruption or an error" if self.partial else "The time budget"
         return f"{cause} left out: {', '.join(self.omitted)}." if self.omitted else None
 
     def noise(self) -> str | None:
@@ -190,6 +190,10 @@ class Timings:
         if distances and (typical := math.expm1(statistics.median(distances))) > _UNSTEADY:
             return f"a typical round is {typical:.0%} from its median"
         return None
+
+
+def timings_in(folder: Path) -> list[Path]:
+    return [path for name in ("timings.json", "peer.json") if (path := folder / name).exists()]
 
 
 def read_timings(path: Path) -> Timings:

@@ -30,6 +30,7 @@ from greenproof.run.journal import Journal
 from greenproof.run.schedule import FinishedCheck
 from greenproof.run.supervisor import FAILED_FAST, Supervisor
 from greenproof.support import processes, resources, text
+from greenproof.support.channel import TERMINATED
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
@@ -111,7 +112,7 @@ def _keep_if_worse(first: Supervisor, seed: int, result: FinishedCheck) -> None:
     if check.status != "pass" or (check.share or 0) > (first.checks[check.id].share or 0):
         first.checks[check.id] = check = replace(check, seed=seed)
         if first.on_result:
-            first.on_result(FinishedCheck(check))
+            first.on_result(FinishedCheck(check, death=result.death))
 
 
 def _soak(first: Supervisor, seconds: float) -> None:
@@ -187,6 +188,11 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
     def without_checks() -> Run:
         return replace(_record(supervisor, options, suite, 0), checks=[], not_run=[], observed={})
 
+    def on_result(result: FinishedCheck) -> None:
+        # A scheduler may signal the workers first. The next sitting repeats that check.
+        if not (result.death or "").startswith(TERMINATED):
+            log.add(result, None if log.start else without_checks())
+
     def admit(supervisor: Supervisor) -> None:
         if options.baseline and supervisor.device:
             options.baseline.require_device(supervisor.device)
@@ -203,7 +209,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
         shard=options.shard,
         finished=log.finished,
         admit=admit,
-        on_result=lambda result: log.add(result, None if log.start else without_checks()),
+        on_result=on_result,
         jobs=options.jobs,
         wants_fingerprint=True,
     )

@@ -12,7 +12,7 @@ from greenproof.records import runs
 from greenproof.records.runs import Check, Device, SettledNeed, Shard
 from greenproof.run.schedule import DIGESTS, VAST, Brief, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
-from greenproof.support.channel import TERMINATED, Worker, WorkerDied
+from greenproof.support.channel import Worker, WorkerDied
 from greenproof.support.errors import CommandError, failed_to_open, is_out_of_memory
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, counted, note, printable
@@ -284,8 +284,7 @@ class Supervisor:
             self._go_on_with_fewer(1, f"{check.id} ran out of memory; it is repeated alone")
             return
         self._schedule.finish(result)
-        # A scheduler may signal the workers first. The next sitting repeats that check.
-        if self.on_result and not (result.death or "").startswith(TERMINATED):
+        if self.on_result:
             self.on_result(result)
         self._release(self._schedule)
 

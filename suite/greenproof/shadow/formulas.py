@@ -10,6 +10,7 @@ from greenfit.devices.vendor import describe
 from greenproof.capture.dispatch import is_composite
 from greenproof.limits import registry, stepwise
 from greenproof.limits.registry import BrokenFormula, Decorated, NoLimit
+from greenproof.records.shadows import NO_SUCH_OP
 from greenproof.support import files, signals
 
 _BACKENDS = (
@@ -76,7 +77,7 @@ def unusable(device_type: str) -> Iterator[str]:
         if name not in known:
             nearest = f"; the nearest is {meant}" if (meant := files.nearest(name, known)) else ""
             remedy = f"Correct the name, or import the op{nearest}."
-            yield f"{name}: a formula names this op, and there is none. {remedy}"
+            yield f"{name}: {NO_SUCH_OP}. {remedy}"
         elif _is_never_seen(name, device_type):
             yield (
                 f"{name}: its formula cannot apply, as the op is a view or is taken apart first. "

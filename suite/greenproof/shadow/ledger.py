@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from greenproof.capture import copies
 from greenproof.capture.call import Call, type_name
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
@@ -55,6 +56,12 @@ def _operands_of(call: Call) -> list[Operand]:
         Operand(type_name(t.dtype), list(t.shape), list(t.stride()), int(t.storage_offset()))
         for t in call.tensors[:_OPERANDS_KEPT]
     ]
+
+
+def _may_write_beside_its_target(call: Call) -> bool:
+    """And can be replayed without changing the program's draws, or a library's state."""
+    is_a_part = any(0 < x.numel() < (copies.capacity(x) or 0) for x in call.written)
+    return is_a_part and call.op.namespace == "aten" and not call.is_random
 
 
 class Ledger:
@@ -143,6 +150,12 @@ class Ledger:
     def _again(self, call: Call) -> Judgement:
         return self._judge(self.recorder.replay(call), _SIZE_OF_A_REPLAY)
 
+    def _with_side_effects(self, call: Call) -> Judgement | None:
+        with signals.suppress(RuntimeError):  # as when there is no memory for a second copy
+            again = self.recorder.replay_with_side_effects(call)
+            return Judgement.of_fault(again, again.side_effect) if again.side_effect else None
+        return None
+
     def review(self, call: Call, recording: Recording, origin: Origin, *, is_first: bool) -> str:
         """`is_first` is of the call's signature. Returns why it was skipped, if it was."""
         size = _SIZE_OF_A_FIRST if is_first else _SIZE_OF_A_REPEAT
@@ -152,6 +165,8 @@ class Ledger:
         # A limit for 16-bit sums excuses almost anything, so a miss is always looked into.
         if real.shortcut or (is_first and worst.status != "wrong" and real.was_compared):
             operands, worst = replay.worst(real, self._again, self._generator)
+        if is_first and worst.status != "wrong" and _may_write_beside_its_target(call):
+            worst = self._with_side_effects(recording.call) or worst
         self.has_news |= self._nonfinite.review(real, origin, is_wrong=worst.status == "wrong")
         return self._count(call.name, call, origin, real, worst, operands)
 

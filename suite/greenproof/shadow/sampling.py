@@ -1,5 +1,6 @@
 """Decides which calls are judged: the first of each signature, and ever fewer of its repeats."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
@@ -23,7 +24,8 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
             found.append(value)
         elif kind is float:  # a step size drifts, where an exponent of 0.5 does not
             is_round = value * 4 % 1 == 0 and abs(value) <= 64
-            found.append(value if is_round else (value > 0, abs(value) > 1e4))
+            is_special = is_round or not math.isfinite(value)
+            found.append(str(value) if is_special else (value > 0, abs(value) > 1e4))
         elif kind is list or kind is tuple:
             found.append(signature(value))
         elif not isinstance(value, Tensor):
@@ -31,8 +33,8 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
         elif value.layout is not torch.strided or value.is_nested:
             found += value.device, value.layout
         else:
-            alignment = value.storage_offset() % 16
-            found += value.device, value.dtype, value.shape, value.stride(), alignment
+            found += value.device, value.dtype, value.shape, value.stride()
+            found += value.storage_offset() % 16, value.is_conj(), value.is_neg()
     return tuple(found)
 
 

@@ -217,7 +217,7 @@ class ProgramWatcher(Watcher):
     def _watch_op(self, call: Call, treatment: Treatment) -> Any:
         op, args, kwargs = call.op, call.args, call.kwargs
         roundoff = treatment == "product" and self._recorder.conventions(call).operand_roundoff
-        key = id(op), roundoff, signature((*args, *kwargs.values()) if kwargs else args)
+        key = id(op), roundoff, signature((*args, *kwargs.items()) if kwargs else args)
         history = self._histories.get(key) or self._histories.add(key, self._new_history(call))
         with _C.DisableTorchFunction():  # such as the program's default device
             result = self._watch(call, history)

@@ -156,12 +156,14 @@ def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> Non
         return
     try:
         members = archive.read(out)
-        files.parse_record(Checksums, members.get(INDEX, b""), INDEX, SCHEMA)
+        index = files.parse_record(Checksums, members.get(INDEX, b""), INDEX, SCHEMA)
         earlier = result_in(members, out)
     except CommandError:
         raise CommandError(
             f"{out} exists, and is not an archive that `pack` wrote. Give --out a new file's name."
         ) from None
+    if index.sha256 != {name: checksum(each) for name, each in members.items() if name != INDEX}:
+        raise CommandError(f"{out} was changed after it was packed. Give --out a new name.")
     if type(earlier) is not type(result):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
     if _loses_timings(members, folder) or not run_folder.repeats(result, earlier):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from greenfit.devices.refusals import is_crash
+from greenproof.capture import side_effects
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import is_composite
 from greenproof.capture.recorder import Recorder, RecordingMode
@@ -187,6 +188,8 @@ class Sweep:
                 written = placement.call_on(after, HOST).written
                 outputs[-len(written) :] = written
             side_effect = self._misplaced(results) or (placement.damage(after) if is_last else None)
+            if side_effects.shares_its_input(call, case.call, result):
+                side_effect = side_effects.SHARES_ITS_INPUT
             recording = self.recorder.of(case.call, outputs, side_effect)
             outputs_here = tensors_in(recording.outputs)
             if side_effect or not accepted or not all(map(same_bits, outputs_here, accepted)):

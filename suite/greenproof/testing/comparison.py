@@ -20,15 +20,14 @@ from greenproof.capture import copies, function
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
+from greenproof.capture.side_effects import PADDING, Gaps
 from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
 from greenproof.limits.budgets import TF32_U
-from greenproof.numerics.measure import same_bits
 from greenproof.testing import messages, values
 from greenproof.testing.inputs import is_extreme
 from greenproof.testing.messages import SHORTCUTS
 
 Kernel = Callable[..., Any]
-_PADDING = 112  # which every type holds
 _POISONED_BLOCKS = 8  # for each output
 _SMALL = 2**16  # elements, of which an allocator keeps many more free blocks
 
@@ -85,12 +84,10 @@ class Comparison:
         device = next((x.device for x in self.tensors if not x.is_cpu), HOST)
         self.recorder = Recorder(device, vendor_of(device))
         self.on_host = self.recorder.before(Call(torch.ops.aten.cat.default, (self.tensors,)))
-        self._gaps = [*values.gaps_in(self.on_host.tensors)]
-        for position, gaps in self._gaps:  # so that reading or changing them shows
-            buffer = copies.storage_of(self.on_host.tensors[position])
-            buffer.copy_(torch.full_like(buffer, _PADDING).where(gaps, buffer))
+        self._gaps = Gaps(self.on_host.tensors)
         self._returns = values.Structure()  # of the reference's outputs
         self._views: set[int] = set()  # those of them that share an input's memory
+        self._twins: set[tuple[int, int]] = set()  # the pairs of them that share elements
         self.doubt: str | None = None
         # Freed, the reference's results could become the kernel's `torch.empty`, and look written.
         self._tracers: list[function.Tracer] = []
@@ -127,7 +124,7 @@ class Comparison:
         finally:
             switch(was_on)
         results, self._returns = values.tensors_of(result, "the reference")
-        self._views = values.views_among(results, tensors)
+        self._views, self._twins = values.views_among(results, tensors), values.twins_among(results)
         return results
 
     def outputs(self, result: object) -> list[Tensor]:
@@ -143,14 +140,9 @@ class Comparison:
         """Beside a changed input."""
         if views := values.views_among(outputs, tensors) - self._views:
             return f"gives its output {min(views)} in an input's memory, and the reference does not"
-        for position, gaps in self._gaps:
-            before = copies.storage_of(self.on_host.tensors[position])
-            x = tensors[position].detach()
-            if x.untyped_storage().nbytes() == before.untyped_storage().nbytes():  # or it is a copy
-                after = x.as_strided(before.shape, (1,), 0).to(HOST)
-                if not same_bits(after[gaps], before[gaps]):
-                    return f"wrote outside its input {position}, between its elements or before it"
-        return None
+        if twins := values.twins_among(outputs) - self._twins:
+            return f"gives its outputs {min(twins)} in one memory, and the reference does not"
+        return self._gaps.damage(tensors)
 
     @contextmanager
     def free_memory_poisoned(self, traced: function.Function) -> Iterator[None]:
@@ -159,7 +151,7 @@ class Comparison:
         gc.disable()  # or more such blocks could be freed meanwhile
         try:
             blocks = [
-                torch.full(shape, _PADDING, dtype=dtype, device=self.recorder.device)
+                torch.full(shape, PADDING, dtype=dtype, device=self.recorder.device)
                 for dtype, shape in traced.forms
                 for _ in range(_POISONED_BLOCKS * (8 if math.prod(shape) < _SMALL else 1))
             ]

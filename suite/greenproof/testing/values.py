@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from types import FunctionType, ModuleType
 
 import numpy as np
@@ -10,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from greenproof.capture import copies
-from greenproof.capture.call import HOST
+from greenproof.capture.side_effects import share_elements
 
 
 def as_tensor(value: object) -> object:
@@ -91,11 +91,6 @@ def views_among(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]
     return {n for n, y, x in pairs if torch._C._is_alias_of(y, x)}  # type: ignore[attr-defined]
 
 
-def gaps_in(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
-    """For each buffer on the host, a tensor's position, and where none of the tensors lies."""
-    buffers: dict[object, tuple[int, Tensor]] = {}
-    for position, x in enumerate(tensors):
-        everywhere = torch.ones(len(copies.storage_of(x)), dtype=torch.bool, device=HOST)
-        _, gaps = buffers.setdefault(copies.storage_key(x), (position, everywhere))
-        gaps.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(False)
-    return (each for each in buffers.values() if each[1].any())
+def twins_among(outputs: Sequence[Tensor]) -> set[tuple[int, int]]:
+    pairs = combinations(enumerate(outputs), 2)
+    return {(m, n) for (m, a), (n, b) in pairs if a.numel() and share_elements(a, b)}

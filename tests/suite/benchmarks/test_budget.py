@@ -86,6 +86,18 @@ def test_an_ample_budget_leaves_nothing_out_and_keeps_the_plans_order(machine):
     assert (timings.omitted, len(timings.tracked), machine.now < WHOLE) == ([], 1, True)
 
 
+@pytest.mark.parametrize("failure", [harness.WorkFailed, CommandError])
+def test_a_figure_that_raises_or_crashes_is_a_gap(machine, failure):
+    def ask(method, *arguments, answer=machine.ask):
+        if method == "track":
+            raise failure("it broke down")
+        return answer(method, *arguments)
+
+    machine.ask = ask
+    timings = bench(2 * WHOLE)
+    assert (timings.partial, timings.omitted, len(timings.cases)) == (True, ["condition"], 5)
+
+
 @pytest.mark.parametrize("slow_from", [None, 2, 4])
 @pytest.mark.parametrize("budget", [60, 100, 150])
 def test_a_short_budget_is_kept_with_whole_cases(machine, budget, slow_from):

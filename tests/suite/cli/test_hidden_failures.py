@@ -1,5 +1,6 @@
 """No command passes a folder while a failure lies in it."""
 
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -214,6 +215,22 @@ def test_an_error_in_the_baseline_excuses_no_wrong_answer(tmp_path, save, whole_
     known = save(tmp_path / "a", run=whole_run(), timings=replace(wrong_timings, cases=[raised]))
     new = save(tmp_path / "b", run=whole_run(), timings=wrong_timings)
     assert main(["show", str(new), f"--baseline={known}"]) == 1
+
+
+def test_nor_does_a_wrong_answer_of_another_device(tmp_path, save, whole_run, wrong_timings):
+    other = replace(wrong_timings, device=replace(wrong_timings.device, target="cuda"))
+    new = save(tmp_path / "new", run=whole_run(), timings=wrong_timings)
+    for timings, code in (wrong_timings, 0), (other, 1):
+        known = save(tmp_path / str(code), run=whole_run(), timings=timings)
+        assert main(["show", str(new), f"--baseline={known}"]) == code
+
+
+def test_pack_keeps_a_submission_to_which_a_file_was_added(tmp_path, save, whole_run):
+    pack = ["pack", str(save(tmp_path / "run", run=whole_run())), f"--out={tmp_path}/a.zip"]
+    assert main(pack) == main(pack) == 0
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as packed:
+        packed.writestr("NOTES.txt", "")
+    assert main(pack) == 2
 
 
 @pytest.mark.parametrize("lost", ["core", "models"])

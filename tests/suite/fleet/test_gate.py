@@ -227,7 +227,9 @@ def test_a_baseline_excuses_its_own_wrong_timings(pool, result, save, make_timin
     save(tmp_path, timings=replace(timings, cases=[]))
     assert gate.judge(pool(), tmp_path, timed=True).reasons == ["timings: nothing was timed."]
     save(tmp_path, timings=replace(make_timings(run), partial=True))
-    assert gate.judge(pool(), tmp_path, timed=True).reasons == ["timings: they were interrupted."]
+    assert gate.judge(pool(), tmp_path, timed=True).reasons == [
+        "timings: an interruption or an error cut them short."
+    ]
 
 
 def test_a_job_hands_its_pool_to_the_run(shell):

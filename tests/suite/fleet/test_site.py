@@ -296,6 +296,18 @@ def test_only_a_run_that_tried_it_again_ends_a_failure(result):
     assert (past.places, past.ended is points[4], standing.places) == ([0, 3], True, [5])
 
 
+@pytest.mark.parametrize("lost", ["capability", "op", None])
+def test_a_failure_does_not_end_by_the_loss_of_what_it_needs(result, lost):
+    failing, passing = (
+        history.point("gpu", [result(share=n)], None, outcome="failed") for n in (3, 0.5)
+    )
+    [miss], later = failing.suites["core"].misses, passing.suites["core"]
+    miss.needs, later.lacks = ["bfloat16"], ["float64", *["bfloat16"] * (lost == "capability")]
+    later.missing_ops = [miss.cause.removeprefix("op ") if lost == "op" else "another"]
+    [failure] = failures.of([failing, passing])
+    assert bool(failure.ended) == (not lost)
+
+
 def test_a_runners_link_brings_no_other_file_into_the_history(tmp_path):
     (secret := tmp_path / "secret").write_text("")
     (script := tmp_path / "job/reproducers/mm-e3b0c442.py").parent.mkdir(parents=True)

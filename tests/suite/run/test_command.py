@@ -163,6 +163,23 @@ def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
     assert f"--seed {done.checks('fail')[0]['seed']} " in done.out
 
 
+def test_soak_keeps_a_check_whose_worker_was_terminated(shell):
+    shell.write(
+        "watchdog.py",
+        """
+        import os, signal
+        from pathlib import Path
+        from greenproof import emulator
+        if Path("ran").exists():
+            emulator.interceptors["neg"] = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+        Path("ran").touch()
+        """,
+    )
+    options = ["--import", "watchdog", "--soak", "0.001", "-k", "accuracy[neg-values]"]
+    done = shell("run", "--device", "sim-cuda", *options)
+    assert (done.code, done.checks("error")[0]["crashed"]) == (1, True)
+
+
 def test_the_replayed_branch_passes_as_its_manifest_expects(shell):
     """The CPU leaves these checks out, and CUDA's whole run is a slow test."""
     done = shell("run", "--device", "sim-cuda", "--jobs", "1", "-k", "replay. and not waits")

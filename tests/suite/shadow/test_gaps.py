@@ -12,9 +12,10 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing import util
 from multiprocessing.managers import BaseManager
 from multiprocessing.pool import ThreadPool
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -47,6 +48,12 @@ def in_a_fork():
         X.tanh()
         os._exit(0)
     os.waitpid(child, 0)
+
+
+def by_a_copy_of_multiprocessing():
+    """As the packages multiprocess and loky start their workers."""
+    spawn = FunctionType(util.spawnv_passfds.__code__, vars(util) | {"__name__": "copy"})
+    os.waitpid(spawn(os.fsencode(sys.executable), [sys.executable, "-Sc", ""], []), 0)
 
 
 def served():
@@ -88,6 +95,7 @@ UNJUDGED = {
     "a forked process": ("child-processes", lambda: in_a_process("fork", X.tanh)),
     "a fork's pointer": ("child-processes", lambda: in_a_process("fork", lambda: X.data_ptr())),
     "a manager of one's own": ("child-processes", served),
+    "a copy of multiprocessing": ("child-processes", by_a_copy_of_multiprocessing),
     "os.fork": ("child-processes", in_a_fork),
     "subprocess": ("child-processes", lambda: subprocess.run([sys.executable, "-Sc", ""])),
     "a shell": ("child-processes", lambda: os.system(f"true && {sys.executable} -Sc ''")),

@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from greenproof import cli
-from greenproof.records import shadow_folder, shadows
+from greenproof.records import jobs, shadow_folder, shadows
+from greenproof.shadow import Shadow
 from greenproof.support import files
 
 JOB = """
@@ -264,3 +266,11 @@ def test_a_rank_that_fails_is_no_gap_to_accept(shell):
     for rank in "01":
         out = shell("shadow", *words, RANK=rank, WORLD_SIZE="2").folder
     assert shadows.exit_code(shadow_folder.whole(out)) == 4
+
+
+def test_a_formula_may_name_an_op_that_only_a_child_defines():
+    with Shadow("cpu") as child:
+        torch.ones(2).exp()
+    errors = [f"{name}: {shadows.NO_SUCH_OP}." for name in ("exp", "acme::typo")]
+    main = replace(child.result, ops=[shadows.OpResult("mm")], errors=errors)
+    assert jobs.combined(main, {"process 1": child.result}).errors == errors[1:]

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils import checkpoint
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.numerics.measure import same_bits
 from greenproof.records import shadows
@@ -136,6 +135,15 @@ def test_a_non_tensor_argument_is_part_of_the_signature():
     assert ops(seen)["convolution"].judged == 3
 
 
+def test_a_keyword_an_infinity_and_a_conjugate_are_part_of_the_signature():
+    x, z = torch.ones(3, 3), torch.ones(3, 3, dtype=torch.cfloat)
+    with Shadow("cpu") as seen:
+        torch.addmm(x, x, x, alpha=4), torch.addmm(x, x, x, beta=4)
+        x.masked_fill(x.bool(), -1e9), x.masked_fill(x.bool(), -math.inf)
+        z @ z.T, z @ z.mH
+    assert [ops(seen)[name].judged for name in ("addmm", "masked_fill", "mm")] == [2, 2, 2]
+
+
 def test_autograd_still_notices_a_foreach_update():
     x = torch.ones(2, requires_grad=True)
     with Shadow("cpu"):
@@ -240,18 +248,6 @@ def test_awkward_programs_run_and_are_not_called_wrong(name):
     with Shadow("cpu") as seen:
         AWKWARD[name](x)
     assert (seen.result.having("wrong"), shadows.gaps(seen.result)) == ([], []), str(seen)
-
-
-class Clobbering(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        is_hit = op is torch.ops.aten.relu.default and args[0].numel() == 7
-        return args[0].clamp_(min=0).clone() if is_hit else op(*args, **kwargs or {})
-
-
-def test_a_kernel_may_not_change_its_input():
-    with Clobbering(), Shadow("cpu") as seen:
-        torch.linspace(-1, 1, 7).relu()
-    assert "changed its input 0" in ops(seen)["relu"].worst.detail
 
 
 def test_a_first_call_on_zeros_does_not_vouch_for_the_next(faulty):

@@ -67,6 +67,7 @@ def overruns(x):
         ),
         (lambda x, i: x[i] + i.zero_()[0], lambda x, i: x[i], "changed its input 1"),
         (lambda x, i: x, lambda x, i: x.clone(), "in an input's memory"),
+        (lambda x, i: [x.exp()] * 2, lambda x, i: [x.exp(), x.exp()], "in one memory"),
         (lambda x, i: overruns(x), lambda x, i: x.mul_(2), "wrote outside its input 0"),
         (lambda x, i: x > 100, lambda x, i: x > 100, "zeros would also pass"),
     ],
@@ -169,3 +170,12 @@ def test_a_kernel_of_torchs_may_use_numpy_itself():
 
     with pytest.raises(AssertionError, match="no formula"):
         assert_correct(through_numpy, through_numpy, torch.randn(40))
+
+
+def test_a_kernel_may_not_write_past_the_end_of_a_slice():
+    def kernel(rows):
+        rows.as_strided((3, 8), (8, 1)).mul_(2)
+        return rows
+
+    with pytest.raises(AssertionError, match="wrote outside its input 0"):
+        assert_correct(kernel, lambda rows: rows.mul_(2), torch.randn(8, 8)[2:4])

@@ -117,6 +117,13 @@ def test_the_report_takes_what_it_leaves(shell, tool, root):
     assert len([*shell.folder.glob("greenproof-run/*.zip")]) == 2
 
 
+def test_the_doctors_choice_does_not_replace_the_device_that_was_named(shell, tool):
+    fates = dict.fromkeys(["CORE_QUICK", "TIMINGS", "CORE_FULL"], "absent")
+    assert shell.python(*tool, *FEW, "--device=cuda", **fates).code == 3
+    logs = archive.read(the_archive(shell))
+    assert all(b"--device=cuda" in logs[f"{name}.log"] for name in ("core-quick", "timings"))
+
+
 @pytest.mark.parametrize(
     ("fates", "code", "others"),
     [

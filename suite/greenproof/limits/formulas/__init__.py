@@ -11,6 +11,7 @@ from greenproof.limits.formulas import (  # noqa: F401
     convolution,
     distances,
     draws,
+    elimination,
     embeddings,
     factorisations,
     linalg,

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from greenproof.limits.arithmetic import IN_FORCE, finfo
 from greenproof.limits.axes import Axis
+from greenproof.limits.ball import as_ball
 from greenproof.limits.formulas.sums import additive
 from greenproof.limits.registry import NoLimit, Trait, formula, primitive
 from greenproof.limits.schema import Named
@@ -56,8 +58,22 @@ def _bag_weights_backward(gradient: Tensor, table: Tensor, indices: Tensor, *res
     return gradient.new_zeros(len(indices)).index_put((used,), by_used)
 
 
+def _maximum_indices(table: Tensor, indices: Tensor, bags: Tensor, maxima: Tensor) -> Tensor | None:
+    """The device's, where each is of a row in its bag that has the maximum, and else negative."""
+    arithmetic = IN_FORCE.get()
+    given = arithmetic.output(3) if arithmetic.may_use_outputs else None
+    if given is None or given.shape[1:] != maxima.shape[1:] or len(given) < len(maxima):
+        return None
+    chosen, numbers = given[: len(maxima)].long(), torch.arange(len(maxima))[:, None]
+    rows = chosen.clamp(0, len(table) - 1)
+    is_in_its_bag = torch.isin(numbers * len(table) + rows, bags * len(table) + indices)
+    is_less = table.gather(0, rows) < maxima - finfo(arithmetic.dtype).tiny
+    is_right = ((rows == chosen) & is_in_its_bag & ~is_less) | ~torch.isin(numbers, bags)
+    return torch.cat([chosen.where(is_right, -1 - (chosen == -1).long()), given[len(maxima) :]])
+
+
 @primitive("_embedding_bag _embedding_bag_forward_only", Trait.TRUSTS_POSITIONS)
-def _embedding_bag(op: Any, named: Named) -> list[Tensor]:
+def _embedding_bag(op: Any, named: Named) -> list[Tensor | None]:
     indices, scales = named["indices"], named["per_sample_weights"]
     count = len(named["offsets"]) - named["include_last_offset"]
     used, bags, sizes = _bags(named, count)
@@ -66,5 +82,9 @@ def _embedding_bag(op: Any, named: Named) -> list[Tensor]:
     empty = rows.new_zeros(count, rows.shape[1])
     if named["mode"] == _MAXIMUM:
         spread = bags[:, None].expand(rows.shape)
-        return [empty.scatter_reduce(0, spread, rows, "amax", include_self=False)]
+        maxima = empty.scatter_reduce(0, spread, rows, "amax", include_self=False)
+        if "forward_only" in op._schema.name or not len(bags):
+            return [maxima]
+        table, largest = as_ball(named["weight"]).mid, as_ball(maxima).mid
+        return [maxima, None, None, _maximum_indices(table, indices[used], bags, largest)]
     return [empty.index_add(0, bags, rows) / (sizes.clamp(min=1) if named["mode"] == _MEAN else 1)]

@@ -75,8 +75,8 @@ def _cholesky(op: Any, named: Named) -> list[Tensor]:
 
 
 @primitive("linalg_lstsq", Trait.MATMUL)
-def _least_squares(op: Any, named: Named) -> list[Tensor]:
-    """Wedin's bound for a backward-stable solver. Only the solution is judged."""
+def _least_squares(op: Any, named: Named) -> list[Tensor | None]:
+    """Wedin's bound for a backward-stable solver. The driver decides which other outputs it has."""
     named = exact_operands(named)
     a, right = named["self"], named["b"]
     if not a.ndim == 2 == right.ndim or len(a) < a.shape[1]:
@@ -88,5 +88,14 @@ def _least_squares(op: Any, named: Named) -> list[Tensor]:
         raise NoLimit("its matrix is of deficient rank, within rounding")
     residual = (right - a @ solution).norm(dim=0)
     scale = singular[0] * solution.norm(dim=0) + right.norm(dim=0)
-    scale = (scale + singular[0] / singular[-1] * residual) / singular[-1]
-    return [_within(solution, (len(a) + ELIMINATION) * math.sqrt(a.shape[1]) * scale)]
+    budget = (len(a) + ELIMINATION) * math.sqrt(a.shape[1])
+    moved = budget * scale  # the residual's norm, in roundoffs
+    further = (
+        _within(residual**2, moved * (2 * residual + moved * IN_FORCE.get().unit)),
+        torch.tensor(a.shape[1]),
+        _within(singular, budget * singular[0]),
+    )
+    outputs = zip(further, map(IN_FORCE.get().output, (1, 2, 3)), strict=True)
+    roundoffs = budget * (scale + singular[0] / singular[-1] * residual) / singular[-1]
+    given = (own if y is not None and y.numel() else None for own, y in outputs)
+    return [_within(solution, roundoffs), *given]

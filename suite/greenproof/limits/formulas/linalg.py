@@ -1,4 +1,4 @@
-"""Solves, determinants and Fourier transforms, by their normwise backward errors."""
+"""Inverses, triangular solves and Fourier transforms, by their normwise backward errors."""
 
 import math
 from typing import Any
@@ -10,7 +10,7 @@ from greenproof.limits import schema
 from greenproof.limits.arithmetic import IN_FORCE
 from greenproof.limits.ball import Ball, mids, rounded
 from greenproof.limits.budgets import ELEMENTARY, ELIMINATION
-from greenproof.limits.registry import NoLimit, Trait, define, primitive
+from greenproof.limits.registry import NoLimit, Trait, primitive
 from greenproof.limits.schema import Named, either
 
 
@@ -35,7 +35,7 @@ def exact_operands(named: Named) -> Named:
     return mids(named)
 
 
-def _solution(x: Tensor, matrix: Tensor, trailing: int) -> Ball:
+def solution(x: Tensor, matrix: Tensor, trailing: int) -> Ball:
     """‖Δx‖ ≤ 2κε‖x‖, for as long as κε is below a half."""
     share = condition(matrix) * backward_error(matrix)
     share = share.where(share < 0.5, math.inf).reshape(*share.shape, *[1] * trailing)
@@ -43,25 +43,17 @@ def _solution(x: Tensor, matrix: Tensor, trailing: int) -> Ball:
     return rounded(x, (2 * share * norms).expand(x.shape))
 
 
-@primitive("_linalg_solve_ex", Trait.MATMUL | Trait.COMPLEX)
-def _solve(op: Any, named: Named) -> list[Tensor | None]:
-    named = exact_operands(named)
-    x, _, _, info = schema.invoke(op, named)
-    is_vector = x.ndim == named["A"].ndim - 1
-    return [_solution(x, named["A"], 1 if is_vector else 2), None, None, info]
-
-
 @primitive("linalg_inv_ex", Trait.MATMUL | Trait.COMPLEX)
 def _inverse(op: Any, named: Named) -> list[Tensor]:
     named = exact_operands(named)
     inverse, info = schema.invoke(op, named)
-    return [_solution(inverse, named["A"], 2), info]
+    return [solution(inverse, named["A"], 2), info]
 
 
 @primitive("cholesky_inverse", Trait.MATMUL)
 def _cholesky_inverse(op: Any, named: Named) -> Ball:
     inverse = schema.invoke(op, exact_operands(named))
-    return _solution(inverse, inverse, 2)
+    return solution(inverse, inverse, 2)
 
 
 @primitive("triangular_solve", Trait.MATMUL | Trait.COMPLEX)
@@ -71,31 +63,7 @@ def triangular_solve(op: Any, named: Named) -> Any:
     matrix = matrix.triu() if named["upper"] else matrix.tril()
     if named["unitriangular"]:
         matrix.diagonal(0, -2, -1).fill_(1)
-    return _solution(x, matrix, 2) if isinstance(x, Tensor) else [_solution(x[0], matrix, 2)]
-
-
-@primitive("_linalg_det _linalg_slogdet", Trait.MATMUL)
-def _determinant(op: Any, named: Named) -> list[Tensor]:
-    """Each singular value moves by at most ε‖A‖, and so the product by nκε of itself."""
-    matrix = exact_operands(named)["A"]
-    share = matrix.shape[-1] * condition(matrix) * backward_error(matrix)
-    share = share.where(share < 0.5, math.inf)
-    first, second, *_ = op(matrix)
-    if "slog" not in op._schema.name:
-        return [rounded(first, 2 * share * first.abs())]
-    logarithms = torch.linalg.svdvals(matrix).log().abs().sum(-1)
-    of_sum = (matrix.shape[-1] + ELEMENTARY) * IN_FORCE.get().unit * logarithms
-    return [Ball(first, share.where(share.isinf(), 0)), rounded(second, 2 * share + of_sum)]
-
-
-@primitive("linalg_lu_solve", Trait.MATMUL | Trait.COMPLEX)
-def _lu_solve(op: Any, named: Named) -> Ball:
-    named = exact_operands(named)
-    _, lower, upper = torch.lu_unpack(named["LU"], named["pivots"])
-    return _solution(schema.invoke(op, named), lower @ upper, 2)
-
-
-define("lu_unpack", Trait.MOVES)
+    return solution(x, matrix, 2) if isinstance(x, Tensor) else [solution(x[0], matrix, 2)]
 
 
 @primitive("_fft_c2c _fft_c2r _fft_r2c", Trait.COMPLEX)

@@ -15,6 +15,7 @@ from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
 
 _C: Any = torch._C
 _JUDGES = [f"{__package__}.{name}" for name in ("compilers", "inductor", "judging", "watcher")]
+_FUSED = "prim::TensorExprGroup", "prim::oneDNNFusionGroup", "prim::FusionGroup"
 
 _watched: set[str] = set()  # the regions that an earlier shadow has compiled
 
@@ -41,7 +42,7 @@ def _then_look_for_fusion(call: Callable[..., Any], note: NoteGap) -> Callable[.
     def call_and_look(*args: Any, **kwargs: Any) -> Any:
         result = call(*args, **kwargs)
         graph = _C._last_executed_optimized_graph()
-        if graph and graph.findAllNodes("prim::TensorExprGroup"):
+        if graph and any(map(graph.findAllNodes, _FUSED)):
             note(COMPILED, "TorchScript fused some ops into a kernel of its own")
         return result
 

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import popen_fork
@@ -18,7 +19,13 @@ from unittest import mock
 from torch.utils.data import get_worker_info
 
 from greenproof.records.shadows import CHILD_PROCESSES
-from greenproof.shadow.unseen import NoteGap, around_each_call, before_each_call, is_called_from
+from greenproof.shadow.unseen import (
+    NoteGap,
+    around_each_call,
+    before_each_call,
+    is_called_from,
+    is_in,
+)
 
 # Programs that training scripts and their libraries start, and that run no torch.
 _UTILITIES = """
@@ -145,6 +152,11 @@ class Children:
         for name in _foreign([path]) if not is_called_from("subprocess") else ():
             self.note_start(name)
 
+    def _on_fork_exec(self, *_: object) -> None:
+        """As a copy of `multiprocessing` starts its workers. The original's are followed."""
+        if not is_in(sys._getframe(2), "subprocess", "multiprocessing"):
+            self.note_start("a process")
+
     def _system(self, system: Callable[[Any], int], command: Any) -> int:
         for name in (names := _foreign(programs_in(os.fsdecode(command)))):
             self.note_start(name)
@@ -228,6 +240,8 @@ class Children:
             for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
                 if hasattr(os, name):
                     undo.enter_context(before_each_call(os, name, self._on_program))
+            if posix := sys.modules.get("_posixsubprocess"):
+                undo.enter_context(before_each_call(posix, "fork_exec", self._on_fork_exec))
             if hasattr(os, "fork"):
                 undo.enter_context(around_each_call(os, "fork", self._fork))
             yield

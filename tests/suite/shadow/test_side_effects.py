@@ -1,0 +1,108 @@
+"""What an op does to memory beside its result, and the outputs that it saves for later."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from greenproof.shadow import Shadow
+
+aten = torch.ops.aten
+
+
+class Replaced(TorchDispatchMode):
+    """The kernel of one op, in float32."""
+
+    def __init__(self, op, kernel):
+        super().__init__()
+        self.op, self.kernel = op, kernel
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is self.op and args[0].dtype == torch.float32:
+            return self.kernel(*args, **kwargs or {})
+        return op(*args, **kwargs or {})
+
+
+def finding(op, kernel, work):
+    """Of the one op that is wrong with that kernel. Without it, none is."""
+    torch.manual_seed(0)
+    x = torch.randn(6, 6)
+    with Shadow("cpu") as healthy:
+        work(x.clone())
+    healthy.check()
+    with Replaced(op, kernel), Shadow("cpu") as seen:
+        work(x)
+    [wrong] = seen.result.having("wrong")
+    return wrong.worst.detail
+
+
+def zeroes_too_many(x):
+    x.as_strided((x.numel() + 1,), (1,)).fill_(0)
+    return x.fill_(0)
+
+
+def adds_and_clears(x, y):
+    x.add_(y), y.zero_()
+    return x
+
+
+EFFECTS = {
+    "an input": (aten.relu.default, lambda x: x.clamp_(min=0).clone(), torch.relu, "changed its"),
+    "a column": (aten.zero_.default, zeroes_too_many, lambda x: x[:, 0].zero_(), "wrote outside"),
+    "a row": (aten.zero_.default, zeroes_too_many, lambda x: x[0].zero_(), "wrote outside"),
+    "the next row": (aten.add_.Tensor, adds_and_clears, lambda x: x[0].add_(x[1]), "changed its"),
+    "the next column": (
+        aten.add_.Tensor,
+        adds_and_clears,
+        lambda x: x[:, 0].add_(x[:, 1]),
+        "changed its",
+    ),
+    "no copy": (aten.clone.default, torch.detach, torch.clone, "in an input's memory"),
+}
+
+
+@pytest.mark.parametrize("case", EFFECTS)
+def test_an_op_may_write_to_its_outputs_alone(case):
+    *fault, words = EFFECTS[case]
+    assert words in finding(*fault)
+
+
+def test_healthy_writes_to_views_and_healthy_aliases_pass():
+    x, z = torch.randn(6, 6), torch.ones(6, 6, dtype=torch.cfloat)
+    with Shadow("cpu", every_call=True) as seen:
+        torch.mul(x[0], 2, out=x[1, :0])
+        torch.mul(x[:, :2], 2, out=x.detach()[:, :2])
+        z.conj()[:, 0].mul_(2)
+        x[:, 1].normal_()
+        torch._foreach_add_([*x], 1)
+        x[None] @ x, x.unsafe_chunk(2), functional.dropout(x, training=False)
+    seen.check()
+
+
+def bags(x):
+    indices = torch.tensor([1, 2, 2, 3, 5])
+    functional.embedding_bag(indices, x.requires_grad_(), torch.tensor([0, 3, 3]), mode="max")
+
+
+def least_squares(x):
+    torch.linalg.lstsq(x[:, :3], x[:, 3:], driver="gelsd")
+
+
+SAVED = {
+    aten._embedding_bag.default: (bags, [3]),
+    aten._linalg_solve_ex.default: (lambda x: torch.linalg.solve(x, x[0]), [1, 2]),
+    aten._linalg_det.default: (torch.det, [1, 2]),
+    aten._linalg_slogdet.default: (lambda x: x.T.slogdet(), [2, 3]),
+    aten.linalg_lstsq.default: (least_squares, [1, 2, 3]),
+}
+
+
+@pytest.mark.parametrize(("op", "output"), [(op, n) for op in SAVED for n in SAVED[op][1]], ids=str)
+def test_an_output_that_a_backward_pass_or_the_program_trusts_is_judged(op, output):
+    def kernel(*args, **kwargs):
+        results = op(*args, **kwargs)
+        y = results[output]
+        y.mul_(1.01) if y.is_floating_point() else y.fill_(6 if y.dtype == torch.int32 else 1)
+        return results
+
+    assert ": output " in finding(op, kernel, SAVED[op][0])
