@@ -30,6 +30,11 @@ def long_logsumexp() -> Pair:
     return x.half().logsumexp(0), x.logsumexp(0).half()
 
 
+def long_pool() -> Pair:
+    x = torch.full((1, 16, 16, 16), 64.0)
+    return functional.adaptive_avg_pool3d(x.half(), (1, 1, 2)), x[:, :1, :1, :2].half()
+
+
 def one_pass() -> Pair:
     x = (torch.randn(131_075) + 14_000).requires_grad_()
     gradient = torch.full_like(x, 1.4)
@@ -157,7 +162,7 @@ FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
     *(conjugated_out, spilled_nan, wide_filter, lost_step, lost_depth),
     *(broadcast, empty, gradient_layout, strided_statistics, long_logsumexp, rank_one),
-    one_pass,
+    *(long_pool, one_pass),
 ]
 CRASHES = {
     each.__name__: each for each in (frozen_input, narrow, narrow_index, padded_patches, sliced)

@@ -117,7 +117,9 @@ def _without_outs(call: Call) -> Call:
 
 def derived(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[Expected | None]:
     named = call.named
-    if schema.has_tag(call.op, "pointwise") and not any(map(is_inexact, call.tensors)):
+    # A decomposition would compute on integers with no bound.
+    promotes = schema.has_tag(call.op, "pointwise") or not registry.has_formula(call.op)
+    if promotes and not any(map(is_inexact, call.tensors)):
         named = {name: schema.mapped(Tensor.double, value) for name, value in named.items()}
     result, named = ball.derive(call.op, named, arithmetic)
     is_own = call.op.namespace != "aten"

@@ -26,6 +26,12 @@ def test_an_exact_op_may_take_a_subnormal_for_zero_and_nothing_larger(status):
         assert [status(Call(op, (x,)), y) for y in (flushed, zeroed)] == ["imprecise", "wrong"]
 
 
+def test_a_reduction_that_promotes_integers_may_round(status):
+    call = Call(aten.logsumexp.default, (torch.arange(7), [0]))
+    near = torch.arange(7.0).logsumexp(0).nextafter(torch.tensor(9.0))
+    assert [status(call, y) for y in (near, near * 1.0001)] == ["right", "wrong"]
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]

@@ -113,6 +113,12 @@ def _holds_more_than_float16_counts(case: Case) -> object:
     return x.dtype == torch.float16 and x.ndim and prod(map(x.size, dims)) > _FLOAT16_COUNTS
 
 
+def _pools_past_float16(case: Case) -> object:
+    x = case.call.args[0]
+    sums = x.double().nan_to_num(0, 0, 0).sum((-3, -2, -1))
+    return x.dtype == torch.float16 and (sums.abs() > _FLOAT16_COUNTS / 2).any()
+
+
 def _is_complex_of_rank_one(case: Case) -> bool:
     x = case.call.args[0]
     return x.dtype == torch.complex64 and 0 in x.stride()[-2:]
@@ -208,6 +214,8 @@ CORNERS = (
            _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
     Corner("long", "logsumexp", _holds_more_than_float16_counts,
            _LONG | {"values": ["sparse"], "form": ["plain"]}, "float16"),
+    Corner("long", "_adaptive_avg_pool3d", _pools_past_float16,
+           {"shape": [(1, 2, 17, 18, 33)], "values": ["shifted"], "form": ["plain"]}, "float16"),
     Corner("rank-one", "linalg_qr", _is_complex_of_rank_one,
            {"shape": [(17, 1)], "layout": ["broadcast"], "laid out": ["all"]}, "complex64"),
     Corner("broadcast", "median.dim nanmedian.dim", _repeats_along_dim,
