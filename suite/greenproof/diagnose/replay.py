@@ -18,6 +18,7 @@ from greenproof.judge import Judgement
 from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
+from greenproof.numerics.measure import same_bits
 from greenproof.support import signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
@@ -133,6 +134,18 @@ _OPERANDS = {
 }
 
 
+def _without_broadcasts(real: Judgement, again: Callable[[Call], Judgement]) -> Judgement | None:
+    """A broadcast operand cannot be sparse. A dense one stands for it if it gives the same bits."""
+    call, outputs = real.recording.call, tensors_in(real.recording.outputs)
+    if all(all(x.stride()) or x.is_contiguous() for x in call.tensors):
+        return None
+    with signals.suppress(RuntimeError):  # there is no memory for it
+        found = again(replace(call.map_once(Tensor.contiguous, HOST), label=""))
+        if all(map(same_bits, tensors_in(found.recording.outputs), outputs)):
+            return found
+    return None
+
+
 def worst(
     real: Judgement, again: Callable[[Call], Judgement], generator: torch.Generator
 ) -> tuple[str | None, Judgement]:
@@ -167,4 +180,6 @@ def worst(
         del drawn, found  # before the next is drawn
     if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")
+    if chosen[1].is_unsettled and (dense := _without_broadcasts(real, again)):
+        return worst(dense, again, generator)
     return chosen

@@ -34,6 +34,8 @@ class Shortcut(enum.Flag):
     OVERFLOW = enum.auto()  # of a step inside the op; or saturation of its result
     LOST_NAN = enum.auto()
 
+    __hash__ = object.__hash__  # each is a singleton, and an enum's own hash is slow
+
 
 @dataclass(frozen=True)
 class Conventions:
@@ -72,7 +74,7 @@ class Arithmetic:
 
     def admits(self, shortcut: Shortcut) -> bool:
         self.relevant.add(shortcut)
-        return shortcut in self.shortcuts
+        return bool(shortcut._value_ & self.shortcuts._value_)  # `in` is slow
 
     def output(self, index: int) -> Tensor | None:
         return self.outputs[index] if index < len(self.outputs) else None

@@ -267,7 +267,7 @@ def evaluate(op: Any, named: Named) -> Any:
         args, kwargs = schema.unbind(op, named)
         return op.impl_aten(*args, **kwargs)
     rule = registry.rule_of(op)
-    if schema.functional(op) is not op and not (rule and op._schema.name.endswith("_")):
+    if schema.functional(op) is not op and not (rule and schema.is_in_place(op)):
         return _write(op, named)
     named = {name: _widened(value) for name, value in named.items()}
     if (arithmetic := IN_FORCE.get()).is_estimate:  # a sample has no bounds

@@ -103,7 +103,7 @@ def has(op: Any, trait: Trait) -> bool:
 
 def rule_of(op: Any) -> Rule | None:
     known = definition(op)
-    fits = known.is_in_place == op._schema.name.endswith("_") and not schema.is_foreach(op)
+    fits = known.is_in_place == schema.is_in_place(op) and not schema.is_foreach(op)
     return known.rule if fits else None
 
 

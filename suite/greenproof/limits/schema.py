@@ -54,8 +54,8 @@ def _keywords(op: Any) -> list[str]:
 
 def bind(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Named:
     """Every argument in the schema's order, with defaults filled in."""
-    named = _defaults(op).copy()
-    named.update(zip(_defaults(op), args, strict=False), **kwargs)
+    named = (defaults := _defaults(op)).copy()
+    named.update(zip(defaults, args, strict=False), **kwargs)
     return named
 
 
@@ -106,13 +106,18 @@ def count_of_returns(op: Any) -> int:
 
 
 @cache
+def is_in_place(op: Any) -> bool:
+    return bool(op._schema.name.endswith("_"))
+
+
+@cache
 def is_foreach(op: Any) -> bool:
     return bool(op._schema.name.startswith("aten::_foreach_"))
 
 
 def one_by_one(op: Any, args: Sequence[Any], kwargs: Named) -> Iterator[tuple[Any, Any, Named]]:
     """The calls of the plain op for which a `_foreach_` op stands."""
-    name = _PER_TENSOR.get(base_name(op), base_name(op)) + "_" * op._schema.name.endswith("_")
+    name = _PER_TENSOR.get(base_name(op), base_name(op)) + "_" * is_in_place(op)
     for position in range(max(len(each) for each in args[:2] if isinstance(each, list | tuple))):
         own = [each[position] if isinstance(each, list | tuple) else each for each in args]
         keywords = dict(kwargs)

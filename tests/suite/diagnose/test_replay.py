@@ -92,6 +92,29 @@ def test_replays_that_show_no_shortcut_settle_nothing():
         seen.check()
 
 
+class Stagnating(TorchDispatchMode):
+    """Sums rows in bfloat16; or, to be wrong, only the first of broadcast ones."""
+
+    def __init__(self, is_wrong):
+        super().__init__()
+        self.is_wrong = is_wrong
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is not torch.ops.aten.sum.dim_IntList or args[0].dtype != torch.bfloat16:
+            return op(*args, **kwargs or {})
+        x = args[0]
+        return sum(x[:128] if self.is_wrong and not x.stride(0) else x)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_dense_copy_settles_a_broadcast_sum_if_it_gives_the_same_bits(is_wrong):
+    x = torch.ones(3, dtype=torch.bfloat16).expand(1025, 3)
+    with Stagnating(is_wrong), Shadow("cpu") as seen:
+        x.sum(0)
+    [op] = seen.result.ops
+    assert (op.status == "imprecise") != is_wrong
+
+
 def test_a_variance_of_zero_does_not_pass_for_one_pass():
     x = torch.randn(4, 512) + 300
     with Scaled("var", 0), Shadow("cpu") as seen:

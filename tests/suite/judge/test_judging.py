@@ -32,6 +32,12 @@ def test_a_reduction_that_promotes_integers_may_round(status):
     assert [status(call, y) for y in (near, near * 1.0001)] == ["right", "wrong"]
 
 
+def test_an_exponent_may_be_rounded_to_zero(status):
+    base = torch.tensor([0.0, 2, 3, 4], dtype=torch.float16)
+    calls = [Call(aten.pow.Tensor_Tensor, (base, torch.tensor(each))) for each in (-1e-9, -1e-4)]
+    assert [status(call, torch.ones_like(base)) for call in calls] == ["right", "wrong"]
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]

@@ -277,6 +277,12 @@ def _function(op: Any, named: Named) -> Ball:
     if branch := _BRANCHES.get(name):  # across a pole, the ends say nothing of what lies between
         has_a_pole = branch(x.mid - x.radius) < branch(x.mid + x.radius)
         radius = radius.masked_fill(has_a_pole & y.isfinite(), math.inf)
+    if name == "pow" and not operands["exponent"].is_exact:
+        # Rounded to a whole number, it gives a zero or a negative base a power after all.
+        other = function(**middle | {"exponent": middle["exponent"].to(arithmetic.dtype).double()})
+        is_open = other.isfinite() & ~y.isfinite()
+        y, radius = other.where(is_open, y), radius.masked_fill(is_open, math.inf)
+        size = y.abs()
     if name == "pow" and is_fast:  # taken as exp(b log a)
         size = size * (1 + size.log().abs().nan_to_num(0, 0) / FAST_MATH)
     budget = _BUDGETS[name] * arithmetic.unit
