@@ -42,11 +42,6 @@ def _shortened(gap: int) -> int:
     return min(gap, _ALIGNMENT + gap % _ALIGNMENT)
 
 
-def _tail(like: Tensor, stop: int) -> int:
-    """Stands for the rest of its storage, so that a write past the end has somewhere to land."""
-    return _shortened(max((capacity(like) or 0) - stop, 0))
-
-
 def _conjugated_as(like: Tensor, view: Tensor) -> Tensor:
     """A product is told to conjugate an operand as it reads it."""
     return view.conj() if like.is_conj() else view
@@ -63,12 +58,11 @@ def zeros_like(like: Tensor, shape: torch.Size) -> Tensor:
         elif shape != like.shape and strides[axis]:
             strides[axis] = extent
     offset = _shortened(int(like.storage_offset()))
-    size = offset + max(extent, 1) + _tail(like, end(like))
-    buffer = torch.zeros(size, dtype=like.dtype, device=HOST)
+    buffer = torch.zeros(offset + max(extent, 1), dtype=like.dtype, device=HOST)
     return _conjugated_as(like, buffer.as_strided(shape, strides, offset))
 
 
-def _filled(target: Tensor, values: Tensor) -> Tensor:
+def filled(target: Tensor, values: Tensor) -> Tensor:
     if all(strides := target.stride()):
         return target.copy_(values)
     once = tuple(slice(None) if stride else slice(1) for stride in strides)
@@ -78,7 +72,7 @@ def _filled(target: Tensor, values: Tensor) -> Tensor:
 
 def laid_out(values: Tensor, like: Tensor) -> Tensor:
     """A host copy of `values`, which may be smaller than `like`, in that tensor's layout."""
-    return _filled(zeros_like(like, values.shape), values)
+    return filled(zeros_like(like, values.shape), values)
 
 
 def _start(tensor: Tensor) -> int:
@@ -104,11 +98,10 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
     extent = max(map(end, originals)) - start
     if extent > 2 * sum(t.numel() for t in originals) + _ALIGNMENT:
         return {}
-    extent += _tail(originals[0], start + extent)
     buffer, views = torch.zeros(extent, dtype=originals[0].dtype, device=HOST), {}
     for t in originals:
         view = buffer.as_strided(t.shape, t.stride(), t.storage_offset() - start)
-        views[id(t)] = _filled(_conjugated_as(t, view), copies[id(t)])
+        views[id(t)] = filled(_conjugated_as(t, view), copies[id(t)])
     # A tracing runtime reports strides that are not those of its memory.
     return views if all(same_bits(views[key], copies[key]) for key in views) else {}
 
@@ -156,6 +149,12 @@ def storage_key(tensor: Tensor) -> tuple[int, torch.dtype]:
     return tensor.untyped_storage()._cdata, tensor.dtype
 
 
+def view_as_in(buffer: Tensor, like: Tensor) -> Tensor:
+    """Of a copy of that tensor's storage."""
+    view = buffer.as_strided(like.shape, like.stride(), like.storage_offset())
+    return _conjugated_as(like, view)
+
+
 def upload(call: Call, device: torch.device, *, must_copy: bool = False) -> Call:
     """A call on the host's operands, which running it leaves as they are."""
     if device == HOST and not (call.written or must_copy):
@@ -168,7 +167,6 @@ def upload(call: Call, device: torch.device, *, must_copy: bool = False) -> Call
             options = {"device": HOST if id(tensor) in stay else device}
             copy = Call(torch.ops.aten._to_copy.default, (storage_of(tensor),), options)
             buffers[key] = proceed(copy)
-        view = buffers[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return _conjugated_as(tensor, view)
+        return view_as_in(buffers[key], tensor)
 
     return call.map_once(placed, device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from greenfit.devices import Vendor
 from greenproof.capture import copies, side_effects
 from greenproof.capture.call import Call
-from greenproof.capture.dispatch import Watcher, computes, proceed, without_modes
+from greenproof.capture.dispatch import Watcher, computes, proceed
 from greenproof.capture.recording import Recording
 from greenproof.limits import registry
 from greenproof.limits.arithmetic import Conventions
@@ -73,8 +73,7 @@ class Recorder:
         reused = call.tensors[:1] if self._is_tracing and call.has(Trait.OVERWRITES) else []
         changed = side_effects.changed_input(call, before, call.written + reused)
         side_effect = None if changed is None else f"changed its input {changed}"
-        if side_effects.shares_its_input(call, before, result):
-            side_effect = side_effects.SHARES_ITS_INPUT
+        side_effect = side_effect or side_effects.wrong_aliasing(call, before, result)
         return self.of(before, call.outputs(result), side_effect)
 
     def of(self, before: Call, outputs: Outputs, side_effect: str | None = None) -> Recording:
@@ -103,11 +102,10 @@ class Recorder:
 
     def replay_with_side_effects(self, before: Call) -> Recording:
         """In memory of its own, which no other thread or stream of the program writes to."""
-        with without_modes():
-            gaps = side_effects.Gaps(before.tensors)
-        call = copies.upload(before, self.device, must_copy=True)
-        recording = self.after(call, before, proceed(call))
-        recording.side_effect = recording.side_effect or gaps.damage(call.tensors)
+        padded = side_effects.Padded(before)
+        call = copies.upload(padded.call, self.device, must_copy=True)
+        recording = self.after(call, padded.call, proceed(call))
+        recording.side_effect = recording.side_effect or padded.damage(call.tensors)
         return recording
 
 

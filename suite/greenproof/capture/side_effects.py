@@ -1,6 +1,8 @@
 """What a call may do to memory, beside giving its results."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -8,19 +10,39 @@ from torch import Tensor
 
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.dispatch import without_modes
-from greenproof.limits.schema import tensors_in
+from greenproof.capture.dispatch import proceed, without_modes
+from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.numerics.measure import same_bits
 from greenproof.support import signals
 
 _C: Any = torch._C
-PADDING = 112  # which every type holds
-SHARES_ITS_INPUT = "gives its result in an input's memory"
+SHARES_MEMORY = "gives a result in memory that an input or another result has"
+IS_NO_VIEW = "gives a copy, and should give a view"
+_WITH_ADDRESSES = "cpu", "cuda", "xpu"  # elsewhere, a storage's pointer may be a handle
+_LEAST_ROOM, _MOST_ROOM = 2**6, 2**16  # elements, after the end of a buffer
 
 
-def _positions(x: Tensor) -> Tensor:
-    """Of its elements, in their storage."""
-    positions = torch.tensor(x.storage_offset(), device=HOST)
+def _addresses(x: Tensor) -> range:
+    """Of its storage's bytes, or none if they are not known."""
+    if x.device.type not in _WITH_ADDRESSES or type(x) is not Tensor or not copies.capacity(x):
+        return range(0)
+    start = _C.StorageBase.data_ptr(storage := x.untyped_storage())
+    return range(start, start + storage.nbytes())
+
+
+def is_alias(a: Tensor, b: Tensor) -> bool:
+    """Of one storage, or of two that wrap the same memory, as after NumPy or DLPack."""
+    if not (_C._has_storage(a) and _C._has_storage(b)):
+        return a is b
+    if _C._is_alias_of(a, b):
+        return True
+    ours, theirs = _addresses(a), _addresses(b)
+    return a.device == b.device and max(ours.start, theirs.start) < min(ours.stop, theirs.stop)
+
+
+def _positions(x: Tensor, start: int = 0) -> Tensor:
+    """Of its elements in memory, if its storage starts at this byte."""
+    positions = torch.tensor(start // x.element_size() + x.storage_offset(), device=HOST)
     for size, stride in zip(x.shape, x.stride(), strict=True):
         positions = positions[..., None] + stride * torch.arange(size, device=HOST)
     return positions
@@ -28,11 +50,13 @@ def _positions(x: Tensor) -> Tensor:
 
 def share_elements(a: Tensor, b: Tensor) -> bool:
     """As two columns of one matrix do not. Where the layout cannot tell, any two views do."""
-    if a is b or not _C._is_alias_of(a, b):
+    if a is b or not is_alias(a, b):
         return a is b
     if copies.capacity(a) is None or a.element_size() != b.element_size():
         return True
-    return copies.overlap(a, b) and bool(torch.isin(_positions(a), _positions(b)).any())
+    if _C._is_alias_of(a, b):
+        return copies.overlap(a, b) and bool(torch.isin(_positions(a), _positions(b)).any())
+    return bool(torch.isin(*(_positions(x, _addresses(x).start) for x in (a, b))).any())
 
 
 def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
@@ -50,47 +74,90 @@ def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None
     return None
 
 
-def _returns_a_view(call: Call, result: object) -> bool:
-    first = [y for y in tensors_in(result)[:1] if y.numel() and copies.capacity(y)]
-    return any(_C._has_storage(x) and _C._is_alias_of(y, x) for y in first for x in call.tensors)
+def _storage(x: Tensor) -> int | None:
+    return x.untyped_storage()._cdata if x.numel() and copies.capacity(x) else None
 
 
-def shares_its_input(call: Call, before: Call, result: object) -> bool:
-    """A later write to the one would change the other. Some ops do so on the host too."""
-    is_new = call.op.namespace == "aten" and not (call.op.is_view or call.written)
-    if not (is_new and _returns_a_view(call, result)):
-        return False
-    may_be_meant = call.is_random or call.op.has_kernel_for_dispatch_key(
-        _C.DispatchKey.CompositeImplicitAutograd
-    )
-    with signals.suppress(Exception), without_modes():  # the host may lack the op
-        return not (may_be_meant or _returns_a_view(before, before.run()))
-    return False
+def _sharing(call: Call, result: object) -> set[tuple[int, ...]]:
+    """The results that lie in an input's storage, and the pairs of them that share elements.
+
+    Beside the first, integers do not count, since backends keep their own notes in them.
+    """
+    inputs, by_storage = {*map(_storage, call.tensors)}, dict[int, list[tuple[int, Tensor]]]()
+    for number, y in enumerate(tensors_in(result)):
+        if (not number or is_inexact(y)) and (storage := _storage(y)):
+            by_storage.setdefault(storage, []).append((number, y))
+    found: set[tuple[int, ...]] = {
+        (n,) for key in inputs if key for n, _ in by_storage.get(key, ())
+    }
+    pairs = (pair for group in by_storage.values() for pair in combinations(group, 2))
+    return found | {(m, n) for (m, a), (n, b) in pairs if share_elements(a, b)}
 
 
-class Gaps:
-    """The memory between and around operands on the host. It is filled, so that a write shows."""
+def _misses_a_write(before: Call, device: torch.device) -> bool:
+    """Whether a view stays as it was when its base changes, whatever their storages say."""
+    call = copies.upload(before, device, must_copy=True)
+    view, seen = tensors_in(proceed(call))[0], []
+    for value in 0, 1:
+        call.tensors[0].fill_(value)
+        seen.append(view.to(HOST, copy=True))
+    return same_bits(*seen)
 
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors, self._gaps = tensors, [*self._find(tensors)]
-        for position, gaps in self._gaps:
-            buffer = copies.storage_of(tensors[position])
-            buffer.copy_(torch.full_like(buffer, PADDING).where(gaps, buffer))
 
-    @staticmethod
-    def _find(tensors: Sequence[Tensor]) -> Iterator[tuple[int, Tensor]]:
-        """For each buffer, a tensor's position, and where none of the tensors lies."""
-        buffers: dict[object, tuple[int, Tensor]] = {}
-        for position, x in enumerate(tensors):
-            everywhere = torch.ones(len(copies.storage_of(x)), dtype=torch.bool, device=HOST)
-            _, gaps = buffers.setdefault(copies.storage_key(x), (position, everywhere))
-            gaps.as_strided(x.shape, x.stride(), x.storage_offset()).fill_(False)
-        return (each for each in buffers.values() if each[1].any())
+def wrong_aliasing(call: Call, before: Call, result: object) -> str | None:
+    """A later write would change too much or too little. The host's kernel shows what is meant."""
+    if call.op.namespace != "aten" or call.written:
+        return None
+    found, is_a_view = _sharing(call, result), call.op.is_view
+    is_a_copy = is_a_view and (0,) not in found and any(map(_storage, tensors_in(result)[:1]))
+    if not (is_a_copy if is_a_view else found) or call.is_random:
+        return None
+    if call.op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd):
+        return None  # which may give either, as `reshape` and `dropout` do
+    with signals.suppress(Exception):  # the host may lack the op
+        with without_modes():
+            meant = _sharing(before, before.op(*before.args, **before.kwargs))
+        if not is_a_view:
+            return SHARES_MEMORY if found - meant else None
+        if (0,) in meant and _misses_a_write(before, call.tensors[0].device):
+            return IS_NO_VIEW
+    return None
+
+
+def _padding(count: int, dtype: torch.dtype, seed: int) -> Tensor:
+    """Of both signs and many sizes, so that no function or other buffer leaves all as they are."""
+    draws = torch.rand(min(count, _MOST_ROOM + 1), 2, generator=torch.Generator().manual_seed(seed))
+    values = (112 ** draws[:, 0]).copysign(draws[:, 1] - 0.5)  # which every type holds
+    if dtype == torch.bool:
+        values = values > 0
+    elif not (dtype.is_floating_point or dtype.is_complex):
+        values = values.abs()
+    return values.to(dtype).repeat(math.ceil(count / len(values)))[:count].clone()
+
+
+class Padded:
+    """A call on the host, with known values between its operands' elements and after them."""
+
+    def __init__(self, call: Call) -> None:
+        buffers: dict[object, Tensor] = {}
+        self._gaps: dict[object, tuple[int, Tensor]] = {}  # with the position of a tensor in it
+        with without_modes():
+            for position, x in enumerate(call.tensors):
+                if (key := copies.storage_key(x)) not in buffers:
+                    room = min(max(x.numel(), _LEAST_ROOM), _MOST_ROOM)
+                    size = len(copies.storage_of(x)) + room
+                    buffers[key] = _padding(size, x.dtype, position)
+                    self._gaps[key] = position, torch.ones(size, dtype=torch.bool)
+                copies.filled(copies.view_as_in(buffers[key], x), x)
+                copies.view_as_in(self._gaps[key][1], x).fill_(False)
+            self.call = call.map_once(
+                lambda x: copies.view_as_in(buffers[copies.storage_key(x)], x), HOST
+            )
 
     def damage(self, uploaded: Sequence[Tensor]) -> str | None:
-        """What a call has done to them in these copies of the operands."""
-        for position, gaps in self._gaps:
-            x, original = uploaded[position].detach(), self._tensors[position]
+        """What a call has done to the padding in these copies of the operands."""
+        for position, gaps in self._gaps.values():
+            x, original = uploaded[position].detach(), self.call.tensors[position]
             before = copies.storage_of(original)
             # Or it is a copy, or was resized.
             if copies.capacity(x) == len(before) and x.shape == original.shape:

@@ -19,7 +19,7 @@ from greenproof.capture.call import Call
 from greenproof.capture.copies import storage_key, storage_of
 from greenproof.capture.function import Function, Reference
 from greenproof.capture.recorder import Recorder
-from greenproof.capture.side_effects import SHARES_ITS_INPUT
+from greenproof.capture.side_effects import IS_NO_VIEW, SHARES_MEMORY
 from greenproof.diagnose import locations, shrinking
 from greenproof.diagnose.suspect import Suspect
 from greenproof.judge import Judgement, judge
@@ -140,9 +140,15 @@ _PLACE = """\
     if outputs[0].device != torch.empty(0, device=device).device:
         sys.exit(f"the result is on {outputs[0].device}")
 """
-_VIEW = """\
-    if any(torch._C._is_alias_of(outputs[0], view) for _, view, _ in operands):
-        sys.exit("the result lies in an input's memory")
+_SHARED = """\
+    inputs = {view.untyped_storage().data_ptr() for _, view, _ in operands}
+    results = [y.untyped_storage().data_ptr() for y in outputs if y.numel()]
+    if inputs.intersection(results) or len(set(results)) < len(results):
+        sys.exit("a result shares memory that it should not")
+"""
+_COPIED = """\
+    if not torch._C._is_alias_of(outputs[0], x0):
+        sys.exit("the result is a copy, and should be a view")
 """
 # As the region reached Inductor. Tracing it again would rearrange its writes.
 _INDUCTOR = """\
@@ -219,7 +225,7 @@ def _check(found: Judgement, detail: str) -> tuple[str, dict[str, Tensor]]:
     if expected is None and found.recording.side_effect:  # others are looked for in every script
         effect = found.recording.side_effect
         lines = _PLACE * ("left its result" in effect) + _ALIASES * ("the memory of" in effect)
-        return lines + _VIEW * (effect == SHARES_ITS_INPUT) + _PASSED, {}
+        return lines + {SHARES_MEMORY: _SHARED, IS_NO_VIEW: _COPIED}.get(effect, "") + _PASSED, {}
     if found.is_of_form:
         forms = [(y.dtype, list(y.shape)) for y in tensors_in(outputs)]
         return _FORM.substitute(forms=forms, detail=detail) + _PASSED, {}

@@ -34,6 +34,7 @@ from greenproof.shadow.sampling import History
 from greenproof.support import signals
 from greenproof.support.text import anonymous, printable
 
+_MOST_ELEMENTS_REPLAYED = 2**24  # for side effects
 _OPERANDS_KEPT = 12
 _REASONS_KEPT = 5  # for each name of a gap
 # Elements in each tensor of the sample that is judged.
@@ -60,8 +61,9 @@ def _operands_of(call: Call) -> list[Operand]:
 
 def _may_write_beside_its_target(call: Call) -> bool:
     """And can be replayed without changing the program's draws, or a library's state."""
-    is_a_part = any(0 < x.numel() < (copies.capacity(x) or 0) for x in call.written)
-    return is_a_part and call.op.namespace == "aten" and not call.is_random
+    is_small = sum(x.numel() for x in call.tensors) <= _MOST_ELEMENTS_REPLAYED
+    writes = any(map(copies.capacity, call.written))
+    return writes and is_small and call.op.namespace == "aten" and not call.is_random
 
 
 class Ledger:

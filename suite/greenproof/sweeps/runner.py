@@ -188,8 +188,7 @@ class Sweep:
                 written = placement.call_on(after, HOST).written
                 outputs[-len(written) :] = written
             side_effect = self._misplaced(results) or (placement.damage(after) if is_last else None)
-            if side_effects.shares_its_input(call, case.call, result):
-                side_effect = side_effects.SHARES_ITS_INPUT
+            side_effect = side_effect or side_effects.wrong_aliasing(call, case.call, result)
             recording = self.recorder.of(case.call, outputs, side_effect)
             outputs_here = tensors_in(recording.outputs)
             if side_effect or not accepted or not all(map(same_bits, outputs_here, accepted)):

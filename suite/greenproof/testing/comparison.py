@@ -7,6 +7,7 @@ import unittest
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from itertools import compress
 from typing import Any
 from unittest import mock
 
@@ -20,7 +21,7 @@ from greenproof.capture import copies, function
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
-from greenproof.capture.side_effects import PADDING, Gaps
+from greenproof.capture.side_effects import Padded
 from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
 from greenproof.limits.budgets import TF32_U
 from greenproof.testing import messages, values
@@ -28,6 +29,7 @@ from greenproof.testing.inputs import is_extreme
 from greenproof.testing.messages import SHORTCUTS
 
 Kernel = Callable[..., Any]
+_POISON = 112  # which every type holds
 _POISONED_BLOCKS = 8  # for each output
 _SMALL = 2**16  # elements, of which an allocator keeps many more free blocks
 
@@ -83,8 +85,9 @@ class Comparison:
         self.tensors = [*{id(x): x for x in self._leaves if isinstance(x, Tensor)}.values()]
         device = next((x.device for x in self.tensors if not x.is_cpu), HOST)
         self.recorder = Recorder(device, vendor_of(device))
-        self.on_host = self.recorder.before(Call(torch.ops.aten.cat.default, (self.tensors,)))
-        self._gaps = Gaps(self.on_host.tensors)
+        given = Call(torch.ops.aten.cat.default, (self.tensors,))
+        self._padded = Padded(self.recorder.before(given))
+        self.on_host = self._padded.call
         self._returns = values.Structure()  # of the reference's outputs
         self._views: set[int] = set()  # those of them that share an input's memory
         self._twins: set[tuple[int, int]] = set()  # the pairs of them that share elements
@@ -142,7 +145,7 @@ class Comparison:
             return f"gives its output {min(views)} in an input's memory, and the reference does not"
         if twins := values.twins_among(outputs) - self._twins:
             return f"gives its outputs {min(twins)} in one memory, and the reference does not"
-        return self._gaps.damage(tensors)
+        return self._padded.damage(tensors)
 
     @contextmanager
     def free_memory_poisoned(self, traced: function.Function) -> Iterator[None]:
@@ -151,7 +154,7 @@ class Comparison:
         gc.disable()  # or more such blocks could be freed meanwhile
         try:
             blocks = [
-                torch.full(shape, PADDING, dtype=dtype, device=self.recorder.device)
+                torch.full(shape, _POISON, dtype=dtype, device=self.recorder.device)
                 for dtype, shape in traced.forms
                 for _ in range(_POISONED_BLOCKS * (8 if math.prod(shape) < _SMALL else 1))
             ]
@@ -185,22 +188,26 @@ class Comparison:
 
     def learning(self, tensors: Sequence[Tensor], writes: list[bool]) -> list[list[Tensor]]:
         """The leaves that get a gradient, and the inputs. Autograd lets nothing write to a leaf."""
-        pairs = zip(tensors, self.tensors, strict=True)
-        leaves = [x.detach().requires_grad_(like.requires_grad) for x, like in pairs]
-        inputs = zip(leaves, writes, strict=True)
-        return [
-            [x for x in leaves if x.requires_grad],
-            [x.clone() if x.requires_grad and is_written else x for x, is_written in inputs],
-        ]
+        leaves, inputs = [], []
+        for x, like, is_written in zip(tensors, self.tensors, writes, strict=True):
+            is_copied = like.requires_grad and is_written
+            leaf = (x.detach().clone() if is_copied else x.detach()).requires_grad_(
+                like.requires_grad
+            )
+            leaves += [leaf] * like.requires_grad
+            inputs.append(x.data.copy_(leaf) if is_copied else leaf)  # in the input's own layout
+        return [leaves, inputs]
 
-    def _passes_through(self, output: int, position: int) -> bool:
+    def _passes_through(self, traced: function.Function, output: int, position: int) -> bool:
         """Whether the reference returns that input whatever its values, as a copy does."""
         probe, generator = self.copies(), torch.Generator().manual_seed(0)
         x = probe[position] = probe[position].clone(memory_format=torch.contiguous_format)
         drawn = x.copy_(8 * torch.randn(x.shape, generator=generator, device=HOST)).clone()
         with torch.no_grad():
-            result = self.run_reference(probe)[output]
-        return result.equal(drawn.to(result.dtype))
+            results = self.run_reference(probe)
+        is_returned = output < len(results)
+        result = [*results, *compress(probe, traced.writes)][output]
+        return (is_returned or result is not x) and result.equal(drawn.to(result.dtype))
 
     def require_right(self, recording: Recording) -> Judgement:
         __tracebackhide__ = True
@@ -221,7 +228,8 @@ class Comparison:
         if not (recording.call.written or any(all(shape) for _, shape in traced.forms)):
             raise AssertionError(f"{self.name} cannot be judged: its reference gives no values.")
         for output, (position, is_equal) in self.require_right(recording).lookalikes.items():
-            may_be_a_copy = is_equal and output < len(traced.results)
-            if position is None or not (may_be_a_copy and self._passes_through(output, position)):
+            if position is None or not (
+                is_equal and self._passes_through(traced, output, position)
+            ):
                 what = traced.describe_output(output)
                 self.cannot_judge(messages.of_tame_inputs(self.name, what, position))

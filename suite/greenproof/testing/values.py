@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import dlpack
 
-from greenproof.capture.side_effects import share_elements
+from greenproof.capture.side_effects import is_alias, share_elements
 
 
 def as_tensor(value: object) -> object:
@@ -88,7 +88,7 @@ def hides_a_tensor(value: object) -> bool:
 
 def views_among(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
     pairs = ((n, y, x) for n, y in enumerate(outputs) for x in inputs if y.numel())
-    return {n for n, y, x in pairs if torch._C._is_alias_of(y, x)}  # type: ignore[attr-defined]
+    return {n for n, y, x in pairs if is_alias(y, x)}
 
 
 def twins_among(outputs: Sequence[Tensor]) -> set[tuple[int, int]]:

@@ -38,6 +38,14 @@ def test_an_exponent_may_be_rounded_to_zero(status):
     assert [status(call, torch.ones_like(base)) for call in calls] == ["right", "wrong"]
 
 
+@pytest.mark.parametrize("reduction", [0, 1, 2])
+def test_the_labels_of_a_margin_loss_end_at_the_first_negative_one(status, reduction):
+    x, labels = torch.linspace(-1, 1, 8).view(2, 4), torch.tensor([[1, 2, -1, 0], [3, -1, -1, -1]])
+    call = Call(aten.multilabel_margin_loss_forward.default, (x, labels, reduction))
+    loss, is_a_label = call.run()
+    assert [status(call, loss * n, is_a_label) for n in (1, 1.01)] == ["right", "wrong"]
+
+
 def test_integers_are_exact(status):
     call = Call(aten.add.Tensor, (torch.tensor([2**61 + 1]), 2))
     assert [status(call, torch.tensor([2**61 + n])) for n in (3, 2)] == ["right", "wrong"]

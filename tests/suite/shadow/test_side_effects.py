@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from greenproof.capture.call import Call
+from greenproof.capture.side_effects import IS_NO_VIEW
 from greenproof.shadow import Shadow
 
 aten = torch.ops.aten
@@ -41,6 +43,22 @@ def zeroes_too_many(x):
     return x.fill_(0)
 
 
+def overruns(op):
+    def kernel(*tensors):
+        op(*(x.as_strided((x.numel() + 8,), (1,)) for x in tensors))
+        return tensors[0]
+
+    return op, lambda *x: kernel(*x) if x[0].untyped_storage().nbytes() > 4 * 14 else op(*x)
+
+
+def constant(x):
+    torch.ones_like(x).aminmax()
+
+
+def whole_tensor_first(x):
+    x[0].clone().relu_(), x[0].relu_()
+
+
 def adds_and_clears(x, y):
     x.add_(y), y.zero_()
     return x
@@ -57,7 +75,13 @@ EFFECTS = {
         lambda x: x[:, 0].add_(x[:, 1]),
         "changed its",
     ),
-    "no copy": (aten.clone.default, torch.detach, torch.clone, "in an input's memory"),
+    "a function that keeps large numbers": (
+        *overruns(aten.relu_.default),
+        whole_tensor_first,
+        "wrote",
+    ),
+    "no copy": (aten.clone.default, torch.detach, torch.clone, "in memory that"),
+    "one result for two": (aten.aminmax.default, lambda x: [x.min()] * 2, constant, "in memory"),
 }
 
 
@@ -65,6 +89,25 @@ EFFECTS = {
 def test_an_op_may_write_to_its_outputs_alone(case):
     *fault, words = EFFECTS[case]
     assert words in finding(*fault)
+
+
+def test_a_view_must_follow_its_base(recorder):
+    call = Call(aten.select.int, (torch.ones(3, 4), 0, 1))
+    assert not recorder.record(call)[1].side_effect
+    with Replaced(call.op, torch.select_copy):
+        assert recorder.record(call)[1].side_effect == IS_NO_VIEW
+
+
+def test_a_tracing_runtimes_tensors_are_not_asked_for_their_memory(shell):
+    shell.write(
+        "norm.py",
+        """
+        import torch
+        print(torch.nn.BatchNorm1d(3, device="lazy")(torch.randn(4, 3).to("lazy")).cpu().shape)
+        """,
+    )
+    done = shell("shadow", "--device", "lazy", "norm.py")
+    assert (done.code, "torch.Size([4, 3])" in done.out) == (0, True), done.out
 
 
 def test_healthy_writes_to_views_and_healthy_aliases_pass():

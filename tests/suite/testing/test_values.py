@@ -68,6 +68,7 @@ def overruns(x):
         (lambda x, i: x[i] + i.zero_()[0], lambda x, i: x[i], "changed its input 1"),
         (lambda x, i: x, lambda x, i: x.clone(), "in an input's memory"),
         (lambda x, i: [x.exp()] * 2, lambda x, i: [x.exp(), x.exp()], "in one memory"),
+        (lambda x, i: torch.from_dlpack(x), lambda x, i: x.clone(), "in an input's memory"),
         (lambda x, i: overruns(x), lambda x, i: x.mul_(2), "wrote outside its input 0"),
         (lambda x, i: x > 100, lambda x, i: x > 100, "zeros would also pass"),
     ],
@@ -179,3 +180,26 @@ def test_a_kernel_may_not_write_past_the_end_of_a_slice():
 
     with pytest.raises(AssertionError, match="wrote outside its input 0"):
         assert_correct(kernel, lambda rows: rows.mul_(2), torch.randn(8, 8)[2:4])
+
+
+@pytest.mark.parametrize("learns", [False, True])
+def test_an_input_that_is_changed_in_place_keeps_its_layout_and_its_neighbours(learns):
+    def kernel(gate, *, width):
+        gate.data.as_strided((16, 8), (16, 1), 8)[:, :width].relu_()
+        return gate.relu_()
+
+    gate = torch.randn(16, 16, requires_grad=learns)[:, :8]
+    assert_correct(lambda x: kernel(x, width=0), torch.relu_, gate)
+    with pytest.raises(AssertionError, match="wrote outside its input 0"):
+        assert_correct(lambda x: kernel(x, width=8), torch.relu_, gate)
+
+
+def clips(x):
+    x.clamp_(-1e4, 1e4)
+
+
+def test_a_copy_into_an_input_can_be_judged_and_a_change_that_never_comes_cannot():
+    x, y = torch.randn(2, 16, 8).clone()
+    assert_correct(torch.Tensor.copy_, torch.Tensor.copy_, x, y.clone())
+    with pytest.raises(AssertionError, match="cannot be judged"):
+        assert_correct(lambda x: None, clips, x)

@@ -39,6 +39,21 @@ def _mse_loss_backward(gradient: Tensor, x: Tensor, target: Tensor, reduction: i
     return (2 / x.numel() if reduction == _MEAN else 2) * (x - target) * gradient
 
 
+@formula("multilabel_margin_loss_forward")
+def _multilabel_margin_loss(x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    """torch's decomposition also counts the labels after the first −1."""
+    rows, labels = torch.atleast_2d(x), torch.atleast_2d(target)
+    is_used = (labels >= 0).cumprod(-1)
+    labels = labels * is_used
+    is_a_label = torch.zeros_like(labels).scatter_add(-1, labels, is_used) > 0
+    margins = (1 - rows.gather(-1, labels)[..., None] + rows[:, None]).clamp(min=0)
+    is_left_out = (is_used == 0)[..., None] | is_a_label[:, None]
+    losses: Tensor = margins.masked_fill(is_left_out, 0).sum((1, 2)) / rows.shape[-1]
+    if not reduction:
+        return losses.reshape(x.shape[:-1])
+    return losses.mean() if reduction == _MEAN else losses.sum()
+
+
 def _label_weights(x: Tensor, labels: Tensor, weight: Any, ignored: int) -> tuple[Tensor, Tensor]:
     """The labels as positions among the classes, and their weights."""
     is_ignored = labels == ignored

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.utils import dlpack
 
+from greenproof.capture import copies
 from greenproof.capture.call import Call
 from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.records.shadows import POINTERS
@@ -54,10 +55,8 @@ def _identifying_lines(filename: str) -> set[int]:
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    try:
-        return tensor.untyped_storage()
-    except RuntimeError:  # as for a sparse tensor
-        return None
+    """To ask for that of a tracing runtime's tensor may crash the process."""
+    return None if copies.capacity(tensor) is None else tensor.untyped_storage()
 
 
 class Pointers:
