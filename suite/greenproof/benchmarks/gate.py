@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from greenproof.benchmarks.plan import GATE
-from greenproof.benchmarks.timer import Timer, WorkFailed, calls_per_sample, with_threads
+from greenproof.benchmarks.timer import (
+    Timer,
+    WorkFailed,
+    calls_per_sample,
+    on_one_real_device,
+    with_threads,
+)
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
@@ -92,7 +98,6 @@ def _advance(case: GateCase, old: Timer, new: Timer) -> bool:
 
 
 def _require_own_code(timer: Timer, folder: Path) -> None:
-    timer.require_real_device()
     if not Path(timer.about()["greenfit"]).resolve().is_relative_to(folder.resolve()):
         raise CommandError(
             "another greenfit was loaded at start-up, as by a sitecustomize module. Remove that."
@@ -100,6 +105,7 @@ def _require_own_code(timer: Timer, folder: Path) -> None:
 
 
 def compare(settings: Settings, old_code: Path, new_code: Path) -> list[GateCase]:
+    settings = on_one_real_device(settings)
     cases = [GateCase(b.name, *each) for b in GATE.timed for each in b.combinations()]
     while undecided := [case for case in cases if case.is_open]:
         with (

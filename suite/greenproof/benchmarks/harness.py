@@ -131,7 +131,7 @@ def _time(
         budget.trim(left := PROCESSES - process)
         estimate = f"about {budget.estimate(left):,.0f} s of timing left"
         note(f"Timing in process {process + 1} of {PROCESSES}; {estimate}")
-        with Timer(settings, variables) as timer:
+        with Timer(first.pinned(), variables) as timer:
             timer.about()
             for sampler in budget.samplers:
                 sampler.repeat(timer)
@@ -196,7 +196,7 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         with_cache = variables | {"TORCHINDUCTOR_CACHE_DIR": cache}
         first, cases = _time(settings, plan, with_cache, budget)
-        about = first.about()
+        about, settings = first.about(), first.pinned()
         found = Timings(
             device=files.convert(Device, about["device"]),
             suite=provenance.suite(),

@@ -13,7 +13,7 @@ from typing import Any
 
 from greenproof.benchmarks import commits
 from greenproof.benchmarks.plan import LONGEST_BENCH
-from greenproof.benchmarks.timer import Timer
+from greenproof.benchmarks.timer import on_one_real_device
 from greenproof.records import provenance
 from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files, processes
@@ -99,8 +99,7 @@ def extend(settings: Settings, out: Path, span: str | None = None) -> None:
             "Commit first, or time this code without --asv."
         )
     chosen = commits.in_range(span or "HEAD")
-    with Timer(settings) as timer:  # through asv, an absent device would lose its exit code
-        timer.require_real_device()
+    settings = on_one_real_device(settings)  # through asv, an absent one would lose its exit code
     for commit in chosen:
         with tempfile.TemporaryDirectory() as unwanted:
             _record(commit, settings.environment(), Path(unwanted) if span else out)

@@ -2,12 +2,13 @@
 
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from greenproof.support.channel import Worker, WorkerDied
 from greenproof.support.errors import CommandError, Exit, failed_to_open
-from greenproof.support.settings import Settings
+from greenproof.support.settings import Settings, pinned
 from greenproof.support.text import anonymous, printable
 
 _TIMEOUT = 900  # seconds per request; a tracing runtime may compile for minutes
@@ -61,6 +62,11 @@ class Timer:
             name = self._settings.device
             raise CommandError(f"{name} is emulated, so its timings would mean nothing.")
 
+    def pinned(self) -> Settings:
+        """For further processes, where `auto` would fall on the CPU if the device did not open."""
+        device = pinned(self._settings.device, self.about()["device"]["target"])
+        return replace(self._settings, device=device)
+
     def ask(self, method: str, *arguments: object) -> Any:
         """Call a method of the worker's `Bench`."""
         self.about()
@@ -79,3 +85,9 @@ class Timer:
         if message["event"] == "raised":
             raise WorkFailed(printable(anonymous(message["message"])))
         return message["value"]
+
+
+def on_one_real_device(settings: Settings) -> Settings:
+    with Timer(settings) as timer:
+        timer.require_real_device()
+        return timer.pinned()

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from greenproof.records.history import FindingSummary, Point, SuiteResult
+from greenproof.records.history import FindingSummary, Point
 from greenproof.support import files
 from greenproof.support.text import slug
 
@@ -49,13 +49,6 @@ def _shown(point: Point) -> dict[tuple[str, str], FindingSummary]:
     return shown
 
 
-def _is_left_out(failure: Failure, suite: SuiteResult) -> bool:
-    """Since the device has lost the op, or a capability that its checks need."""
-    finding, earlier = failure.finding, failure.last.suites[failure.suite]
-    lost_ops = {f"op {name}" for name in {*suite.missing_ops} - {*earlier.missing_ops}}
-    return finding.cause in lost_ops or bool({*(finding.needs or ())} & {*(suite.lacks or ())})
-
-
 def _would_show(point: Point, failure: Failure) -> bool:
     """A run that did not try it again, or that lists only its worst failures, ends none."""
     if failure.suite == TIMINGS:
@@ -66,7 +59,8 @@ def _would_show(point: Point, failure: Failure) -> bool:
     is_cut = suite.further_misses and suite.misses and suite.misses[-1].is_a_failure
     is_narrower = failure.needs_full and suite.profile != "full"
     is_partial = suite.verdict == "incomplete" or "incomplete" in suite.requirements.values()
-    return not (is_cut or is_narrower or is_partial or _is_left_out(failure, suite))
+    is_left_out = {*(suite.untried or ())} & {failure.finding.worst, *(failure.finding.ids or ())}
+    return not (is_cut or is_narrower or is_partial or is_left_out)
 
 
 def of(points: Sequence[Point]) -> list[Failure]:

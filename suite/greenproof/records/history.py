@@ -15,7 +15,7 @@ from greenproof.records import answer, margins, view
 from greenproof.records.findings import Finding
 from greenproof.records.margins import Standing
 from greenproof.records.run_folder import OUR_REPRODUCER, REPRODUCERS, SHADOWS_PREFIX
-from greenproof.records.runs import DATE, Evidence, Run, Verdict, manifest_of
+from greenproof.records.runs import DATE, Evidence, Run, Verdict
 from greenproof.records.timings import REPLAYED, Timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -25,6 +25,7 @@ SCHEMA = 1
 # Names become jobs, artifacts, folders and pages, so they keep to what all of those allow.
 POOL_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,59}")
 MOST_MISSES = 20  # the run itself has them all
+_MOST_IDS = 20
 _LONGEST_NOTE = 300  # characters, of a miss that is no failure
 _LARGEST_REPRODUCER = 2**18  # bytes, of each of its two files
 _RECORDED, _RECORDED_IN_A_NAME = "%Y-%m-%dT%H:%M:%S.%fZ", "%Y%m%dT%H%M%S.%fZ"
@@ -53,7 +54,7 @@ class FindingSummary:
     rerun: str | None = None
     reproducer: str | None = None  # the name of its script
     requirements: list[str] | None = None
-    needs: list[str] | None = None  # the capabilities without which its checks are left out
+    ids: list[str] | None = None  # of its worst checks
 
     @property
     def is_a_failure(self) -> bool:
@@ -77,7 +78,8 @@ class SuiteResult:
     missing_ops: list[str]
     requirements: dict[str, Standing]
     margins: dict[str, dict[str, float]]  # shares of the limit, by requirement and op
-    lacks: list[str] | None = None  # the device's absent capabilities; not in release 0.3.0
+    # The checks for which the device lacks an op or a capability. Release 0.3.0 did not keep them.
+    untried: list[str] | None = None
 
 
 @dataclass(kw_only=True)
@@ -122,7 +124,7 @@ class Point:
         return datetime.strptime(self.recorded, _RECORDED) if self.recorded else None
 
 
-def _summary(kind: str, finding: Finding, run: Run, needs: dict[str, list[str]]) -> FindingSummary:
+def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
     worst, detail = finding.checks[0], view.explanation(finding.checks[0])
     script = next((check.reproducer for check in finding.checks if check.reproducer), None)
     return FindingSummary(
@@ -134,15 +136,14 @@ def _summary(kind: str, finding: Finding, run: Run, needs: dict[str, list[str]])
         rerun=view.rerun_command(run, worst),
         reproducer=script and PurePath(script).name,
         requirements=sorted({check.requirement for check in finding.checks}),
-        needs=sorted({need for check in finding.checks for need in needs.get(check.id, ())}),
+        ids=[check.id for check in finding.checks[:_MOST_IDS]],
     )
 
 
 def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
     found = [(kind, finding) for kind, group in shown.findings.items() for finding in group]
-    needs = {entry.id: entry.needs or [] for entry in manifest_of(run).checks}
-    misses = [_summary(kind, finding, run, needs) for kind, finding in found[:MOST_MISSES]]
+    misses = [_summary(kind, finding, run) for kind, finding in found[:MOST_MISSES]]
     return SuiteResult(
         verdict=run.verdict,
         specification=run.specification,
@@ -157,7 +158,7 @@ def _suite(run: Run) -> SuiteResult:
             for number, standing in margins.standings(run).items()
         },
         margins=margins.by_requirement(run.checks),
-        lacks=[need.name for need in run.capabilities if need.is_lacking],
+        untried=[check.id for check in run.checks if check.status in ("missing", "unsupported")],
     )
 
 

@@ -43,6 +43,7 @@ _EXAMPLES = {
 }
 _SETTINGS = "suite", "subject", "profile", "seed", "vendor"
 _OPTIONS = "shard", "timeout", "soak", "fail_fast", "require_digests", "keep_calls"
+_SIGNALS_APART = 1  # seconds, at most, when a scheduler ends a job
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 
 
@@ -175,7 +176,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
 
 
 def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal) -> Supervisor:
-    progress = Progress()
+    progress, terminated = Progress(), list[tuple[float, FinishedCheck]]()
 
     def on_progress(supervisor: Supervisor) -> None:
         # Waived as they come, so that --fail-fast does not stop at a known fault.
@@ -189,9 +190,16 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
         return replace(_record(supervisor, options, suite, 0), checks=[], not_run=[], observed={})
 
     def on_result(result: FinishedCheck) -> None:
-        # A scheduler may signal the workers first. The next sitting repeats that check.
-        if not (result.death or "").startswith(TERMINATED):
-            log.add(result, None if log.start else without_checks())
+        """A scheduler may signal the workers first, and the next sitting then repeats their checks.
+
+        So such an end is stored only once the run has outlived it.
+        """
+        if (result.death or "").startswith(TERMINATED):
+            terminated.append((time.monotonic(), result))
+            return
+        log.add(result, None if log.start else without_checks())
+        while terminated and time.monotonic() > terminated[0][0] + _SIGNALS_APART:
+            log.add(terminated.pop(0)[1])
 
     def admit(supervisor: Supervisor) -> None:
         if options.baseline and supervisor.device:

@@ -30,11 +30,12 @@ class Machine:
     def __init__(self, about):
         self.about, self.now, self.variables = lambda: about, 0, []
         self.slow_from, self.wrong, self.lacks = None, None, None
-        self.factor = lambda variant: 1
+        self.factor, self.devices = lambda variant: 1, []
 
     def start(self, settings, variables):
         self.now += 2
         self.variables.append(variables)
+        self.devices.append(settings.device)
         return self
 
     def __enter__(self):
@@ -42,6 +43,9 @@ class Machine:
 
     def __exit__(self, *_):
         pass
+
+    def pinned(self):
+        return Settings("cpu")
 
     def require_real_device(self):
         pass
@@ -84,6 +88,11 @@ def test_an_ample_budget_leaves_nothing_out_and_keeps_the_plans_order(machine):
     timings = bench(2 * WHOLE)
     assert names(timings) == ["epoch 1", "epoch 2", "epoch 8", "solve 0.1", "solve 0.5"]
     assert (timings.omitted, len(timings.tracked), machine.now < WHOLE) == ([], 1, True)
+
+
+def test_only_the_first_process_chooses_the_device(machine):
+    harness.run(Settings("auto"), PLAN._replace(budget=2 * WHOLE))
+    assert (machine.devices[0], {*machine.devices[1:]}) == ("auto", {"cpu"})
 
 
 @pytest.mark.parametrize("failure", [harness.WorkFailed, CommandError])

@@ -296,16 +296,16 @@ def test_only_a_run_that_tried_it_again_ends_a_failure(result):
     assert (past.places, past.ended is points[4], standing.places) == ([0, 3], True, [5])
 
 
-@pytest.mark.parametrize("lost", ["capability", "op", None])
-def test_a_failure_does_not_end_by_the_loss_of_what_it_needs(result, lost):
-    failing, passing = (
-        history.point("gpu", [result(share=n)], None, outcome="failed") for n in (3, 0.5)
-    )
-    [miss], later = failing.suites["core"].misses, passing.suites["core"]
-    miss.needs, later.lacks = ["bfloat16"], ["float64", *["bfloat16"] * (lost == "capability")]
-    later.missing_ops = [miss.cause.removeprefix("op ") if lost == "op" else "another"]
-    [failure] = failures.of([failing, passing])
-    assert bool(failure.ended) == (not lost)
+@pytest.mark.parametrize("status", ["missing", "unsupported"])
+@pytest.mark.parametrize("is_its_own", [False, True])
+def test_a_failure_does_not_end_if_its_check_is_no_longer_tried(result, status, is_its_own):
+    failing, later = result(share=3), result()
+    [failed] = [check.id for check in failing.checks if check.failed]
+    next(check for check in later.checks if (check.id == failed) == is_its_own).status = status
+    points = [history.point("gpu", [run], None, outcome="failed") for run in (failing, later)]
+    points[1].suites["core"].requirements = {}
+    [failure] = failures.of(points)
+    assert bool(failure.ended) != is_its_own
 
 
 def test_a_runners_link_brings_no_other_file_into_the_history(tmp_path):

@@ -97,6 +97,15 @@ def test_a_check_whose_worker_was_terminated_is_repeated(shell):
     assert set(shell(*COMMAND, "--resume").statuses.values()) == {"pass"}
 
 
+def test_a_termination_that_the_run_outlived_is_not_retried_away(shell):
+    watchdog = "interceptors['abs'] = lambda *_: os.kill(os.getpid(), 15)\n"
+    shell.write("flaky.py", f"{PLUG_IN}\nif Path('signal').exists(): {watchdog}")
+    shell.write("flaky_kernels.py", "")
+    shell.write("signal", "9")
+    assert shell(*COMMAND).code == -9
+    assert shell(*COMMAND, "--resume").statuses["ops.accuracy[abs-values]"] == "error"
+
+
 def test_a_torn_line_costs_one_check_and_other_options_cost_none(tmp_path, make_run):
     def opened(options, **choices):
         return journal.opened(tmp_path, options, None, **{"resume": True} | choices)
