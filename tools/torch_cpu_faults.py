@@ -25,6 +25,11 @@ def reduced_out() -> Pair:
     return aten.binary_cross_entropy(x, x, None, 2, out=torch.zeros(())), -4 * x[0].log()
 
 
+def shared_out() -> Pair:
+    x, (q, r) = torch.full((1, 1), 3.0), torch.zeros(2, 1, 1)
+    return torch.linalg.qr(x, out=(q, r))[1], torch.linalg.qr(x)[1]
+
+
 def long_logsumexp() -> Pair:
     x = torch.zeros(70_000)
     return x.half().logsumexp(0), x.logsumexp(0).half()
@@ -162,7 +167,7 @@ FAULTS: list[Callable[[], Pair]] = [
     *(strided_out, reduced_out, alpha_zero, short_constant, long_linspace, long_log_softmax),
     *(conjugated_out, spilled_nan, wide_filter, lost_step, lost_depth),
     *(broadcast, empty, gradient_layout, strided_statistics, long_logsumexp, rank_one),
-    *(long_pool, one_pass),
+    *(long_pool, one_pass, shared_out),
 ]
 CRASHES = {
     each.__name__: each for each in (frozen_input, narrow, narrow_index, padded_patches, sliced)

@@ -32,6 +32,15 @@ def test_a_reduction_that_promotes_integers_may_round(status):
     assert [status(call, y) for y in (near, near * 1.0001)] == ["right", "wrong"]
 
 
+@pytest.mark.parametrize("op", [aten.atan2.default, aten.pow.Tensor_Tensor])
+def test_a_tiny_operand_may_be_rounded_to_zero_where_the_result_jumps(op):
+    x, tiny = torch.linspace(1, 2, 64).view(16, 4).half(), torch.tensor(1e-8)
+    x[0] = 0
+    operands = (tiny, -x + 0) if op is aten.atan2.default else (x, tiny)
+    found = judge(Recording(Call(op, operands), [op(*(each.half() for each in operands))]))
+    assert found.measurement.within
+
+
 def test_an_exponent_may_be_rounded_to_zero(status):
     base = torch.tensor([0.0, 2, 3, 4], dtype=torch.float16)
     calls = [Call(aten.pow.Tensor_Tensor, (base, torch.tensor(each))) for each in (-1e-9, -1e-4)]

@@ -106,7 +106,7 @@ def test_every_released_format_still_opens(stored):
         ("1.2", "34470a02448524b7"),
         ("1.3-compiled", "12cc00d8d76aae42"),
         ("1.3-models", "5a7c59ad15a24769"),
-        ("1.3-ops", "02d250212f4958c3"),
+        ("1.3-ops", "f664257168932fe3"),
         ("1.3", "9bd2bc2308aa35de"),
     ],
 )

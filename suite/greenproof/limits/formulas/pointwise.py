@@ -283,6 +283,9 @@ def _function(op: Any, named: Named) -> Ball:
         is_open = other.isfinite() & ~y.isfinite()
         y, radius = other.where(is_open, y), radius.masked_fill(is_open, math.inf)
         size = y.abs()
+        arithmetic.has_ties |= bool(((x.mid == 0) & (other != y)).any())
+    if name == "atan2":  # it jumps at the origin, and across the negative axis
+        arithmetic.has_ties |= bool((radius > 1).any())
     if name == "pow" and is_fast:  # taken as exp(b log a)
         size = size * (1 + size.log().abs().nan_to_num(0, 0) / FAST_MATH)
     budget = _BUDGETS[name] * arithmetic.unit

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from greenproof.capture.side_effects import is_alias
 from greenproof.sweeps.case import Case
 
 _FLOAT16_COUNTS = 65504
@@ -45,6 +46,11 @@ def _sorts_by_radix_into_strides(case: Case) -> bool:
     x = case.call.args[0]
     is_long = x.ndim == 1 and len(x) >= 2**15
     return is_long and not x.is_floating_point() and _has_a_strided_out(case)
+
+
+def _has_both_factors_in_one_buffer(case: Case) -> object:
+    outs = case.call.outs
+    return outs and is_alias(*outs) and outs[0].mT.is_contiguous()
 
 
 def _reduces_into_an_out(case: Case) -> object:
@@ -193,6 +199,8 @@ CORNERS = (
     Corner("strided-out", "sort sort.stable", _sorts_by_radix_into_strides, _STRIDED | _LONG,
            "int64"),
     Corner("strided-out", "max_pool2d_with_indices", _has_a_strided_out, None),
+    Corner("shared-out", "linalg_qr", _has_both_factors_in_one_buffer,
+           _OUT | {"shape": [(2, 1, 1)], "layout": ["packed"], "laid out": ["all"]}),
     Corner("reduced-out", "binary_cross_entropy huber_loss", _reduces_into_an_out, _OUT),
     Corner("conjugated-out", "linalg_lu_solve", _solves_from_the_right_into_an_out,
            _OUT | {"argument left": [False]}, "complex64"),
