@@ -18,8 +18,9 @@ from greenproof.containers import (  # noqa: E402
     matrix,
     torch_builds,
 )
-from greenproof.records import run_folder  # noqa: E402
+from greenproof.records import run_folder, runs  # noqa: E402
 from greenproof.support.errors import CommandError, Exit  # noqa: E402
+from greenproof.support.settings import pinned  # noqa: E402
 
 try:
     TARGETS = matrix.load().targets
@@ -27,6 +28,7 @@ except CommandError as _error:
     sys.exit(f"greenproof: {_error}")
 
 nox.options.default_venv_backend = "virtualenv"
+nox.options.error_on_missing_interpreters = True  # or a session that judged nothing would pass
 nox.options.sessions = ["main"]
 
 OUT = Path("greenproof-run")
@@ -99,6 +101,8 @@ def main(session: nox.Session) -> None:
     options, for_both = parser.parse_known_args(greenproof.arguments)
     out = options.out
     greenproof("run", "--profile", options.profile, "--out", out, *for_both, accept=VERDICTS)
+    run = runs.parse_run(out / run_folder.RUN)
+    for_both += ["--device", pinned(run.settings.device, run.device.target, run.device.type)]
     run_folder.set_aside(out, "timings.json")  # or they would be filed again, should bench fail
     try:
         greenproof("bench", "--out", out, *for_both)

@@ -90,12 +90,9 @@ class Session:
         """A flag, and no exception, so that no signal can cut the archive short."""
         self.is_stopped = True
 
-    def _pin(self, target: str) -> None:
-        """Or `auto` would pass on the CPU, once a stage has cost the accelerator."""
-        self.options.device = pinned(self.options.device, target)
-
     def _identify(self, device: Device, torch: object) -> None:
-        self._pin(device.target)
+        # Or `auto` would pass on the CPU, once a stage has cost the accelerator.
+        self.options.device = pinned(self.options.device, device.target, device.type)
         self.device, self.index.device = device, f"{view.describe_device(device)}, torch {torch}"
 
     def _obstacle(self, step: Step, seconds: float) -> str | None:
@@ -147,7 +144,7 @@ class Session:
             return "unfinished", " ".join(problems)
         best = found["orders"]["auto"]
         if self.options.device.lower() == "auto":  # the doctor was told of no other choice
-            self._pin(best)
+            self.options.device = best
         usable = [name for name, device in found["devices"].items() if device["usable"]]
         return "finished", f"usable: {', '.join(usable)}; auto chooses {best}"
 

@@ -64,7 +64,8 @@ class Timer:
 
     def pinned(self) -> Settings:
         """For further processes, where `auto` would fall on the CPU if the device did not open."""
-        device = pinned(self._settings.device, self.about()["device"]["target"])
+        found = self.about()["device"]
+        device = pinned(self._settings.device, found["target"], found["type"])
         return replace(self._settings, device=device)
 
     def ask(self, method: str, *arguments: object) -> Any:

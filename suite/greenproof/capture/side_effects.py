@@ -24,7 +24,8 @@ _LEAST_ROOM, _MOST_ROOM = 2**6, 2**16  # elements, after the end of a buffer
 
 def _addresses(x: Tensor) -> range:
     """Of its storage's bytes, or none if they are not known."""
-    if x.device.type not in _WITH_ADDRESSES or type(x) is not Tensor or not copies.capacity(x):
+    is_plain = type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if not (is_plain and x.device.type in _WITH_ADDRESSES and copies.capacity(x)):
         return range(0)
     start = _C.StorageBase.data_ptr(storage := x.untyped_storage())
     return range(start, start + storage.nbytes())
@@ -59,6 +60,16 @@ def share_elements(a: Tensor, b: Tensor) -> bool:
     return bool(torch.isin(*(_positions(x, _addresses(x).start) for x in (a, b))).any())
 
 
+def views_among(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
+    pairs = ((n, y, x) for n, y in enumerate(outputs) for x in inputs if y.numel())
+    return {n for n, y, x in pairs if is_alias(y, x)}
+
+
+def twins_among(outputs: Sequence[Tensor]) -> set[tuple[int, int]]:
+    pairs = combinations(enumerate(outputs), 2)
+    return {(m, n) for (m, a), (n, b) in pairs if a.numel() and share_elements(a, b)}
+
+
 def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None:
     """The position of an operand that the call has changed, beside what may be `written`.
 
@@ -75,7 +86,10 @@ def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None
 
 
 def _storage(x: Tensor) -> int | None:
-    return x.untyped_storage()._cdata if x.numel() and copies.capacity(x) else None
+    """Equal for two that wrap the same memory."""
+    if not (x.numel() and copies.capacity(x)):
+        return None
+    return _addresses(x).start or x.untyped_storage()._cdata
 
 
 def _sharing(call: Call, result: object) -> set[tuple[int, ...]]:

@@ -137,7 +137,8 @@ def _run(arguments: Arguments) -> int:
             asked.append((replace(settings, suite=suite), own))
             done[suite] = runner.run(*asked[-1])
             codes[suite] = showing.exit_code(done[suite], own.baseline)
-            settings = replace(settings, device=pinned(settings.device, done[suite].device.target))
+            found = done[suite].device
+            settings = replace(settings, device=pinned(settings.device, found.target, found.type))
             if done[suite].stopped:
                 break
     for each in () if any(map(runner.can_go_on, done.values())) else asked:

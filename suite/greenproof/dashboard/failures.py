@@ -3,7 +3,7 @@
 import shlex
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from greenproof.records.history import FindingSummary, Point
 from greenproof.support import files
@@ -20,6 +20,7 @@ class Failure:
     last: Point  # the latest that showed it
     finding: FindingSummary  # as of then
     places: list[int]  # of the points that showed it
+    ids: set[str] = field(default_factory=set)  # of the checks that failed when last tried
     needs_full: bool = False  # the full profile has shown it, perhaps in checks of its own
     ended: Point | None = None  # the first that tried the same, and did not show it
 
@@ -59,7 +60,7 @@ def _would_show(point: Point, failure: Failure) -> bool:
     is_cut = suite.further_misses and suite.misses and suite.misses[-1].is_a_failure
     is_narrower = failure.needs_full and suite.profile != "full"
     is_partial = suite.verdict == "incomplete" or "incomplete" in suite.requirements.values()
-    is_left_out = {*(suite.untried or ())} & {failure.finding.worst, *(failure.finding.ids or ())}
+    is_left_out = failure.ids.intersection(suite.untried or ())
     return not (is_cut or is_narrower or is_partial or is_left_out)
 
 
@@ -77,6 +78,9 @@ def of(points: Sequence[Point]) -> list[Failure]:
             failure = standing.setdefault(key, Failure(key[0], point, point, finding, []))
             failure.last, failure.finding = point, finding
             failure.places.append(place)
-            failure.needs_full |= key[0] != TIMINGS and point.suites[key[0]].profile == "full"
+            if suite := point.suites.get(key[0]):
+                failure.ids.intersection_update(suite.untried or ())
+                failure.ids.update(finding.ids or [finding.worst])
+                failure.needs_full |= suite.profile == "full"
         standing = {key: standing[key] for key in shown} | standing
     return [*standing.values(), *reversed(ended)]

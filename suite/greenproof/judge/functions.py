@@ -224,6 +224,7 @@ def judge(recording: Recording, policy: Policy) -> Judgement:
         return lost
     miss = trial.under(policy.precise)
     if miss.status != "wrong":
+        miss.left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
         return miss
     [output] = (each for each in trial.outputs if each.number == miss.output)
     further = policy.legal & ~policy.precise & _candidates(output)

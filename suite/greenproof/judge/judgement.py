@@ -56,6 +56,7 @@ class Judgement:
     # result is not finite either.
     lost_value: float | None = None
     lookalikes: dict[int, Lookalike] = field(default_factory=dict)  # by a function's output
+    left_out: list[int] = field(default_factory=list)  # its outputs that no formula gives
     # Of the worst output, if it is outside a limit:
     output: int = 0
     wrong: Tensor | None = None  # which elements are, unless it was sampled

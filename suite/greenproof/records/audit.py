@@ -130,6 +130,8 @@ def _kept_call(check: Check, run: Run) -> Iterator[str]:
         return
     if call.policy == "collective" or (call.policy == "default" and run.covers == "core"):
         yield "a kept call that was judged by laxer limits than its suite's"
+    if call.is_undersampled or (call.sample and run.covers == "core"):
+        yield "a kept call that was judged on a smaller sample than its suite's"
     is_excused = check.status == "warn" and check.rule.has_two_limits
     is_missed = check.status in ("pass", "unsupported") or (is_excused and call.status == "wrong")
     if call.status != "right" and is_missed:
@@ -253,6 +255,8 @@ def _of_a_shadow(record: Shadowed) -> Iterator[str]:
             yield f"the calls of {op.name:.80} do not add up"
         if op.kept and SEVERITY.index(op.kept.status) > SEVERITY.index(op.status):
             yield f"the status of {op.name:.80} is better than that of its kept call"
+        if op.kept and op.kept.is_undersampled:
+            yield f"the kept call of {op.name:.80} was judged on too small a sample"
 
 
 def objections_to(result: Run | Shadowed) -> list[str]:

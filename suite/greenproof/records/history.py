@@ -78,7 +78,7 @@ class SuiteResult:
     missing_ops: list[str]
     requirements: dict[str, Standing]
     margins: dict[str, dict[str, float]]  # shares of the limit, by requirement and op
-    # The checks for which the device lacks an op or a capability. Release 0.3.0 did not keep them.
+    # The checks that were left out or did not run. Release 0.3.0 did not keep them.
     untried: list[str] | None = None
 
 
@@ -158,7 +158,7 @@ def _suite(run: Run) -> SuiteResult:
             for number, standing in margins.standings(run).items()
         },
         margins=margins.by_requirement(run.checks),
-        untried=[check.id for check in run.checks if check.status in ("missing", "unsupported")],
+        untried=[*(check.id for check in run.checks if check.was_left_out), *run.not_run],
     )
 
 

@@ -16,6 +16,7 @@ FOLDER = "calls"
 NAME = re.compile(r"[a-z0-9-]{1,70}-[0-9a-f]{16}\.zip")
 MEGABYTES = 10
 LARGEST = 128 * 2**20  # bytes
+_LEAST_SAMPLE = 2**14  # elements, that any suite or the shadow judges of a tensor
 _MOST = 1000  # of calls that passed, so that a submission can hold them all
 _LEAST_SHARE = 0.25  # of the room, for the calls that are not wrong
 _SHARE_FOR_THE_CLOSEST = 0.4  # of theirs
@@ -35,6 +36,10 @@ class KeptCall:
     def __post_init__(self) -> None:
         if not NAME.fullmatch(self.file):
             raise ValueError(f"{self.file!r:.80} is not the name of a kept call")
+
+    @property
+    def is_undersampled(self) -> bool:
+        return self.sample is not None and self.sample < _LEAST_SAMPLE
 
     @property
     def path(self) -> str:

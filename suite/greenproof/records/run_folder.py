@@ -254,7 +254,9 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     if isinstance(earlier, Run) and isinstance(new, Run):
         # It may have passed a check before the other run saw it fail.
         is_later = new.start >= (earlier.merged_until or earlier.date)
-        retried = [c for c in new.checks if (c.status != "unsupported" if is_later else c.failed)]
+        was = {check.id: check.status for check in earlier.checks}
+        retried = [c for c in new.checks if is_later or c.failed]
+        retried = [c for c in retried if not c.was_left_out or c.status == was.get(c.id)]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)
     elif isinstance(earlier, Timings) and isinstance(new, Timings):

@@ -83,6 +83,11 @@ class Check:
         return self.status in ("fail", "error") or is_needed
 
     @property
+    def was_left_out(self) -> bool:
+        """Since the device lacks its op, or something else that it needs."""
+        return self.status in ("missing", "unsupported")
+
+    @property
     def exceeds(self) -> bool:
         return self.measured is not None and self.limit is not None and self.measured > self.limit
 

@@ -30,7 +30,6 @@ from greenproof.run.journal import Journal
 from greenproof.run.schedule import FinishedCheck
 from greenproof.run.supervisor import FAILED_FAST, Supervisor
 from greenproof.support import processes, resources, text
-from greenproof.support.channel import TERMINATED
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
 
@@ -43,7 +42,6 @@ _EXAMPLES = {
 }
 _SETTINGS = "suite", "subject", "profile", "seed", "vendor"
 _OPTIONS = "shard", "timeout", "soak", "fail_fast", "require_digests", "keep_calls"
-_SIGNALS_APART = 1  # seconds, at most, when a scheduler ends a job
 _SOAK_SEED_STRIDE = 1_000_003  # keeps a soak's seeds apart from those that people pick
 
 
@@ -107,13 +105,13 @@ class Progress:
 
 def _keep_if_worse(first: Supervisor, seed: int, result: FinishedCheck) -> None:
     check = result.check
-    if check.status == "unsupported":
+    if check.was_left_out:
         detail = f"it passed once, and was then left out: {check.detail}"
         check = Check(check.id, check.requirement, "error", detail=detail)
     if check.status != "pass" or (check.share or 0) > (first.checks[check.id].share or 0):
         first.checks[check.id] = check = replace(check, seed=seed)
         if first.on_result:
-            first.on_result(FinishedCheck(check, death=result.death))
+            first.on_result(FinishedCheck(check))
 
 
 def _soak(first: Supervisor, seconds: float) -> None:
@@ -176,7 +174,7 @@ def _record(supervisor: Supervisor, options: Options, suite: Suite, seconds: flo
 
 
 def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal) -> Supervisor:
-    progress, terminated = Progress(), list[tuple[float, FinishedCheck]]()
+    progress = Progress()
 
     def on_progress(supervisor: Supervisor) -> None:
         # Waived as they come, so that --fail-fast does not stop at a known fault.
@@ -188,18 +186,6 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
 
     def without_checks() -> Run:
         return replace(_record(supervisor, options, suite, 0), checks=[], not_run=[], observed={})
-
-    def on_result(result: FinishedCheck) -> None:
-        """A scheduler may signal the workers first, and the next sitting then repeats their checks.
-
-        So such an end is stored only once the run has outlived it.
-        """
-        if (result.death or "").startswith(TERMINATED):
-            terminated.append((time.monotonic(), result))
-            return
-        log.add(result, None if log.start else without_checks())
-        while terminated and time.monotonic() > terminated[0][0] + _SIGNALS_APART:
-            log.add(terminated.pop(0)[1])
 
     def admit(supervisor: Supervisor) -> None:
         if options.baseline and supervisor.device:
@@ -217,7 +203,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
         shard=options.shard,
         finished=log.finished,
         admit=admit,
-        on_result=on_result,
+        on_result=lambda result: log.add(result, None if log.start else without_checks()),
         jobs=options.jobs,
         wants_fingerprint=True,
     )

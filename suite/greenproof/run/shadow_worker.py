@@ -126,7 +126,7 @@ def _watch(
     record = shadow.result
     record.program, record.rank = request.program[0], rank_by_launcher()
     record.job, record.part_of = (request.job, None) if is_main else (None, request.job)
-    device = pinned(request.device, record.device.target)
+    device = pinned(request.device, record.device.target, record.device.type)
     inherited = replace(request, device=device, out=str(out.absolute()))
 
     def follow_a_fork() -> None:

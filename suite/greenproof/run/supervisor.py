@@ -12,7 +12,7 @@ from greenproof.records import runs
 from greenproof.records.runs import Check, Device, SettledNeed, Shard
 from greenproof.run.schedule import DIGESTS, VAST, Brief, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
-from greenproof.support.channel import Worker, WorkerDied
+from greenproof.support.channel import TERMINATED, Worker, WorkerDied
 from greenproof.support.errors import CommandError, failed_to_open, is_out_of_memory
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, counted, note, printable
@@ -25,6 +25,7 @@ _DEVICE_LOST = "the device did not come back"
 _START_UP_SECONDS = 120.0
 _FOREIGN_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTHONWARNINGS", "PYTHONOPTIMIZE")
 _NO_FOREIGN_PLUG_INS = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+_SIGNALS_APART = 1  # seconds
 _DEFAULTS = {
     # Threads that spin between small ops starve the other workers, and the runner's other jobs.
     "OMP_WAIT_POLICY": "passive",
@@ -202,6 +203,9 @@ class Supervisor:
                 self._handle(job, message)
         except WorkerDied as death:
             output = None if job.printed is None else job.worker.output(job.printed)
+            if str(death).startswith(TERMINATED):
+                # A scheduler signals the workers first. If it ends the run, no check has crashed.
+                time.sleep(_SIGNALS_APART)
             self._dismiss(job)
             self._after_crash(job, str(death), output)
         except CommandError as refusal:

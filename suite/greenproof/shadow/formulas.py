@@ -17,7 +17,8 @@ _BACKENDS = (
     *("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"),
     *("CPU", "CUDA", "HPU", "Lazy", "MPS", "PrivateUse1", "XLA", "XPU"),
 )
-_unchecked: list[str] = []  # the names of ops, which a program may define after their formulas
+# Whether each op existed as its formula came. It may come later, and torch removes it at exit.
+_unchecked: dict[str, bool] = {}
 
 
 def _qualified_names(op: Any) -> list[str]:
@@ -47,7 +48,7 @@ def formula(op: Any) -> Callable[[Decorated], Decorated]:
                 raise BrokenFormula(f"its formula raised {describe(error)}") from error
 
         registry.define(" ".join(names), rule=stepwise.rule(guarded))
-        _unchecked.extend(names)
+        _unchecked.update((n, bool(torch._C._jit_get_schemas_for_operator(n))) for n in names)
         return function
 
     return register
@@ -70,15 +71,15 @@ def _is_never_seen(name: str, device_type: str) -> bool:
 
 def unusable(device_type: str) -> Iterator[str]:
     """An error for each new formula that cannot apply. Each comes once, as a notebook goes on."""
-    names = dict.fromkeys(_unchecked)
+    names = dict(_unchecked)
     _unchecked.clear()
     known = {schema.name for schema in torch._C._jit_get_all_schemas()} if names else set()
-    for name in names:
-        if name not in known:
+    for name, has_existed in names.items():
+        if name not in known and not has_existed:
             nearest = f"; the nearest is {meant}" if (meant := files.nearest(name, known)) else ""
             remedy = f"Correct the name, or import the op{nearest}."
             yield f"{name}: {NO_SUCH_OP}. {remedy}"
-        elif _is_never_seen(name, device_type):
+        elif name in known and _is_never_seen(name, device_type):
             yield (
                 f"{name}: its formula cannot apply, as the op is a view or is taken apart first. "
                 "Register its kernel for the device, or under CompositeExplicitAutograd."

@@ -65,6 +65,9 @@ class Settings:
         return shlex.join([*words, "-k", check_id])
 
 
-def pinned(device: str, target: str) -> str:
-    """What was asked for, once `target` has answered. A choice might next fall on the CPU."""
-    return device if ":" in device and "," not in device else target
+def pinned(device: str, target: str, device_type: str) -> str:
+    """What was asked for, once that kind has answered. A choice might next fall on the CPU."""
+    entries = [each.strip() for each in device.lower().split(",")]
+    own = [each for each in entries if each.partition(":")[0] in (target, device_type)]
+    is_one = len(entries) == 1 and ":" in device
+    return device if is_one else ",".join(own) if any(":" in each for each in own) else target

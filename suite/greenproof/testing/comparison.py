@@ -21,7 +21,7 @@ from greenproof.capture import copies, function
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
-from greenproof.capture.side_effects import Padded
+from greenproof.capture.side_effects import Padded, twins_among, views_among
 from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
 from greenproof.limits.budgets import TF32_U
 from greenproof.testing import messages, values
@@ -127,7 +127,7 @@ class Comparison:
         finally:
             switch(was_on)
         results, self._returns = values.tensors_of(result, "the reference")
-        self._views, self._twins = values.views_among(results, tensors), values.twins_among(results)
+        self._views, self._twins = views_among(results, tensors), twins_among(results)
         return results
 
     def outputs(self, result: object) -> list[Tensor]:
@@ -141,9 +141,9 @@ class Comparison:
 
     def side_effect(self, outputs: list[Tensor], tensors: list[Tensor]) -> str | None:
         """Beside a changed input."""
-        if views := values.views_among(outputs, tensors) - self._views:
+        if views := views_among(outputs, tensors) - self._views:
             return f"gives its output {min(views)} in an input's memory, and the reference does not"
-        if twins := values.twins_among(outputs) - self._twins:
+        if twins := twins_among(outputs) - self._twins:
             return f"gives its outputs {min(twins)} in one memory, and the reference does not"
         return self._padded.damage(tensors)
 
@@ -227,7 +227,12 @@ class Comparison:
         traced = recording.call.op
         if not (recording.call.written or any(all(shape) for _, shape in traced.forms)):
             raise AssertionError(f"{self.name} cannot be judged: its reference gives no values.")
-        for output, (position, is_equal) in self.require_right(recording).lookalikes.items():
+        found = self.require_right(recording)
+        for what in map(traced.describe_output, found.left_out):
+            self.cannot_judge(
+                f"{self.name} cannot be judged: its {what} has no formula. Leave it out."
+            )
+        for output, (position, is_equal) in found.lookalikes.items():
             if position is None or not (
                 is_equal and self._passes_through(traced, output, position)
             ):

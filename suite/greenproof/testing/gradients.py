@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from greenproof.capture.call import HOST, Call
+from greenproof.capture.side_effects import views_among
 from greenproof.limits.formulas.draws import UNUSUAL_SEED
-from greenproof.testing import messages, values
+from greenproof.testing import messages
 from greenproof.testing.comparison import Comparison, Kernel
 
 
@@ -41,7 +42,7 @@ def require_right(
     __tracebackhide__ = True
     # An input that is changed in place takes a gradient as an output does.
     changed = [n for n, x in enumerate(given_inputs) if writes[n] and x.is_floating_point()]
-    changed = [n for n in changed if not values.views_among([given_inputs[n]], outputs)]
+    changed = [n for n in changed if not views_among([given_inputs[n]], outputs)]
     outputs = outputs + [given_inputs[n] for n in changed]
     if any(y.requires_grad and y.element_size() == 1 for y in outputs):
         test.cannot_judge(

@@ -2,16 +2,13 @@
 
 import dataclasses
 import gc
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import combinations
+from collections.abc import Iterator, Mapping
 from types import FunctionType, ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import dlpack
-
-from greenproof.capture.side_effects import is_alias, share_elements
 
 
 def as_tensor(value: object) -> object:
@@ -84,13 +81,3 @@ def hides_a_tensor(value: object) -> bool:
             seen.add(id(each))
             pending += gc.get_referents(each)
     return False
-
-
-def views_among(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> set[int]:
-    pairs = ((n, y, x) for n, y in enumerate(outputs) for x in inputs if y.numel())
-    return {n for n, y, x in pairs if is_alias(y, x)}
-
-
-def twins_among(outputs: Sequence[Tensor]) -> set[tuple[int, int]]:
-    pairs = combinations(enumerate(outputs), 2)
-    return {(m, n) for (m, a), (n, b) in pairs if a.numel() and share_elements(a, b)}

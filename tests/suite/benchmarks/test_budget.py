@@ -107,6 +107,17 @@ def test_a_figure_that_raises_or_crashes_is_a_gap(machine, failure):
     assert (timings.partial, timings.omitted, len(timings.cases)) == (True, ["condition"], 5)
 
 
+def test_margins_that_cannot_be_tracked_cost_no_timings(machine, monkeypatch):
+    def refuse(_):
+        raise CommandError("pytest is not installed.")
+
+    monkeypatch.setattr(harness.Supervisor, "run", refuse)
+    timings = harness.run(
+        Settings("cpu"), PLAN._replace(tracked=plan.FULL.tracked[-1:], budget=9e3)
+    )
+    assert (timings.partial, timings.omitted, len(timings.cases)) == (True, ["op_margin"], 5)
+
+
 @pytest.mark.parametrize("slow_from", [None, 2, 4])
 @pytest.mark.parametrize("budget", [60, 100, 150])
 def test_a_short_budget_is_kept_with_whole_cases(machine, budget, slow_from):

@@ -308,6 +308,20 @@ def test_a_failure_does_not_end_if_its_check_is_no_longer_tried(result, status, 
     assert bool(failure.ended) != is_its_own
 
 
+def test_nor_if_the_rest_of_it_is_fixed_later_or_its_shard_is_absent(result):
+    def point(ids, untried):
+        made = history.point("gpu", [result(share=3 if ids else 0.5)], None, outcome="failed")
+        made.suites["core"].untried = untried
+        for miss in made.suites["core"].misses:
+            miss.ids = ids
+        return made
+
+    points = [point(["a", "b"], []), point(["a"], ["b"]), point([], ["b"]), point([], [])]
+    assert failures.of(points)[0].ended is points[3]
+    partial = history.point("gpu", [replace(result(), not_run=["b"])], None, outcome="failed")
+    assert "b" in partial.suites["core"].untried
+
+
 def test_a_runners_link_brings_no_other_file_into_the_history(tmp_path):
     (secret := tmp_path / "secret").write_text("")
     (script := tmp_path / "job/reproducers/mm-e3b0c442.py").parent.mkdir(parents=True)

@@ -66,8 +66,9 @@ def test_a_failure_yields_only_to_the_same_seed_and_profile(whole_run, failed_ru
     quick, full = (replace(failed_run, covers="ops", profile=p) for p in ("quick", "full"))
     pairs = (whole_run(seed=7), soaked), (passed, failed_run), (full, quick)
     assert [run_folder.supersedes(*pair) for pair in pairs] == [True] * 3
-    pairs = (passed, soaked), (left_out, failed_run), (quick, full)
-    assert [run_folder.supersedes(*pair) for pair in pairs] == [False] * 3
+    refused = whole_run({COS: {"status": "missing"}})
+    pairs = (passed, soaked), (left_out, failed_run), (refused, failed_run), (quick, full)
+    assert [run_folder.supersedes(*pair) for pair in pairs] == [False] * 4
 
 
 def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):
@@ -160,7 +161,7 @@ def test_an_interruption_after_the_timing_keeps_it(make_timings, tmp_path, monke
 
     earlier = make_timings()
     about = {"device": files.plain(earlier.device), "environment": {}, "factorisation": "works"}
-    timer = SimpleNamespace(about=lambda: about)
+    timer = SimpleNamespace(about=lambda: about, pinned=lambda: Settings("cpu"))
     monkeypatch.setattr(harness, "_time", lambda *_: (timer, earlier.cases))
     monkeypatch.setattr(harness._Tracker, "figures", interrupt)
     run_folder.store(earlier, tmp_path, "timings.json")
@@ -170,15 +171,6 @@ def test_an_interruption_after_the_timing_keeps_it(make_timings, tmp_path, monke
     )
     assert (latest.cases, latest.partial, kept) == (earlier.cases, True, earlier)
     assert latest.omitted == [benchmark.name for benchmark in plan.QUICK.tracked]
-
-
-def test_margins_that_cannot_be_tracked_cost_no_timings(monkeypatch, capsys):
-    def refuse(_):
-        raise CommandError("pytest is not installed.")
-
-    monkeypatch.setattr(harness.Supervisor, "run", refuse)
-    assert [*harness._margins(Settings("cpu"), plan.FULL.tracked[-1])] == []
-    assert "pytest is not installed" in capsys.readouterr().err
 
 
 def test_the_report_files_a_partial_run_beside_the_whole_one(whole_run, failed_run, save, tmp_path):

@@ -5,13 +5,18 @@ import os
 import re
 import shlex
 import socket
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import jsonschema
 import pytest
 
 from greenproof.records import runs
+from greenproof.records.runs import Check
+from greenproof.run import runner
+from greenproof.run.schedule import FinishedCheck
 from greenproof.support import files
+from greenproof.support.settings import pinned
 
 ONE_CHECK = "solvers.accuracy[device-easy]"
 
@@ -178,6 +183,26 @@ def test_soak_keeps_a_check_whose_worker_was_terminated(shell):
     options = ["--import", "watchdog", "--soak", "0.001", "-k", "accuracy[neg-values]"]
     done = shell("run", "--device", "sim-cuda", *options)
     assert (done.code, done.checks("error")[0]["crashed"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered", "expected"),
+    [
+        ("auto", "cuda cuda", "cuda"),
+        ("cuda:1", "rocm cuda", "cuda:1"),
+        ("cuda:1,cpu", "rocm cuda", "cuda:1"),
+        ("cuda:1,cpu", "cpu cpu", "cpu"),
+        ("cuda:2,cuda:1,xpu", "cuda cuda", "cuda:2,cuda:1"),
+    ],
+)
+def test_later_processes_keep_to_the_kind_and_the_boards_that_were_named(asked, answered, expected):
+    assert pinned(asked, *answered.split()) == expected
+
+
+def test_soak_excuses_no_op_that_has_begun_to_refuse():
+    first = SimpleNamespace(checks={"a": Check("a", "6.2", "pass")}, on_result=None)
+    runner._keep_if_worse(first, 1, FinishedCheck(Check("a", "6.2", "missing")))
+    assert first.checks["a"].failed
 
 
 def test_the_replayed_branch_passes_as_its_manifest_expects(shell):

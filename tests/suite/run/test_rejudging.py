@@ -66,6 +66,7 @@ def rejudge(capsys):
         (1.1, {"measured": 2}, {}, 1, "a measurement that its kept call exceeds"),
         (1.1, {}, {"status": "right", "share": 0.5}, 1, "its recording is wrong"),
         (1, {}, {"policy": "default"}, 1, "laxer limits"),
+        (1, {}, {"sample": 1}, 1, "a smaller sample"),
     ],
 )
 def test_a_result_is_held_to_its_calls(kept, rejudge, tmp_path, factor, check, claims, code, words):

@@ -32,6 +32,14 @@ def test_another_layout_or_size_is_no_repeat(shadowed):
     shadowed(work, every_call=True).check()
 
 
+def test_one_strided_layout_vouches_for_no_other(shadowed):
+    def work():
+        for x in torch.ones(2, 2).T, torch.ones(4, 3)[:, 0]:
+            distributed.all_reduce(x)
+
+    assert ["new layout" in gap.reason for gap in shadows.gaps(shadowed(work).result)] == [True]
+
+
 class _WritesDuringZerosLike(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.aten.zeros_like.default and args[0].dtype == torch.float32:

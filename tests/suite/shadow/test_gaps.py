@@ -23,6 +23,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
+from greenproof.capture.dispatch import without_modes
 from greenproof.records import shadows
 from greenproof.shadow import NoLimit, Shadow, formula
 from greenproof.shadow.unseen.children import programs_in
@@ -54,6 +55,14 @@ def by_a_copy_of_multiprocessing():
     """As the packages multiprocess and loky start their workers."""
     spawn = FunctionType(util.spawnv_passfds.__code__, vars(util) | {"__name__": "copy"})
     os.waitpid(spawn(os.fsencode(sys.executable), [sys.executable, "-Sc", ""], []), 0)
+
+
+def in_a_callback():
+    """As gloo's thread runs it."""
+    future = torch.futures.Future()
+    future.then(lambda done: done.value() * 2)
+    with without_modes():
+        future.set_result(X)
 
 
 def served():
@@ -109,6 +118,7 @@ UNJUDGED = {
     "a typed storage": ("pointers", lambda: X._typed_storage().data_ptr()),
     "a capsule": ("pointers", lambda: torch.utils.dlpack.to_dlpack(X)),
     "a bare thread": ("threads", lambda: _thread.start_new_thread(int, ())),
+    "a future's callback": ("threads", in_a_callback),
     "DLPack": ("pointers", lambda: X.__dlpack__()),
     "an extension": ("pointers", lambda: filled_unseen().clone().add_(1)),
 }

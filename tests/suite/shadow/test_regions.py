@@ -274,3 +274,53 @@ def test_a_source_that_cannot_be_traced_leaves_no_switch_set(shadowed, is_inside
     function = (lambda x: checkpoint(scaled, x, use_reentrant=False)) if is_inside else scaled
     shadowed(lambda: torch.compile(function, backend="aot_eager", fullgraph=True)(X.cos()))
     assert torch.backends.cuda.math_sdp_enabled()
+
+
+def decomposing(op, wrong):
+    return aot_autograd(
+        fw_compiler=lambda graph, _: graph,
+        decompositions={op: wrong},
+        keep_inference_input_mutations=True,
+    )
+
+
+def adamw(backend):
+    weights = torch.nn.Parameter(X.clone())
+    weights.grad, optimizer = X.cos(), torch.optim.AdamW([weights], foreach=False)
+    step = torch.compile(optimizer.step, backend=backend)
+    step(), step()
+    return weights.detach()
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_a_compiled_optimizer_is_judged_and_takes_the_same_steps(shadowed):
+    found = []
+    shadowed(lambda: found.append(adamw("aot_eager"))).check()
+    torch.compiler.reset()
+    assert found[0].equal(adamw("aot_eager"))
+    seen = shadowed(lambda: adamw(decomposing(aten.sqrt.default, torch.abs)))
+    assert seen.result.having("wrong")
+
+
+def into_caches(x, keys, values):
+    keys.copy_(x.tanh()), values.copy_(x)
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+@pytest.mark.parametrize(
+    ("function", "op", "wrong"),
+    [
+        (into_caches, aten.tanh.default, torch.sin),
+        (lambda x, *_: x.clone(), aten.clone.default, lambda x, **_: aten.alias(x)),
+    ],
+)
+def test_a_decomposition_is_judged_beside_views_of_one_buffer(shadowed, function, op, wrong):
+    def work(backend):
+        return lambda: torch.compile(function, backend=backend)(X.clone(), *torch.zeros(2, 8, 12))
+
+    shadowed(work("aot_eager")).check()
+    assert shadowed(work(decomposing(op, wrong))).result.having("wrong")
+
+
+def test_a_region_may_make_a_tensor_of_a_number(shadowed):
+    shadowed(lambda: torch.compile(lambda x: x * torch.tensor(0.5), backend="aot_eager")(X)).check()

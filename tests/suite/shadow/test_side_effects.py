@@ -81,6 +81,7 @@ EFFECTS = {
         "wrote",
     ),
     "no copy": (aten.clone.default, torch.detach, torch.clone, "in memory that"),
+    "a new wrapper": (aten.clone.default, torch.from_dlpack, torch.clone, "in memory that"),
     "one result for two": (aten.aminmax.default, lambda x: [x.min()] * 2, constant, "in memory"),
 }
 

@@ -203,3 +203,11 @@ def test_a_copy_into_an_input_can_be_judged_and_a_change_that_never_comes_cannot
     assert_correct(torch.Tensor.copy_, torch.Tensor.copy_, x, y.clone())
     with pytest.raises(AssertionError, match="cannot be judged"):
         assert_correct(lambda x: None, clips, x)
+
+
+def test_an_output_with_no_formula_is_no_pass():
+    def reference(x):
+        return torch.ops.aten.nll_loss_forward(x, torch.arange(8), None, 1, -100)
+
+    with pytest.raises(AssertionError, match="its output 1 has no formula"):
+        assert_correct(reference, reference, torch.randn(8, 16))

@@ -81,12 +81,12 @@ def _view(op: Any, named: Named) -> Any:
     f"""
     _chunk_cat _unsafe_index alias_copy block_diag cat channel_shuffle clone constant_pad_nd copy
     diag_embed diagonal_backward diagonal_copy diagonal_scatter embedding expand_copy fill flip
-    gather im2col index index_copy index_fill index_select masked_scatter masked_scatter_backward
-    masked_select max_unpool2d max_unpool3d narrow_copy permute_copy pixel_shuffle pixel_unshuffle
-    reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d
-    replication_pad3d roll rot90 select_backward select_scatter slice_backward slice_scatter
-    split_with_sizes_copy squeeze_copy stack t_copy take transpose_copy tril triu unbind_copy
-    unfold_copy unsqueeze_copy view_copy zero {_NEAREST}
+    gather im2col index index_copy index_fill index_select lift_fresh_copy masked_scatter
+    masked_scatter_backward masked_select max_unpool2d max_unpool3d narrow_copy permute_copy
+    pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    replication_pad1d replication_pad2d replication_pad3d roll rot90 select_backward select_scatter
+    slice_backward slice_scatter split_with_sizes_copy squeeze_copy stack t_copy take transpose_copy
+    tril triu unbind_copy unfold_copy unsqueeze_copy view_copy zero {_NEAREST}
     """,
     Trait.MOVES,
 )

@@ -149,9 +149,10 @@ class Collectives:
         key = group.group_name, id(call.op), reduction, call.named.get("root_rank"), form
         history = self._histories.get(key) or self._histories.add(key, _history(plan))
         has_results = bool(plan.received or _read_only(call, plan))
-        layout = key, all(x.is_contiguous() for x in call.tensors)
+        strided = tuple((x.shape, x.stride()) for x in call.tensors if not x.is_contiguous())
+        layout = key, strided
         if not (history.calls.take() or self._ledger.record.every_call):
-            if layout not in self._layouts and not layout[1]:
+            if layout not in self._layouts and strided:
                 raise NoLimit("it has a new layout, which the other ranks cannot know: use --all")
             if has_results:
                 self._ledger.leave_out(history)

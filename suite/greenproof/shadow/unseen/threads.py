@@ -4,20 +4,23 @@ import _thread
 import asyncio
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import thread as executors
 from contextlib import contextmanager
 from multiprocessing import pool
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenfit.devices.vendor import overridden
+from greenproof.capture.call import Call
+from greenproof.capture.dispatch import Watcher, computes, proceed
 from greenproof.records.shadows import THREADS
 from greenproof.shadow import origins
-from greenproof.shadow.unseen import NoteGap, before_each_call, stack
+from greenproof.shadow.unseen import NoteGap, around_each_call, before_each_call, stack
 
 _POOL_WORKER = pool.worker.__code__  # type: ignore[attr-defined]
 _open_blocks: list[NoteGap] = []  # of all shadows, in the order in which they were entered
@@ -56,6 +59,19 @@ def _at_work() -> Iterator[threading.Thread]:
             yield thread
 
 
+class _InACallback(Watcher):
+    """To judge there could deadlock, as the thread is one that collectives wait for."""
+
+    def __init__(self, note: NoteGap) -> None:
+        super().__init__()
+        self._note = note
+
+    def handle(self, call: Call) -> Any:
+        if computes(call.op):
+            self._note(THREADS, "a future's callback ran ops in a thread of torch's own")
+        return proceed(call)
+
+
 @contextmanager
 def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     """Extends the mode to new threads, and to the tasks of earlier executors and event loops."""
@@ -70,6 +86,13 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
 
         thread.run = run_watched
 
+    def add_callback(add: Callable[..., Any], future: object, callback: Callable[..., Any]) -> Any:
+        def run(done: object) -> Any:
+            with under(mode if is_watched_by(mode) else _InACallback(note)):
+                return callback(done)
+
+        return add(future, run)
+
     def note_bare_thread(*_: object) -> None:
         note(THREADS, "a thread was started through _thread")
 
@@ -78,6 +101,8 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     with (
         before_each_call(threading.Thread, "start", watch),
         before_each_call(_thread, "start_new_thread", note_bare_thread),
+        around_each_call(torch._C.Future, "then", add_callback),
+        around_each_call(torch._C.Future, "add_done_callback", add_callback),
         overridden(executors._WorkItem, "run", under(mode)(executors._WorkItem.run)),
         overridden(asyncio.Handle, "_run", under(mode)(asyncio.Handle._run)),
     ):
