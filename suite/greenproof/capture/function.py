@@ -20,7 +20,7 @@ aten = torch.ops.aten
 Form = tuple[torch.dtype, list[int]]
 
 _C: Any = torch._C
-_PRODUCTS = Trait.MATMUL | Trait.CONVOLUTION | Trait.RNN
+_INHERITED = Trait.MATMUL | Trait.CONVOLUTION | Trait.RNN | Trait.NOT_UNIQUE
 # The judge's float64 values may have other strides than those that were traced.
 _RESHAPING = {aten.view.default, aten._unsafe_view.default, aten._reshape_alias.default}
 
@@ -81,7 +81,7 @@ class Function:
         self._schema = torch._C.parse_schema(f"function::of_{identifier}_steps{signature}")
         self.definition = Definition(rule=stepwise.rule(self))
         for step in self.steps:
-            self.definition.traits |= registry.definition(step.op).traits & _PRODUCTS
+            self.definition.traits |= registry.definition(step.op).traits & _INHERITED
 
     def __call__(self, *inputs: Tensor) -> Any:
         if self.reads_memory:

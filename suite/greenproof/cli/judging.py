@@ -215,7 +215,11 @@ def _add_digests(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--record", metavar="REASON", help="store this torch build's digests")
     group.add_argument(
-        "--launcher", metavar="COMMAND", type=shlex.split, default=[], help="such as an emulator"
+        "--launcher",
+        metavar="COMMAND",
+        type=lambda text: shlex.split(word(text)),
+        default=[],
+        help="such as an emulator",
     )
 
 

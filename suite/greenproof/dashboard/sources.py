@@ -68,7 +68,9 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points = [_point(title, found, timings)]
-        if points[0].outcome == "passed" and (absent := unreached.suites(folder / name)):
+        place = Path(entries[0].folder)
+        absent = unreached.suites(folder / (place.parent if place.name in SUITES else place))
+        if points[0].outcome == "passed" and absent:
             points[0].outcome = "incomplete"
             points[0].reasons.append(listed("suites that did not finish", absent))
         if any(receipt.is_stale(folder / entry.folder / "run.json") for entry in entries):

@@ -25,7 +25,7 @@ from greenproof.limits import budgets
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.ball import require_memory
 from greenproof.limits.budgets import MAGNIFICATION, MANY_SAMPLES, SAMPLES
-from greenproof.limits.registry import NoLimit
+from greenproof.limits.registry import NoLimit, Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
@@ -226,6 +226,10 @@ def judge(recording: Recording, policy: Policy) -> Judgement:
     if miss.status != "wrong":
         miss.left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
         return miss
+    if recording.call.has(Trait.NOT_UNIQUE):
+        raise NoLimit(
+            "it differs, and holds a factorisation whose signs or pivots may rightly do so"
+        )
     [output] = (each for each in trial.outputs if each.number == miss.output)
     further = policy.legal & ~policy.precise & _candidates(output)
     possible = [each for each in _SHORTCUTS if each in further and each in trial.exact.relevant]

@@ -147,6 +147,8 @@ class Errors:
         self._negligible = (self._roundoff or negligible) * scale
         self._negligible += finfo(dtype).tiny * finfo(dtype).eps
         bound = self._flat(output.expected.allowed) + self._roundoff * size
+        # A function's output that is zero throughout has neither a bound nor a size.
+        scale = scale.masked_fill((scale == 0) & bound.isinf(), 1)
         self._weight, self._systematic = bound.minimum(scale).reciprocal(), torch.zeros_like(size)
         # An element beyond its bound was excused.
         self._counts = (self._error.abs() <= bound) & (self._error * self._weight).isfinite()

@@ -129,12 +129,26 @@ def _step(op: Any, named: Named) -> Any:
 
 
 class _Stepwise(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # The single numbers that began as constants and were then written to, as a total is.
+        self._variables: list[tuple[Tensor, _Typed]] = []
+
+    def current(self, x: Tensor) -> Tensor:
+        is_plain = type(x) is Tensor
+        return next(
+            (typed for plain, typed in self._variables if is_plain and plain.is_set_to(x)), x
+        )
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if self._variables:
+            args = mapped(self.current, args)
+            kwargs = {name: mapped(self.current, value) for name, value in kwargs.items()}
         if schema.has_tag(op, "nondeterministic_seeded") and registry.definition(op).distribution:
             raise NoLimit("its formula draws random numbers")
         if not registry.has_formula(op):  # so that each op inside has its own traits and type
@@ -146,6 +160,10 @@ class _Stepwise(TorchDispatchMode):
                     return result
         named = schema.bind(op, args, kwargs)
         if any(isinstance(each, _Typed) for each in tensors_in(list(named.values()))):
+            for name in schema.written_names(op):
+                if type(x := named[name]) is Tensor and x.is_floating_point():
+                    named[name] = _Typed(ball.writable(x), x.dtype)
+                    self._variables.append((x, named[name]))
             return _step(op, named)
         # On constants alone. Integers and single numbers stay plain, for the formula to read.
         result = op(*args, **kwargs)
@@ -170,7 +188,8 @@ def rule(function: Callable[..., Any]) -> Rule:
         written = schema.written_names(op)
         named = {k: mapped(shared if k in written else own, v) for k, v in named.items()}
         args, kwargs = schema.unbind(op, named)
-        with _Stepwise():  # type: ignore[no-untyped-call]
-            return mapped(_untyped, function(*args, **kwargs))
+        with _Stepwise() as steps:
+            result = function(*args, **kwargs)
+        return mapped(lambda y: _untyped(steps.current(y)), result)
 
     return evaluate

@@ -246,6 +246,11 @@ def _only_failures(timings: Timings) -> Timings:
     return replace(timings, cases=[replace(case, seconds={}) for case in timings.cases])
 
 
+def _index(run: Run) -> str:
+    """Of its card, among those of one model."""
+    return next(iter(re.findall(r":(\d+)", run.settings.device)), "0")
+
+
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     """As a quick run does after a full one, if what failed is not in the quick profile."""
     if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
@@ -254,9 +259,10 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     if isinstance(earlier, Run) and isinstance(new, Run):
         # It may have passed a check before the other run saw it fail.
         is_later = new.start >= (earlier.merged_until or earlier.date)
-        was = {check.id: check.status for check in earlier.checks}
-        retried = [c for c in new.checks if is_later or c.failed]
-        retried = [c for c in retried if not c.was_left_out or c.status == was.get(c.id)]
+        is_a_retry = is_later and _index(new) == _index(earlier)
+        left_out = {check.id for check in earlier.checks if check.was_left_out}
+        retried = [c for c in new.checks if c.failed or (is_a_retry and c.status != "unsupported")]
+        retried = [c for c in retried if not c.was_left_out or c.id in left_out]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)
     elif isinstance(earlier, Timings) and isinstance(new, Timings):

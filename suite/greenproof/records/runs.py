@@ -85,7 +85,7 @@ class Check:
     @property
     def was_left_out(self) -> bool:
         """Since the device lacks its op, or something else that it needs."""
-        return self.status in ("missing", "unsupported")
+        return bool(self.missing) or self.status in ("missing", "unsupported")
 
     @property
     def exceeds(self) -> bool:

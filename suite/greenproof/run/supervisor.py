@@ -97,6 +97,7 @@ class Supervisor:
     _is_probed: bool = False
     _crashes: int = 0
     _crashes_in_a_row: int = 0
+    _stray_crash: str | None = None  # of a worker that ran neither a check nor a probe
 
     @property
     def pending(self) -> list[str] | None:
@@ -130,6 +131,19 @@ class Supervisor:
             if self._schedule and (not self.stopped or self.stopped.startswith(_DEVICE_LOST)):
                 while result := self._schedule.release(past_gaps=True):
                     self._record(result)
+        self.stopped = self.stopped or self._unexplained_fault()
+
+    def _unexplained_fault(self) -> str | None:
+        """One that the run has seen, and that no check answers for."""
+        checks = self.checks.values()
+        broken = [n for n in self.capabilities.values() if n.outcome in ("wrong", "error")]
+        if self._stray_crash and not (broken or any(check.crashed for check in checks)):
+            return f"outside any check, {self._stray_crash}"
+        has_missed = any(check.failed or check.status == "waived" for check in checks)
+        # The core suite has a check of the probes.
+        if broken and not has_missed and self.settings.suite != "core":
+            return f"the probe of {broken[0].name} failed, and no check did: {broken[0].evidence}"
+        return None
 
     def _hand_out_work(self) -> None:
         free = (job for job in reversed(self._pool) if not job.check)
@@ -337,6 +351,8 @@ class Supervisor:
             self._schedule.put_back(job.check)
         if job.probing:
             self.capabilities[job.probing] = SettledNeed(job.probing, "error", how)
+        else:
+            self._stray_crash = self._stray_crash or how
         self._count_crash(how)
 
     def _count_crash(self, how: str) -> None:

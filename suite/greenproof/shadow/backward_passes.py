@@ -197,12 +197,14 @@ class BackwardPasses:
         incoming: list[Any] = []
 
         def before(gradients: Any) -> None:
+            if torch.compiler.is_compiling():  # compiled autograd traces a node's hooks
+                return
             incoming.clear()
             with signals.suppress(Exception):  # as for the batched ones of a vectorised Jacobian
                 incoming.extend(self._download(gradients))
 
         def after(gradients: Any, _: object) -> None:
-            if not incoming:
+            if torch.compiler.is_compiling() or not incoming:
                 return
             with self._lock, without_modes(), self._guarded(history, is_a_gap=counts_passes):
                 given = {ends[i]: each for i, each in enumerate(incoming) if each is not None}

@@ -243,6 +243,8 @@ def test_nor_over_one_suite_of_several(tmp_path, save, whole_run, lost):
     receipt.write(results / "two", "two", "", "cpu", ["core", "models"])
     save(results / ("two/models" if lost == "core" else "two"), run=whole_run())
     assert main(required) == main(["show", str(results / "two")]) == 4
+    outcomes = {name: points[-1].outcome for name, points, _ in sources.from_results(results)}
+    assert [each for name, each in outcomes.items() if name.startswith("two")] != ["passed"]
 
 
 def test_an_earlier_jobs_result_is_not_merged_packed_or_added(tmp_path, save, whole_run, split):

@@ -119,7 +119,7 @@ def test_a_feature_that_vanishes_in_the_soak_fails_the_run(acme):
         Path("ran").touch()
     """
     done = acme(code, "-k", CHOLESKY, "--soak", "120")
-    assert (done.code, list(done.statuses.values())) == (1, ["missing", "error"])
+    assert (done.code, list(done.statuses.values())) == (1, ["error", "error"])
 
 
 def test_an_absent_feature_is_left_out_with_the_runtimes_own_words(acme):

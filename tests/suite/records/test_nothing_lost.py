@@ -71,6 +71,13 @@ def test_a_failure_yields_only_to_the_same_seed_and_profile(whole_run, failed_ru
     assert [run_folder.supersedes(*pair) for pair in pairs] == [False] * 4
 
 
+def test_nor_to_a_waived_refusal_or_to_another_card(whole_run, failed_run):
+    waived = whole_run({COS: {"status": "waived", "missing": True}})
+    first, second = (whole_run(requested_device=f"cpu:{index}") for index in (0, 1))
+    found = [run_folder.supersedes(each, failed_run) for each in (waived, second, first)]
+    assert found == [False, False, True]
+
+
 def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):
     wrong = shadows.read(stored / "format-2/shadow.json")
     wrong.ending, op = "finished", next(op for op in wrong.ops if op.name == "mul")

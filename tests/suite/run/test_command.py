@@ -12,11 +12,12 @@ import jsonschema
 import pytest
 
 from greenproof.records import runs
-from greenproof.records.runs import Check
+from greenproof.records.runs import Check, SettledNeed
 from greenproof.run import runner
 from greenproof.run.schedule import FinishedCheck
+from greenproof.run.supervisor import Supervisor
 from greenproof.support import files
-from greenproof.support.settings import pinned
+from greenproof.support.settings import Settings, pinned
 
 ONE_CHECK = "solvers.accuracy[device-easy]"
 
@@ -197,6 +198,28 @@ def test_soak_keeps_a_check_whose_worker_was_terminated(shell):
 )
 def test_later_processes_keep_to_the_kind_and_the_boards_that_were_named(asked, answered, expected):
     assert pinned(asked, *answered.split()) == expected
+
+
+def test_a_crash_outside_any_check_is_no_pass(shell):
+    crashes_once = """
+        import os
+        from pathlib import Path
+        with open("starts", "a") as starts:
+            starts.write(".")
+        if Path("starts").read_text() == "..":
+            os.abort()
+    """
+    options = ["--import", "second", "--jobs", "1", "--soak", "0.001", "-k", "accuracy[neg-values]"]
+    shell.write("second.py", crashes_once)
+    assert "outside any check" in shell("run", "--device", "cpu", *options).run["stopped"]
+
+
+@pytest.mark.parametrize(("status", "is_explained"), [("pass", False), ("waived", True)])
+def test_a_failed_probe_needs_a_check_that_bears_it_out(status, is_explained):
+    supervisor = Supervisor(Settings(suite="ops"), 1, print)
+    supervisor.capabilities = {"float16": SettledNeed("float16", "error", "it crashed")}
+    supervisor.checks = {"a": Check("a", "6.2", status)}
+    assert (supervisor._unexplained_fault() is None) == is_explained
 
 
 def test_soak_excuses_no_op_that_has_begun_to_refuse():

@@ -16,10 +16,12 @@ from multiprocessing import util
 from multiprocessing.managers import BaseManager
 from multiprocessing.pool import ThreadPool
 from types import FunctionType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed import rpc
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
@@ -119,6 +121,7 @@ UNJUDGED = {
     "a capsule": ("pointers", lambda: torch.utils.dlpack.to_dlpack(X)),
     "a bare thread": ("threads", lambda: _thread.start_new_thread(int, ())),
     "a future's callback": ("threads", in_a_callback),
+    "RPC": ("threads", lambda: rpc.backend_registry.init_backend(mock.Mock())),
     "DLPack": ("pointers", lambda: X.__dlpack__()),
     "an extension": ("pointers", lambda: filled_unseen().clone().add_(1)),
 }

@@ -324,3 +324,32 @@ def test_a_decomposition_is_judged_beside_views_of_one_buffer(shadowed, function
 
 def test_a_region_may_make_a_tensor_of_a_number(shadowed):
     shadowed(lambda: torch.compile(lambda x: x * torch.tensor(0.5), backend="aot_eager")(X)).check()
+
+
+def test_compiled_autograd_does_not_trace_the_shadow(shadowed):
+    def work():
+        loss = torch.compile(layer, backend="aot_eager")(X.clone().requires_grad_()).sum()
+        compiler = torch.compile(backend="aot_eager", fullgraph=True)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            loss.backward()
+
+    assert not shadowed(work).result.having("wrong")
+
+
+def test_the_programs_own_function_in_a_graph_runs_no_more_often(shadowed):
+    calls = []
+
+    @torch.compiler.allow_in_graph
+    def counted(x):
+        calls.append(None)
+        return x.tanh()
+
+    def work():
+        calls.clear()
+        torch.compiler.reset()
+        torch.compile(lambda x: counted(x) * 2, backend="aot_eager")(X)
+
+    work()
+    unwatched = len(calls)
+    shadowed(work).check()
+    assert len(calls) == unwatched

@@ -211,3 +211,34 @@ def test_an_output_with_no_formula_is_no_pass():
 
     with pytest.raises(AssertionError, match="its output 1 has no formula"):
         assert_correct(reference, reference, torch.randn(8, 16))
+
+
+def test_an_output_that_is_zero_throughout_is_judged():
+    def reference(x, zeros):
+        return x.exp(), x @ zeros, x * x - x * x
+
+    inputs = torch.randn(8, 16), torch.zeros(16, 4)
+    with pytest.raises(AssertionError, match="zeros would also pass"):
+        assert_correct(reference, reference, *inputs)
+    with pytest.raises(AssertionError, match="is wrong: output 1"):
+        assert_correct(lambda x, z: reference(x, z + 1e-3), reference, *inputs)
+
+
+def test_a_total_that_begins_as_a_constant_is_kept():
+    def reference(x):
+        total = torch.zeros(())
+        for rows in x.chunk(2):
+            total += rows.square().sum()
+        return total + x.exp().sum(), total
+
+    assert_correct(reference, reference, x := torch.randn(8, 16))
+    with pytest.raises(AssertionError, match="is wrong"):
+        assert_correct(lambda x: (x.exp().sum(), torch.zeros(())), reference, x)
+
+
+def test_eigenvectors_of_the_other_sign_are_not_called_wrong():
+    x = torch.randn(8, 4)
+    with pytest.raises(AssertionError, match="cannot be judged: it differs"):
+        assert_correct(
+            lambda a: -torch.linalg.eigh(a)[1], lambda a: torch.linalg.eigh(a)[1], x.T @ x
+        )

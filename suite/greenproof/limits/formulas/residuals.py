@@ -14,8 +14,10 @@ from greenproof.limits import schema
 from greenproof.limits.arithmetic import IN_FORCE
 from greenproof.limits.ball import Ball, rounded
 from greenproof.limits.formulas.linalg import backward_error, condition, exact_operands
-from greenproof.limits.registry import NoLimit, Trait, primitive
+from greenproof.limits.registry import NoLimit, Trait, define, primitive
 from greenproof.limits.schema import Named
+
+define("_linalg_eigh _linalg_svd linalg_lu linalg_lu_factor_ex linalg_qr", Trait.NOT_UNIQUE)
 
 
 def finite_matrix(named: Named) -> Tensor:

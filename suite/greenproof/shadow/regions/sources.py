@@ -24,6 +24,7 @@ from greenproof.support import signals
 
 WORDS = ", against the graph that the compiler was given"
 _MOST_ELEMENTS = 2**24  # that its steps may compute
+_WITHOUT_EFFECTS = "_operator", "builtins", "einops", "math", "torch"
 _OTHER_PLACES = 2  # times the limit, since a decomposition rounds in other places
 
 
@@ -58,10 +59,22 @@ def _attributes(graph: torch.fx.GraphModule) -> dict[torch.fx.Node, Tensor]:
 
 
 def _has_a_switch_in_a_subgraph(graph: torch.fx.GraphModule) -> bool:
-    """A call that has no result. torch runs a subgraph, and would not undo that after an error."""
+    """A call that has no result. torch runs a subgraph, and would not undo that after an error.
+
+    The gradient mode does not count, since the trace restores it.
+    """
     parts = (m for m in graph.modules() if m is not graph and isinstance(m, torch.fx.GraphModule))
     calls = (node for part in parts for node in part.graph.nodes if node.op == "call_function")
+    calls = (node for node in calls if node.target is not torch._C._set_grad_enabled)
     return any(not node.users and node.meta.get("example_value") is None for node in calls)
+
+
+def _runs_the_programs_code(graph: torch.fx.GraphModule) -> bool:
+    """As `allow_in_graph` leaves it there. It may have effects, such as Python's own draws."""
+    parts = (m for m in graph.modules() if isinstance(m, torch.fx.GraphModule))
+    targets = (n.target for part in parts for n in part.graph.nodes if n.op == "call_function")
+    modules = (getattr(each, "__module__", None) or "torch" for each in targets)
+    return any(each.partition(".")[0] not in _WITHOUT_EFFECTS for each in modules)
 
 
 def _traced(region: Region, args: list[Any], tensors: list[Tensor]) -> tuple[Function, set[int]]:
@@ -71,8 +84,8 @@ def _traced(region: Region, args: list[Any], tensors: list[Tensor]) -> tuple[Fun
     """
     from torch._subclasses import FakeTensor, FakeTensorMode
 
-    if _has_a_switch_in_a_subgraph(region.graph):
-        raise NoLimit("a part of it sets a switch")
+    if _has_a_switch_in_a_subgraph(region.graph) or _runs_the_programs_code(region.graph):
+        raise NoLimit("to trace it could change the program")
     views: set[int] = set()
 
     def run(*inputs: Tensor) -> Any:

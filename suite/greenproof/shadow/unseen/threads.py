@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread as executors
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from multiprocessing import pool
 from typing import Any
 
@@ -96,13 +96,18 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     def note_bare_thread(*_: object) -> None:
         note(THREADS, "a thread was started through _thread")
 
+    def note_rpc(*_: object, **__: object) -> None:
+        note(THREADS, "torch.distributed.rpc serves calls in threads of its own")
+
     for thread in (earlier := set(_at_work())):
         note(THREADS, f"the thread {thread.name} was running before the shadow started")
+    rpc = sys.modules.get("torch.distributed.rpc.backend_registry")
     with (
         before_each_call(threading.Thread, "start", watch),
         before_each_call(_thread, "start_new_thread", note_bare_thread),
         around_each_call(torch._C.Future, "then", add_callback),
         around_each_call(torch._C.Future, "add_done_callback", add_callback),
+        before_each_call(rpc, "init_backend", note_rpc) if rpc else nullcontext(),
         overridden(executors._WorkItem, "run", under(mode)(executors._WorkItem.run)),
         overridden(asyncio.Handle, "_run", under(mode)(asyncio.Handle._run)),
     ):
