@@ -44,10 +44,8 @@ def wants_models(words: list[str]) -> bool:
 def with_device(words: list[str], device: str) -> list[str]:
     """Never `auto`, which would pass on the CPU when the device was not passed in."""
     command, *options = words
-    if (
-        command not in ("run", "bench", "advise", "shadow")
-        or option(options, "--device") is not None
-    ):
+    takes_one = command in ("run", "bench", "advise", "shadow")
+    if not takes_one or option(options, "--device") is not None:
         return words
     return [command, "--device", device, *options]
 

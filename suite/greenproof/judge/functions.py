@@ -227,9 +227,7 @@ def judge(recording: Recording, policy: Policy) -> Judgement:
         miss.left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
         return miss
     if recording.call.has(Trait.NOT_UNIQUE):
-        raise NoLimit(
-            "it differs, and holds a factorisation whose signs or pivots may rightly do so"
-        )
+        raise NoLimit("it differs, as the signs or pivots of its factorisation rightly may")
     [output] = (each for each in trial.outputs if each.number == miss.output)
     further = policy.legal & ~policy.precise & _candidates(output)
     possible = [each for each in _SHORTCUTS if each in further and each in trial.exact.relevant]

@@ -135,10 +135,8 @@ class _Stepwise(TorchDispatchMode):
         self._variables: list[tuple[Tensor, _Typed]] = []
 
     def current(self, x: Tensor) -> Tensor:
-        is_plain = type(x) is Tensor
-        return next(
-            (typed for plain, typed in self._variables if is_plain and plain.is_set_to(x)), x
-        )
+        variables = self._variables if type(x) is Tensor else []
+        return next((typed for plain, typed in variables if plain.is_set_to(x)), x)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -67,7 +67,8 @@ class Settings:
 
 def pinned(device: str, target: str, device_type: str) -> str:
     """What was asked for, once that kind has answered. A choice might next fall on the CPU."""
-    entries = [each.strip() for each in device.lower().split(",")]
-    own = [each for each in entries if each.partition(":")[0] in (target, device_type)]
-    is_one = len(entries) == 1 and ":" in device
-    return device if is_one else ",".join(own) if any(":" in each for each in own) else target
+    if ":" in device and "," not in device:
+        return device
+    entries = (each.strip() for each in device.lower().split(","))
+    own = ",".join(each for each in entries if each.partition(":")[0] in (target, device_type))
+    return own if ":" in own else target

@@ -191,10 +191,8 @@ class Comparison:
         leaves, inputs = [], []
         for x, like, is_written in zip(tensors, self.tensors, writes, strict=True):
             is_copied = like.requires_grad and is_written
-            leaf = (x.detach().clone() if is_copied else x.detach()).requires_grad_(
-                like.requires_grad
-            )
-            leaves += [leaf] * like.requires_grad
+            leaf = x.detach().clone() if is_copied else x.detach()
+            leaves += [leaf.requires_grad_()] if like.requires_grad else []
             inputs.append(x.data.copy_(leaf) if is_copied else leaf)  # in the input's own layout
         return [leaves, inputs]
 
@@ -229,9 +227,7 @@ class Comparison:
             raise AssertionError(f"{self.name} cannot be judged: its reference gives no values.")
         found = self.require_right(recording)
         for what in map(traced.describe_output, found.left_out):
-            self.cannot_judge(
-                f"{self.name} cannot be judged: its {what} has no formula. Leave it out."
-            )
+            self.cannot_judge(f"{self.name} cannot be judged: its {what} has no formula. Omit it.")
         for output, (position, is_equal) in found.lookalikes.items():
             if position is None or not (
                 is_equal and self._passes_through(traced, output, position)
