@@ -169,6 +169,7 @@ def test_soak_finds_a_fault_that_the_first_pass_missed(shell):
     assert f"--seed {done.checks('fail')[0]['seed']} " in done.out
 
 
+@pytest.mark.slow
 def test_soak_keeps_a_check_whose_worker_was_terminated(shell):
     shell.write(
         "watchdog.py",

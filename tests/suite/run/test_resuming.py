@@ -97,6 +97,7 @@ def test_a_check_whose_worker_was_terminated_is_repeated(shell):
     assert set(shell(*COMMAND, "--resume").statuses.values()) == {"pass"}
 
 
+@pytest.mark.slow
 def test_a_termination_that_the_run_outlived_is_not_retried_away(shell):
     watchdog = "interceptors['abs'] = lambda *_: os.kill(os.getpid(), 15)\n"
     shell.write("flaky.py", f"{PLUG_IN}\nif Path('signal').exists(): {watchdog}")
