@@ -100,10 +100,11 @@ class ProgramWatcher(Watcher):
     def watching(self) -> Iterator[None]:
         self.is_active = True
         with (
+            # First, since a gap that the others note at once asks it what has run.
+            self._compiled.watching(self._is_running_the_program, self._regions.run),
             threads.watching(self, self._note_gap),
             handlers.watching(self),
             self.children.watching(),
-            self._compiled.watching(self._is_running_the_program, self._regions.run),
             self._backward_passes.watching(),
             self._collectives.watching(),
             self._pointers.watching(),

@@ -185,7 +185,6 @@ def test_a_region_compiled_earlier_counts_only_if_it_runs():
     compiled(X)
     assert gaps_of(train_from_a_loader)[0] == set()
     assert gaps_of(lambda: compiled(X))[0] == {"compiled"}
-    torch.compiler.reset()
 
 
 def test_inductor_code_from_before_is_a_gap(monkeypatch):

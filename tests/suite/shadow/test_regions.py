@@ -353,3 +353,10 @@ def test_the_programs_own_function_in_a_graph_runs_no_more_often(shadowed):
     unwatched = len(calls)
     shadowed(work).check()
     assert len(calls) == unwatched
+
+
+def test_the_factors_that_a_region_saves_are_not_held_to_the_hosts(shadowed):
+    x = (X[:, :8].sin() + 3 * torch.eye(8)).requires_grad_()
+    assert not shadowed(lambda: torch.compile(torch.det, backend="aot_eager")(x)).result.having(
+        "wrong"
+    )

@@ -78,8 +78,9 @@ def _saved_factors(named: Named, first: int) -> list[Tensor | None]:
         actual = torch.view_as_real(found[2]) if found[2].is_complex() else found[2]
         return float((actual - found[0].mid).abs().nan_to_num(math.inf).sum())
 
-    with suppress(NoLimit):
-        if IN_FORCE.get().may_use_outputs:
+    arithmetic = IN_FORCE.get()
+    with suppress(NoLimit):  # inside a function, there are none to go by
+        if arithmetic.may_use_outputs and arithmetic.output(first) is not None:
             matrix = finite_matrix(named)
             return [*min((_factors(each, first) for each in (matrix, matrix.mT)), key=misfit)[:2]]
     return [None, None]
