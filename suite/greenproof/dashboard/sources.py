@@ -68,8 +68,8 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points = [_point(title, found, timings)]
-        place = Path(entries[0].folder)
-        absent = unreached.suites(folder / (place.parent if place.name in SUITES else place))
+        first = Path(entries[0].folder)
+        absent = unreached.suites(folder / (first.parent if first.name in SUITES else first))
         if points[0].outcome == "passed" and absent:
             points[0].outcome = "incomplete"
             points[0].reasons.append(listed("suites that did not finish", absent))
