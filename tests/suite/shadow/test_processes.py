@@ -116,9 +116,11 @@ def torchrun(shell):
 
 
 def test_a_healthy_job_passes_with_every_collective_judged(torchrun):
-    done = torchrun()
+    done = torchrun(options=["--allow-unjudged", "threads"])
     assert done.code == 0, done.out + done.err
     record = shadows.read(done.folder / "shadow.json")
+    # The hook divides in gloo's thread, unless its collective has ended first. Nothing else may.
+    assert all("a future's callback" in gap.reason for gap in shadows.gaps(record))
     names = "all_gather all_reduce all_to_all broadcast gather reduce reduce_scatter scatter"
     assert sorted(op.name for op in record.ops if op.worst.is_collective) == names.split()
     assert sorted(path.name for path in done.folder.iterdir()) == [
