@@ -107,7 +107,7 @@ def test_a_figure_that_raises_or_crashes_is_a_gap(machine, failure):
     assert (timings.partial, timings.omitted, len(timings.cases)) == (True, ["condition"], 5)
 
 
-def test_margins_that_cannot_be_tracked_cost_no_timings(machine, monkeypatch):
+def test_margins_that_cannot_be_tracked_cost_no_timings(machine, monkeypatch, capsys):
     def refuse(_):
         raise CommandError("pytest is not installed.")
 
@@ -116,6 +116,7 @@ def test_margins_that_cannot_be_tracked_cost_no_timings(machine, monkeypatch):
         Settings("cpu"), PLAN._replace(tracked=plan.FULL.tracked[-1:], budget=9e3)
     )
     assert (timings.partial, timings.omitted, len(timings.cases)) == (True, ["op_margin"], 5)
+    assert "pytest is not installed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("slow_from", [None, 2, 4])
