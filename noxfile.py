@@ -187,10 +187,13 @@ def conformance_igl(session: nox.Session, torch: str) -> None:
     if (sleef := Path(session.bin).parent / "lib/libsleef.so").exists():
         greenproof.environment["LD_PRELOAD"] = str(sleef)
     devices = ("cpu", "sim-cuda", "sim-mps") if is_newer else ("cpu",)
-    outs = {device: OUT / f"igl-{torch}-{device}" for device in devices}
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, default=OUT)
+    options, for_each = parser.parse_known_args(greenproof.arguments)
+    outs = {device: options.out / f"igl-{torch}-{device}" for device in devices}
     for device, out in outs.items():
-        options = ["--subject", "igl", "--device", device, "--out", out]
-        greenproof("run", *options, *greenproof.arguments, accept=VERDICTS)
+        chosen = ["--subject", "igl", "--device", device, "--out", out]
+        greenproof("run", *chosen, *for_each, accept=VERDICTS)
     greenproof.module("pytest", "-m", "igl", "--quiet", "tests/igl")
     if is_newer:
         greenproof("bench", "--peer", "igl", "--device", "cpu", "--out", outs["cpu"])

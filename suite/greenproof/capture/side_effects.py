@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -108,6 +109,12 @@ def _sharing(call: Call, result: object) -> set[tuple[int, ...]]:
     return found | {(m, n) for (m, a), (n, b) in pairs if share_elements(a, b)}
 
 
+@cache
+def _may_give_either(op: Any) -> bool:
+    """A view or a copy, as `reshape` and `dropout` do."""
+    return bool(op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd))
+
+
 def _misses_a_write(before: Call, device: torch.device) -> bool:
     """Whether a view stays as it was when its base changes, whatever their storages say."""
     call = copies.upload(before, device, must_copy=True)
@@ -118,23 +125,32 @@ def _misses_a_write(before: Call, device: torch.device) -> bool:
     return same_bits(*seen)
 
 
+def _sharing_on_the_host(before: Call) -> set[tuple[int, ...]]:
+    with without_modes():
+        return _sharing(before, before.op(*before.args, **before.kwargs))
+
+
+def _is_no_view(call: Call, before: Call, result: object) -> bool:
+    is_a_copy = (0,) not in _sharing(call, result) and any(map(_storage, tensors_in(result)[:1]))
+    is_meant = is_a_copy and (0,) in _sharing_on_the_host(before)
+    return is_meant and _misses_a_write(before, call.tensors[0].device)
+
+
+def _shares_memory(call: Call, before: Call, result: object) -> bool:
+    found = _sharing(call, result)
+    return bool(found and found - _sharing_on_the_host(before))
+
+
 def wrong_aliasing(call: Call, before: Call, result: object) -> str | None:
     """A later write would change too much or too little. The host's kernel shows what is meant."""
-    if call.op.namespace != "aten" or call.written:
+    if call.op.namespace != "aten" or call.written or call.is_random:
         return None
-    found, is_a_view = _sharing(call, result), call.op.is_view
-    is_a_copy = is_a_view and (0,) not in found and any(map(_storage, tensors_in(result)[:1]))
-    if not (is_a_copy if is_a_view else found) or call.is_random:
-        return None
-    if call.op.has_kernel_for_dispatch_key(_C.DispatchKey.CompositeImplicitAutograd):
-        return None  # which may give either, as `reshape` and `dropout` do
     with signals.suppress(Exception):  # the host may lack the op
-        with without_modes():
-            meant = _sharing(before, before.op(*before.args, **before.kwargs))
-        if not is_a_view:
-            return SHARES_MEMORY if found - meant else None
-        if (0,) in meant and _misses_a_write(before, call.tensors[0].device):
-            return IS_NO_VIEW
+        if _may_give_either(call.op):
+            return None
+        if call.op.is_view:
+            return IS_NO_VIEW if _is_no_view(call, before, result) else None
+        return SHARES_MEMORY if _shares_memory(call, before, result) else None
     return None
 
 

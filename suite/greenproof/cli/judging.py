@@ -10,7 +10,7 @@ from pathlib import Path
 from greenproof.cli import showing
 from greenproof.cli.options import add_baseline, add_keep_calls, shard
 from greenproof.identity import digests
-from greenproof.records import baseline, run_folder, runs, waivers
+from greenproof.records import baseline, run_folder, runs, selftests, waivers
 from greenproof.run import runner
 from greenproof.support.commands import (
     AddCommand,
@@ -164,8 +164,8 @@ def _selftest(arguments: Arguments) -> int:
     run_folder.require_writable(arguments.out)
     outcome = trial.run(arguments.only, arguments.jobs)
     say(outcome.summary())
-    run_folder.store(outcome, arguments.out, "selftest.json")
-    return 0 if all(each.as_expected for each in outcome.trials) else 1
+    run_folder.store(outcome, arguments.out, selftests.FILE)
+    return 0 if outcome.has_passed else 1
 
 
 def _jobs(text: str) -> int:

@@ -12,6 +12,7 @@ from greenproof.records import (
     receipt,
     run_folder,
     runs,
+    selftests,
     shadow_folder,
     shadow_summary,
     shadows,
@@ -70,11 +71,21 @@ def _behind_the_baseline(suites: Iterable[str], against: Path | None) -> Iterato
         yield Exit.INCOMPLETE
 
 
-def _show_timed_faults(folder: Path, against: Path | None) -> Exit:
-    found = map(read_timings, timings_in(folder))
+def _show_timings(folder: Path, against: Path | None) -> Exit:
+    """Only what went wrong."""
+    found = [*map(read_timings, timings_in(folder))]
     if faults := {fault for each in found for fault in baseline.new_faults(each, against)}:
         say(printable(f"{listed('Wrong or failed when timed', sorted(faults))}."))
-    return Exit.NOT_CONFORMANT if faults else Exit.CONFORMANT
+        return Exit.NOT_CONFORMANT
+    if is_partial := any(each.partial for each in found):
+        note(f"greenproof: an interruption or an error cut the timings in {folder} short.")
+    return Exit.INCOMPLETE if is_partial else Exit.CONFORMANT
+
+
+def _show_selftest(folder: Path) -> Iterator[Exit]:
+    if (stored := folder / selftests.FILE).exists():
+        say((selftest := selftests.read_selftest(stored)).summary())
+        yield Exit.CONFORMANT if selftest.has_passed else Exit.NOT_CONFORMANT
 
 
 def _show(arguments: Arguments) -> int:
@@ -85,8 +96,9 @@ def _show(arguments: Arguments) -> int:
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
     codes, further = _show_shadows(folder), run_folder.further_suites(folder)
-    timed = timings_in(folder)
-    if (folder / "run.json").exists() or against or not (codes or further or timed):
+    timed, of_the_selftest = timings_in(folder), [*_show_selftest(folder)]
+    has_others = codes or further or timed or of_the_selftest
+    if (folder / "run.json").exists() or against or not has_others:
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     if code := unreached.note(folder):
         codes.append(code)
@@ -94,12 +106,12 @@ def _show(arguments: Arguments) -> int:
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, _known(known, each), whole=arguments.all))
     codes += _behind_the_baseline(further, against)
-    if not codes:
+    if not (codes or of_the_selftest):
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
-    return worst_of([*codes, _show_timed_faults(folder, against)])
+    return worst_of([*codes, *of_the_selftest, _show_timings(folder, against)])
 
 
 def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[str, Timings]:
@@ -125,6 +137,11 @@ def _merge(arguments: Arguments) -> int:
             raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
         if place == out.resolve() or places.count(place) > 1:
             raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
+    if len(ids := {receipt.read(each).run_id for each in places} - {""}) > 1:
+        raise CommandError(
+            f"{listed('these shards are of different CI runs', sorted(ids))}. Repeat the one that "
+            "is out of date."
+        )
     for suite in SUITES:
         folders = [run_folder.folder_of(each, suite) for each in arguments.folders]
         shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
@@ -145,7 +162,7 @@ def _merge(arguments: Arguments) -> int:
     for name, each in timings.items():
         run_folder.store(each, out, name)
     codes = [_show_run(folder, known[folder]) for folder in merged]
-    codes.append(_show_timed_faults(out, against))
+    codes.append(_show_timings(out, against))
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
     return worst_of([*codes, *_behind_the_baseline(suites, against)])
 

@@ -20,7 +20,7 @@ from greenproof.support.commands import (
     word,
 )
 from greenproof.support.errors import CommandError, Exit
-from greenproof.support.settings import SUITES, Settings
+from greenproof.support.settings import Settings
 from greenproof.support.text import as_lines, counted, note, printable, say
 
 
@@ -100,8 +100,8 @@ def _lacks_a_result(source: Path) -> bool:
 
 def _folders_of(targets: list[str], results: Path, entries: list[store.ResultFolder]) -> list[Path]:
     """In which a command has run on them, or has begun to."""
-    found = [results / e.folder for e in entries if e.run and e.run.device.target in targets]
-    found += [each.parent for each in found if each.name in SUITES and each != results]
+    places = [Path(e.folder) for e in entries if e.run and e.run.device.target in targets]
+    found = [results / each for each in (*places, *map(run_folder.top_of, places))]
     found += [f for f in unreached.folders(results) if unreached.target(f) in (None, *targets)]
     return [*dict.fromkeys(found)]
 

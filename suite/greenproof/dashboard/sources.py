@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import history, provenance, receipt, runs, unreached, waivers
+from greenproof.records import history, provenance, run_folder, runs, unreached, waivers
 from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.timings import Timings
 from greenproof.report import store
@@ -68,12 +68,11 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points = [_point(title, found, timings)]
-        first = Path(entries[0].folder)
-        absent = unreached.suites(folder / (first.parent if first.name in SUITES else first))
+        absent = unreached.suites(folder / run_folder.top_of(Path(entries[0].folder)))
         if points[0].outcome == "passed" and absent:
             points[0].outcome = "incomplete"
             points[0].reasons.append(listed("suites that did not finish", absent))
-        if any(receipt.is_stale(folder / entry.folder / "run.json") for entry in entries):
+        if any(entry.is_stale for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points, folder / entries[0].folder
     for place, each in unshown:

@@ -10,7 +10,7 @@ from torch import Tensor
 from greenproof.capture.recording import Recording
 from greenproof.judge import expectation, nonfinite
 from greenproof.judge.blocks import Block
-from greenproof.judge.expectation import Expected, as_real
+from greenproof.judge.expectation import Expected
 from greenproof.judge.judgement import VACUOUS, Judgement
 from greenproof.judge.spread import Spread
 from greenproof.judge.statistics import Output
@@ -18,6 +18,7 @@ from greenproof.limits import schema
 from greenproof.limits.arithmetic import Arithmetic
 from greenproof.limits.ball import require_memory
 from greenproof.limits.registry import NoLimit, Trait
+from greenproof.limits.schema import as_real
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
 

@@ -24,10 +24,6 @@ class Expected(NamedTuple):
     allowed: Tensor = _NO_ERROR  # infinite where any value will do
 
 
-def as_real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-
-
 def is_exact(call: Call, outputs: Outputs) -> bool:
     """Whether the op rounds nothing, or only in the one way that IEEE 754 allows."""
     if call.op.namespace != "aten":

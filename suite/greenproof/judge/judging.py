@@ -15,7 +15,6 @@ from greenproof.capture.recording import Recording
 from greenproof.judge import blocks, draws, expectation, forms, functions
 from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
-from greenproof.judge.expectation import as_real
 from greenproof.judge.judgement import UNSETTLED, VACUOUS, Judgement, WrongCount
 from greenproof.judge.policy import COMBINABLE, DEFAULT, HYPOTHESES, Policy
 from greenproof.limits import axes
@@ -28,7 +27,7 @@ from greenproof.limits.registry import (
     UnknownOp,
     has_formula,
 )
-from greenproof.limits.schema import tensors_in
+from greenproof.limits.schema import as_real, tensors_in
 from greenproof.numerics.measure import Measurement
 from greenproof.support import signals
 

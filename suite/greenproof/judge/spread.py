@@ -10,11 +10,11 @@ import numpy as np
 
 from greenproof.judge import expectation
 from greenproof.judge.blocks import Block
-from greenproof.judge.expectation import Expected, as_real
+from greenproof.judge.expectation import Expected
 from greenproof.judge.statistics import Errors, Excess, Output
 from greenproof.limits.arithmetic import Arithmetic, coarsest
 from greenproof.limits.budgets import LONGEST_CHAIN, SAMPLES, unit_roundoff
-from greenproof.limits.schema import tensors_in
+from greenproof.limits.schema import as_real, tensors_in
 
 FEW_SAMPLES = 8  # which settle a clear case
 

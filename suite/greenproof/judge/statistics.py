@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from greenproof.judge.expectation import Expected, as_real
+from greenproof.judge.expectation import Expected
 from greenproof.judge.judgement import Statistic
 from greenproof.limits.arithmetic import finfo
 from greenproof.limits.budgets import (
@@ -23,6 +23,7 @@ from greenproof.limits.budgets import (
     SHARED_ROUNDINGS,
     unit_roundoff,
 )
+from greenproof.limits.schema import as_real
 from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
 

@@ -79,6 +79,10 @@ class Arithmetic:
     def output(self, index: int) -> Tensor | None:
         return self.outputs[index] if index < len(self.outputs) else None
 
+    def usable_output(self, index: int) -> Tensor | None:
+        """The device's, if a formula may carry on from it."""
+        return self.output(index) if self.may_use_outputs else None
+
     @property
     def is_estimate(self) -> bool:
         return self.magnification is not None

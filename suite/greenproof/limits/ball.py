@@ -192,7 +192,7 @@ def observed(index: int, own: Tensor) -> Tensor:
     That output is judged itself, so its error need not widen the limits of what follows from it.
     """
     arithmetic = IN_FORCE.get()
-    output = arithmetic.output(index) if arithmetic.may_use_outputs else None
+    output = arithmetic.usable_output(index)
     if output is None or output.numel() != own.numel():
         return own
     mid = output.double().reshape(own.shape)

@@ -16,7 +16,7 @@ FOLDER = "calls"
 NAME = re.compile(r"[a-z0-9-]{1,70}-[0-9a-f]{16}\.zip")
 MEGABYTES = 10
 LARGEST = 128 * 2**20  # bytes
-_LEAST_SAMPLE = 2**14  # elements, that any suite or the shadow judges of a tensor
+LEAST_SAMPLE = 2**14  # elements, that any suite or the shadow judges of a tensor
 _MOST = 1000  # of calls that passed, so that a submission can hold them all
 _LEAST_SHARE = 0.25  # of the room, for the calls that are not wrong
 _SHARE_FOR_THE_CLOSEST = 0.4  # of theirs
@@ -39,7 +39,7 @@ class KeptCall:
 
     @property
     def is_undersampled(self) -> bool:
-        return self.sample is not None and self.sample < _LEAST_SAMPLE
+        return self.sample is not None and self.sample < LEAST_SAMPLE
 
     @property
     def path(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records.run_folder import Result, folder_of, has_failed
+from greenproof.records.run_folder import Result, folder_of, has_failed, top_of
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
@@ -54,9 +54,7 @@ def write(
 
 def is_stale(result: Path) -> bool:
     """Whether a job found this file in its folder, or in a suite's, and has left no new one."""
-    folder = result.parent
-    jobs = folder, *[folder.parent] * (folder.name in SUITES)
-    return any(read(each).is_earlier(result) for each in jobs)
+    return any(read(each).is_earlier(result) for each in {result.parent, top_of(result.parent)})
 
 
 def counts(path: Path, result: Result) -> bool:

@@ -82,6 +82,11 @@ def folder_of(folder: Path, suite: str) -> Path:
     return folder if suite == "core" else folder / suite
 
 
+def top_of(folder: Path) -> Path:
+    """The --out folder of the command that left a suite's results here."""
+    return folder.parent if folder.name in SUITES else folder
+
+
 def further_suites(folder: Path) -> dict[str, Path]:
     """The folders of the runs that lie beside the core's."""
     found = {suite: folder_of(folder, suite) for suite in SUITES if suite != "core"}
@@ -261,8 +266,12 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         is_later = new.start >= (earlier.merged_until or earlier.date)
         is_a_retry = is_later and _index(new) == _index(earlier)
         left_out = {check.id for check in earlier.checks if check.was_left_out}
-        retried = [c for c in new.checks if c.failed or (is_a_retry and c.status != "unsupported")]
-        retried = [c for c in retried if not c.was_left_out or c.id in left_out]
+        retried = [
+            check
+            for check in new.checks
+            if check.failed or (is_a_retry and check.status != "unsupported")
+            if not check.was_left_out or check.id in left_out
+        ]
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
         new = replace(new, checks=retried)
     elif isinstance(earlier, Timings) and isinstance(new, Timings):

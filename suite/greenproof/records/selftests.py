@@ -8,6 +8,7 @@ from greenproof.records.runs import Suite
 from greenproof.support import files
 
 SELFTEST_SCHEMA = 1
+FILE = "selftest.json"
 HEALTHY = "Healthy variant"
 
 
@@ -33,6 +34,10 @@ class Selftest:
     seconds: float
     partial: bool
     trials: list[Trial]
+
+    @property
+    def has_passed(self) -> bool:
+        return all(trial.as_expected for trial in self.trials)
 
     def summary(self) -> str:
         faults = [trial for trial in self.trials if trial.kind != HEALTHY]

@@ -64,8 +64,9 @@ def write(results: Path, out: Path, add: Sequence[Path] = ()) -> list[Result]:
     """Returns what was given. All is read before any is written, so damage changes nothing."""
     if out.is_dir():
         raise CommandError(f"{out} is a folder. Give --out a file's name, such as REPORT.md.")
-    if not (given := store.prepare(add)):
+    if not add:
         _require_folder(results)
+    given = store.prepare(add)
     with files.locked(results):  # or a report of fewer results could be written last
         incoming = store.without_outdated(results, given)
         outgoing = store.superseded(results, incoming)

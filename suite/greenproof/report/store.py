@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import audit, receipt, run_folder, sensitivity
+from greenproof.records import audit, receipt, run_folder, selftests, sensitivity
 from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
 from greenproof.records.selftests import Selftest, read_selftest
@@ -24,7 +24,6 @@ _SUBMITTED = "submitted--"
 _PARTIAL = "--partial-"
 _LONGEST_PART = 45  # five of them must fit in a file name
 _WORST_FIRST = ("not-conformant", "incomplete", "conformant-with-waivers", "conformant")
-_SELFTEST = "selftest.json"
 _READERS: dict[str, Callable[[Path], Any]] = {
     "run.json": audit.read_run,
     "timings.json": read_timings,
@@ -38,6 +37,7 @@ class ResultFolder:
     run: Run | None = None
     timings: Timings | None = None
     peer: Timings | None = None
+    is_stale: bool = False  # a later job in its folder has left no new run
 
     @property
     def submitted(self) -> bool:
@@ -85,12 +85,14 @@ def load(
         children[:] = [name for name in children if _may_hold_results(Path(parent, name))]
         places = {Path(parent, name).relative_to(folder) for name in names}
         for place in places.difference(found, outgoing):
-            if read := read_selftest if place == Path(_SELFTEST) else _READERS.get(place.name):
+            if read := read_selftest if place == Path(selftests.FILE) else _READERS.get(place.name):
                 found[place] = read(folder / place)
-    selftest, entries = found.pop(Path(_SELFTEST), None), dict[str, ResultFolder]()
+    selftest, entries = found.pop(Path(selftests.FILE), None), dict[str, ResultFolder]()
     for place, record in found.items():
         name = place.parent.as_posix()
         setattr(entries.setdefault(name, ResultFolder(name)), place.stem, record)
+        if place.name == run_folder.RUN and place not in (incoming or ()):
+            entries[name].is_stale = receipt.is_stale(folder / place)
     measured = folder / sensitivity.FILE
     seen = sensitivity.read_sensitivity(measured) if measured.exists() else None
     return Results([entries[place] for place in sorted(entries)], selftest, seen)
@@ -161,7 +163,7 @@ def _run_to_add(path: Path) -> Run:
 
 def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
     further = run_folder.further_suites(folder).values()
-    if not further and not any((folder / name).exists() for name in (*_READERS, _SELFTEST)):
+    if not further and not any((folder / name).exists() for name in (*_READERS, selftests.FILE)):
         raise CommandError(
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )
@@ -172,10 +174,10 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
                 note(f"Note: {path} is left out, as the last job there left no new one.")
                 continue
             yield Path(_folder_name(result), name), result
-    if (path := folder / _SELFTEST).exists():
+    if (path := folder / selftests.FILE).exists():
         if (selftest := read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
-        yield Path(_SELFTEST), selftest
+        yield Path(selftests.FILE), selftest
     for each in further:
         yield from _from_folder(each)
 
@@ -185,7 +187,7 @@ def _rank(result: object) -> int:
     if isinstance(result, Timings):
         return -bool(result.faults)
     if isinstance(result, Selftest):
-        return all(trial.as_expected for trial in result.trials)
+        return result.has_passed
     return _WORST_FIRST.index(result.verdict) if isinstance(result, Run) else 0
 
 

@@ -9,7 +9,7 @@ from greenproof.records.runs import REFERENCE_SUBJECT, Evidence, Run
 from greenproof.records.selftests import HEALTHY, Selftest
 from greenproof.records.specification import REQUIREMENTS
 from greenproof.report import markup
-from greenproof.report.store import Results
+from greenproof.report.store import ResultFolder, Results
 from greenproof.support.text import counted, listed, markdown
 
 _FINDINGS_SHOWN = 10
@@ -20,17 +20,19 @@ diffusion, and `compiled` torch.compile and Triton. *Evidence* says what a run s
 an emulated one shows nothing."""
 
 
-def _verdict(run: Run) -> str:
-    notes = [] if run.profile == "full" else [f"{run.profile} profile"]
+def _verdict(run: Run, entry: ResultFolder) -> str:
+    notes = ["STALE: a later job left no result"] if entry.is_stale else []
+    notes += [] if run.profile == "full" else [f"{run.profile} profile"]
     notes += ["MODIFIED SUITE"] if run.suite.modified else []
     if run.specification != specification.VERSION:
         notes.append(f"SUPERSEDED specification {run.specification}")
     return run.verdict + (f" ({', '.join(notes)})" if notes else "")
 
 
-def _identity(run: Run, submitted: bool) -> list[object]:
-    evidence = run.device.evidence + (", submitted" if submitted else "")
-    return [markup.target(run), markup.device(run.device), run.covers, evidence, _verdict(run)]
+def _identity(run: Run, entry: ResultFolder) -> list[object]:
+    evidence = run.device.evidence + (", submitted" if entry.submitted else "")
+    device = markup.device(run.device)
+    return [markup.target(run), device, run.covers, evidence, _verdict(run, entry)]
 
 
 def _worst(run: Run) -> str:
@@ -41,9 +43,9 @@ def _worst(run: Run) -> str:
     return "; ".join(faults)
 
 
-def _judged(stored: Results) -> list[tuple[Run, bool]]:
-    """With whether each was submitted. The strongest evidence comes first."""
-    judged = [(entry.run, entry.submitted) for entry in stored.entries if entry.run]
+def _judged(stored: Results) -> list[tuple[Run, ResultFolder]]:
+    """The strongest evidence comes first."""
+    judged = [(entry.run, entry) for entry in stored.entries if entry.run]
     return sorted(judged, key=lambda pair: get_args(Evidence).index(pair[0].device.evidence))
 
 
@@ -62,10 +64,10 @@ def runs_section(stored: Results) -> Iterator[str]:
     """Other implementations of the workload included, on what they offer."""
     rows = [
         [
-            *(*_identity(run, submitted), f"{run.seconds:.0f} s: {view.of(run).tally}"),
+            *(*_identity(run, entry), f"{run.seconds:.0f} s: {view.of(run).tally}"),
             *(run.environment.get("torch", ""), markup.commit(run.suite), run.date[:10]),
         ]
-        for run, submitted in _judged(stored)
+        for run, entry in _judged(stored)
     ]
     if rows:
         yield markup.table([*_IDENTITY, "Checks", "torch", "Commit", "Date"], rows)

@@ -18,6 +18,7 @@ from greenproof.diagnose.witness import Witness
 from greenproof.judge import DEFAULT, OVERFLOWS, POLICIES, VACUOUS, Judgement, judge
 from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
+from greenproof.records.kept_calls import LEAST_SAMPLE
 from greenproof.records.run_folder import SHADOWS_PREFIX
 from greenproof.records.runs import UNBOUNDED
 from greenproof.records.shadows import (
@@ -38,7 +39,7 @@ _MOST_ELEMENTS_REPLAYED = 2**24  # for side effects
 _OPERANDS_KEPT = 12
 _REASONS_KEPT = 5  # for each name of a gap
 # Elements in each tensor of the sample that is judged.
-_SIZE_OF_A_FIRST, _SIZE_OF_A_REPLAY, _SIZE_OF_A_REPEAT = 2**20, 2**18, 2**14
+_SIZE_OF_A_FIRST, _SIZE_OF_A_REPLAY, _SIZE_OF_A_REPEAT = 2**20, 2**18, LEAST_SAMPLE
 
 
 def _one_line(reason: str) -> str:

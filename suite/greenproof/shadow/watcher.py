@@ -24,7 +24,7 @@ from greenproof.device.under_test import DeviceUnderTest
 from greenproof.limits import schema
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
-from greenproof.records.shadows import HOST
+from greenproof.records.shadows import COMPILED, HOST
 from greenproof.shadow import nonfinite
 from greenproof.shadow.backward_passes import BackwardPasses
 from greenproof.shadow.collectives.watcher import Collectives
@@ -34,7 +34,7 @@ from greenproof.shadow.regions.unwatched import CompiledCode
 from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.treatments import WITHOUT_VALUES, Treatment, treatment_of
-from greenproof.shadow.unseen import handlers, threads
+from greenproof.shadow.unseen import handlers, is_called_from, threads
 from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import Pointers
@@ -165,7 +165,10 @@ class ProgramWatcher(Watcher):
             return self._dispatch(op, types, args, kwargs or {})
 
     def _dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not self.is_active or (_C._len_torch_dispatch_stack() and _is_tracing()):
+        if not self.is_active:
+            return op(*args, **kwargs)
+        if _C._len_torch_dispatch_stack() and _is_tracing():
+            self._note_trace(tensors_in([*args, *kwargs.values()]))
             return op(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
@@ -215,6 +218,15 @@ class ProgramWatcher(Watcher):
             self.ledger.skip(call.name, "autocast chooses the types inside it")
             return proceed(call)
 
+    def _note_trace(self, tensors: list[Tensor]) -> None:
+        """The shadow's own ops would become part of it."""
+        if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE):
+            return
+        with _C.DisableTorchFunction():
+            is_real = any(_is_plain(type(x)) and self._is_watched(x.device) for x in tensors)
+        if is_real and not is_called_from("torch._dynamo.convert_frame", "torch.export"):
+            self._note_gap(COMPILED, "make_fx ran ops on real tensors as it traced them")
+
     def _watch_op(self, call: Call, treatment: Treatment) -> Any:
         op, args, kwargs = call.op, call.args, call.kwargs
         roundoff = treatment == "product" and self._recorder.conventions(call).operand_roundoff
@@ -227,6 +239,8 @@ class ProgramWatcher(Watcher):
                     torch.autograd.graph.increment_version(tensor)
             if self._pointers.unwritten:
                 self._pointers.note_call(call, result)
+            if op.namespace != "aten" and not history.elsewhere:
+                self._pointers.note_custom_call(call, result)
         self._calls += 1
         if self.ledger.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
             self.report()

@@ -291,3 +291,33 @@ def test_and_a_new_fault_beside_a_known_one(tmp_path, save, whole_run, split, wr
     pairs = zip(split(whole_run(), 2), (wrong_timings, other), strict=True)
     shards = [str(save(tmp_path / str(n), run=r, timings=t)) for n, (r, t) in enumerate(pairs)]
     assert main(["merge", *shards, f"--out={tmp_path}/merged", f"--baseline={known}"]) == 1
+
+
+@pytest.mark.parametrize("is_caught", [True, False])
+def test_a_selftest_counts_beside_a_run_and_alone(tmp_path, root, save, whole_run, is_caught):
+    stored = read_selftest(root / "results/selftest.json")
+    selftest = replace(stored, trials=[replace(stored.trials[0], as_expected=is_caught)])
+    folders = save(tmp_path / "a", selftest=selftest), save(tmp_path / "b", selftest=selftest)
+    save(folders[0], run=whole_run())
+    assert {main(["show", str(each)]) for each in folders} == {0 if is_caught else 1}
+
+
+def test_timings_that_were_cut_short_are_no_pass(tmp_path, save, whole_run, make_timings):
+    save(tmp_path, run=whole_run(), timings=replace(make_timings(whole_run()), partial=True))
+    assert main(["show", str(tmp_path)]) == 4
+
+
+@pytest.mark.parametrize(("ids", "code"), [("77", 0), ("67", 2)])
+def test_shards_of_two_ci_runs_are_not_merged(tmp_path, save, whole_run, split, ids, code):
+    for number, (shard, run_id) in enumerate(zip(split(whole_run(), 2), ids, strict=True)):
+        receipt.write(tmp_path / str(number), "pool", run_id)
+        save(tmp_path / str(number), run=shard)
+    assert main(["merge", f"{tmp_path}/0", f"{tmp_path}/1", f"--out={tmp_path}/merged"]) == code
+
+
+def test_the_report_marks_an_earlier_jobs_pass(tmp_path, save, whole_run):
+    out, page = save(tmp_path / "job", run=whole_run()), tmp_path / "REPORT.md"
+    for is_stale in False, True:
+        assert main(["report", f"--results={out}", f"--out={page}"]) == 0
+        assert ("conformant (STALE" in page.read_text()) == is_stale
+        receipt.write(out, "pool", "2")

@@ -22,6 +22,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed import rpc
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
@@ -96,7 +97,18 @@ def compiled_and_discarded():
     torch.compiler.reset()
 
 
+def in_its_own_buffer():
+    buffer = torch.zeros(4, 4)
+    op = torch.library.custom_op("gaps::doubled", mutates_args=(), schema="(Tensor x) -> Tensor")(
+        lambda x: torch.mul(x, 2, out=buffer)
+    )
+    formula("gaps::doubled")(lambda x: 2 * x)
+    return op(X) - op(X + 1)
+
+
 UNJUDGED = {
+    "an output buffer that is reused": ("gaps::doubled", in_its_own_buffer),
+    "make_fx": ("compiled", lambda: make_fx(lambda x: x.tanh())(X)),
     "complex operands": ("var", lambda: X.cfloat().var()),
     "no formula": ("linalg_matrix_exp", lambda: torch.linalg.matrix_exp(X)),
     "torch.compile": ("compiled", lambda: torch.compile(lambda x: x * 2, backend="eager")(X)),

@@ -145,7 +145,7 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> list[Tensor]:
     arithmetic = IN_FORCE.get()
     if train is False:
         return [x]
-    if not arithmetic.may_use_outputs or (kept := arithmetic.output(1)) is None:
+    if (kept := arithmetic.usable_output(1)) is None:
         raise NoLimit("its mask is drawn anew in each call")
     return [x * kept * (0.0 if p == 1 else 1 / (1 - p))]
 

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,17 @@ from greenproof.limits.budgets import ELEMENTARY
 from greenproof.limits.formulas.linalg import backward_error, condition, exact_operands, solution
 from greenproof.limits.formulas.residuals import finite_matrix, given, share_of, within
 from greenproof.limits.registry import NoLimit, Trait, define, primitive
-from greenproof.limits.schema import Named
+from greenproof.limits.schema import Named, as_real
+
+
+class _Factors(NamedTuple):
+    expected: Ball  # L and U in one matrix
+    swaps: Tensor
+    packed: Tensor  # the device's L and U
+
+    @property
+    def misfit(self) -> float:
+        return float((as_real(self.packed) - self.expected.mid).abs().nan_to_num(math.inf).sum())
 
 
 def _eliminated(matrix: Tensor, packed: Tensor, *, pivots: bool) -> tuple[Tensor, Tensor]:
@@ -54,14 +64,14 @@ def _lu(op: Any, named: Named) -> list[Tensor | None]:
     return [within(order, 0) if pivots else None, *factors]
 
 
-def _factors(matrix: Tensor, first: int, *, pivots: bool = True) -> tuple[Ball, Tensor, Tensor]:
-    """L and U in one matrix, the swaps, and the device's L and U, from its outputs at `first`."""
+def _factors(matrix: Tensor, first: int, *, pivots: bool = True) -> _Factors:
+    """From the device's outputs at `first`."""
     packed, own, _ = torch.linalg.lu_factor_ex(matrix)
     unswapped = torch.arange(1, own.shape[-1] + 1, dtype=own.dtype).expand_as(own)
     packed, swaps = given(first, packed), given(first + 1, own) if pivots else unswapped
     swaps = swaps.where((swaps >= unswapped) & (swaps <= matrix.shape[-2]), own).contiguous()
     order = torch.lu_unpack(packed, swaps)[0]
-    return within(*_eliminated(order.mT @ matrix, packed, pivots=pivots)), swaps, packed
+    return _Factors(within(*_eliminated(order.mT @ matrix, packed, pivots=pivots)), swaps, packed)
 
 
 @primitive("linalg_lu_factor_ex", Trait.MATMUL | Trait.COMPLEX)
@@ -73,16 +83,11 @@ def _lu_factor(op: Any, named: Named) -> list[Tensor]:
 
 def _saved_factors(named: Named, first: int) -> list[Tensor | None]:
     """For the backward pass. torch factorises the transpose where that saves it a copy."""
-
-    def misfit(found: tuple[Ball, Tensor, Tensor]) -> float:
-        actual = torch.view_as_real(found[2]) if found[2].is_complex() else found[2]
-        return float((actual - found[0].mid).abs().nan_to_num(math.inf).sum())
-
-    arithmetic = IN_FORCE.get()
     with suppress(NoLimit):  # inside a function, there are none to go by
-        if arithmetic.may_use_outputs and arithmetic.output(first) is not None:
+        if IN_FORCE.get().usable_output(first) is not None:
             matrix = finite_matrix(named)
-            return [*min((_factors(each, first) for each in (matrix, matrix.mT)), key=misfit)[:2]]
+            best = min(_factors(matrix, first), _factors(matrix.mT, first), key=lambda f: f.misfit)
+            return [best.expected, best.swaps]
     return [None, None]
 
 

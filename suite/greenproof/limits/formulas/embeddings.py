@@ -61,7 +61,7 @@ def _bag_weights_backward(gradient: Tensor, table: Tensor, indices: Tensor, *res
 def _maximum_indices(table: Tensor, indices: Tensor, bags: Tensor, maxima: Tensor) -> Tensor | None:
     """The device's, where each is of a row in its bag that has the maximum, and else negative."""
     arithmetic = IN_FORCE.get()
-    given = arithmetic.output(3) if arithmetic.may_use_outputs else None
+    given = arithmetic.usable_output(3)
     if given is None or given.shape[1:] != maxima.shape[1:] or len(given) < len(maxima):
         return None
     chosen, numbers = given[: len(maxima)].long(), torch.arange(len(maxima))[:, None]

@@ -29,8 +29,7 @@ def finite_matrix(named: Named) -> Tensor:
 
 def given(index: int, own: Tensor) -> Tensor:
     """The device's output, where it can stand in for the host's. A NaN in it is then a miss."""
-    arithmetic = IN_FORCE.get()
-    output = arithmetic.output(index) if arithmetic.may_use_outputs else None
+    output = IN_FORCE.get().usable_output(index)
     if output is None or output.shape != own.shape:
         return own
     return output.to(own.dtype).resolve_conj().nan_to_num(0, 0, 0)

@@ -69,6 +69,15 @@ class Pointers:
         """What an op's own kernel does with an address is judged with that op."""
         self._note, self._is_watched, self._is_in_the_program = note, is_watched, is_in_the_program
         self.unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._given: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by custom ops
+
+    def note_custom_call(self, call: Call, result: object) -> None:
+        """An op that keeps its output buffer overwrites a result that was judged earlier."""
+        outputs = {_storage(y) for y in tensors_in(result) if y.numel()}
+        new = {each for each in outputs - {*map(_storage, call.tensors)} if each is not None}
+        if not self._given.isdisjoint(new):
+            self._note(call.name, "its result lies in the memory of an earlier one")
+        self._given |= new
 
     def note_allocation(self, tensor: Tensor) -> None:
         # Some of torch's own functions fill lengths and indices on the host through a pointer.

@@ -10,6 +10,7 @@ import torch
 
 from greenproof.capture.recorder import Recorder
 from greenproof.judge import DEFAULT
+from greenproof.records.kept_calls import LEAST_SAMPLE
 from greenproof.sweeps import layouts
 from greenproof.sweeps.case import Case
 from greenproof.sweeps.draws import Shape
@@ -54,7 +55,7 @@ _LEAST_RANKS: dict[object, int] = {name: each.least_dims for name, each in layou
 _OF_THE_ELEMENTS = {"values", "layout", "laid out"}  # of which a degenerate shape has too few
 _OF_THE_MEMORY = {"shape", "layout", "laid out", "form", "gradients"}
 # Elements in a tensor, above which a call is judged on a sample.
-_QUICK_SAMPLE, _FULL_SAMPLE = 2**14, 2**20
+_QUICK_SAMPLE, _FULL_SAMPLE = LEAST_SAMPLE, 2**20
 
 
 class _Finished(Exception):

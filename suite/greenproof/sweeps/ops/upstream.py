@@ -120,9 +120,9 @@ def _holds_more_than_float16_counts(case: Case) -> object:
 
 
 def _pools_past_float16(case: Case) -> object:
-    x = case.call.args[0]
-    sums = x.double().nan_to_num(0, 0, 0).sum((-3, -2, -1))
-    return x.dtype == torch.float16 and (sums.abs() > _FLOAT16_COUNTS / 2).any()
+    if (x := case.call.args[0]).dtype != torch.float16:
+        return False
+    return (x.double().nan_to_num(0, 0, 0).sum((-3, -2, -1)).abs() > _FLOAT16_COUNTS / 2).any()
 
 
 def _is_complex_of_rank_one(case: Case) -> bool:
