@@ -7,23 +7,28 @@ The formula runs once more for a bound on its systematic errors, and then severa
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from greenproof.judge import expectation
 from greenproof.judge.blocks import Block
 from greenproof.judge.expectation import Expected
 from greenproof.judge.statistics import Errors, Excess, Output
-from greenproof.limits.arithmetic import Arithmetic, coarsest
+from greenproof.limits.arithmetic import Arithmetic, coarsest, finfo
 from greenproof.limits.budgets import LONGEST_CHAIN, SAMPLES, unit_roundoff
 from greenproof.limits.schema import as_real, tensors_in
 
 FEW_SAMPLES = 8  # which settle a clear case
+# So many samples pass a result within this share of its limit. They overestimate a deviation by
+# its inverse with a chance of 6 and of 220 in a million.
+_CLEARLY_WITHIN = {4: 1 / 3, FEW_SAMPLES: 1 / 2}
 
 
-def _is_one_rounding(output: Output, roundoff: float) -> bool:
+def _is_one_rounding(output: Output, dtype: torch.dtype) -> bool:
     """The usual case, in few passes."""
     actual, value = output.actual.double().numpy(), as_real(output.expected.value).numpy()
+    least = finfo(dtype).tiny * finfo(dtype).eps
     with np.errstate(all="ignore"):
-        return not (np.abs(actual - value) > roundoff * np.abs(value)).any()
+        return not (np.abs(actual - value) > unit_roundoff(dtype) * np.abs(value) + least).any()
 
 
 def worst_excess(errors: list[Errors], samples: int) -> Excess:
@@ -57,8 +62,7 @@ class Spread:
 
     def excess(self) -> Excess | None:
         """None if the errors need no chance to explain them."""
-        roundoff = unit_roundoff(self._dtype)
-        larger = (n for n, y in self._outputs.items() if not _is_one_rounding(y, roundoff))
+        larger = (n for n, y in self._outputs.items() if not _is_one_rounding(y, self._dtype))
         if not (errors := [e for e in map(self._errors_of, larger) if e.are_unexplained()]):
             return None
         bounds = self._evaluate(replace(self._arithmetic, is_systematic=True))
@@ -68,11 +72,14 @@ class Spread:
             return None
         noisy = replace(self._arithmetic, noise=np.random.default_rng(0))
         for count in range(SAMPLES if self._is_short else 0):
-            if count == FEW_SAMPLES:
-                if (found := worst_excess(errors, SAMPLES)).measurement.share < 0.5:
-                    return found
-                if not (found := worst_excess(errors, FEW_SAMPLES)).measurement.within:
-                    return found
+            clearly = _CLEARLY_WITHIN.get(count)
+            if clearly and (found := worst_excess(errors, SAMPLES)).measurement.share < clearly:
+                return found
+            if (
+                count == FEW_SAMPLES
+                and not (found := worst_excess(errors, count)).measurement.within
+            ):
+                return found
             sample = self._evaluate(noisy)
             for each in errors:
                 each.add(sample[each.output.number].value)

@@ -1,17 +1,29 @@
 """Rounding errors drawn at random, for a formula that is sampled and not bounded."""
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.budgets import MEAN_TRUNCATION, unit_roundoff
 
 _MANTISSA = 2**20  # the values of its bits in the upper half of a float64
+_MOST_TEETH = 2**10  # in a binade, as float16 has
+# A step takes its phases from a random place in this, which is faster than to draw them.
+_PHASES = np.random.default_rng(0).integers(_MANTISSA, size=2**18)
 # A uniform draw within this share of an error has a deviation of 1/t of it, at the least t.
 _ONCE = math.sqrt(3) / 6.5
+
+
+@cache
+def _sawtooth(dtype: torch.dtype) -> tuple[NDArray[np.float64], int]:
+    """One tooth, which rises from −1 to 1 between two numbers of the type, and its length."""
+    width = round(_MANTISSA * 2 * unit_roundoff(dtype))
+    return (np.arange(width) + 0.5) * (2 / width) - 1, width
 
 
 def _factor(arithmetic: Arithmetic) -> float:
@@ -31,13 +43,12 @@ def of_a_step(mid: Tensor, radius: Tensor, arithmetic: Arithmetic) -> Tensor:
     if not arithmetic.coarse:
         share = torch.as_tensor(arithmetic.noise.uniform(-1, 1, mid.shape))
         return torch.addcmul(mid, radius, share, value=_factor(arithmetic))
-    teeth = round(0.5 / unit_roundoff(arithmetic.dtype))  # in a binade
-    width = _MANTISSA // teeth
-    place = (mid.numpy().view(np.int64) >> 32).astype(np.int32) & (_MANTISSA - 1)
-    place += int(arithmetic.noise.integers(width))
-    phases = arithmetic.noise.integers(width, size=teeth + 1, dtype=np.int32)
-    place = (place + phases.take(place // width)) & (width - 1)
-    share = torch.as_tensor((place + 0.5) * (2 / width) - 1)
+    sawtooth, width = _sawtooth(arithmetic.dtype)
+    phases = _PHASES[int(arithmetic.noise.random() * (len(_PHASES) - _MOST_TEETH - 2)) :]
+    place = (mid.numpy().view(np.int64) >> 32) & (_MANTISSA - 1)
+    place += phases.item(0) % width
+    place += phases[1:].take(place // width)
+    share = torch.as_tensor(sawtooth.take(place & (width - 1)))
     return torch.addcmul(mid, radius.copysign(mid), share, value=_factor(arithmetic))
 
 

@@ -198,10 +198,13 @@ def _operands(op: Any, named: Named) -> tuple[Callable[..., Tensor], dict[str, B
         if isinstance(value, Tensor | int | float) and name not in _NOT_OPERANDS
     }
 
+    # To find clamp's overload, torch would print each tensor into an error that it discards.
+    overloads = op.overloadpacket.Tensor if op._opname.startswith("clamp") else op.overloadpacket
+
     def function(**values: Tensor) -> Tensor:
         given = (named | values).items()
         keywords = {name: value for name, value in given if name == "decimals"}
-        y: Tensor = op.overloadpacket(*(v for k, v in given if k not in keywords), **keywords)
+        y: Tensor = overloads(*(v for k, v in given if k not in keywords), **keywords)
         return y
 
     return function, operands

@@ -1,8 +1,9 @@
 """The axes that every op shares, and which of their values must meet."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from random import Random
 from typing import Any
 
@@ -15,7 +16,7 @@ from greenproof.sweeps import layouts
 from greenproof.sweeps.case import Case
 from greenproof.sweeps.draws import Shape
 from greenproof.sweeps.ops import building
-from greenproof.sweeps.ops.covering import Choice, Covering, Value
+from greenproof.sweeps.ops.covering import Choice, Covering, Pair, Value
 from greenproof.sweeps.ops.entry import Entry
 from greenproof.sweeps.ops.operands import regimes_of
 from greenproof.sweeps.ops.shapes import Shapes
@@ -54,6 +55,7 @@ WHICH = ("all", "first", "others")
 _LEAST_RANKS: dict[object, int] = {name: each.least_dims for name, each in layouts.LAYOUTS.items()}
 _OF_THE_ELEMENTS = {"values", "layout", "laid out"}  # of which a degenerate shape has too few
 _OF_THE_MEMORY = {"shape", "layout", "laid out", "form", "gradients"}
+_IN_ANY_TYPE = {"types", "form", "laid out"}  # each pair that is wanted there has one of these
 # Elements in a tensor, above which a call is judged on a sample.
 _QUICK_SAMPLE, _FULL_SAMPLE = LEAST_SAMPLE, 2**20
 
@@ -121,10 +123,26 @@ class Cases:
             self._is_wanted,
             {*rare_shapes, *self._special},
             Random(seed),
+            {*self._clashes()},
         )
 
+    def _values(self, axis: str) -> list[tuple[Value, Any]]:
+        return [((axis, index), each) for index, each in enumerate(self.axes[axis])]
+
+    def _clashes(self) -> Iterator[Pair]:
+        """With these, no operand is likely to take the layout."""
+        usual = (pair for pair in self._values("shape") if pair[1] in self.entry.shapes.usual)
+        for (a, shape), (b, layout) in product(usual, self._values("layout")):
+            if len(shape) < _LEAST_RANKS.get(layout, 0):
+                yield a, b
+        if sum("Tensor" in str(each.type) for each in self.entry.op._schema.arguments) == 1:
+            for (a, which), (b, form) in product(self._values("laid out"), self._values("form")):
+                if which == "others" and form != "out":
+                    yield a, b
+
     def _is_wanted(self, *values: Value) -> bool:
-        if not self._special.isdisjoint(values):
+        is_left_out = not self._in_pairs and _IN_ANY_TYPE.isdisjoint(axis for axis, _ in values)
+        if is_left_out or not self._special.isdisjoint(values):
             return False
         pair, shapes = {axis: self.axes[axis][index] for axis, index in values}, self.entry.shapes
         shape = pair.get("shape", shapes.usual[0])

@@ -114,6 +114,10 @@ def build(
     """
     try:
         case = _case(entry, picked, generator)
-        return _tried_on_the_host(entry, case, lacking) if case and is_wanted(case) else None
+        if not (case and is_wanted(case)):
+            return None
+        # The table vouches for these, on which the host's 16-bit kernels may take seconds.
+        is_vouched_for = picked["shape"] in entry.shapes.real
+        return case if is_vouched_for else _tried_on_the_host(entry, case, lacking)
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return None

@@ -16,7 +16,7 @@ class Covering:
     """`axes` has the number of values on each. `is_wanted` says which pairs are to be met.
 
     A `rare` value is used only where it is wanted, and says nothing about the rest of its case: an
-    empty tensor tries no layout.
+    empty tensor tries no layout. The pairs in `clashes` seldom make a valid case, and are avoided.
     """
 
     def __init__(
@@ -25,6 +25,7 @@ class Covering:
         is_wanted: Callable[[Value, Value], bool],
         rare: set[Value],
         random: Random,
+        clashes: Collection[Pair] = (),
     ) -> None:
         values = sorted((axis, index) for axis, size in axes.items() for index in range(size))
         pairs = [
@@ -39,6 +40,10 @@ class Covering:
         for a, b in pairs:
             self._unmet[a].add(b)
             self._unmet[b].add(a)
+        self._clashes: dict[Value, set[Value]] = {value: set() for value in values}
+        for a, b in clashes:
+            self._clashes[a].add(b)
+            self._clashes[b].add(a)
         self._usual = {a: [v for v in values if v[0] == a and v not in rare] for a in axes}
         self._valid: list[Choice] = []
         self.impossible: list[Value] = []  # no valid case was found with them
@@ -47,6 +52,8 @@ class Covering:
         chosen = set(target)
 
         def gain(value: Value) -> float:
+            if not self._clashes[value].isdisjoint(chosen):
+                return -self._random.random()
             unmet = self._unmet[value]
             return len(unmet & chosen) + (value in unmet) + self._random.random()
 
@@ -58,11 +65,13 @@ class Covering:
     def _candidates(self, target: Pair) -> Iterator[Choice]:
         yield self._greedy(target)
         is_single = target[0] == target[1]
+        clashes = self._clashes[target[0]] | self._clashes[target[1]]
+        valid = [each for each in self._valid if clashes.isdisjoint(each.items())] or self._valid
         for attempt in range(1, _TRIES_FOR_A_VALUE if is_single else _TRIES_FOR_A_PAIR):
-            if attempt == 3 or not self._valid:  # the first value of each axis is its plainest
+            if attempt == 3 or not valid:  # the first value of each axis is its plainest
                 other = dict.fromkeys(self._usual, 0)
             else:
-                other = self._random.choice(self._valid)
+                other = self._random.choice(valid)
             if attempt > 3:
                 axis = self._random.choice(list(self._usual))
                 other = other | dict([self._random.choice(self._usual[axis])])
