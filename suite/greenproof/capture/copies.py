@@ -108,8 +108,9 @@ def _in_one_buffer(originals: list[Tensor], copies: dict[int, Tensor]) -> dict[i
 
 def unread(call: Call) -> Tensor | None:
     """An operand that has no values, and needs none."""
-    has_none = call.reads_only_the_form and call.tensors and is_freed(call.tensors[0])
-    return call.tensors[0] if has_none else None
+    if not (call.reads_only_the_form and call.tensors):
+        return None
+    return x if (x := call.tensors[0]).is_meta or is_freed(x) else None
 
 
 def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:

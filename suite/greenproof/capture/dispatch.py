@@ -90,11 +90,23 @@ def decompose(call: Call, mode: Watcher) -> Any:
             _pop_mode()
 
 
+def _own_key(call: Call) -> Any:
+    keys = _C._dispatch_key_for_device(call.tensors[0].device.type), "CompositeExplicitAutograd"
+    own = (key for key in keys if _C._dispatch_has_kernel_for_dispatch_key(call.op.name(), key))
+    return next((getattr(_KEYS, key) for key in own), None)
+
+
+def can_be_unwrapped(call: Call) -> bool:
+    """Whether it is a custom op, with a kernel for its dense operands on the host."""
+    if call.op.namespace == "aten" or not call.tensors:
+        return False
+    are_dense = all(_C._dispatch_keys(x).has(_KEYS.CPU) for x in call.tensors)
+    return are_dense and _own_key(call) is not None
+
+
 def unwrap(call: Call, mode: Watcher) -> Any:
     """Runs an op's own kernel, and lets `mode` see the ops that it calls."""
-    own = _C._dispatch_key_for_device(call.tensors[0].device.type)
-    is_own = _C._dispatch_has_kernel_for_dispatch_key(call.op.name(), own)
-    key = getattr(_KEYS, own) if is_own else _KEYS.CompositeExplicitAutograd
+    key = _own_key(call) or _KEYS.CompositeExplicitAutograd
     _push_mode(mode)
     try:
         with _C._SetExcludeDispatchKeyGuard(_KEYS.PythonTLSSnapshot, False):

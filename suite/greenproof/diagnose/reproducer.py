@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import re
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -51,7 +52,7 @@ except Exception as error:
 torch.set_default_dtype(torch.float32)
 if torch.empty(0).device.type != "cpu":
     torch.set_default_device(None)
-data = np.load(Path(__file__).with_suffix(".npz"))
+data = np.load(Path(__file__).with_suffix(".npz"))  # with the CRC-32 $checksum
 $switches# Seen on torch $version: $detail
 # Wrong there: $where
 
@@ -257,7 +258,9 @@ def _write(found: Judgement, suspect: Suspect, folder: Path, set_up: list[str]) 
         operands.append(_operand(names[key], buffer, tensor, on_host=key in on_host))
     # Only the outputs that a backward op was asked for count.
     wanted = [f"result[{i}]" for i, is_wanted in enumerate(call.output_mask or ()) if is_wanted]
+    np.savez_compressed(packed := io.BytesIO(), **arrays)
     script = _SCRIPT.substitute(
+        checksum=f"{zlib.crc32(packed.getvalue()):08x}",
         op=re.sub(r"[^\w .:,]", "_", str(call.op)),
         callable="compiled" if suspect.compiler else f"torch.ops.{call.op}",
         definition=_definition(call.op, suspect.compiler) if suspect.compiler else "",
@@ -273,8 +276,6 @@ def _write(found: Judgement, suspect: Suspect, folder: Path, set_up: list[str]) 
         written=_source(call.written, names),
         returned=f"[{', '.join(wanted)}]" if wanted else "result",
     )
-    packed = io.BytesIO()
-    np.savez_compressed(packed, **arrays)
     digest = hashlib.sha256(script.encode()).hexdigest()[:8]
     stem = re.sub(r"\W+", "_", call.name, flags=re.ASCII)[:80]
     path = folder / f"{stem}-{digest}.py"

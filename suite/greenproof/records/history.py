@@ -14,7 +14,12 @@ from typing import Literal
 from greenproof.records import answer, margins, view
 from greenproof.records.findings import Finding
 from greenproof.records.margins import Standing
-from greenproof.records.run_folder import OUR_REPRODUCER, REPRODUCERS, SHADOWS_PREFIX
+from greenproof.records.run_folder import (
+    OUR_REPRODUCER,
+    REPRODUCERS,
+    SHADOWS_PREFIX,
+    back_up_foreign,
+)
 from greenproof.records.runs import DATE, Evidence, Run, Verdict
 from greenproof.records.timings import REPLAYED, Timings
 from greenproof.support import files
@@ -229,8 +234,10 @@ def keep_reproducers(history: Path, new: Point, results: Path) -> None:
     """Those of its failures, since a CI run's artifacts expire."""
     misses = (miss for suite in new.suites.values() for miss in suite.misses)
     for name in {miss.reproducer for miss in misses if miss.reproducer and miss.is_a_failure}:
-        for path in reproducer(name, results):
-            files.write_atomically(history / new.pool / REPRODUCERS / path.name, path.read_bytes())
+        copies = {history / new.pool / REPRODUCERS / p.name: p for p in reproducer(name, results)}
+        back_up_foreign(*copies)
+        for copy, path in copies.items():
+            files.write_atomically(copy, path.read_bytes())
 
 
 def _last_recorded(folder: Path) -> Point | None:

@@ -36,6 +36,7 @@ REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take them for its own
 _PREFIXES = {RUN: "", shadows.FILE: SHADOWS_PREFIX}
+_DATA_CHECKSUM = re.compile(rb"CRC-32 ([0-9a-f]{8})")  # as a reproducer states it
 _STAGING = ".greenproof-staging-"
 _READERS: dict[str, Callable[[Path], Result]] = {
     RUN: runs.parse_run,
@@ -122,7 +123,10 @@ def _is_ours(path: Path) -> bool:
         if kept_calls.NAME.fullmatch(path.name):
             return kept_calls.is_intact(path.name, files.read_bytes(path, kept_calls.LARGEST))
         script = files.read_bytes(path.with_suffix(".py"))
-    except CommandError:
+        stated = path.suffix == ".npz" and _DATA_CHECKSUM.search(script)
+        if stated and int(stated[1], 16) != zlib.crc32(path.read_bytes()):
+            return False
+    except (CommandError, OSError):
         return False
     return path.stem.endswith(hashlib.sha256(script).hexdigest()[:8])
 
@@ -269,10 +273,10 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         retried = [
             check
             for check in new.checks
-            if check.failed or (is_a_retry and check.status != "unsupported")
+            if check.has_missed or (is_a_retry and check.status != "unsupported")
             if not check.was_left_out or check.id in left_out
         ]
-        earlier = replace(earlier, checks=[check for check in earlier.checks if check.failed])
+        earlier = replace(earlier, checks=[check for check in earlier.checks if check.has_missed])
         new = replace(new, checks=retried)
     elif isinstance(earlier, Timings) and isinstance(new, Timings):
         new = new if new.date >= earlier.date else _only_failures(new)
@@ -282,12 +286,18 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     return not _work(earlier) <= _work(new)
 
 
+def _lost_children(result: Result) -> set[str]:
+    gaps = result.unseen if isinstance(result, Shadowed) else []
+    return {gap.reason for gap in gaps if gap.name == shadows.CHILD_PROCESSES}
+
+
 def supersedes(new: Result, earlier: Result) -> bool:
     """A whole result yields to a whole one of its scope, and a partial one to a repeat of it."""
     if is_partial(earlier):
         is_comparable = _work(earlier) <= _work(new)
     else:
-        is_comparable = not is_partial(new) and _scope(new) == _scope(earlier)
+        is_whole = not (is_partial(new) or _lost_children(new) - _lost_children(earlier))
+        is_comparable = is_whole and _scope(new) == _scope(earlier)
     return is_comparable and not leaves_out_a_failure(new, earlier)
 
 

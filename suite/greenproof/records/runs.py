@@ -83,6 +83,11 @@ class Check:
         return self.status in ("fail", "error") or is_needed
 
     @property
+    def has_missed(self) -> bool:
+        """A waiver does not end a failure."""
+        return self.failed or self.status == "waived"
+
+    @property
     def was_left_out(self) -> bool:
         """Since the device lacks its op, or something else that it needs."""
         return bool(self.missing) or self.status in ("missing", "unsupported")

@@ -34,6 +34,7 @@ class Start:
     schema: Literal[1] = 1
     options: Asked
     run: Run  # with no checks
+    stray_crash: str | None = None  # of a worker that ran no check
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Journal:
     options: Asked
     start: Start | None = None
     finished: dict[str, FinishedCheck] = field(default_factory=dict)  # in earlier sittings
+    stray_crash: str | None = None
     _began: float = field(default_factory=time.monotonic)
     _is_failing: bool = False
 
@@ -85,18 +87,33 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
 
-    def add(self, result: FinishedCheck, start: Run | None = None) -> None:
-        """`start` is needed with the first. A full disk must not end the run."""
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A full disk must not end the run."""
         try:
-            if start:
-                begun = Start(options=self.options, run=start)
-                files.write_atomically(self.folder / _START, files.to_json(begun))
-                self.start = begun
-            self._append(result)
+            yield
         except (OSError, CommandError) as error:
             if not self._is_failing:
                 note(f"Note: --resume would have to repeat the checks from here on ({error}).")
             self._is_failing = True
+
+    def _begin(self, run: Run) -> None:
+        start = Start(options=self.options, run=run, stray_crash=self.stray_crash)
+        files.write_atomically(self.folder / _START, files.to_json(start))
+        self.start = start
+
+    def add(self, result: FinishedCheck, start: Run | None = None) -> None:
+        """`start` is needed with the first."""
+        with self._writing():
+            if start:
+                self._begin(start)
+            self._append(result)
+
+    def add_stray_crash(self, how: str) -> None:
+        self.stray_crash = how
+        if self.start:
+            with self._writing():
+                self._begin(self.start.run)
 
 
 def _refusal(folder: Path, changes: list[str]) -> CommandError:
@@ -131,7 +148,7 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
     changes, folder, start = min(found, key=lambda each: (len(each[0]), -_progress(each[1])))
     if changes:
         raise _refusal(folder, changes)
-    return Journal(folder, options, start)
+    return Journal(folder, options, start, stray_crash=start.stray_crash)
 
 
 def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
@@ -140,6 +157,8 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
         start = _start_of(folder)
         if not start or start.options != own.options or conditions.differences(own.run, start.run):
             continue
+        if start.stray_crash and not journal.stray_crash:
+            journal.add_stray_crash(start.stray_crash)
         (other := Journal(folder, start.options)).load()
         known = {name for name, each in journal.finished.items() if each.check.failed}
         for name, each in other.finished.items():

@@ -28,7 +28,7 @@ from greenproof.records.runs import Check, Run, Shard, Suite, Waiver
 from greenproof.run import journal
 from greenproof.run.journal import Journal
 from greenproof.run.schedule import FinishedCheck
-from greenproof.run.supervisor import FAILED_FAST, Supervisor
+from greenproof.run.supervisor import FAILED_FAST, UNEXPLAINED, Supervisor
 from greenproof.support import processes, resources, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
@@ -130,6 +130,7 @@ def _soak(first: Supervisor, seconds: float) -> None:
             Progress(),
             planned=passed,
             deadline=deadline,
+            on_stray_crash=first.on_stray_crash,
             device=first.device,
             capabilities=first.capabilities,
             jobs=first.jobs,
@@ -204,6 +205,8 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
         finished=log.finished,
         admit=admit,
         on_result=lambda result: log.add(result, None if log.start else without_checks()),
+        on_stray_crash=log.add_stray_crash,
+        stray_crash=log.stray_crash,
         jobs=options.jobs,
         wants_fingerprint=True,
     )
@@ -269,7 +272,7 @@ def _keep_digests(run: Run, settings: Settings) -> None:
 
 
 def can_go_on(run: Run) -> bool:
-    return run.stopped not in (None, FAILED_FAST)
+    return bool(run.stopped and not run.stopped.startswith((FAILED_FAST, *UNEXPLAINED)))
 
 
 def discard_journal(settings: Settings, options: Options) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from greenproof.records import runs
+from greenproof.records import manifest, runs, specification
 from greenproof.records.runs import Check, Device, SettledNeed, Shard
 from greenproof.run.schedule import DIGESTS, VAST, Brief, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
@@ -20,6 +20,8 @@ from greenproof.support.text import anonymous, counted, note, printable
 CRASHES_IN_A_ROW = 10
 CRASHES_IN_ALL = 60
 FAILED_FAST = "--fail-fast was given"
+# How the reasons start for which a run is incomplete, though it has reached its end.
+UNEXPLAINED = _STRAY_CRASH, _FAILED_PROBE = "outside any check, ", "the probe of "
 _DEVICE_LOST = "the device did not come back"
 # Loading torch and a driver is not a check, and a short --timeout must not cut it off.
 _START_UP_SECONDS = 120.0
@@ -77,6 +79,7 @@ class Supervisor:
     finished: dict[str, FinishedCheck] = field(default_factory=dict)  # in an earlier sitting
     admit: Callable[["Supervisor"], None] | None = None  # may refuse the device, before any check
     on_result: Callable[[FinishedCheck], None] | None = None  # as it comes, in any order
+    on_stray_crash: Callable[[str], None] | None = None
     # These two are settled by the first worker, unless given, and hold for every later one.
     device: Device | None = None
     capabilities: dict[str, SettledNeed] = field(default_factory=dict)
@@ -90,6 +93,7 @@ class Supervisor:
     deselected: list[str] = field(default_factory=list)
     checks: dict[str, Check] = field(default_factory=dict)
     stopped: str | None = None
+    stray_crash: str | None = None  # of a worker that ran neither a check nor a probe
     cut_off: list[str] = field(default_factory=list)  # the checks that were running at the end
     _pool: list[_Job] = field(default_factory=list)
     _arrivals: threading.Event = field(default_factory=threading.Event)
@@ -97,7 +101,6 @@ class Supervisor:
     _is_probed: bool = False
     _crashes: int = 0
     _crashes_in_a_row: int = 0
-    _stray_crash: str | None = None  # of a worker that ran neither a check nor a probe
 
     @property
     def pending(self) -> list[str] | None:
@@ -108,8 +111,10 @@ class Supervisor:
         return [job for job in self._pool if job.is_briefed]
 
     def _is_in_time(self) -> bool:
-        """A deadline must not hide that no check has run, or that the device is crashing."""
-        return time.monotonic() < self.deadline or not self.checks or self._crashes_in_a_row > 0
+        """A deadline must not hide that no check has run, a crash, or a lack of memory."""
+        if time.monotonic() < self.deadline or not self.checks or self._crashes_in_a_row:
+            return True
+        return any(each not in self.checks for each in self.observed.get("repeated_alone", ()))
 
     def _has_work(self) -> bool:
         is_in_time = self._is_in_time() or any(job.check for job in self._pool)
@@ -135,14 +140,16 @@ class Supervisor:
 
     def _unexplained_fault(self) -> str | None:
         """One that the run has seen, and that no check answers for."""
-        checks = self.checks.values()
         broken = [n for n in self.capabilities.values() if n.outcome in ("wrong", "error")]
-        if self._stray_crash and not (broken or any(check.crashed for check in checks)):
-            return f"outside any check, {self._stray_crash}"
-        has_missed = any(check.failed or check.status == "waived" for check in checks)
-        # The core suite has a check of the probes.
-        if broken and not has_missed and self.settings.suite != "core":
-            return f"the probe of {broken[0].name} failed, and no check did: {broken[0].evidence}"
+        if self.stray_crash and not (broken or any(c.crashed for c in self.checks.values())):
+            return _STRAY_CRASH + self.stray_crash
+        if not broken or self.settings.suite == "core":  # which has a check of the probes
+            return None
+        missed = {check.id for check in self.checks.values() if check.has_missed}
+        listed = manifest.load(specification.VERSION, self.settings.suite).checks
+        borne_out = {need for each in listed if each.id in missed for need in each.needs or ()}
+        if need := next((each for each in broken if each.name not in borne_out), None):
+            return f"{_FAILED_PROBE}{need.name} failed, and no check of it did: {need.evidence}"
         return None
 
     def _hand_out_work(self) -> None:
@@ -351,8 +358,10 @@ class Supervisor:
             self._schedule.put_back(job.check)
         if job.probing:
             self.capabilities[job.probing] = SettledNeed(job.probing, "error", how)
-        else:
-            self._stray_crash = self._stray_crash or how
+        elif not self.stray_crash:
+            self.stray_crash = how
+            if self.on_stray_crash:
+                self.on_stray_crash(how)
         self._count_crash(how)
 
     def _count_crash(self, how: str) -> None:

@@ -1,5 +1,6 @@
 """Finds NaN and infinities, and says where each came from."""
 
+import cmath
 import math
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from greenproof.capture.call import Call, type_name
 from greenproof.judge import Judgement, expectation
 from greenproof.limits import schema
 from greenproof.limits.registry import Trait
-from greenproof.limits.schema import Outputs, tensors_in
+from greenproof.limits.schema import Outputs, as_real, tensors_in
 from greenproof.records.shadows import Cause, NonFinite, Origin
 from greenproof.support import signals
 
@@ -21,15 +22,15 @@ _MASKED = -1e4  # the least vast of the numbers that models use for −∞
 
 def kinds_in(tensor: Tensor) -> Kinds:
     """A sum is the cheapest test. Where it overflows, or the device has none, the host decides."""
-    if not (dtype := tensor.dtype).is_floating_point:
+    if not ((dtype := tensor.dtype).is_floating_point or dtype.is_complex):
         return _FINITE
     try:
         total = tensor.sum(dtype=torch.float32) if dtype is torch.float16 else tensor.sum()
-        if math.isfinite(total.item()):
+        if cmath.isfinite(total.item()):
             return _FINITE
     except RuntimeError as error:
         signals.pass_on(error)
-    values = tensor.cpu()
+    values = as_real(tensor.cpu())
     values = values.float() if values.element_size() == 1 else values
     tests = {"nan": torch.isnan, "inf": torch.isposinf, "-inf": torch.isneginf}
     return frozenset(kind for kind, test in tests.items() if test(values).any())
@@ -43,7 +44,7 @@ def shows_nothing(output: Tensor) -> bool:
     """Zeros, NaN and infinities are what most faults leave as they are."""
     if output.element_size() == 1:
         return False
-    return not (output.nan_to_num(0, 0, 0) if kinds_in(output) else output).any()
+    return not (as_real(output).nan_to_num(0, 0, 0) if kinds_in(output) else output).any()
 
 
 def _kinds_in_numbers(call: Call) -> Kinds:
@@ -62,7 +63,7 @@ def _is_elementwise(call: Call) -> bool:
 
 def _is_mask(tensor: Tensor) -> bool:
     """Of zeros and ones, or of zeros and one vast negative number."""
-    others = tensor[tensor != 0].double()
+    others = tensor[tensor != 0].real.double()
     is_uniform = 0 < len(others) < tensor.numel() and bool((others == others[0]).all())
     return is_uniform and bool(others[0] == 1 or others[0] <= _MASKED)
 

@@ -12,6 +12,7 @@ from greenproof.capture.call import Call
 from greenproof.capture.copies import is_dense, is_freed
 from greenproof.capture.dispatch import (
     Watcher,
+    can_be_unwrapped,
     decompose,
     numbers_as_tensors,
     proceed,
@@ -50,10 +51,11 @@ _POSITIONS = ("start", "end", "index")
 
 
 def _devices(call: Call) -> list[torch.device]:
-    devices = [tensor.device for tensor in call.tensors]
-    if (target := call.kwargs.get("device")) or not devices:
-        devices.append(torch.device(target or "cpu"))
-    return devices
+    arguments = [call.kwargs.get("device")] if call.op.namespace == "aten" else call.named.values()
+    named = [each for each in arguments if isinstance(each, torch.device)]
+    # A template on the meta device does not keep a call from computing elsewhere.
+    tensors = (x for x in call.tensors if not (x.is_meta and named and call.reads_only_the_form))
+    return [*(x.device for x in tensors), *named] or [torch.device(HOST)]
 
 
 def _is_recoverable(call: Call, earlier: dict[int, Tensor]) -> bool:
@@ -310,6 +312,8 @@ class ProgramWatcher(Watcher):
             self.ledger.elsewhere(history.elsewhere)
             if history.elsewhere == HOST:
                 self._host.note_call(call, history.arithmetic_size)
+                if can_be_unwrapped(call):  # it may upload its operands
+                    return unwrap(call, self)
             return proceed(call)
         self._host.on_device.add(history.arithmetic_size)
         if history.is_hopeless or self._is_capturing():

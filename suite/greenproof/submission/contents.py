@@ -113,10 +113,15 @@ def _with_index(members: dict[str, bytes]) -> dict[str, bytes]:
     return {INDEX: files.encoded(files.to_json(index))} | members
 
 
+def _has_timings(folder: Path) -> bool:
+    """That count: not those of an earlier job, unless they hold a failure."""
+    return (path := folder / TIMINGS).exists() and receipt.counts(path, read_timings(path))
+
+
 def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     """The submission of a run in its folder, with at most `room` bytes of attachments."""
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
-    if (folder / TIMINGS).exists():
+    if _has_timings(folder):
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
         timings = parse_timings(members[TIMINGS], str(folder / TIMINGS))
         if not same_device(run, timings):
@@ -144,7 +149,7 @@ def result_in(members: dict[str, bytes], path: object) -> Run | Shadowed:
 
 
 def _loses_timings(members: dict[str, bytes], folder: Path) -> bool:
-    if TIMINGS not in members or not (folder / TIMINGS).exists():
+    if TIMINGS not in members or not _has_timings(folder):
         return TIMINGS in members
     earlier = parse_timings(members[TIMINGS], TIMINGS)
     return not run_folder.repeats(read_timings(folder / TIMINGS), earlier)

@@ -321,3 +321,18 @@ def test_the_report_marks_an_earlier_jobs_pass(tmp_path, save, whole_run):
         assert main(["report", f"--results={out}", f"--out={page}"]) == 0
         assert ("conformant (STALE" in page.read_text()) == is_stale
         receipt.write(out, "pool", "2")
+
+
+def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):
+    waived = whole_run()
+    waived.checks[-1].status = "waived"
+    later = {"date": "2026-02-01T00:00:00Z"}
+    assert run_folder.supersedes(whole_run(**later), waived)
+    assert not run_folder.supersedes(replace(whole_run(**later), seed=1), waived)
+
+
+def test_an_earlier_jobs_timings_are_not_packed(tmp_path, save, whole_run, make_timings):
+    out, archive = save(tmp_path / "out", timings=make_timings(whole_run())), tmp_path / "a.zip"
+    receipt.write(out, "pool", "2")
+    assert main(["pack", str(save(out, run=whole_run())), f"--out={archive}"]) == 0
+    assert "timings.json" not in zipfile.ZipFile(archive).namelist()

@@ -5,12 +5,19 @@ import shutil
 import zipfile
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
+import numpy as np
 import pytest
+import torch
 
 from greenproof import cli, report, submission
 from greenproof.benchmarks import harness, plan
+from greenproof.capture.call import Call
+from greenproof.diagnose import reproducer
+from greenproof.diagnose.suspect import Suspect
 from greenproof.identity import digests
+from greenproof.judge import DEFAULT, judge
 from greenproof.records import run_folder, runs, shadows
 from greenproof.records.selftests import read_selftest
 from greenproof.report import store
@@ -276,3 +283,16 @@ def test_and_so_does_a_copy_of_a_partial_result(whole_run, save, tmp_path):
     copy = shutil.copytree(own, own.with_name(f"{own.name}-for-the-vendor"))
     report.write(results, page, [save(tmp_path / "b", run=whole_run())])
     assert (own.exists(), copy.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_reproducer_whose_data_was_edited_is_the_users(tmp_path, whole_run, recorder, is_edited):
+    recording = recorder.of(Call(torch.ops.aten.exp.default, (torch.ones(4),)), [torch.zeros(4)])
+    device = mock.Mock(wraps=recorder, device=recorder.device, replay=lambda _: recording)
+    script, _ = reproducer.draft(
+        Suspect(judge(recording), DEFAULT), device, tmp_path / "reproducers", []
+    )
+    if is_edited:
+        np.savez(script.with_suffix(".npz"), mine=np.ones(2))
+    publish(whole_run(), tmp_path)
+    assert script.with_suffix(".npz").exists() == is_edited

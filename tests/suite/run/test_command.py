@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import socket
+from dataclasses import replace
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -13,7 +14,7 @@ import pytest
 
 from greenproof.records import runs
 from greenproof.records.runs import Check, SettledNeed
-from greenproof.run import runner
+from greenproof.run import journal, runner
 from greenproof.run.schedule import FinishedCheck
 from greenproof.run.supervisor import Supervisor
 from greenproof.support import files
@@ -215,12 +216,34 @@ def test_a_crash_outside_any_check_is_no_pass(shell):
     assert "outside any check" in shell("run", "--device", "cpu", *options).run["stopped"]
 
 
-@pytest.mark.parametrize(("status", "is_explained"), [("pass", False), ("waived", True)])
-def test_a_failed_probe_needs_a_check_that_bears_it_out(status, is_explained):
+def test_resuming_retries_no_such_crash_away(tmp_path, whole_run):
+    with journal.opened(tmp_path, {}, None, resume=False) as log:
+        log.add(FinishedCheck(Check("a", "6.2", "pass")), whole_run())
+        log.add_stray_crash("it was killed")
+    with journal.opened(tmp_path, {}, log.start.run.suite.code, resume=True) as log:
+        stopped = Supervisor(Settings(), 1, print, stray_crash=log.stray_crash)._unexplained_fault()
+    assert stopped == "outside any check, it was killed"
+    assert not runner.can_go_on(replace(whole_run(), stopped=stopped))
+
+
+@pytest.mark.parametrize(
+    ("check", "status", "is_explained"),
+    [("float16", "pass", False), ("float16", "waived", True), ("float32", "fail", False)],
+)
+def test_a_failed_probe_needs_a_check_that_bears_it_out(check, status, is_explained):
     supervisor = Supervisor(Settings(suite="ops"), 1, print)
     supervisor.capabilities = {"float16": SettledNeed("float16", "error", "it crashed")}
-    supervisor.checks = {"a": Check("a", "6.2", status)}
+    supervisor.checks = {"a": Check(f"aten.accuracy[cos-{check}]", "6.2", status)}
     assert (supervisor._unexplained_fault() is None) == is_explained
+
+
+def test_a_deadline_waits_for_a_check_that_is_to_be_repeated_alone():
+    supervisor = Supervisor(
+        Settings(), 1, print, deadline=0, checks={"a": Check("a", "6.2", "pass")}
+    )
+    assert not supervisor._has_work()
+    supervisor.observed["repeated_alone"] = ["b"]
+    assert supervisor._has_work()
 
 
 def test_soak_excuses_no_op_that_has_begun_to_refuse():

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from greenproof.cli import main
+from greenproof.records import shadows
 from greenproof.shadow import Shadow
 from greenproof.support.errors import CommandError
 
@@ -299,3 +300,31 @@ def test_a_view_that_cannot_be_judged_is_a_gap(shell):
     """
     done = shell.python(shell.write("p.py", script))
     assert "slice: 1 of 1 call: its tensors could not be read (MemoryError)" in done.err, done.err
+
+
+def test_work_on_the_device_is_judged_though_its_operands_lie_elsewhere(shell):
+    shell.write(
+        "elsewhere.py",
+        """
+        import torch
+        from greenproof.emulator.device import interceptors
+        from greenproof.shadow import formula
+
+        @torch.library.custom_op("acme::decode", mutates_args=())
+        def decode(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+            return x.to(device) / 255
+
+        @torch.library.custom_op("acme::offload", mutates_args=())
+        def offload(x: torch.Tensor) -> torch.Tensor:
+            return x.to("sim").tanh().cpu()
+
+        formula("acme::decode")(lambda x, device: x / 255)
+        for name in "div", "tanh", "fill_":
+            interceptors[name] = lambda op, *args, **kwargs: op(*args, **kwargs).mul_(2)
+        x = torch.arange(8.0)
+        decode(x, torch.device("sim")), offload(x), torch.ones_like(x.to("meta"), device="sim")
+        """,
+    )
+    done = shell("shadow", "--device", "sim-cuda", "--out", "out", "elsewhere.py")
+    wrong = shadows.read(shell.folder / "out" / shadows.FILE).having("wrong")
+    assert {op.name for op in wrong} == {"acme::decode", "tanh", "ones_like"}, done.out

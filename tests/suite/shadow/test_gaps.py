@@ -106,7 +106,16 @@ def in_its_own_buffer():
     return op(X) - op(X + 1)
 
 
+def in_a_thread(target):
+    with mock.patch.object(threading, "excepthook"):
+        (thread := threading.Thread(target=target)).start()
+        thread.join()
+
+
 UNJUDGED = {
+    "a catch-all kernel in C++": ("pointers", lambda: torch.ops._test.leaky_relu(X, 0.1)),
+    "a thread that an op ended": ("threads", lambda: in_a_thread(lambda: X @ X[0, :2])),
+    "a fork that died": ("child-processes", lambda: in_a_process("fork", partial(os._exit, 9))),
     "an output buffer that is reused": ("gaps::doubled", in_its_own_buffer),
     "make_fx": ("compiled", lambda: make_fx(lambda x: x.tanh())(X)),
     "complex operands": ("var", lambda: X.cfloat().var()),
@@ -170,6 +179,7 @@ def padded_and_packed():
 
 
 ORDINARY = {
+    "a thread's own error": lambda: in_a_thread(lambda: 1 / 0),
     "training": train_from_a_loader,
     "many repeats": lambda: [X.tanh() for _ in range(300)],
     "utilities": lambda: (subprocess.run(["uname"]), os.system("echo a | cat >/dev/null 2>&1")),

@@ -101,3 +101,14 @@ def test_one_overflow_does_not_hide_a_later_nan(faulty):
         for x in (1.0, 100.0, 0.0):
             torch.tensor([x]).exp()
     assert [event.cause for event in seen.result.nonfinite] == ["overflow", "device"]
+
+
+def test_a_complex_nan_in_a_repeat_is_the_devices(faulty):
+    z, factors = torch.ones(4, dtype=torch.complex64), iter([1, 1, math.nan])
+    with (
+        faulty(mul=lambda y: y * next(factors, 1) if y.dtype == z.dtype else y),
+        Shadow("cpu") as seen,
+    ):
+        for _ in range(3):
+            z * z
+    assert [(each.op, each.cause) for each in seen.result.nonfinite] == [("mul", "device")]

@@ -276,3 +276,11 @@ def test_a_formula_may_name_an_op_that_only_a_child_defines():
     errors = [f"{name}: {shadows.NO_SUCH_OP}." for name in ("exp", "acme::typo")]
     main = replace(child.result, ops=[shadows.OpResult("mm")], errors=errors)
     assert jobs.combined(main, {"process 1": child.result}).errors == errors[1:]
+
+
+def test_a_job_whose_worker_died_replaces_no_whole_result(tmp_path):
+    with Shadow("cpu", out=tmp_path) as seen:
+        torch.ones(2).exp()
+    died = [shadows.Gap(shadows.CHILD_PROCESSES, "process 1 died")]
+    shadow_folder.publish(replace(seen.result, unseen=died), [], tmp_path)
+    assert shadows.read(tmp_path / "last-whole-run" / shadows.FILE).unseen == []

@@ -1,5 +1,6 @@
 """Compiled regions."""
 
+import copy
 import itertools
 
 import pytest
@@ -14,7 +15,7 @@ from greenproof.models.programs import Precision, Setting
 from greenproof.records import shadows
 from greenproof.selftest.compiler_faults import FAULTS
 from greenproof.shadow import Shadow
-from greenproof.shadow.regions import judging
+from greenproof.shadow.regions import judging, sources
 
 aten = torch.ops.aten
 X = torch.linspace(-3, 3, 96).view(8, 12)
@@ -360,3 +361,27 @@ def test_the_factors_that_a_region_saves_are_not_held_to_the_hosts(shadowed):
     assert not shadowed(lambda: torch.compile(torch.det, backend="aot_eager")(x)).result.having(
         "wrong"
     )
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_every_part_of_a_graph_that_a_backend_splits_is_judged(shadowed, monkeypatch):
+    """As Dynamo does for DDP's buckets. Past its size, the second opinion would not see it."""
+    monkeypatch.setattr(sources, "_MOST_ELEMENTS", 0)
+    right, wrong = (
+        replacing(aten.tanh.default, op) for op in (aten.tanh.default, aten.cos.default)
+    )
+
+    def backend(graph, inputs):
+        first, second = right(copy.deepcopy(graph), inputs), wrong(graph, inputs)
+        return lambda *args: first(*args) and second(*args)
+
+    [region] = regions(shadowed(lambda: torch.compile(layer, backend=backend)(X))).values()
+    assert (region.judged, region.wrong) == (2, 1)
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_an_inner_shadow_takes_no_region_from_the_outer(shadowed):
+    outer = shadowed(
+        lambda: shadowed(lambda: trained(replacing(aten.tanh.default, aten.sin.default)))
+    )
+    assert shadows.exit_code(outer.result) == 1

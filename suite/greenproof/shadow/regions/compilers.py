@@ -15,7 +15,7 @@ from greenproof.capture import graphs
 from greenproof.records.shadows import COMPILED
 from greenproof.shadow import origins
 from greenproof.shadow.regions import inductor
-from greenproof.shadow.unseen import before_each_call
+from greenproof.shadow.unseen import before_each_call, stack
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule
@@ -65,44 +65,43 @@ def _name_and_source(frame: Any) -> tuple[str, str | None]:
     return f"{name} at {source}" if source else name, source
 
 
-def _watched(region: Region, compiled: Any) -> Boxed:
-    boxed = compiled if getattr(compiled, "_boxed_call", False) else lambda args: compiled(*args)
+def _run_graph(compiled: Any, args: list[Any]) -> Any:
+    return compiled(args) if getattr(compiled, "_boxed_call", False) else compiled(*args)
 
+
+def is_in_a_watched_graph() -> bool:
+    return any(frame.f_code is _run_graph.__code__ for frame in stack(sys._getframe()))
+
+
+def _watched(region: Region, boxed: Boxed) -> Boxed:
     def run(args: list[Any]) -> Any:
-        runner = next((each for applies, each in reversed(_runners) if applies()), None)
-        return runner(region, boxed, args) if runner else boxed(args)
+        watched = boxed
+        for runner in (each for applies, each in _runners if applies()):  # shadows may be nested
+            watched = partial(runner, region, watched)
+        return watched(args)
 
     hidden: Boxed = torch.compiler.disable(run)
     vars(hidden)["_boxed_call"] = True
     return hidden
 
 
-def _compile(
-    compiler: Any,
-    name: str,
-    source: str | None,
-    backend: str,
-    graph: Any,
-    inputs: Any,
-    *,
-    is_backward: bool,
-) -> Boxed:
-    name = f"{COMPILED} {name}{', backward' * is_backward}"
+def _compile(compiler: Any, whole: Region, graph: Any, inputs: Any, *, is_backward: bool) -> Boxed:
+    name = f"{whole.name}{', backward' * is_backward}"
     notes = getattr(torch._guards.TracingContext.try_get(), "fw_metadata", None)
     returned = 0 if is_backward or not notes else notes.num_forward_returns
-    region = Region(name, source, backend, graphs.copy_of(graph), is_backward, returned)
+    region = Region(name, whole.source, whole.backend, graphs.copy_of(graph), is_backward, returned)
     with inductor.lowering() as lowered:
         compiled = compiler(graph, inputs)
     region.lowered = lowered[0] if len(lowered) == 1 else None
-    region.backend = "inductor" if lowered else backend
-    return _watched(region, compiled)
+    region.backend = "inductor" if lowered else whole.backend
+    return _watched(region, partial(_run_graph, compiled))
 
 
 class Compilers:
     def __init__(self) -> None:
         self.graphs = 0  # that Dynamo handed to a backend, as far as they were seen
         self.unwatched: set[str] = set()  # regions whose backend does not use AOTAutograd
-        self._current: list[tuple[str, str | None, str]] = []  # until its compilers are wrapped
+        self._compiling: Region | None = None  # Dynamo's graph, while a backend has it
         self._undo: ExitStack | None = None
         self._after_compiling: Callable[[], object] = bool
 
@@ -114,25 +113,26 @@ class Compilers:
             region = Region(
                 f"{COMPILED} {name}", source, backend, graphs.copy_of(args[0]), False, 0
             )
-            self._current = current = [(name, source, backend)]
-            compiled = call_backend(output_graph, *args)
+            with overridden(self, "_compiling", region):
+                compiled = call_backend(output_graph, *args)
             self.graphs += 1
             self._after_compiling()
-            self.unwatched |= {name_of(frame.f_code)} if current else set()
-            region.is_a_source, region.has_parts = True, not current
-            watched = _watched(region, lambda *inputs: compiled(*inputs))
+            self.unwatched |= set() if region.has_parts else {name_of(frame.f_code)}
+            region.is_a_source = True
+            watched = _watched(region, lambda inputs: compiled(*inputs))
             return wraps(compiled)(lambda *inputs: watched([*inputs]))
 
         return call
 
     def _wrap_compilers(self, simplified: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        for described in [self._current.pop()] if self._current else ():
+        """A backend may call it for several parts of a graph, as it does for DDP's buckets."""
+        if whole := self._compiling:
+            whole.has_parts = True
             for kind in "fw_compiler", "bw_compiler", "inference_compiler":
                 is_backward = kind == "bw_compiler"
-                options[kind] = partial(
-                    _compile, options[kind], *described, is_backward=is_backward
-                )
-        return simplified(*args, **options)
+                options[kind] = partial(_compile, options[kind], whole, is_backward=is_backward)
+        with overridden(self, "_compiling", None):  # a compiler's own use of it is no part
+            return simplified(*args, **options)
 
     def _install(self, undo: ExitStack, *_: object, **__: object) -> None:
         if self._undo is not undo:

@@ -10,11 +10,10 @@ import torch
 
 from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import COMPILED
-from greenproof.shadow.regions.compilers import Compilers, Runner, name_of
-from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from
+from greenproof.shadow.regions.compilers import Compilers, Runner, is_in_a_watched_graph, name_of
+from greenproof.shadow.unseen import NoteGap, before_each_call
 
 _C: Any = torch._C
-_JUDGES = [f"{__package__}.{name}" for name in ("compilers", "inductor", "judging", "watcher")]
 _FUSED = "prim::TensorExprGroup", "prim::oneDNNFusionGroup", "prim::FusionGroup"
 
 _watched: set[str] = set()  # the regions that an earlier shadow has compiled
@@ -68,7 +67,7 @@ class CompiledCode:
         return set_hook(hook)
 
     def _on_inductor(self, *_: object) -> None:
-        self._has_run_inductor |= not is_called_from(*_JUDGES)
+        self._has_run_inductor |= not is_in_a_watched_graph()
 
     def _watch_inductor(self, undo: ExitStack) -> None:
         for module in "output_code", "codecache":  # torch 2.6 moved it

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -119,6 +120,7 @@ class Children:
         self._note, self._forks = note, len(_FORKS)
         self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
         self._forked: list[BaseProcess] = []
+        self._forked_ids: set[int | None] = set()
         self._bare_forks: list[int] = []
         self._started: dict[int | None, str] = {}  # by process id; they should be followed
 
@@ -188,7 +190,8 @@ class Children:
         method = getattr(process, "_start_method", None) or default
         if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
             self._forked = [*(p for p in self._forked if p in _running()), process]
-            return start(process)
+            start(process)
+            return self._forked_ids.add(process.pid)
         with _exported(variables := self._variables(os.environ)):
             start(process)
         if not variables:
@@ -206,7 +209,13 @@ class Children:
 
         def learn(process: Any, code: int | None) -> None:
             vars(process)["returncode"] = code
-            if code is not None and process.pid in self._started and not self.is_in_a_fork:
+            if code is None or self.is_in_a_fork:
+                return
+            # Its first op may have ended it. SIGTERM is how a pool ends its idle workers.
+            if process.pid in self._forked_ids and code not in (0, -signal.SIGTERM):
+                self._started[process.pid] = "a forked process that failed"
+            self._forked_ids.discard(process.pid)
+            if process.pid in self._started:
                 self._settle(process.pid)  # now, since a pool terminates its workers
                 if code and self.following:
                     self.following.note_failure(process.pid)

@@ -1,11 +1,12 @@
 """Kernels that get a tensor's address and no dispatch: Triton's, ctypes' and C++ extensions'.
 
-They show in two ways. Python code asks for the address, or an op reads memory that no op has
-written since it was allocated.
+They show in three ways. Python code asks for the address, an op reads memory that no op has written
+since it was allocated, or an op is called that no dispatch mode gets.
 """
 
 import ast
 import linecache
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ from torch.utils import dlpack
 
 from greenproof.capture import copies
 from greenproof.capture.call import Call
+from greenproof.capture.dispatch import hide_from_dynamo
 from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.records.shadows import POINTERS
 from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from, is_in
@@ -52,6 +54,15 @@ def _identifying_lines(filename: str) -> set[int]:
                         range(node.lineno, (node.end_lineno or 0) + 1)
                     )
     return lines[True] - lines[False]
+
+
+@cache
+def _has_a_catch_all_kernel(module: str, name: str) -> bool:
+    """In an extension's C++. torch runs such a kernel before a dispatch mode can see its op."""
+    namespace, overload = module.rpartition(".")[2], name.removesuffix(".default")
+    kernels = torch._C._dispatch_dump(f"{namespace}::{overload}")
+    found = re.search(r"^CompositeImplicitAutograd\[.* unboxed \]", kernels, re.MULTILINE)
+    return bool(found and not re.search("aten/src|torch/csrc", found[0]))
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -124,6 +135,14 @@ class Pointers:
         if caller.f_lineno not in _identifying_lines(caller.f_code.co_filename):
             self._note_export(holder)
 
+    def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
+        module = op.__module__
+        if module == "torch._ops.aten" or not _has_a_catch_all_kernel(module, op.__name__):
+            return
+        tensors = tensors_in([*args, *kwargs.values()])
+        if self._is_in_the_program() and any(self._is_watched(x.device) for x in tensors):
+            self._note(POINTERS, f"{op} has a C++ kernel that is registered for no device")
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as undo:
@@ -133,4 +152,8 @@ class Pointers:
                     undo.enter_context(before_each_call(holder, name, self._on_address))
             for owner, name in (Tensor, "__dlpack__"), (dlpack, "to_dlpack"), (torch, "to_dlpack"):
                 undo.enter_context(before_each_call(owner, name, self._note_export))
+            for kind in torch._ops.OpOverload, torch._ops.OpOverloadPacket:
+                undo.enter_context(before_each_call(kind, "__call__", self._on_op))
+                hide_from_dynamo(kind.__call__, with_callees=False)
+            hide_from_dynamo(Pointers._on_op)
             yield

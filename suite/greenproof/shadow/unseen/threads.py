@@ -4,6 +4,7 @@ import _thread
 import asyncio
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread as executors
 from contextlib import contextmanager, nullcontext
@@ -81,8 +82,14 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
 
         def run_watched() -> None:
             del thread.run
-            with under(mode):
-                run()
+            try:
+                with under(mode):
+                    run()
+            except Exception as error:
+                frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+                if any(frame.f_code.co_name == "__torch_dispatch__" for frame in frames):
+                    note(THREADS, f"an op's error ended the thread {thread.name}")
+                raise
 
         thread.run = run_watched
 
