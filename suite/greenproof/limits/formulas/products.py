@@ -154,3 +154,6 @@ def linear_backward(x: Tensor, gradient: Tensor, weight: Tensor, wanted: list[bo
     rows = gradient.reshape(x.shape[:-1].numel(), len(weight))
     results = gradient @ weight, rows.T @ x.reshape(len(rows), weight.shape[1]), rows.sum(0)
     return tuple(result if keep else None for result, keep in zip(results, wanted, strict=True))
+
+
+define("linalg_cross", axes=axes.beside_dim)

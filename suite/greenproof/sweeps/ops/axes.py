@@ -45,11 +45,13 @@ DTYPES: dict[str, list[tuple[torch.dtype, torch.dtype | None]]] = {
     ],
 }
 LAYOUTS = ("contiguous", "transposed", "sliced", "packed", "broadcast", "channels-last", "chunks")
-# Each of these meets every shape, and stands for any or all of the operands.
+# Each of these meets every shape (in the quick profile, those of three axes or more), and
+# stands for any or all of the operands.
 _FURTHER_LAYOUTS = (
     *("last-channels", "first-rows", "every-other-row"),
     *("heads-inside", "batch-second", "broadcast-columns"),
 )
+_SHORT = "float16", "bfloat16"
 # Kernels often handle operands that all match, and miss one that differs.
 WHICH = ("all", "first", "others")
 _LEAST_RANKS: dict[object, int] = {name: each.least_dims for name, each in layouts.LAYOUTS.items()}
@@ -61,7 +63,7 @@ _QUICK_SAMPLE, _FULL_SAMPLE = LEAST_SAMPLE, 2**20
 
 
 class _Finished(Exception):
-    """No further case could make a sweep's result worse."""
+    """No further case could change a sweep's result."""
 
 
 class Cases:
@@ -94,23 +96,25 @@ class Cases:
         self._large = [*shapes.large, *(shapes.full if full else ())]
         self._large += shapes.longest if full and type_name == entry.types[0] else ()
         real = (*shapes.real, *shapes.real_in_full) if full else shapes.real
-        self._real = real if type_name in ("float16", "bfloat16") else ()
+        self._real = real if type_name in _SHORT else ()
         main = dtypes[0][0]
         learns = (main.is_floating_point or main.is_complex) and "forward" not in entry.traits
         arguments = {f"argument {name}": choices for name, choices in entry.choices.items()}
         special = {f"argument {name}": each for name, each in entry.special_scalars.items()}
+        self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
+        further = _FURTHER_LAYOUTS if self._in_pairs or type_name in _SHORT else ()
+        self._is_unary = sum("Tensor" in str(a.type) for a in entry.op._schema.arguments) == 1
         self.axes: dict[str, Sequence[Any]] = {
             "types": dtypes,
             "shape": [*shapes.usual, *shapes.degenerate, *self._large, *self._real],
             "values": regimes[:1] if "structured" in entry.traits else regimes,
-            "layout": (*LAYOUTS, *_FURTHER_LAYOUTS, *["conjugated"] * main.is_complex),
+            "layout": (*LAYOUTS, *further, *["conjugated"] * main.is_complex),
             "laid out": WHICH,
             "form": list(entry.forms),
             "gradients": ("none", *WHICH) if learns else ("none",),
             **{axis: (*choices, *special.get(axis, ())) for axis, choices in arguments.items()},
             **pins,
         }
-        self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
         self._is_half, self._is_mixed = type_name == "float16", type_name == "mixed"
         self._special = {
             (axis, index)
@@ -135,7 +139,7 @@ class Cases:
         for (a, shape), (b, layout) in product(usual, self._values("layout")):
             if len(shape) < _LEAST_RANKS.get(layout, 0):
                 yield a, b
-        if sum("Tensor" in str(each.type) for each in self.entry.op._schema.arguments) == 1:
+        if self._is_unary:
             for (a, which), (b, form) in product(self._values("laid out"), self._values("form")):
                 if which == "others" and form != "out":
                     yield a, b
@@ -149,8 +153,10 @@ class Cases:
         if "shape" in pair and len(shape) < _LEAST_RANKS.get(pair.get("layout"), 0):
             return False
         if pair.get("layout") in _FURTHER_LAYOUTS:
-            is_usual = "shape" in pair and shape in shapes.usual
-            return self._in_pairs and (is_usual or "laid out" in pair)
+            is_met = "shape" in pair and shape in shapes.usual and (self._full or len(shape) > 2)
+            return self._in_pairs and (is_met or "laid out" in pair)
+        if self._is_unary and pair.get("gradients") in ("first", "others"):  # the same as all
+            return False
         if shape in shapes.degenerate:
             return self._in_pairs and not pair.keys() & _OF_THE_ELEMENTS
         if shape not in shapes.usual:
@@ -178,7 +184,7 @@ class Cases:
     def build(self, choice: Choice) -> Case | None:
         picked = {axis: self.axes[axis][index] for axis, index in choice.items()}
         if picked["shape"] in self._real:
-            return self.plainest(picked["shape"], learns=True)
+            return self.plainest(picked["shape"], learns=self._full)
         if picked["shape"] in self._large and "argument self" in picked:  # and not a scalar
             picked["argument self"] = self.axes["argument self"][0]
         if not self._special.isdisjoint(choice.items()):  # which others could mask
@@ -204,7 +210,8 @@ class Cases:
             if not sweep.is_device_alive:
                 raise _Finished
             recorder.vendor.end_step(recorder.device)
-            if sweep.worst and sweep.worst.judgement.is_unbounded:
+            is_shown = self._corner and sweep.wrong_ops  # a known fault, which is only advisory
+            if is_shown or (sweep.worst and sweep.worst.judgement.is_unbounded):
                 raise _Finished
             return is_valid
 

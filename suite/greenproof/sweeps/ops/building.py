@@ -101,6 +101,7 @@ def _tried_on_the_host(entry: Entry, case: Case, lacking: set[torch.dtype]) -> C
     return case if any(map(is_inexact, outputs)) else replace(case, learners=[])
 
 
+@torch.inference_mode()  # in which each small op takes less time
 def build(
     entry: Entry,
     picked: dict[str, Any],

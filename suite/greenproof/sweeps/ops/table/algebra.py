@@ -1,6 +1,7 @@
 """Products, factorisations and Fourier transforms."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,12 +30,25 @@ _STARTS = (_sized(2), _sized(0, 2), scalar, lambda d: d.values(d.shape[0], 1))
 _BATCHES: dict[str, Any] = {"_batch": (2, 1, 5), "batch1": _sized("_batch", 0, 1)}
 _BATCHES |= dict.fromkeys(("batch2", "mat2"), _sized("_batch", 1, 2))
 
+# The quick profile has real sizes for the products that these build on.
+_REAL_IN_FULL = replace(
+    shapes.PRODUCTS, real=(), real_in_full=(*shapes.PRODUCTS.real, *shapes.PRODUCTS.real_in_full)
+)
+
 products = Family("products", shapes.PRODUCTS)
 products("mm", _WITH_COMPLEX, self=_sized(0, 1), mat2=(_sized(1, 2), _gram))
 products("addmm", _WITH_COMPLEX, self=_STARTS, mat1=_sized(0, 1), mat2=_sized(1, 2), **_SCALES)
 products("bmm", _WITH_COMPLEX, self=_sized("_batch", 0, 1), **_BATCHES)
-products("baddbmm", _TYPES, self=(*_STARTS, _sized("_batch", 0, 2)), **_BATCHES, **_SCALES)
-products("addbmm", FLOATS, self=_STARTS, **_BATCHES, **_SCALES)
+products(
+    "baddbmm",
+    _TYPES,
+    "",
+    _REAL_IN_FULL,
+    self=(*_STARTS, _sized("_batch", 0, 2)),
+    **_BATCHES,
+    **_SCALES,
+)
+products("addbmm", FLOATS, "", _REAL_IN_FULL, self=_STARTS, **_BATCHES, **_SCALES)
 products(
     "_int_mm",
     "small-int",
@@ -46,7 +60,7 @@ products(
 products("mv", _WITH_COMPLEX, self=_sized(0, 1), vec=_sized(1))
 products("addmv", _TYPES, self=(_sized(0), scalar), mat=_sized(0, 1), vec=_sized(1), **_SCALES)
 products("dot vdot", _WITH_COMPLEX, self=_sized(1), tensor=_sized(1), other=_sized(1))
-products("addr", _TYPES, self=_STARTS, vec1=_sized(0), vec2=_sized(2), **_SCALES)
+products("addr", _TYPES, "", _REAL_IN_FULL, self=_STARTS, vec1=_sized(0), vec2=_sized(2), **_SCALES)
 products(
     "linear",
     FLOATS,
@@ -58,6 +72,8 @@ products(
 products(
     "matmul",
     FLOATS,
+    "",
+    _REAL_IN_FULL,
     self=(_sized("_batch", 0, 1), _sized(1), _sized("_batch", "_one", "_batch", 0, 1)),
     other=(_sized(1, 2), _sized(1), _sized("_batch", "_one", 1, 2)),
     _batch=2,
