@@ -44,6 +44,7 @@ class _Trial:
             conventions = replace(conventions, operand_roundoff=0.0)
         may_use_outputs = not policy.is_standalone
         self.precise = Arithmetic(dtype, policy.precise, conventions, outputs, may_use_outputs)
+        self.precise.products = {} if call.has(Trait.LINEAR) else None
 
     def under(self, further: Shortcut, *, sharp: bool = True) -> Judgement:
         arithmetic = replace(self.precise, shortcuts=self.policy.precise | further)

@@ -2,11 +2,12 @@
 
 import enum
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,6 +63,8 @@ class Arithmetic:
     # For a whole function, which has no useful bound: with `noise`, float32 steps err too, sums
     # err as much as they typically do, and every error is multiplied by this.
     magnification: float | None = None
+    # What the evaluations of one call of a built-in op share, by the operands that it came from.
+    products: dict[Hashable, Any] | None = None
     # From the op's traits:
     is_linear: bool = False
     multiplies_out: bool = False

@@ -31,6 +31,7 @@ class Ball(Tensor):
     numbers: Tensor
     error: Tensor | None
     stored_as = torch.float64  # for an operand, its own type
+    source: Tensor | None = None  # the operand, if this holds just its numbers
 
     def __new__(cls, values: Tensor, error: Tensor | None) -> "Ball":
         shape, strides = values.shape, values.stride()
@@ -126,6 +127,8 @@ def as_ball(value: Tensor | float) -> Ball:
         if arithmetic.noise:
             disturb = noise.of_a_constant if mid.numel() == 1 else noise.of_a_step
             ball = exact(disturb(mid, radius, arithmetic))
+    elif isinstance(value, Tensor):
+        ball.source = value
     ball.stored_as = dtype
     return ball
 

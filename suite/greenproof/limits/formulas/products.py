@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -43,6 +44,18 @@ def _terms(function: Bilinear, a: Ball, b: Ball) -> Terms:
     return Terms(y, carried, size, count, are_small_integers(a, b))
 
 
+def _shared_terms(function: Bilinear, a: Ball, b: Ball) -> Terms:
+    """Each shortcut and each sample evaluates a formula again, and these take most of its time."""
+    known = IN_FORCE.get().products
+    if known is None or a.source is None or b.source is None:
+        return _terms(function, a, b)
+    key = a.source, b.source, getattr(function, "args", ())  # which tell two gradients apart
+    if key not in known:
+        known[key] = _terms(function, a, b)
+    terms: Terms = known[key]
+    return replace(terms, total=terms.total.clone())
+
+
 def bilinear(
     function: Bilinear,
     a: Tensor,
@@ -54,7 +67,7 @@ def bilinear(
 
     From the sums' magnitudes, `spread` gives the error that an algorithm adds to theirs.
     """
-    arithmetic, terms = IN_FORCE.get(), _terms(function, as_ball(a), as_ball(b))
+    arithmetic, terms = IN_FORCE.get(), _shared_terms(function, as_ball(a), as_ball(b))
     if arithmetic.is_estimate and terms.count.numel():
         arithmetic.longest_sum = max(arithmetic.longest_sum, int(terms.count.max()))
     further = 0 if spread is None else spread(terms.size)

@@ -234,9 +234,10 @@ def _network(op: Any, named: Named) -> Any:
             x_weight, h_weight, *biases = named["params"][count * index : count * (index + 1)]
             x_bias, h_bias = biases or (None, None)
             h, cell, states = hidden[index], cells[index], {}
+            of_x = functional.linear(x, x_weight, x_bias)
             for step in range(len(x))[:: -1 if index % directions else 1]:
-                gates = functional.linear(x[step], x_weight, x_bias)
-                h, cell = _whole_step(name, gates, functional.linear(h, h_weight, h_bias), cell)
+                of_h = functional.linear(h, h_weight, h_bias)
+                h, cell = _whole_step(name, of_x[step], of_h, cell)
                 states[step] = h
             passes.append(torch.stack([states[step] for step in range(len(x))]))
             ends.append((h, cell) if name == "lstm" else (h,))

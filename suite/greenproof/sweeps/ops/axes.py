@@ -185,7 +185,9 @@ class Cases:
         picked = {axis: self.axes[axis][index] for axis, index in choice.items()}
         if picked["shape"] in self._real:
             return self.plainest(picked["shape"], learns=self._full)
-        if picked["shape"] in self._large and "argument self" in picked:  # and not a scalar
+        is_degenerate = picked["shape"] in self.entry.shapes.degenerate
+        is_tried_once = picked["shape"] in self._large or (is_degenerate and not self._in_pairs)
+        if is_tried_once and "argument self" in picked:  # and so not with a scalar
             picked["argument self"] = self.axes["argument self"][0]
         if not self._special.isdisjoint(choice.items()):  # which others could mask
             picked |= {axis: self.axes[axis][0] for axis in ("values", "form")}

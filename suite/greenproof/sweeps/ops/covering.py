@@ -51,14 +51,15 @@ class Covering:
     def _greedy(self, target: Pair) -> Choice:
         chosen = set(target)
 
+        draw, clashes, unmet = self._random.random, self._clashes, self._unmet
+
         def gain(value: Value) -> float:
-            if not self._clashes[value].isdisjoint(chosen):
-                return -self._random.random()
-            unmet = self._unmet[value]
-            return len(unmet & chosen) + (value in unmet) + self._random.random()
+            if not clashes[value].isdisjoint(chosen):
+                return -draw()
+            return len(unmet[value] & chosen) + (value in unmet[value]) + draw()
 
         axes = [axis for axis in self._usual if axis not in (target[0][0], target[1][0])]
-        for axis in self._random.sample(axes, len(axes)):
+        for axis in sorted(axes, key=lambda _: draw()):
             chosen.add(max(self._usual[axis], key=gain))
         return dict(sorted(chosen))
 
