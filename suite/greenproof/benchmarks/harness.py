@@ -107,10 +107,11 @@ def summary(timings: Timings) -> str:
 
 
 def _time(
-    settings: Settings, plan: Plan, variables: dict[str, str], budget: Budget
-) -> tuple[Timer, list[TimedCase]]:
-    cases, started = {}, time.monotonic()
-    with Timer(settings, variables) as first:
+    first: Timer, plan: Plan, variables: dict[str, str], budget: Budget, cases: list[TimedCase]
+) -> None:
+    """Adds to `cases`, so that a wrong answer outlasts a crash."""
+    started = time.monotonic()
+    with first:
         first.require_real_device()
         budget.start_up = time.monotonic() - started
         if notice := first.about()["notice"]:
@@ -119,8 +120,7 @@ def _time(
         note(f"Timing in process 1 of {PROCESSES}{within}")
         for benchmark, size in by_priority(plan):
             if budget.admits(benchmark.name, size, PROCESSES - 1):
-                case = TimedCase(benchmark.name, size, {})
-                cases[benchmark, size] = case
+                cases.append(case := TimedCase(benchmark.name, size, {}))
                 weight = _USUAL_FITS_WEIGHT if (benchmark.name, size) == answer.USUAL_FIT else 1
                 sampler = sampling.settle(first, case, benchmark.variants, weight * plan.seconds)
                 budget.samplers += [sampler] if case.seconds else []
@@ -135,10 +135,24 @@ def _time(
             timer.about()
             for sampler in budget.samplers:
                 sampler.repeat(timer)
-    in_order = (cases.get((each, size)) for each in plan.timed for size in each.sizes)
-    return first, [
-        case for case in in_order if case and (case.seconds or case.wrong or case.failed)
-    ]
+
+
+def _timed(
+    first: Timer, plan: Plan, variables: dict[str, str], budget: Budget
+) -> tuple[list[TimedCase], bool]:
+    """In the plan's order, and whether they are whole. If not, only their faults are left."""
+    cases, is_whole = list[TimedCase](), True
+    try:
+        _time(first, plan, variables, budget, cases)
+    except (CommandError, KeyboardInterrupt) as stop:
+        if not any(case.wrong or case.failed for case in cases):
+            raise
+        note(f"Note: {str(stop) or 'interrupted.'}")
+        cases = [TimedCase(c.benchmark, c.size, {}, c.wrong, failed=c.failed) for c in cases]
+        is_whole = False
+    order = [(each.name, size) for each in plan.timed for size in each.sizes]
+    cases.sort(key=lambda case: order.index((case.benchmark, case.size)))
+    return [case for case in cases if case.seconds or case.wrong or case.failed], is_whole
 
 
 def _refine(settings: Settings, variables: dict[str, str], budget: Budget, found: Timings) -> None:
@@ -195,7 +209,7 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
     # An empty cache makes the first process's compile times those of a new user.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         with_cache = variables | {"TORCHINDUCTOR_CACHE_DIR": cache}
-        first, cases = _time(settings, plan, with_cache, budget)
+        cases, is_whole = _timed(first := Timer(settings, with_cache), plan, with_cache, budget)
         about, settings = first.about(), first.pinned()
         found = Timings(
             device=files.convert(Device, about["device"]),
@@ -207,6 +221,8 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
             peer=about.get("peer"),
             cases=cases,
         )
+        if not is_whole:
+            return replace(found, partial=True, omitted=["every time"])
         with suppress(KeyboardInterrupt):  # what has been timed is kept
             with _Tracker(settings, variables, is_host=found.device.type == "cpu") as tracker:
                 _track_all(tracker, plan, budget, found)

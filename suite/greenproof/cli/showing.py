@@ -83,9 +83,11 @@ def _show_timings(folder: Path, against: Path | None) -> Exit:
 
 
 def _show_selftest(folder: Path) -> Iterator[Exit]:
-    if (stored := folder / selftests.FILE).exists():
-        say((selftest := selftests.read_selftest(stored)).summary())
-        yield Exit.CONFORMANT if selftest.has_passed else Exit.NOT_CONFORMANT
+    """Only one that failed, since it says nothing of a device."""
+    stored = folder / selftests.FILE
+    if stored.exists() and not (selftest := selftests.read_selftest(stored)).has_passed:
+        say(selftest.summary())
+        yield Exit.NOT_CONFORMANT
 
 
 def _show(arguments: Arguments) -> int:
@@ -95,10 +97,9 @@ def _show(arguments: Arguments) -> int:
         if found := kinds.of(files.read_bytes(folder)):
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
-    codes, further = _show_shadows(folder), run_folder.further_suites(folder)
-    timed, of_the_selftest = timings_in(folder), [*_show_selftest(folder)]
-    has_others = codes or further or timed or of_the_selftest
-    if (folder / "run.json").exists() or against or not has_others:
+    codes = [*_show_shadows(folder), *_show_selftest(folder)]
+    further, timed = run_folder.further_suites(folder), timings_in(folder)
+    if (folder / "run.json").exists() or against or not (codes or further or timed):
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     if code := unreached.note(folder):
         codes.append(code)
@@ -106,12 +107,12 @@ def _show(arguments: Arguments) -> int:
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, _known(known, each), whole=arguments.all))
     codes += _behind_the_baseline(further, against)
-    if not (codes or of_the_selftest):
+    if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
-    return worst_of([*codes, *of_the_selftest, _show_timings(folder, against)])
+    return worst_of([*codes, _show_timings(folder, against)])
 
 
 def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[str, Timings]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
-from greenproof.records import provenance, run_folder, unreached
+from greenproof.records import provenance, receipt, run_folder, unreached
 from greenproof.report import comparison, shadow_comparison, store
 from greenproof.submission import hardware
 from greenproof.support.commands import (
@@ -100,8 +100,8 @@ def _lacks_a_result(source: Path) -> bool:
 
 def _folders_of(targets: list[str], results: Path, entries: list[store.ResultFolder]) -> list[Path]:
     """In which a command has run on them, or has begun to."""
-    places = [Path(e.folder) for e in entries if e.run and e.run.device.target in targets]
-    found = [results / each for each in (*places, *map(run_folder.top_of, places))]
+    found = [results / e.folder for e in entries if e.run and e.run.device.target in targets]
+    found += [receipt.top_of(each, results) for each in found]
     found += [f for f in unreached.folders(results) if unreached.target(f) in (None, *targets)]
     return [*dict.fromkeys(found)]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import history, provenance, run_folder, runs, unreached, waivers
+from greenproof.records import history, provenance, receipt, runs, unreached, waivers
 from greenproof.records.history import Point, PoolOutcome
 from greenproof.records.timings import Timings
 from greenproof.report import store
@@ -17,7 +17,8 @@ from greenproof.support.text import listed
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
     verdicts = {run.verdict for run in found}
-    outcome: PoolOutcome = "incomplete" if "incomplete" in verdicts else "passed"
+    is_incomplete = "incomplete" in verdicts or (timings and timings.partial)
+    outcome: PoolOutcome = "incomplete" if is_incomplete else "passed"
     point = history.point(
         name, found, timings, outcome=outcome, date=timings.date if timings else ""
     )
@@ -28,6 +29,7 @@ def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
         point.reasons.append(listed("waivers that have expired since", lapsed))
     if point.reasons or "not-conformant" in verdicts:
         point.outcome = "failed"
+    point.reasons += ["the timings were cut short"] * bool(timings and timings.partial)
     return point
 
 
@@ -68,7 +70,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points = [_point(title, found, timings)]
-        absent = unreached.suites(folder / run_folder.top_of(Path(entries[0].folder)))
+        absent = unreached.suites(receipt.top_of(folder / entries[0].folder, folder))
         if points[0].outcome == "passed" and absent:
             points[0].outcome = "incomplete"
             points[0].reasons.append(listed("suites that did not finish", absent))

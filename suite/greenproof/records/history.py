@@ -200,7 +200,7 @@ def point(
     date: str = "",
 ) -> Point:
     """`date` is for a pool that has no run to be dated by."""
-    date = max((run.date for run in runs), default=date)
+    date = max((run.end for run in runs), default=date)
     reasons = [anonymous(reason) for reason in reasons]
     made = Point(pool=pool, date=date, commit=commit, outcome=outcome, reasons=reasons)
     if runs:

@@ -15,9 +15,7 @@ from greenproof.support.text import listed
 def read_shard(folder: Path) -> Run:
     """A result that a later attempt set out to replace does not count as finished."""
     run = audit.read_run(folder / run_folder.RUN)
-    stored = (folder / run_folder.RUN).stat().st_mtime
-    is_outdated = any(attempt.stat().st_mtime > stored for attempt in run_folder.attempts(folder))
-    if is_outdated or receipt.is_stale(folder / run_folder.RUN):
+    if run_folder.has_a_later_attempt(folder, run) or receipt.is_stale(folder / run_folder.RUN):
         return replace(run, stopped=run.stopped or "a later attempt at it did not finish")
     return run
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records.run_folder import Result, folder_of, has_failed, top_of
+from greenproof.records.run_folder import Result, folder_of, has_failed
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
@@ -50,6 +50,12 @@ def write(
         pool=pool, run_id=run_id, target=target, suites=[*suites] or None, earlier=earlier
     )
     files.write_atomically(folder / FILE, files.to_json(made))
+
+
+def top_of(folder: Path, within: Path | None = None) -> Path:
+    """The --out folder of the command that left results here. A pool may have a suite's name."""
+    is_a_suites = folder.name in SUITES and folder != within and not (folder / FILE).exists()
+    return folder.parent if is_a_suites else folder
 
 
 def is_stale(result: Path) -> bool:

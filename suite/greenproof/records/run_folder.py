@@ -5,6 +5,7 @@ not supersede moves to a subfolder, which no command reads unless it is named.
 """
 
 import hashlib
+import json
 import re
 import shutil
 import tempfile
@@ -32,6 +33,7 @@ LAST_WHOLE_RUN = "last-whole-run"
 EARLIER_RUNS = "earlier-runs"
 EARLIER = LAST_WHOLE_RUN, EARLIER_RUNS
 UNFINISHED, ATTEMPT = "unfinished", "attempt-"  # a folder, and how the names in it start
+ATTEMPTS_START = "start.json"
 REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take them for its own
@@ -83,11 +85,6 @@ def folder_of(folder: Path, suite: str) -> Path:
     return folder if suite == "core" else folder / suite
 
 
-def top_of(folder: Path) -> Path:
-    """The --out folder of the command that left a suite's results here."""
-    return folder.parent if folder.name in SUITES else folder
-
-
 def further_suites(folder: Path) -> dict[str, Path]:
     """The folders of the runs that lie beside the core's."""
     found = {suite: folder_of(folder, suite) for suite in SUITES if suite != "core"}
@@ -97,6 +94,17 @@ def further_suites(folder: Path) -> dict[str, Path]:
 def attempts(folder: Path) -> list[Path]:
     """The folders of runs that have not ended."""
     return [path for path in folder.glob(f"{UNFINISHED}/{ATTEMPT}{'?' * 8}") if path.is_dir()]
+
+
+def has_a_later_attempt(folder: Path, run: Run) -> bool:
+    """Than the run that is stored there. A copy of the folder has lost the files' own times."""
+    for attempt in attempts(folder):
+        if attempt.stat().st_mtime > (folder / RUN).stat().st_mtime:
+            return True
+        with suppress(OSError, ValueError, LookupError, TypeError):  # it finished no check
+            if json.loads((attempt / ATTEMPTS_START).read_bytes())["run"]["date"] > run.end:
+                return True
+    return False
 
 
 def new_attempt(out: Path) -> Path:
@@ -144,9 +152,11 @@ def _attachments(folder: Path, name: str) -> dict[str, Path]:
     }
 
 
-def holds_only_attachments(folder: Path) -> bool:
-    """As greenproof wrote them."""
-    found = {path for path in folder.rglob("*") if not path.is_dir()}
+def holds_only_attachments(folder: Path, *beside: str) -> bool:
+    """As greenproof wrote them, and these files."""
+    found = {path for path in folder.rglob("*") if not path.is_dir()} - {
+        *map(folder.joinpath, beside)
+    }
     return found <= {*_attachments(folder, RUN).values()} and all(map(_is_ours, found))
 
 
@@ -267,7 +277,7 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
         # It may have passed a check before the other run saw it fail.
-        is_later = new.start >= (earlier.merged_until or earlier.date)
+        is_later = new.start >= earlier.end
         is_a_retry = is_later and _index(new) == _index(earlier)
         left_out = {check.id for check in earlier.checks if check.was_left_out}
         retried = [

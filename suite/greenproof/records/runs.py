@@ -262,6 +262,10 @@ class Run:
         return self.date
 
     @property
+    def end(self) -> str:
+        return self.merged_until or self.date
+
+    @property
     def partial(self) -> bool:
         """Narrowed or cut short. A soak can be cut short after every check has run."""
         return not self.is_whole or bool(self.stopped)

@@ -205,7 +205,7 @@ def _unwaived(check: Check) -> Status:
 
 def apply(waivers: Sequence[Waiver], run: Run, on: datetime.date | None = None) -> Run:
     """The run with exactly those failures waived that these waivers cover on its date, or `on`."""
-    known, day = manifest_of(run), on.isoformat() if on else run.date[:10]
+    known, day = manifest_of(run), on.isoformat() if on else run.end[:10]
     bars = [_barred(waiver, run, known, day) for waiver in waivers]
     in_force = [waiver for waiver, bar in zip(waivers, bars, strict=True) if not bar]
     if known.most_waived_checks and covered_checks(in_force, known) > known.most_waived_checks:

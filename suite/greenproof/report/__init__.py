@@ -111,6 +111,8 @@ def require(targets: Sequence[str], results: Sequence[Result]) -> None:
         if timings.faults and timings.device.target in wanted:
             codes.append(Exit.NOT_CONFORMANT)
             faults.append(listed(f"{timings.device.target} failed when timed", timings.faults))
+        elif timings.partial and timings.device.target in wanted:
+            faults.append(f"the timings of {timings.device.target} were cut short")
     for run in judged:
         if lapsed := [each.check for each in waivers.lapsed(run, history.now().date())]:
             faults.append(

@@ -23,7 +23,7 @@ from greenproof.support.errors import CommandError
 from greenproof.support.text import note
 
 SCHEMA = 1
-_START, _CHECKS = "start.json", "checks.log"
+_START, _CHECKS = run_folder.ATTEMPTS_START, "checks.log"
 _LARGEST = 256 * 2**20
 
 Asked = dict[str, str]  # the options, as they are typed
@@ -151,6 +151,10 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
     return Journal(folder, options, start, stray_crash=start.stray_crash)
 
 
+def _badness(check: Check) -> tuple[bool, bool, float]:
+    return check.failed, not check.waivable, check.share or 0
+
+
 def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
     """Of the other attempts at the same run, which would otherwise be retried away."""
     for folder in _attempts(out):
@@ -160,9 +164,9 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
         if start.stray_crash and not journal.stray_crash:
             journal.add_stray_crash(start.stray_crash)
         (other := Journal(folder, start.options)).load()
-        known = {name for name, each in journal.finished.items() if each.check.failed}
         for name, each in other.finished.items():
-            if each.check.failed and name not in known:
+            known = journal.finished.get(name)
+            if each.check.failed and not (known and _badness(known.check) >= _badness(each.check)):
                 each.check = replace(each.check, reproducer=None, kept=None)  # which stay there
                 journal.finished[name] = each
                 journal.add(each)
@@ -172,8 +176,13 @@ def _discard(out: Path, options: Asked | None) -> None:
     for folder in _attempts(out):
         with suppress(files.Busy, CommandError), files.locked(folder, wait=False):
             start = _start_of(folder)  # a user's folder of such a name has none
-            if start.options == options if start else run_folder.holds_only_attachments(folder):
+            if start and start.options != options:
+                continue
+            if run_folder.holds_only_attachments(folder, *[_START, _CHECKS] * bool(start)):
                 shutil.rmtree(folder, ignore_errors=True)
+            elif start:
+                kept = folder.rename(folder.with_name(f"{folder.name}.~1~"))
+                note(f"Note: {kept} is kept, as it holds a file that greenproof did not write.")
     with suppress(OSError):  # it holds another
         (out / run_folder.UNFINISHED).rmdir()
 

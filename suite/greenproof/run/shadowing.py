@@ -87,6 +87,7 @@ def _run(request: Request, scratch: Path) -> tuple[shadows.Shadowed | None, int]
     """The record, unless the program never started, and its process's exit code."""
     out, words = Path(request.out), [json.dumps(files.plain(request)), str(scratch)]
     command = processes.python("greenproof.run.shadow_worker", *words)
+    command[1:1] = processes.interpreter_flags()
     with processes.Child(command, is_apart=False, stdin=None, close_fds=False) as child:
         forwarding.wait(child, on_stop=(scratch / INTERRUPTED).touch)
         child.release()

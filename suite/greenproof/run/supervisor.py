@@ -140,14 +140,19 @@ class Supervisor:
 
     def _unexplained_fault(self) -> str | None:
         """One that the run has seen, and that no check answers for."""
-        broken = [n for n in self.capabilities.values() if n.outcome in ("wrong", "error")]
-        if self.stray_crash and not (broken or any(c.crashed for c in self.checks.values())):
+        if self.stray_crash:
             return _STRAY_CRASH + self.stray_crash
-        if not broken or self.settings.suite == "core":  # which has a check of the probes
+        if not (
+            broken := [n for n in self.capabilities.values() if n.outcome in ("wrong", "error")]
+        ):
             return None
         missed = {check.id for check in self.checks.values() if check.has_missed}
         listed = manifest.load(specification.VERSION, self.settings.suite).checks
         borne_out = {need for each in listed if each.id in missed for need in each.needs or ()}
+        # The core suite has a check of each feature's probe, if only in another shard.
+        borne_out |= {
+            n.name for n in broken for each in listed if each.id == f"probes.feature[{n.name}]"
+        }
         if need := next((each for each in broken if each.name not in borne_out), None):
             return f"{_FAILED_PROBE}{need.name} failed, and no check of it did: {need.evidence}"
         return None
@@ -269,7 +274,8 @@ class Supervisor:
                     job, FinishedCheck(files.convert(Check, check), message["observed"], death)
                 )
             case {"event": "unusable"}:
-                raise WorkerDied("an error left the device unusable")
+                self._dismiss(job)  # the probe that failed answers for it
+                self._count_crash("an error left the device unusable")
 
     def _open(self, opened: dict[str, Any]) -> None:
         found = files.convert(Device, opened["device"])

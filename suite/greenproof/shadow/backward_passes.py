@@ -6,6 +6,7 @@ gradient than the true one, so only those that could have none are judged.
 
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -139,7 +140,8 @@ class BackwardPasses:
         learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if not (learns and self._applies(tensors) and all(map(_has_values, tensors))):
             return None
-        key = kind, signature(args)
+        # A hook in autograd's graph holds this table, where the collector would see no cycle.
+        key = weakref.ref(kind), signature(args)
         history = self._histories.get(key) or self._histories.add(key, History(name))
         is_small = sum(x.numel() for x in tensors) <= _MOST_ELEMENTS
         is_due = history.calls.take() or self._ledger.record.every_call

@@ -103,7 +103,7 @@ class ProgramWatcher(Watcher):
         self.is_active = True
         with (
             # First, since a gap that the others note at once asks it what has run.
-            self._compiled.watching(self._is_running_the_program, self._regions.run),
+            self._compiled.watching(self._takes_compiled_code, self._regions.run),
             threads.watching(self, self._note_gap),
             handlers.watching(self),
             self.children.watching(),
@@ -139,6 +139,11 @@ class ProgramWatcher(Watcher):
 
     def _is_running_the_program(self) -> bool:
         return self._is_in_the_program() and not (self.children.is_in_a_fork or _is_tracing())
+
+    def _takes_compiled_code(self) -> bool:
+        if self.children.is_in_a_fork and self._is_in_the_program():
+            self.children.note_work_in_a_fork(is_on_host=self.dut.is_host)
+        return self._is_running_the_program()
 
     def _unreadable(self, tensors: list[Tensor]) -> str | None:
         if self._is_capturing():
@@ -252,6 +257,9 @@ class ProgramWatcher(Watcher):
         if call.op._opname in WITHOUT_VALUES:
             return proceed(call)
         with _C.DisableTorchFunction():
+            if not self.dut.is_host and all(tensor.is_cpu for tensor in call.tensors):
+                self.ledger.elsewhere(HOST)
+                return proceed(call)
             result = self._collectives.run(call)
             if self._pointers.unwritten:
                 self._pointers.note_call(call, result)
@@ -306,15 +314,25 @@ class ProgramWatcher(Watcher):
         history.is_foreach = schema.is_foreach(call.op)
         return history
 
+    def _watch_elsewhere(self, call: Call, history: History) -> Any:
+        """A custom op may use the device though its operands are on the host."""
+        self.ledger.elsewhere(history.elsewhere)
+        if history.elsewhere != HOST:
+            return proceed(call)
+        self._host.note_call(call, history.arithmetic_size)
+        if can_be_unwrapped(call):
+            return unwrap(call, self)
+        result = proceed(call)
+        if call.op.namespace != "aten" and any(
+            self._is_watched(y.device) for y in tensors_in(result)
+        ):
+            self.ledger.skip(call.name, "it has a result on the device, and no operand there")
+        return result
+
     def _watch(self, call: Call, history: History) -> Any:
         """Most calls are repeats, and for them this is all that the shadow costs."""
         if history.elsewhere:
-            self.ledger.elsewhere(history.elsewhere)
-            if history.elsewhere == HOST:
-                self._host.note_call(call, history.arithmetic_size)
-                if can_be_unwrapped(call):  # it may upload its operands
-                    return unwrap(call, self)
-            return proceed(call)
+            return self._watch_elsewhere(call, history)
         self._host.on_device.add(history.arithmetic_size)
         if history.is_hopeless or self._is_capturing():
             reason = history.reason if history.is_hopeless else _CAPTURED

@@ -39,6 +39,12 @@ def python(module: str, *arguments: str, greenfit: Path | None = None) -> list[s
     return [sys.executable, str(_LAUNCHER), json.dumps(folders, default=str), module, *arguments]
 
 
+def interpreter_flags() -> list[str]:
+    """Those that this Python was given, such as torchrun's -u."""
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return flags + ["-u"] * getattr(sys.__stdout__, "write_through", False)
+
+
 class Child:
     """A process in a session of its own, so that it can be ended together with its children."""
 

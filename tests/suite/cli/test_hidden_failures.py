@@ -294,17 +294,26 @@ def test_and_a_new_fault_beside_a_known_one(tmp_path, save, whole_run, split, wr
 
 
 @pytest.mark.parametrize("is_caught", [True, False])
-def test_a_selftest_counts_beside_a_run_and_alone(tmp_path, root, save, whole_run, is_caught):
+def test_a_selftest_can_only_count_against_a_folder(tmp_path, root, save, whole_run, is_caught):
     stored = read_selftest(root / "results/selftest.json")
     selftest = replace(stored, trials=[replace(stored.trials[0], as_expected=is_caught)])
     folders = save(tmp_path / "a", selftest=selftest), save(tmp_path / "b", selftest=selftest)
     save(folders[0], run=whole_run())
-    assert {main(["show", str(each)]) for each in folders} == {0 if is_caught else 1}
+    assert [main(["show", str(each)]) for each in folders] == ([0, 2] if is_caught else [1, 1])
 
 
-def test_timings_that_were_cut_short_are_no_pass(tmp_path, save, whole_run, make_timings):
-    save(tmp_path, run=whole_run(), timings=replace(make_timings(whole_run()), partial=True))
-    assert main(["show", str(tmp_path)]) == 4
+def test_timings_that_were_cut_short_are_no_pass(tmp_path, save, whole_run, make_timings, report):
+    timings = replace(make_timings(whole_run()), partial=True)
+    out = save(tmp_path / "out", run=whole_run(), timings=timings)
+    [(_, [point], _)] = sources.from_results(out)
+    assert (main(["show", str(out)]), report(out), point.outcome) == (4, 4, "incomplete")
+
+
+def test_a_pool_may_have_a_suites_name(tmp_path, save, whole_run):
+    receipt.write(tmp_path / "models", "models", "1", "cpu", ["core", "ops"])
+    save(tmp_path / "models", run=whole_run())
+    [(_, [point], _)] = sources.from_results(tmp_path)
+    assert point.outcome == "incomplete"
 
 
 @pytest.mark.parametrize(("ids", "code"), [("77", 0), ("67", 2)])

@@ -20,6 +20,7 @@ from greenproof.identity import digests
 from greenproof.judge import DEFAULT, judge
 from greenproof.records import run_folder, runs, shadows
 from greenproof.records.selftests import read_selftest
+from greenproof.records.timings import TimedCase
 from greenproof.report import store
 from greenproof.run import runner
 from greenproof.support import files
@@ -176,7 +177,8 @@ def test_an_interruption_after_the_timing_keeps_it(make_timings, tmp_path, monke
     earlier = make_timings()
     about = {"device": files.plain(earlier.device), "environment": {}, "factorisation": "works"}
     timer = SimpleNamespace(about=lambda: about, pinned=lambda: Settings("cpu"))
-    monkeypatch.setattr(harness, "_time", lambda *_: (timer, earlier.cases))
+    monkeypatch.setattr(harness, "Timer", lambda *_: timer)
+    monkeypatch.setattr(harness, "_timed", lambda *_: (earlier.cases, True))
     monkeypatch.setattr(harness._Tracker, "figures", interrupt)
     run_folder.store(earlier, tmp_path, "timings.json")
     assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 4
@@ -296,3 +298,15 @@ def test_a_reproducer_whose_data_was_edited_is_the_users(tmp_path, whole_run, re
         np.savez(script.with_suffix(".npz"), mine=np.ones(2))
     publish(whole_run(), tmp_path)
     assert script.with_suffix(".npz").exists() == is_edited
+
+
+def test_a_wrong_answer_outlasts_a_crash_of_the_timing(make_timings, tmp_path, monkeypatch):
+    def crash(_, plan, *rest):
+        rest[-1].append(TimedCase(plan.timed[0].name, plan.timed[0].sizes[0], {}, ["device"]))
+        raise CommandError("while timing, the worker was killed.", 4)
+
+    about = {"device": files.plain(make_timings().device), "environment": {}, "factorisation": ""}
+    monkeypatch.setattr(harness, "Timer", lambda *_: mock.Mock(about=lambda: about))
+    monkeypatch.setattr(harness, "_time", crash)
+    assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 1
+    assert store.read_timings(tmp_path / "timings.json").faults

@@ -237,6 +237,16 @@ def test_a_failed_probe_needs_a_check_that_bears_it_out(check, status, is_explai
     assert (supervisor._unexplained_fault() is None) == is_explained
 
 
+def test_no_other_fault_explains_a_stray_crash_or_a_probe_without_a_check():
+    supervisor = Supervisor(Settings(), 1, print)
+    supervisor.checks = {"a": Check("a", "1.2", "error", crashed=True)}
+    for name, is_explained in ("float16", True), ("graphs", False):
+        supervisor.capabilities = {name: SettledNeed(name, "error", "it crashed")}
+        assert (supervisor._unexplained_fault() is None) == is_explained
+    supervisor.stray_crash = "it was killed"
+    assert supervisor._unexplained_fault() == "outside any check, it was killed"
+
+
 def test_a_deadline_waits_for_a_check_that_is_to_be_repeated_alone():
     supervisor = Supervisor(
         Settings(), 1, print, deadline=0, checks={"a": Check("a", "6.2", "pass")}

@@ -1,11 +1,13 @@
 """A run that is cut off and resumed, or split and merged, is the run that was never broken."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 import time
 from dataclasses import replace
+from datetime import date
 from types import SimpleNamespace
 
 import jsonschema
@@ -17,8 +19,8 @@ from greenproof import cli
 from greenproof.cli import judging
 from greenproof.dashboard import sources
 from greenproof.device import environment
-from greenproof.records import baseline, merging, run_folder, runs
-from greenproof.records.runs import Check, SettledNeed, Shard
+from greenproof.records import baseline, history, merging, run_folder, runs, waivers
+from greenproof.records.runs import Check, SettledNeed, Shard, Waiver
 from greenproof.run import journal, runner, sharding
 from greenproof.run.schedule import DIGESTS, FinishedCheck, Planned
 from greenproof.support.errors import CommandError, Exit
@@ -317,3 +319,44 @@ def test_a_merged_run_began_with_its_longest_shard(whole_run, split):
     first, second = split(whole_run(), 2)
     merged = merging.merged({1: replace(first, seconds=121), 2: second})
     assert merged.start == "2025-12-31T23:58:00Z"
+
+
+def test_an_error_in_one_attempt_outweighs_a_miss_in_another(tmp_path, make_run):
+    for statuses in ["error"], ["fail", "pass"]:
+        with journal.opened(tmp_path, {}, None, resume=False) as log:
+            for number, status in enumerate(statuses):
+                log.add(FinishedCheck(Check(str(number), "1.2", status)), make_run())
+    with journal.opened(tmp_path, {}, None, resume=True) as log:
+        assert [each.check.status for each in log.finished.values()] == ["error", "pass"]
+
+
+def test_a_users_file_outlasts_the_attempt_that_holds_it(tmp_path, make_run):
+    with journal.opened(tmp_path, {}, None, resume=False) as log:
+        log.add(FinishedCheck(Check("a", "1.2", "pass")), make_run())
+        (log.folder / "notes.txt").write_text("mine")
+    journal.discard(tmp_path, {})
+    assert [path.read_text() for path in tmp_path.rglob("notes.txt")] == ["mine"]
+    assert not run_folder.attempts(tmp_path)
+
+
+def test_a_copy_of_a_shard_still_shows_its_later_attempt(tmp_path, save, whole_run, split):
+    with journal.opened(tmp_path, {}, None, resume=False) as log:
+        log.add(FinishedCheck(Check("a", "1.2", "fail")), whole_run(date="2026-01-02T00:00:00Z"))
+    os.utime(log.folder, (0, 0))
+    assert merging.read_shard(save(tmp_path, run=split(whole_run(), 1)[0])).stopped
+
+
+def test_a_merged_run_is_as_late_as_its_last_shard_for_waivers_and_history(failed_run, split):
+    waiver = Waiver(
+        check="ops.accuracy[cos-values]",
+        device="cpu",
+        torch_version=">=2.10, <2.14",
+        reason="Why",
+        link="https://example.com",
+        expires=date(2026, 1, 1),
+    )
+    first, second = split(waivers.apply([waiver], failed_run), 2)
+    assert merging.merged({1: first, 2: second}).verdict == "conformant-with-waivers"
+    merged = merging.merged({1: first, 2: replace(second, date="2026-01-02T00:00:00Z")})
+    assert merged.verdict == "not-conformant"
+    assert history.point("p", [merged], None, outcome="failed").date == "2026-01-02T00:00:00Z"

@@ -416,3 +416,10 @@ def test_work_on_another_accelerator_is_a_gap():
     _, seen = gaps_of(int)
     seen.result.other_devices["cuda:1"] = 1
     assert [gap.name for gap in shadows.open_gaps(seen.result)] == ["cuda:1"]
+
+
+def test_a_timer_from_before_is_a_gap():
+    (timer := threading.Timer(60, lambda: X + 1)).start()
+    names = gaps_of(timer.cancel)[0]
+    timer.join()
+    assert names == {"threads"}

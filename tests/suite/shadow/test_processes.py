@@ -284,3 +284,33 @@ def test_a_job_whose_worker_died_replaces_no_whole_result(tmp_path):
     died = [shadows.Gap(shadows.CHILD_PROCESSES, "process 1 died")]
     shadow_folder.publish(replace(seen.result, unseen=died), [], tmp_path)
     assert shadows.read(tmp_path / "last-whole-run" / shadows.FILE).unseen == []
+
+
+def test_a_child_that_nobody_joins_may_still_fail(shell):
+    program = """
+        import multiprocessing, time, torch
+
+        def work(is_ready):
+            torch.ones(2).cos(), is_ready.set(), time.sleep(1)
+            raise SystemExit(3)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            context.Process(target=work, args=[is_ready := context.Event()]).start()
+            is_ready.wait()
+    """
+    done = shell("shadow", "--device", "cpu", shell.write("unjoined.py", program))
+    assert (done.code, "process 1 failed" in done.out) == (4, True), done.out
+
+
+def test_the_hosts_collectives_earn_an_accelerator_no_pass(shell):
+    program = """
+        import torch
+        from torch import distributed as d
+        d.init_process_group("gloo", store=d.HashStore(), rank=0, world_size=1)
+        d.all_reduce(torch.ones(4))
+    """
+    done = shell(
+        "shadow", "--device", "sim-cuda", shell.write("p.py", program), GLOO_SOCKET_IFNAME="lo"
+    )
+    assert done.code == 4, done.out

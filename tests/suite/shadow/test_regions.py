@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -385,3 +386,19 @@ def test_an_inner_shadow_takes_no_region_from_the_outer(shadowed):
         lambda: shadowed(lambda: trained(replacing(aten.tanh.default, aten.sin.default)))
     )
     assert shadows.exit_code(outer.result) == 1
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_compiled_code_in_a_fork_is_a_gap(shadowed):
+    """Its backend runs no op that a mode would see."""
+    result = [-X]
+    compiled = torch.compile(
+        torch.neg, backend=aot_autograd(fw_compiler=lambda *_: lambda _: result)
+    )
+
+    def work():
+        compiled(X)
+        (child := multiprocessing.get_context("fork").Process(target=compiled, args=[X])).start()
+        child.join()
+
+    assert [gap.name for gap in shadows.gaps(shadowed(work).result)] == ["child-processes"]

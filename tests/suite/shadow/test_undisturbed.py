@@ -244,3 +244,27 @@ def test_no_late_work_escapes(shell):
     gaps = shadows.gaps(record := shadows.read(done.folder / "shadow.json"))
     assert not record.errors
     assert {gap.name for gap in gaps} == {"geqrf", "linalg_matrix_exp", "child-processes"}
+
+
+def test_the_interpreters_flags_hold_and_an_open_file_is_flushed(shell):
+    program = """
+        import sys, torch
+        log = open("log.txt", "w")
+
+        class Square(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x):
+                context.save_for_backward(x)
+                return x * x
+
+            @staticmethod
+            def backward(context, gradient):
+                return 2 * gradient * context.saved_tensors[0]
+
+        y = Square.apply(torch.rand(3, requires_grad=True))
+        y.sum().backward()
+        log.write(f"{sys.stdout.write_through} {sys.warnoptions}")
+    """
+    words = ["-m", "greenproof", "shadow", "--device", "cpu", shell.write("p.py", program)]
+    assert shell.python("-u", "-Wonce", *words, PYTHONUNBUFFERED="").code == 0
+    assert (shell.folder / "log.txt").read_text() == "True ['once']"

@@ -34,7 +34,7 @@ define(
 define(
     """
     _efficientzerotensor _pack_padded_sequence _unsafe_masked_index eye full ones repeat_interleave
-    scalar_tensor zeros
+    scalar_tensor view_as_complex view_as_real zeros
     """,
     Trait.MOVES,
 )

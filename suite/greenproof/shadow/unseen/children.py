@@ -217,8 +217,8 @@ class Children:
             self._forked_ids.discard(process.pid)
             if process.pid in self._started:
                 self._settle(process.pid)  # now, since a pool terminates its workers
-                if code and self.following:
-                    self.following.note_failure(process.pid)
+            if code and self.following:
+                self.following.note_failure(process.pid)
 
         return property(lambda process: vars(process).get("returncode"), learn)
 
@@ -245,7 +245,8 @@ class Children:
             undo.enter_context(around_each_call(os, "system", self._system))
             for kind in subprocess.Popen, popen_fork.Popen:
                 watched = mock.patch.object(kind, "returncode", self._exit_code(), create=True)
-                undo.enter_context(watched)
+                # The command's stays, since Python joins the last children after the shadow's end.
+                watched.start() if self.following else undo.enter_context(watched)
             for name in ("execv", "execve", "posix_spawn", "posix_spawnp"):
                 if hasattr(os, name):
                     undo.enter_context(before_each_call(os, name, self._on_program))
@@ -254,10 +255,11 @@ class Children:
             if hasattr(os, "fork"):
                 undo.enter_context(around_each_call(os, "fork", self._fork))
             yield
+            running = _running()  # which learns how the others ended
         for process in [*self._started]:
             self._settle(process)
         # Python ends a daemon at its exit, and waits for any other.
-        outlives = any(not each.daemon and each in self._forked for each in _running())
+        outlives = any(not each.daemon and each in self._forked for each in running)
         if outlives or any(map(_exists, self._bare_forks)):
             self._note(CHILD_PROCESSES, "a forked process was still running when the shadow ended")
 

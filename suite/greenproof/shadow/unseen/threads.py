@@ -55,6 +55,8 @@ def _at_work() -> Iterator[threading.Thread]:
     frames = sys._current_frames()
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         codes = [each.f_code for each in stack(frames.get(thread.ident or 0))]
+        if isinstance(thread, threading.Timer) and hasattr(thread.function, "__code__"):
+            codes.append(thread.function.__code__)  # which it is waiting to run
         is_a_users = any(origins.is_a_users_file(each.co_filename) for each in codes)
         if is_a_users or _runs_a_model(thread) or {_POOL_WORKER, origins.MODULE_CALL} & set(codes):
             yield thread
