@@ -106,44 +106,45 @@ def summary(timings: Timings) -> str:
     return "\n".join(lines)
 
 
-def _time(
-    first: Timer, plan: Plan, variables: dict[str, str], budget: Budget, cases: list[TimedCase]
-) -> None:
+def _settle(first: Timer, plan: Plan, budget: Budget, cases: list[TimedCase]) -> None:
     """Adds to `cases`, so that a wrong answer outlasts a crash."""
-    started = time.monotonic()
-    with first:
-        first.require_real_device()
-        budget.start_up = time.monotonic() - started
-        if notice := first.about()["notice"]:
-            note(f"Note: {notice}.")
-        within = f", with {plan.budget:,.0f} s for the whole" if plan.budget < math.inf else ""
-        note(f"Timing in process 1 of {PROCESSES}{within}")
-        for benchmark, size in by_priority(plan):
-            if budget.admits(benchmark.name, size, PROCESSES - 1):
-                cases.append(case := TimedCase(benchmark.name, size, {}))
-                weight = _USUAL_FITS_WEIGHT if (benchmark.name, size) == answer.USUAL_FIT else 1
-                sampler = sampling.settle(first, case, benchmark.variants, weight * plan.seconds)
-                budget.samplers += [sampler] if case.seconds else []
-                budget.trim(PROCESSES)
-                if sampler in budget.samplers:
-                    sampler.sample(first)
+    if notice := first.about()["notice"]:
+        note(f"Note: {notice}.")
+    within = f", with {plan.budget:,.0f} s for the whole" if plan.budget < math.inf else ""
+    note(f"Timing in process 1 of {PROCESSES}{within}")
+    for benchmark, size in by_priority(plan):
+        if budget.admits(benchmark.name, size, PROCESSES - 1):
+            cases.append(case := TimedCase(benchmark.name, size, {}))
+            weight = _USUAL_FITS_WEIGHT if (benchmark.name, size) == answer.USUAL_FIT else 1
+            sampler = sampling.settle(first, case, benchmark.variants, weight * plan.seconds)
+            budget.samplers += [sampler] if case.seconds else []
+            budget.trim(PROCESSES)
+            if sampler in budget.samplers:
+                sampler.sample(first)
+
+
+def _repeat(settings: Settings, variables: dict[str, str], budget: Budget) -> None:
     for process in range(1, PROCESSES):
         budget.trim(left := PROCESSES - process)
         estimate = f"about {budget.estimate(left):,.0f} s of timing left"
         note(f"Timing in process {process + 1} of {PROCESSES}; {estimate}")
-        with Timer(first.pinned(), variables) as timer:
+        with Timer(settings, variables) as timer:
             timer.about()
             for sampler in budget.samplers:
                 sampler.repeat(timer)
 
 
-def _timed(
-    first: Timer, plan: Plan, variables: dict[str, str], budget: Budget
-) -> tuple[list[TimedCase], bool]:
-    """In the plan's order, and whether they are whole. If not, only their faults are left."""
-    cases, is_whole = list[TimedCase](), True
+def _time(
+    settings: Settings, plan: Plan, variables: dict[str, str], budget: Budget
+) -> tuple[Timer, list[TimedCase], bool]:
+    """With whether the cases are whole. If not, only their faults are left."""
+    cases, started, is_whole = list[TimedCase](), time.monotonic(), True
     try:
-        _time(first, plan, variables, budget, cases)
+        with Timer(settings, variables) as first:
+            first.require_real_device()
+            budget.start_up = time.monotonic() - started
+            _settle(first, plan, budget, cases)
+        _repeat(first.pinned(), variables, budget)
     except (CommandError, KeyboardInterrupt) as stop:
         if not any(case.wrong or case.failed for case in cases):
             raise
@@ -152,7 +153,7 @@ def _timed(
         is_whole = False
     order = [(each.name, size) for each in plan.timed for size in each.sizes]
     cases.sort(key=lambda case: order.index((case.benchmark, case.size)))
-    return [case for case in cases if case.seconds or case.wrong or case.failed], is_whole
+    return first, [case for case in cases if case.seconds or case.wrong or case.failed], is_whole
 
 
 def _refine(settings: Settings, variables: dict[str, str], budget: Budget, found: Timings) -> None:
@@ -209,7 +210,7 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
     # An empty cache makes the first process's compile times those of a new user.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         with_cache = variables | {"TORCHINDUCTOR_CACHE_DIR": cache}
-        cases, is_whole = _timed(first := Timer(settings, with_cache), plan, with_cache, budget)
+        first, cases, is_whole = _time(settings, plan, with_cache, budget)
         about, settings = first.about(), first.pinned()
         found = Timings(
             device=files.convert(Device, about["device"]),

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -177,8 +178,7 @@ def test_an_interruption_after_the_timing_keeps_it(make_timings, tmp_path, monke
     earlier = make_timings()
     about = {"device": files.plain(earlier.device), "environment": {}, "factorisation": "works"}
     timer = SimpleNamespace(about=lambda: about, pinned=lambda: Settings("cpu"))
-    monkeypatch.setattr(harness, "Timer", lambda *_: timer)
-    monkeypatch.setattr(harness, "_timed", lambda *_: (earlier.cases, True))
+    monkeypatch.setattr(harness, "_time", lambda *_: (timer, earlier.cases, True))
     monkeypatch.setattr(harness._Tracker, "figures", interrupt)
     run_folder.store(earlier, tmp_path, "timings.json")
     assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 4
@@ -306,7 +306,8 @@ def test_a_wrong_answer_outlasts_a_crash_of_the_timing(make_timings, tmp_path, m
         raise CommandError("while timing, the worker was killed.", 4)
 
     about = {"device": files.plain(make_timings().device), "environment": {}, "factorisation": ""}
-    monkeypatch.setattr(harness, "Timer", lambda *_: mock.Mock(about=lambda: about))
-    monkeypatch.setattr(harness, "_time", crash)
+    timer = mock.Mock(about=lambda: about)
+    monkeypatch.setattr(harness, "Timer", lambda *_: nullcontext(timer))
+    monkeypatch.setattr(harness, "_settle", crash)
     assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 1
     assert store.read_timings(tmp_path / "timings.json").faults
