@@ -166,8 +166,8 @@ def _refine(settings: Settings, variables: dict[str, str], budget: Budget, found
                 timer.about()
                 for sampler, rounds in further.items():
                     sampler.repeat(timer, rounds)
-        except CommandError as failure:  # which must not cost the timings
-            note(f"Note: {failure}")
+        except (CommandError, KeyboardInterrupt) as stop:  # which must not cost the timings
+            note(f"Note: {str(stop) or 'interrupted.'}")
             found.partial, found.omitted = True, [*found.omitted, "further samples"]
             return
 

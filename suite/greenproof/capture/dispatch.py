@@ -91,14 +91,15 @@ def decompose(call: Call, mode: Watcher) -> Any:
 
 
 def _own_key(call: Call) -> Any:
-    keys = _C._dispatch_key_for_device(call.tensors[0].device.type), "CompositeExplicitAutograd"
+    keys = [_C._dispatch_key_for_device(x.device.type) for x in call.tensors[:1]]
+    keys.append("CompositeExplicitAutograd")
     own = (key for key in keys if _C._dispatch_has_kernel_for_dispatch_key(call.op.name(), key))
     return next((getattr(_KEYS, key) for key in own), None)
 
 
 def can_be_unwrapped(call: Call) -> bool:
     """Whether it is a custom op, with a kernel for its dense operands on the host."""
-    if call.op.namespace == "aten" or not call.tensors:
+    if call.op.namespace == "aten":
         return False
     are_dense = all(_C._dispatch_keys(x).has(_KEYS.CPU) for x in call.tensors)
     return are_dense and _own_key(call) is not None

@@ -118,8 +118,9 @@ def _show(arguments: Arguments) -> int:
 def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[str, Timings]:
     """By their file's name. Those in `out` count only if they are the latest."""
 
-    def badness(timings: Timings) -> tuple[int, int, str]:
-        return len(baseline.new_faults(timings, against)), len(timings.faults), timings.date
+    def badness(timings: Timings) -> tuple[int, bool, int, str]:
+        new = len(baseline.new_faults(timings, against))
+        return new, bool(timings.partial), len(timings.faults), timings.date
 
     found = [(path, read_timings(path)) for shard in shards for path in timings_in(shard)]
     found = [(path, each) for path, each in found if receipt.counts(path, each)]

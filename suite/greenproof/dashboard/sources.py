@@ -65,7 +65,7 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         timed = [each.timings for each in (*entries, *apart) if each.timings]
         timed += [each.peer for each in (*entries, *apart) if each.peer and each.peer.faults]
         timed = [each for each in timed if same_device(found[0], each)]
-        timings = max(timed, key=lambda each: bool(each.faults), default=None)
+        timings = max(timed, key=lambda each: (bool(each.faults), bool(each.partial)), default=None)
         unshown = [(place, each) for place, each in unshown if each is not timings]
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)

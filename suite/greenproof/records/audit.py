@@ -93,7 +93,7 @@ def _lacks(run: Run, need: str) -> bool | None:
 def _capabilities(run: Run) -> Iterator[str]:
     passed = {check.id for check in run.checks if check.status == "pass"}
     for each in run.capabilities:
-        if each.outcome in ("wrong", "error") and f"probes.feature[{each.name}]" in passed:
+        if each.is_broken and f"probes.feature[{each.name}]" in passed:
             yield f"the probe of {each.name:.40} failed, and its check is marked as passed"
 
 

@@ -77,7 +77,7 @@ class _Baseline:
 
     def _of_a_fault(self, old: Check | None, new: Check) -> ChangeKind | None:
         is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
-        if old and (old.status, new.status) == ("waived", "fail"):
+        if old and old.status == "waived" and new.status in ("fail", "error"):
             return "new failure"
         if old and new.crashed and not old.crashed and not old.missing:
             return "new failure"

@@ -60,7 +60,8 @@ def top_of(folder: Path, within: Path | None = None) -> Path:
 
 def is_stale(result: Path) -> bool:
     """Whether a job found this file in its folder, or in a suite's, and has left no new one."""
-    return any(read(each).is_earlier(result) for each in {result.parent, top_of(result.parent)})
+    folder = result.absolute().parent
+    return any(read(each).is_earlier(result) for each in {folder, top_of(folder)})
 
 
 def counts(path: Path, result: Result) -> bool:

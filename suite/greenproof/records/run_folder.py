@@ -304,7 +304,8 @@ def _lost_children(result: Result) -> set[str]:
 def supersedes(new: Result, earlier: Result) -> bool:
     """A whole result yields to a whole one of its scope, and a partial one to a repeat of it."""
     if is_partial(earlier):
-        is_comparable = _work(earlier) <= _work(new)
+        # Timings that their budget trimmed have still finished.
+        is_comparable = _work(earlier) <= _work(new) and bool(earlier.partial or not new.partial)
     else:
         is_whole = not (is_partial(new) or _lost_children(new) - _lost_children(earlier))
         is_comparable = is_whole and _scope(new) == _scope(earlier)

@@ -153,6 +153,10 @@ class SettledNeed:
     evidence: str
 
     @property
+    def is_broken(self) -> bool:
+        return self.outcome in ("wrong", "error")
+
+    @property
     def is_lacking(self) -> bool:
         """A broken feature is not lacking: its checks run, and meet the fault."""
         return self.outcome in ("absent", "narrowed")

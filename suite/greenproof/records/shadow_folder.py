@@ -145,8 +145,12 @@ def remove_earlier_parts(record: Shadowed, out: Path) -> None:
     """Those of the job that this one has replaced. They may hold its program's tensors."""
     if record.partial:  # which replaces nothing
         return
+    spared = {None, record.job}
+    for path in run_folder.kept(out, FILE):
+        with suppress(CommandError):
+            spared.add(shadows.read(path).job)
     for path in [*out.glob(f"*/{FILE}")]:
         with suppress(CommandError):  # a file that is not ours
             part = shadows.read(path) if PART.fullmatch(path.parent.name) else None
-            if part and part.part_of not in (None, record.job):
+            if part and part.part_of not in spared:
                 run_folder.withdraw(path.parent, FILE, *run_folder.cited_in(path.parent, part))

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from greenproof.records import conditions, run_folder
-from greenproof.records.runs import Check, Run
+from greenproof.records.runs import Check, Run, SettledNeed
 from greenproof.run.schedule import FinishedCheck
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -109,6 +109,13 @@ class Journal:
                 self._begin(start)
             self._append(result)
 
+    def adopt_probes(self, broken: dict[str, SettledNeed]) -> None:
+        assert self.start
+        run = self.start.run
+        run.capabilities = [*({need.name: need for need in run.capabilities} | broken).values()]
+        with self._writing():
+            self._begin(run)
+
     def add_stray_crash(self, how: str) -> None:
         self.stray_crash = how
         if self.start:
@@ -161,6 +168,8 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
         start = _start_of(folder)
         if not start or start.options != own.options or conditions.differences(own.run, start.run):
             continue
+        if broken := {need.name: need for need in start.run.capabilities if need.is_broken}:
+            journal.adopt_probes(broken)
         if start.stray_crash and not journal.stray_crash:
             journal.add_stray_crash(start.stray_crash)
         (other := Journal(folder, start.options)).load()

@@ -134,6 +134,7 @@ def _soak(first: Supervisor, seconds: float) -> None:
             device=first.device,
             capabilities=first.capabilities,
             jobs=first.jobs,
+            answers_for_probes=False,
         )
         again.on_result = partial(_keep_if_worse, first, seed)
         try:

@@ -85,6 +85,7 @@ class Supervisor:
     capabilities: dict[str, SettledNeed] = field(default_factory=dict)
     jobs: int = 1  # 0: as many as suit the machine and the checks
     wants_fingerprint: bool = False
+    answers_for_probes: bool = True  # a soak repeats only what has passed
 
     fingerprint: str | None = None  # of the limits
     environment: dict[str, Any] = field(default_factory=dict)
@@ -142,17 +143,15 @@ class Supervisor:
         """One that the run has seen, and that no check answers for."""
         if self.stray_crash:
             return _STRAY_CRASH + self.stray_crash
-        if not (
-            broken := [n for n in self.capabilities.values() if n.outcome in ("wrong", "error")]
-        ):
+        broken = [need for need in self.capabilities.values() if need.is_broken]
+        if not (broken and self.answers_for_probes):
             return None
         missed = {check.id for check in self.checks.values() if check.has_missed}
         listed = manifest.load(specification.VERSION, self.settings.suite).checks
         borne_out = {need for each in listed if each.id in missed for need in each.needs or ()}
-        # The core suite has a check of each feature's probe, if only in another shard.
-        borne_out |= {
-            n.name for n in broken for each in listed if each.id == f"probes.feature[{n.name}]"
-        }
+        # The core suite has a check of each feature's probe, which may lie in another shard.
+        counted_on = missed if self.selection else {each.id for each in listed}
+        borne_out |= {each.name for each in broken if f"probes.feature[{each.name}]" in counted_on}
         if need := next((each for each in broken if each.name not in borne_out), None):
             return f"{_FAILED_PROBE}{need.name} failed, and no check of it did: {need.evidence}"
         return None

@@ -29,7 +29,7 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
         elif kind is list or kind is tuple:
             found.append(signature(value))
         elif not isinstance(value, Tensor):
-            found.append(kind)
+            found.append(kind.__qualname__)  # the class would keep the program's globals alive
         elif value.layout is not torch.strided or value.is_nested:
             found += value.device, value.layout
         else:

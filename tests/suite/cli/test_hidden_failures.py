@@ -345,3 +345,23 @@ def test_an_earlier_jobs_timings_are_not_packed(tmp_path, save, whole_run, make_
     receipt.write(out, "pool", "2")
     assert main(["pack", str(save(out, run=whole_run())), f"--out={archive}"]) == 0
     assert "timings.json" not in zipfile.ZipFile(archive).namelist()
+
+
+def test_a_stale_suite_is_stale_from_inside_its_folder(tmp_path, save, whole_run, monkeypatch):
+    monkeypatch.chdir(save(tmp_path / "ops", run=whole_run()))
+    receipt.write(tmp_path, "pool", "2")
+    assert main(["show", "."]) == 4
+
+
+def test_whole_timings_hide_none_that_were_cut_short(
+    tmp_path, save, whole_run, make_timings, split, report
+):
+    whole = make_timings(whole_run())
+    both = replace(whole, partial=True, date="2025-01-01T00:00:00Z"), whole
+    for number, shard in enumerate(split(whole_run(), 2)):
+        save(tmp_path / str(number), run=shard, timings=both[number])
+    assert main(["merge", f"{tmp_path}/0", f"{tmp_path}/1", f"--out={tmp_path}/merged"]) == 4
+    report(save(tmp_path / "a", run=whole_run(), timings=whole))
+    report(save(tmp_path / "b", timings=replace(both[0], date="2026-02-01T00:00:00Z")))
+    [(_, [point], _)] = sources.from_results(tmp_path / "results")
+    assert point.outcome == "incomplete"

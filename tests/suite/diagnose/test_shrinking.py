@@ -58,6 +58,7 @@ def test_where_the_wrong_elements_lie(index, words):
     assert locations.describe(wrong) == words
 
 
+@pytest.mark.slow
 def test_every_kind_of_wrong_result_has_a_script(shell):
     faults = """
     from greenproof.emulator import interceptors

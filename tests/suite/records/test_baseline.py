@@ -183,3 +183,10 @@ def test_run_refuses_before_any_check(whole_run, save, shell, words, reason):
     shell.write("old/notes.json", "{}")
     done = shell("run", *words)
     assert (done.code, reason in done.err, done.folder.exists()) == (2, True, False), done.err
+
+
+def test_a_waived_nan_that_becomes_an_error_is_a_regression(make_run):
+    old = runs.Check("ops.accuracy[cos-values]", "1.2", "waived", runs.UNBOUNDED, 1, cause="cos")
+    new = runs.Check(old.id, "1.2", "error", cause="cos")
+    [change] = changes.between(make_run(checks=[old]), make_run(checks=[new]))
+    assert change.kind == "new failure"

@@ -311,3 +311,16 @@ def test_a_wrong_answer_outlasts_a_crash_of_the_timing(make_timings, tmp_path, m
     monkeypatch.setattr(harness, "_settle", crash)
     assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 1
     assert store.read_timings(tmp_path / "timings.json").faults
+
+
+def test_interrupted_timings_replace_none_that_their_budget_trimmed(make_timings):
+    trimmed = replace(make_timings(), omitted=["memory"])
+    assert run_folder.supersedes(trimmed, trimmed)
+    assert not run_folder.supersedes(replace(trimmed, partial=True), trimmed)
+
+
+def test_an_interruption_of_the_further_samples_shows(make_timings, monkeypatch):
+    monkeypatch.setattr(harness, "Timer", mock.Mock(side_effect=KeyboardInterrupt))
+    budget = mock.Mock(further_rounds=lambda _: {"a case": 1})
+    harness._refine(Settings(), {}, budget, found := make_timings())
+    assert (found.partial, found.omitted) == (True, ["further samples"])

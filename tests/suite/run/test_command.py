@@ -243,6 +243,9 @@ def test_no_other_fault_explains_a_stray_crash_or_a_probe_without_a_check():
     for name, is_explained in ("float16", True), ("graphs", False):
         supervisor.capabilities = {name: SettledNeed(name, "error", "it crashed")}
         assert (supervisor._unexplained_fault() is None) == is_explained
+    supervisor.capabilities = {"float16": SettledNeed("float16", "error", "it crashed")}
+    supervisor.selection = "accuracy"  # which leaves out the probe's own check
+    assert supervisor._unexplained_fault()
     supervisor.stray_crash = "it was killed"
     assert supervisor._unexplained_fault() == "outside any check, it was killed"
 

@@ -66,11 +66,8 @@ def test_one_and_two_jobs_give_equal_results_on_the_cpu(shell):
     assert (one, len(one[1]) > 20) == (two, True)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [pytest.param((), marks=pytest.mark.slow), ("--fail-fast",)],
-    ids=["whole", "fail-fast"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [(), ("--fail-fast",)], ids=["whole", "fail-fast"])
 def test_one_and_two_jobs_give_equal_results_on_a_faulty_device(acme, shell, options):
     one, two = (
         outcome(acme(FAULTS + MEETING, "-k", FEW, "--jobs", jobs, *options, JOBS=jobs))
@@ -81,7 +78,13 @@ def test_one_and_two_jobs_give_equal_results_on_a_faulty_device(acme, shell, opt
     assert found == {("error", "cos"), *([] if options else [("fail", "mm")])}
 
 
-@pytest.mark.parametrize("refusal", ["raise RuntimeError('the device is busy')", "os.abort()"])
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "raise RuntimeError('the device is busy')",
+        pytest.param("os.abort()", marks=pytest.mark.slow),
+    ],
+)
 def test_a_device_that_one_process_holds_is_judged_by_that_one(acme, refusal):
     slow = "import time\ninterceptors['neg'] = lambda op, *a, **k: time.sleep(0.03) or op(*a, **k)"
     done = acme(EXCLUSIVE.format(refusal=refusal) + slow, "-k", FEW, "--jobs", "2")

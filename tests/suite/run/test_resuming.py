@@ -360,3 +360,13 @@ def test_a_merged_run_is_as_late_as_its_last_shard_for_waivers_and_history(faile
     merged = merging.merged({1: first, 2: replace(second, date="2026-01-02T00:00:00Z")})
     assert merged.verdict == "not-conformant"
     assert history.point("p", [merged], None, outcome="failed").date == "2026-01-02T00:00:00Z"
+
+
+def test_another_attempts_failed_probe_is_resumed(tmp_path, make_run):
+    for outcome, count in ("wrong", 1), ("works", 3):
+        run = make_run(capabilities=[runs.SettledNeed("float16", outcome, "")])
+        with journal.opened(tmp_path, {}, None, resume=False) as log:
+            for number in range(count):
+                log.add(FinishedCheck(Check(str(number), "1.2", "pass")), run)
+    with journal.opened(tmp_path, {}, None, resume=True) as log:
+        assert [need.outcome for need in log.start.run.capabilities] == ["wrong"]

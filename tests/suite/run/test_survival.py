@@ -49,8 +49,8 @@ def dying(shell):
     ("death", "detail"),
     [
         ("ctypes.string_at(0)", "Segmentation fault"),
-        ("os.abort()", "Aborted"),
-        ("os._exit(0)", "exited with code 0"),
+        pytest.param("os.abort()", "Aborted", marks=pytest.mark.slow),
+        pytest.param("os._exit(0)", "exited with code 0", marks=pytest.mark.slow),
         ("hang()", "no answer within 8 s"),
         ("out_of_memory()", "OutOfMemoryError"),
         ("poison()", "illegal memory access"),

@@ -320,7 +320,11 @@ def test_work_on_the_device_is_judged_though_its_operands_lie_elsewhere(shell):
 
         @torch.library.custom_op("acme::table", mutates_args=())
         def table(device: str) -> torch.Tensor:
-            return torch.zeros(4, device=device)
+            return torch.arange(4.0, device=device).cos().cpu()
+
+        @torch.library.custom_op("acme::densify", mutates_args=())
+        def densify(x: torch.Tensor) -> torch.Tensor:
+            return x.to_dense().to("sim")
 
         def flipped(x):
             return x.flip(-1).view(torch.complex64)[..., 0]
@@ -328,15 +332,15 @@ def test_work_on_the_device_is_judged_though_its_operands_lie_elsewhere(shell):
         library = torch.library.Library("aten", "IMPL")
         library.impl("view_as_complex", flipped, "PrivateUse1")
         formula("acme::decode")(lambda x, device: x / 255)
-        for name in "div", "tanh", "fill_":
+        for name in "cos", "div", "tanh", "fill_":
             interceptors[name] = lambda op, *args, **kwargs: op(*args, **kwargs).mul_(2)
         x = torch.arange(8.0)
         decode(x, torch.device("sim")), offload(x), torch.ones_like(x.to("meta"), device="sim")
-        table("sim"), torch.view_as_complex(x.view(4, 2).to("sim"))
+        table("sim"), densify(x.to_sparse()), torch.view_as_complex(x.view(4, 2).to("sim"))
         """,
     )
     done = shell("shadow", "--device", "sim-cuda", "--out", "out", "elsewhere.py")
     record = shadows.read(shell.folder / "out" / shadows.FILE)
     wrong = {op.name for op in record.having("wrong")}
-    assert wrong == {"acme::decode", "tanh", "ones_like", "view_as_complex"}, done.out
-    assert [gap.name for gap in shadows.gaps(record)] == ["acme::table"]
+    assert wrong == {"acme::decode", "cos", "tanh", "ones_like", "view_as_complex"}, done.out
+    assert [gap.name for gap in shadows.gaps(record)] == ["acme::densify"]

@@ -13,7 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing import util
-from multiprocessing.managers import BaseManager
+from multiprocessing.managers import BaseManager, SyncManager
 from multiprocessing.pool import ThreadPool
 from types import FunctionType, SimpleNamespace
 from unittest import mock
@@ -29,6 +29,7 @@ from torch.utils.data import DataLoader
 from greenproof.capture.dispatch import without_modes
 from greenproof.records import shadows
 from greenproof.shadow import NoLimit, Shadow, formula
+from greenproof.shadow.unseen import children
 from greenproof.shadow.unseen.children import programs_in
 
 X = torch.linspace(-1, 1, 16).view(4, 4)
@@ -75,6 +76,13 @@ def served():
         pass
 
 
+def wrapping_its_error():
+    try:
+        X @ X[0, :2]
+    except RuntimeError as error:
+        raise ValueError from error
+
+
 def filled_unseen():
     """As a C++ extension fills what it has allocated."""
     y = torch.empty(4)
@@ -115,6 +123,7 @@ def in_a_thread(target):
 UNJUDGED = {
     "a catch-all kernel in C++": ("pointers", lambda: torch.ops._test.leaky_relu(X, 0.1)),
     "a thread that an op ended": ("threads", lambda: in_a_thread(lambda: X @ X[0, :2])),
+    "an op's wrapped error": ("threads", lambda: in_a_thread(wrapping_its_error)),
     "a fork that died": ("child-processes", lambda: in_a_process("fork", partial(os._exit, 9))),
     "an output buffer that is reused": ("gaps::doubled", in_its_own_buffer),
     "make_fx": ("compiled", lambda: make_fx(lambda x: x.tanh())(X)),
@@ -219,17 +228,17 @@ def test_inductor_code_from_before_is_a_gap(monkeypatch):
 
 def test_a_fork_that_outlives_the_block_is_a_gap():
     reader, writer = os.pipe()
-    children = []
+    forks = []
 
     def fork():
         if not (child := os.fork()):
             os.read(reader, 1)
             os._exit(0)
-        children.append(child)
+        forks.append(child)
 
     names = gaps_of(fork)[0]
     os.write(writer, b".")
-    os.waitpid(children[0], 0)
+    os.waitpid(forks[0], 0)
     assert names == {"child-processes"}
 
 
@@ -324,6 +333,7 @@ def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():
         ("git log 2>&1 | head", ["git", "head"]),
         ("cd a; python b.py &", ["cd", "python"]),
         ("echo $(python b.py) `./c`", ["echo", "python", "./c"]),
+        ("DATA=data/test python b.py", ["python"]),
         ("", []),
     ],
 )
@@ -423,3 +433,9 @@ def test_a_timer_from_before_is_a_gap():
     names = gaps_of(timer.cancel)[0]
     timer.join()
     assert names == {"threads"}
+
+
+def test_a_kind_that_was_added_to_the_standard_manager_is_not_standard(monkeypatch):
+    assert all(children._is_standard(name, *each) for name, each in SyncManager._registry.items())
+    monkeypatch.setitem(SyncManager._registry, "model", (nn.Linear,))
+    assert not children._is_standard("model", nn.Linear)

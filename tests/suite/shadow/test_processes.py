@@ -194,7 +194,8 @@ def test_children_are_followed_however_they_start_or_are_gaps(shell):
     shell(
         "shadow", "--device", "cpu", shell.write("children.py", "import torch; torch.ones(1) + 1")
     )
-    assert not [*done.folder.glob("process-*")]
+    # Its findings were not repeated, so the earlier job is kept, and its parts with it.
+    assert len([*done.folder.glob("process-*")]) >= 4
 
 
 ENDINGS = """
@@ -286,6 +287,7 @@ def test_a_job_whose_worker_died_replaces_no_whole_result(tmp_path):
     assert shadows.read(tmp_path / "last-whole-run" / shadows.FILE).unseen == []
 
 
+@pytest.mark.slow
 def test_a_child_that_nobody_joins_may_still_fail(shell):
     program = """
         import multiprocessing, time, torch
@@ -303,6 +305,7 @@ def test_a_child_that_nobody_joins_may_still_fail(shell):
     assert (done.code, "process 1 failed" in done.out) == (4, True), done.out
 
 
+@pytest.mark.slow
 def test_the_hosts_collectives_earn_an_accelerator_no_pass(shell):
     program = """
         import torch
@@ -314,3 +317,14 @@ def test_the_hosts_collectives_earn_an_accelerator_no_pass(shell):
         "shadow", "--device", "sim-cuda", shell.write("p.py", program), GLOO_SOCKET_IFNAME="lo"
     )
     assert done.code == 4, done.out
+
+
+@pytest.mark.parametrize("program", ["first.py", "another.py"])
+def test_a_jobs_parts_last_as_long_as_its_result(tmp_path, program):
+    with Shadow("cpu") as seen:
+        torch.ones(2).exp()
+    shadow_folder.publish(replace(seen.result, program="first.py", job="1"), [], tmp_path)
+    shadow_folder.publish(replace(seen.result, part_of="1"), [], tmp_path / "rank-0")
+    shadow_folder.publish(later := replace(seen.result, program=program, job="2"), [], tmp_path)
+    shadow_folder.remove_earlier_parts(later, tmp_path)
+    assert (tmp_path / "rank-0").exists() == (program == "another.py")

@@ -253,15 +253,18 @@ def test_the_interpreters_flags_hold_and_an_open_file_is_flushed(shell):
 
         class Square(torch.autograd.Function):
             @staticmethod
-            def forward(context, x):
+            def forward(context, x, _):
                 context.save_for_backward(x)
                 return x * x
 
             @staticmethod
             def backward(context, gradient):
-                return 2 * gradient * context.saved_tensors[0]
+                return 2 * gradient * context.saved_tensors[0], None
 
-        y = Square.apply(torch.rand(3, requires_grad=True))
+        class Options:
+            def __init__(self): ...
+
+        y = Square.apply(torch.rand(3, requires_grad=True), Options())
         y.sum().backward()
         log.write(f"{sys.stdout.write_through} {sys.warnoptions}")
     """

@@ -45,16 +45,25 @@ if hasattr(os, "register_at_fork"):
 
 
 def programs_in(command_line: str) -> list[str]:
-    """The first word of each command in a line for the shell."""
+    """The first word of each command in a line for the shell, after any variables."""
     commands = re.split(r"[;|&\n(`]", re.sub(r">&|&>", ">", command_line))
-    return [command.split()[0] for command in commands if command.strip()]
+    words = (
+        [each for each in command.split() if not re.match(r"\w+=", each)] for command in commands
+    )
+    return [each[0] for each in words if each]
+
+
+def _is_standard(name: str, maker: object, *_: object) -> bool:
+    """Of the kinds that a manager serves. A program may have added its own to SyncManager's."""
+    package = getattr(maker, "__module__", "builtins").partition(".")[0]
+    return name in SyncManager._registry and package in sys.stdlib_module_names  # type: ignore[attr-defined]
 
 
 def _is_helper(process: BaseProcess) -> bool:
     """A data loader's worker, or a server of the standard library's own shared objects."""
     target = getattr(process, "_target", None)
     if getattr(target, "__qualname__", None) == "BaseManager._run_server":
-        return process._args[0].keys() <= SyncManager._registry.keys()  # type: ignore[attr-defined,no-any-return]
+        return all(_is_standard(name, *each) for name, each in process._args[0].items())  # type: ignore[attr-defined]
     return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
 

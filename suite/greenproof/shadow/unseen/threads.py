@@ -21,7 +21,7 @@ from greenproof.capture.call import Call
 from greenproof.capture.dispatch import Watcher, computes, proceed
 from greenproof.records.shadows import THREADS
 from greenproof.shadow import origins
-from greenproof.shadow.unseen import NoteGap, around_each_call, before_each_call, stack
+from greenproof.shadow.unseen import NoteGap, around_each_call, before_each_call, is_in, stack
 
 _POOL_WORKER = pool.worker.__code__  # type: ignore[attr-defined]
 _open_blocks: list[NoteGap] = []  # of all shadows, in the order in which they were entered
@@ -48,6 +48,17 @@ def _runs_a_model(thread: threading.Thread) -> bool:
     """As `Thread(target=model.generate)` does, with no frame from the user's files."""
     target = getattr(thread, "_target", None)
     return isinstance(getattr(target, "__self__", target), nn.Module)
+
+
+def _is_from_torch(error: BaseException | None) -> bool:
+    """Or was raised in place of one that was."""
+    if error is None:
+        return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_inside = (
+        is_in(each, "torch", "greenproof") and not is_in(each, __name__) for each in frames
+    )
+    return any(is_inside) or _is_from_torch(error.__context__)
 
 
 def _at_work() -> Iterator[threading.Thread]:
@@ -88,8 +99,7 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
                 with under(mode):
                     run()
             except Exception as error:
-                frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-                if any(frame.f_code.co_name == "__torch_dispatch__" for frame in frames):
+                if _is_from_torch(error):
                     note(THREADS, f"an op's error ended the thread {thread.name}")
                 raise
 

@@ -192,6 +192,7 @@ def test_the_core_suite_does_not_load_the_table(acme):
     assert set(acme(code, "-k", "[cos-values]").statuses.values()) == {"pass"}
 
 
+@pytest.mark.slow
 def test_a_baseline_notices_a_new_fault_behind_a_known_one(acme, shell):
     forward = "interceptors['silu'] = lambda op, x, **out: op(x, **out).mul_(9)"
     both = f"{forward}; interceptors['silu_backward'] = lambda op, *a: op(*a).mul_(1.001)"

@@ -128,3 +128,9 @@ def test_whatever_gives_a_float_for_an_integer_is_tried_on_integers():
 )
 def test_common_ops_that_are_a_few_percent_off_in_bfloat16(is_caught, entry, name, factor):
     assert is_caught(entry, "bfloat16", name, lambda call: True, lambda y: y.mul_(factor))
+
+
+@pytest.mark.parametrize("values", ["small integers", "sparse", "near zero", "wide", "edges"])
+def test_a_long_product_is_not_zero(values):
+    cases = Cases(ENTRIES["prod"], "float32", 0, full=False, lacking=set())
+    assert cases.plainest((2**17 + 3,), learns=False, values=values).call.run()[0]

@@ -12,6 +12,7 @@ from greenproof.sweeps.ops.table.arguments import row, scalar, size_along
 
 _WIDER = (None, lambda d: d.dtype if d.dtype.is_complex else torch.float32)
 _ORDERS = (2, 1, math.inf, -math.inf, 0, 3, 0.5)
+_LONG = 2**12
 
 
 def _factors(d: Operands) -> Tensor:
@@ -20,6 +21,8 @@ def _factors(d: Operands) -> Tensor:
     if not x.is_floating_point():
         return x
     is_kept = d.chance(20 / max(x.numel(), 20), d.shape)
+    if x.numel() > _LONG:  # which is tried once, and would show nothing if one factor were 0
+        x = x.abs().clamp(min=0.75).copysign(x)
     return x.clamp(-1.25, 1.25).where(is_kept, 1 - 2 * (x < 0).to(x.dtype))
 
 
