@@ -205,7 +205,8 @@ class Sweep:
         yield from found
         is_judged = bool(found) and all(each.status != "unjudged" for each in found)
         # A backend may take a composite op apart in a way of its own.
-        is_open = has_formula(whole.call.op) and all(each.status != "imprecise" for each in found)
+        has_a_culprit = any(each.status in ("imprecise", "wrong") for each in found)
+        is_open = has_formula(whole.call.op) and not has_a_culprit
         if is_open or not has_parts:
             yield (overall := self._judge(whole))
             is_judged |= overall.status != "unjudged"
