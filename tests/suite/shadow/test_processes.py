@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from greenproof import cli
-from greenproof.records import jobs, shadow_folder, shadows
+from greenproof.records import jobs, run_folder, shadow_folder, shadows
 from greenproof.shadow import Shadow
 from greenproof.support import files
 
@@ -259,6 +259,8 @@ def test_the_next_job_keeps_a_killed_jobs_findings_and_an_edited_reproducer(shel
     [kept] = map(shadows.read, out.glob("earlier-runs/*/shadow.json"))
     assert [op.name for op in kept.having("wrong")] == ["tanh"]
     assert (out / "process-1/shadow.json").exists()
+    for each in run_folder.kept(out, shadows.FILE):  # whose parts would stay with it
+        each.unlink()
     shell(*command, shell.write("whole.py", "import torch; torch.ones(3).cos()"))
     assert (script.exists(), (out / "process-1/shadow.json").exists()) == (True, False)
 
