@@ -17,8 +17,8 @@ from greenproof.support.text import listed
 
 def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
     verdicts = {run.verdict for run in found}
-    is_incomplete = "incomplete" in verdicts or (timings and timings.partial)
-    outcome: PoolOutcome = "incomplete" if is_incomplete else "passed"
+    is_cut_short = bool(timings and timings.partial)
+    outcome: PoolOutcome = "incomplete" if is_cut_short or "incomplete" in verdicts else "passed"
     point = history.point(
         name, found, timings, outcome=outcome, date=timings.date if timings else ""
     )
@@ -29,7 +29,7 @@ def _point(name: str, found: list[runs.Run], timings: Timings | None) -> Point:
         point.reasons.append(listed("waivers that have expired since", lapsed))
     if point.reasons or "not-conformant" in verdicts:
         point.outcome = "failed"
-    point.reasons += ["the timings were cut short"] * bool(timings and timings.partial)
+    point.reasons += ["the timings were cut short"] * is_cut_short
     return point
 
 

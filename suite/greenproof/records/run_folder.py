@@ -16,7 +16,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from greenproof.records import junit, kept_calls, runs, shadows
+from greenproof.records import junit, kept_calls, runs, selftests, shadows
 from greenproof.records.runs import Run
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.shadows import Shadowed
@@ -45,7 +45,7 @@ _READERS: dict[str, Callable[[Path], Result]] = {
     shadows.FILE: shadows.read,
     "timings.json": read_timings,
     "peer.json": read_timings,
-    "selftest.json": read_selftest,
+    selftests.FILE: read_selftest,
 }
 
 
@@ -154,9 +154,8 @@ def _attachments(folder: Path, name: str) -> dict[str, Path]:
 
 def holds_only_attachments(folder: Path, *beside: str) -> bool:
     """As greenproof wrote them, and these files."""
-    found = {path for path in folder.rglob("*") if not path.is_dir()} - {
-        *map(folder.joinpath, beside)
-    }
+    found = {path for path in folder.rglob("*") if not path.is_dir()}
+    found -= {folder / name for name in beside}
     return found <= {*_attachments(folder, RUN).values()} and all(map(_is_ours, found))
 
 

@@ -175,7 +175,7 @@ class ProgramWatcher(Watcher):
         if not self.is_active:
             return op(*args, **kwargs)
         if _C._len_torch_dispatch_stack() and _is_tracing():
-            self._note_trace(tensors_in([*args, *kwargs.values()]))
+            self._note_trace(Call(op, args, kwargs))
             return op(*args, **kwargs)
         if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
@@ -225,12 +225,12 @@ class ProgramWatcher(Watcher):
             self.ledger.skip(call.name, "autocast chooses the types inside it")
             return proceed(call)
 
-    def _note_trace(self, tensors: list[Tensor]) -> None:
+    def _note_trace(self, call: Call) -> None:
         """The shadow's own ops would become part of it."""
         if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE):
             return
         with _C.DisableTorchFunction():
-            is_real = any(_is_plain(type(x)) and self._is_watched(x.device) for x in tensors)
+            is_real = any(_is_plain(type(x)) and self._is_watched(x.device) for x in call.tensors)
         if is_real and not is_called_from("torch._dynamo.convert_frame", "torch.export"):
             self._note_gap(COMPILED, "make_fx ran ops on real tensors as it traced them")
 

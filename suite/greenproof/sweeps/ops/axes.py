@@ -63,7 +63,7 @@ _QUICK_SAMPLE, _FULL_SAMPLE = LEAST_SAMPLE, 2**20
 
 
 class _Finished(Exception):
-    """No further case could change a sweep's result."""
+    """No further case could change a sweep's status."""
 
 
 class Cases:

@@ -12,6 +12,14 @@ Choice = dict[str, int]  # a position on each axis
 _TRIES_FOR_A_VALUE, _TRIES_FOR_A_PAIR = 12, 3
 
 
+def _partners(values: Collection[Value], pairs: Collection[Pair]) -> dict[Value, set[Value]]:
+    found: dict[Value, set[Value]] = {value: set() for value in values}
+    for a, b in pairs:
+        found[a].add(b)
+        found[b].add(a)
+    return found
+
+
 class Covering:
     """`axes` has the number of values on each. `is_wanted` says which pairs are to be met.
 
@@ -36,14 +44,7 @@ class Covering:
         random.shuffle(pairs)
         self._targets = sorted(pairs, key=lambda pair: (pair[0] != pair[1], pair[0] in rare))
         self._rare, self._random = rare, random
-        self._unmet: dict[Value, set[Value]] = {value: set() for value in values}
-        for a, b in pairs:
-            self._unmet[a].add(b)
-            self._unmet[b].add(a)
-        self._clashes: dict[Value, set[Value]] = {value: set() for value in values}
-        for a, b in clashes:
-            self._clashes[a].add(b)
-            self._clashes[b].add(a)
+        self._unmet, self._clashes = _partners(values, pairs), _partners(values, clashes)
         self._usual = {a: [v for v in values if v[0] == a and v not in rare] for a in axes}
         self._valid: list[Choice] = []
         self.impossible: list[Value] = []  # no valid case was found with them
