@@ -103,7 +103,8 @@ class Cases:
         special = {f"argument {name}": each for name, each in entry.special_scalars.items()}
         self._in_pairs, self._full = full or bool(corner) or type_name == entry.types[0], full
         further = _FURTHER_LAYOUTS if self._in_pairs or type_name in _SHORT else ()
-        self._is_unary = sum("Tensor" in str(a.type) for a in entry.op._schema.arguments) == 1
+        kinds = (str(argument.type) for argument in entry.op._schema.arguments)
+        self._is_unary = [kind for kind in kinds if "Tensor" in kind] == ["Tensor"]  # and no list
         self.axes: dict[str, Sequence[Any]] = {
             "types": dtypes,
             "shape": [*shapes.usual, *shapes.degenerate, *self._large, *self._real],

@@ -134,3 +134,10 @@ def test_common_ops_that_are_a_few_percent_off_in_bfloat16(is_caught, entry, nam
 def test_a_long_product_is_not_zero(values):
     cases = Cases(ENTRIES["prod"], "float32", 0, full=False, lacking=set())
     assert cases.plainest((2**17 + 3,), learns=False, values=values).call.run()[0]
+
+
+def test_the_tensors_of_a_list_get_their_gradients_apart_in_each_layout():
+    cases = Cases(ENTRIES["cat"], "float32", 0, full=False, lacking=set())
+    for which in "first", "others":
+        gradients = "gradients", cases.axes["gradients"].index(which)
+        assert cases._is_wanted(gradients, ("layout", cases.axes["layout"].index("transposed")))
