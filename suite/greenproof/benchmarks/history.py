@@ -67,9 +67,8 @@ def _file(scratch: Path, timings: Timings, history: Path) -> None:
     }
     stored = history / machine / f"{result['commit_hash'][:8]}-{name}.json"
     files.write_atomically(stored, json.dumps(result) + "\n")
-    files.write_atomically(
-        stored.with_name("machine.json"), json.dumps(about | {"version": 1}) + "\n"
-    )
+    if not (description := stored.with_name("machine.json")).exists():  # people add to it
+        files.write_atomically(description, json.dumps(about | {"version": 1}) + "\n")
     files.write_atomically(
         history / "benchmarks.json", (scratch / "results/benchmarks.json").read_text()
     )

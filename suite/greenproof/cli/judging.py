@@ -10,7 +10,7 @@ from pathlib import Path
 from greenproof.cli import showing
 from greenproof.cli.options import add_baseline, add_keep_calls, shard
 from greenproof.identity import digests
-from greenproof.records import baseline, run_folder, runs, selftests, waivers
+from greenproof.records import attempts, baseline, run_folder, runs, selftests, waivers
 from greenproof.run import runner
 from greenproof.support.commands import (
     AddCommand,
@@ -85,7 +85,7 @@ def _without_stale_runs(folders: dict[str, Path], done: Collection[str]) -> Iter
         unreached = [folder for suite, folder in folders.items() if suite not in done]
         if code and done and unreached:  # or the suites before would pass for all that was asked
             with suppress(OSError):
-                run_folder.new_attempt(unreached[0])
+                attempts.new(unreached[0])
         if done or code in (None, Exit.INCOMPLETE):  # a mere refusal changes nothing
             for folder in unreached:
                 run_folder.set_aside(folder, run_folder.RUN)

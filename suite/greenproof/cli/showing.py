@@ -165,6 +165,9 @@ def _merge(arguments: Arguments) -> int:
         run_folder.store(each, out, name)
     codes = [_show_run(folder, known[folder]) for folder in merged]
     codes.append(_show_timings(out, against))
+    for shard in filter(unreached.lacks_timings, arguments.folders):
+        note(f"greenproof: the job in {shard} was to leave timings, and has not. Repeat it.")
+        codes.append(Exit.INCOMPLETE)
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
     return worst_of([*codes, *_behind_the_baseline(suites, against)])
 

@@ -70,10 +70,11 @@ def from_results(folder: Path) -> Iterator[tuple[str, list[Point], Path]]:
         title = name if name != "." else found[0].device.target
         title += " (top folder)" * (name == "." and title in devices)
         points = [_point(title, found, timings)]
-        absent = unreached.suites(receipt.top_of(folder / entries[0].folder, folder))
+        top = receipt.top_of(folder / entries[0].folder, folder)
+        absent = unreached.suites(top) + ["timings"] * unreached.lacks_timings(top)
         if points[0].outcome == "passed" and absent:
             points[0].outcome = "incomplete"
-            points[0].reasons.append(listed("suites that did not finish", absent))
+            points[0].reasons.append(listed("work that did not finish", absent))
         if any(entry.is_stale for entry in entries):
             points.append(Point(pool=title, date=points[0].date, outcome="no result"))
         yield title, points, folder / entries[0].folder

@@ -52,6 +52,10 @@ def _greenproof(pool: Pool) -> Iterator[list[str]]:
             yield [python, *processes.python("greenproof")[1:]]
 
 
+def _is_to_time(pool: Pool, shard: Shard | None) -> bool:
+    return pool.timings != "none" and (not shard or shard.number == 1)
+
+
 def _commands(pool: Pool, out: Path, shard: Shard | None, *, timed: bool) -> Iterator[list[str]]:
     """Never `auto`, which would pass on the CPU when the device is gone."""
     device = [f"--device={pool.device or pool.target}", *(f"--import={m}" for m in pool.imports)]
@@ -65,7 +69,7 @@ def _commands(pool: Pool, out: Path, shard: Shard | None, *, timed: bool) -> Ite
         elif pool.baseline:
             options.append(f"--baseline={folder_of(Path(pool.baseline), suite)}")
         yield ["run", *device, *options, f"--out={folder_of(out, suite)}"]
-    if timed and pool.timings != "none" and (not shard or shard.number == 1):
+    if timed and _is_to_time(pool, shard):
         yield ["bench", *device, f"--{pool.timings}", f"--out={out}"]
 
 
@@ -79,8 +83,11 @@ def run(
     # What a job that was split otherwise, or a merge, has left there is outdated too.
     folders += [each.parent for each in out.glob(f"shard-*/{receipt.FILE}") if not any(shards)]
     folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)
+    to_time = [job_folder(out, shard) for shard in shards if timed and _is_to_time(pool, shard)]
     for folder in dict.fromkeys(folders):
-        receipt.write(folder, pool.name, run_id, pool.target, pool.suites)
+        receipt.write(
+            folder, pool.name, run_id, pool.target, pool.suites, is_timed=folder in to_time
+        )
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
         for shard in shards:

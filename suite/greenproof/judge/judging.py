@@ -19,7 +19,7 @@ from greenproof.judge.judgement import UNSETTLED, VACUOUS, Judgement, WrongCount
 from greenproof.judge.policy import COMBINABLE, DEFAULT, HYPOTHESES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
-from greenproof.limits.budgets import GROSS, NEGLIGIBLE_IN_FLOAT32
+from greenproof.limits.budgets import GROSS, NEGLIGIBLE_IN_FLOAT32, unit_roundoff
 from greenproof.limits.registry import (
     BrokenFormula,
     NoLimit,
@@ -80,18 +80,27 @@ class _Trial:
     def _has_finite_operands(self) -> bool:
         return all(as_real(x).double().isfinite().all() for x in self.block.call.values_read)
 
+    def _is_gross(self, miss: Judgement, shortcut: Shortcut) -> bool:
+        if (miss.measurement.relative or 1) < GROSS:
+            return False
+        if shortcut is Shortcut.FAST_FUNCTIONS and miss.expected is not None:
+            # Beside a zero, its error is absolute, and excuses no result of an ordinary size.
+            return bool(miss.expected.abs().max() > NEGLIGIBLE_IN_FLOAT32)
+        can_stagnate = miss.longest_sum * unit_roundoff(self.precise.dtype) >= 1
+        if shortcut is Shortcut.NARROW_SUMS and not can_stagnate:
+            # Where terms cancel, two roundings of their size are a large part of the result.
+            return self.under(Shortcut.ROUNDED_INTERMEDIATES, sharp=False).status == "wrong"
+        return True
+
     def _imprecise(self, miss: Judgement, shortcut: Shortcut, *, says_much: bool) -> Judgement:
         may_cut = bool(self.precise.conventions.operand_roundoff)
         possible = (each for each in COMBINABLE if may_cut or each is not Shortcut.CUT_OPERANDS)
         alone = (COMBINABLE[each] for each in possible if self.under(each).status != "wrong")
         miss.status = "imprecise"
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
-        is_gross = (miss.measurement.relative or 1) >= GROSS
-        if shortcut is Shortcut.FAST_FUNCTIONS and miss.expected is not None:
-            # Beside a zero, its error is absolute, and excuses no result of an ordinary size.
-            is_gross &= bool(miss.expected.abs().max() > NEGLIGIBLE_IN_FLOAT32)
         # A NaN that spreads has no size.
-        if (shortcut or may_cut) and not says_much and is_gross and self._has_finite_operands():
+        is_open = (shortcut or may_cut) and not says_much and self._has_finite_operands()
+        if is_open and self._is_gross(miss, shortcut):
             miss.status = "unjudged"  # until a replay settles it
             miss.reason = UNSETTLED
         return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")

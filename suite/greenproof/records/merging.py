@@ -6,7 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from greenproof.records import audit, conditions, receipt, run_folder, runs, specification, waivers
+from greenproof.records import (
+    attempts,
+    audit,
+    conditions,
+    receipt,
+    run_folder,
+    runs,
+    specification,
+    waivers,
+)
 from greenproof.records.runs import Run, SettledNeed, Shard
 from greenproof.support.errors import CommandError
 from greenproof.support.text import listed
@@ -15,7 +24,7 @@ from greenproof.support.text import listed
 def read_shard(folder: Path) -> Run:
     """A result that a later attempt set out to replace does not count as finished."""
     run = audit.read_run(folder / run_folder.RUN)
-    if run_folder.has_a_later_attempt(folder, run) or receipt.is_stale(folder / run_folder.RUN):
+    if attempts.any_is_later(folder, run) or receipt.is_stale(folder / run_folder.RUN):
         return replace(run, stopped=run.stopped or "a later attempt at it did not finish")
     return run
 

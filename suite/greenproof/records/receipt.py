@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from greenproof.records.run_folder import Result, folder_of, has_failed
+from greenproof.records.run_folder import folder_of
+from greenproof.records.supersession import Result, has_failed
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
@@ -23,6 +24,7 @@ class Receipt:
     run_id: str = ""
     target: str | None = None
     suites: list[str] | None = None  # that it is to run
+    is_timed: bool | None = None  # it is to leave timings too
     # Digests of the results that the job found. They stay until it has new ones, and do not count.
     earlier: list[str] = field(default_factory=list)
 
@@ -40,15 +42,20 @@ def _is_ours(folder: Path) -> bool:
 
 
 def write(
-    folder: Path, pool: str, run_id: str, target: str | None = None, suites: Sequence[str] = ()
+    folder: Path,
+    pool: str,
+    run_id: str,
+    target: str | None = None,
+    suites: Sequence[str] = (),
+    *,
+    is_timed: bool = False,
 ) -> None:
     if (folder / FILE).exists() and not _is_ours(folder):
         raise CommandError(f"{folder / FILE} is not greenproof's. Move it, or change --out.")
     results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
     earlier = [_digest(path) for path in results if path.is_file()]
-    made = Receipt(
-        pool=pool, run_id=run_id, target=target, suites=[*suites] or None, earlier=earlier
-    )
+    made = Receipt(pool=pool, run_id=run_id, target=target, earlier=earlier)
+    made.suites, made.is_timed = [*suites] or None, is_timed or None
     files.write_atomically(folder / FILE, files.to_json(made))
 
 

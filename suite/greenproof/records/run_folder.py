@@ -5,35 +5,30 @@ not supersede moves to a subfolder, which no command reads unless it is named.
 """
 
 import hashlib
-import json
 import re
 import shutil
 import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from greenproof.records import junit, kept_calls, runs, selftests, shadows
 from greenproof.records.runs import Run
-from greenproof.records.selftests import Selftest, read_selftest
+from greenproof.records.selftests import read_selftest
 from greenproof.records.shadows import Shadowed
-from greenproof.records.timings import Timings, read_timings
+from greenproof.records.supersession import Result, is_partial, supersedes, work
+from greenproof.records.timings import read_timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
 from greenproof.support.text import note, slug
 
-Result = Run | Shadowed | Timings | Selftest
-
 RUN, JUNIT = "run.json", "junit.xml"
 LAST_WHOLE_RUN = "last-whole-run"
 EARLIER_RUNS = "earlier-runs"
 EARLIER = LAST_WHOLE_RUN, EARLIER_RUNS
-UNFINISHED, ATTEMPT = "unfinished", "attempt-"  # a folder, and how the names in it start
-ATTEMPTS_START = "start.json"
 REPRODUCERS = "reproducers"
 OUR_REPRODUCER = re.compile(r"\w{1,80}-[0-9a-f]{8}\.(py|npz)", re.ASCII)
 SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take them for its own
@@ -89,29 +84,6 @@ def further_suites(folder: Path) -> dict[str, Path]:
     """The folders of the runs that lie beside the core's."""
     found = {suite: folder_of(folder, suite) for suite in SUITES if suite != "core"}
     return {suite: each for suite, each in found.items() if (each / RUN).is_file()}
-
-
-def attempts(folder: Path) -> list[Path]:
-    """The folders of runs that have not ended."""
-    return [path for path in folder.glob(f"{UNFINISHED}/{ATTEMPT}{'?' * 8}") if path.is_dir()]
-
-
-def has_a_later_attempt(folder: Path, run: Run) -> bool:
-    """Than the run that is stored there. A copy of the folder has lost the files' own times."""
-    for attempt in attempts(folder):
-        if attempt.stat().st_mtime > (folder / RUN).stat().st_mtime:
-            return True
-        with suppress(OSError, ValueError, LookupError, TypeError):  # it finished no check
-            if json.loads((attempt / ATTEMPTS_START).read_bytes())["run"]["date"] > run.end:
-                return True
-    return False
-
-
-def new_attempt(out: Path) -> Path:
-    (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=ATTEMPT, dir=out / UNFINISHED)).absolute()
-    folder.chmod(out.stat().st_mode)  # a container's user may not be the next
-    return folder
 
 
 def _read(path: Path) -> Result | None:
@@ -214,108 +186,6 @@ def _remove_uncited(folder: Path, name: str, result: Result) -> None:
     _remove_ours(*(path for path in _attachments(folder, name).values() if path.stem not in cited))
 
 
-def _work(result: Result) -> set[tuple[object, ...]]:
-    if isinstance(result, Selftest):
-        return {(trial.name,) for trial in result.trials}
-    if isinstance(result, Shadowed):  # one that found nothing and did not finish is worth nothing
-        faults = {(op.name,) for op in result.having("wrong") + result.having("imprecise")}
-        events = {(event.op, event.cause) for event in result.nonfinite}
-        found = {*faults, *events, *([] if result.partial else [()])}
-        return {(*_scope(result), *each) for each in found}
-    device = result.device.target, result.device.name
-    if isinstance(result, Timings):
-        tried = ((case, [*case.seconds, *case.wrong, *case.failed]) for case in result.cases)
-        return {(*device, c.benchmark, c.size, each) for c, variants in tried for each in variants}
-    # The ops suite's checks have one id in both profiles, and try more in the full one.
-    profiles = {"quick", result.profile if result.covers == "ops" else "quick"}
-    return {
-        (*device, result.subject, check.id, result.seed if check.seed is None else check.seed, each)
-        for check in result.checks
-        for each in profiles
-    }
-
-
-def _scope(result: Result) -> tuple[object, ...]:
-    """What it is a result of."""
-    if isinstance(result, Selftest):
-        return ()
-    device = result.device.target, result.device.name
-    if isinstance(result, Run):
-        return *device, result.subject, result.covers
-    return *device, result.program if isinstance(result, Shadowed) else None
-
-
-def is_partial(result: Result) -> bool:
-    return bool(result.partial or (isinstance(result, Timings) and result.omitted))
-
-
-def has_failed(result: Result) -> bool:
-    if isinstance(result, Run):
-        return any(check.failed for check in result.checks)
-    return isinstance(result, Timings) and bool(result.faults)
-
-
-def _findings(result: Shadowed) -> list[object]:
-    wrong = ((op.name, op.worst and op.worst.operands) for op in result.having("wrong"))
-    return [*wrong, *((event.call, event.origin) for event in result.nonfinite)]
-
-
-def _only_failures(timings: Timings) -> Timings:
-    return replace(timings, cases=[replace(case, seconds={}) for case in timings.cases])
-
-
-def _index(run: Run) -> str:
-    """Of its card, among those of one model."""
-    return next(iter(re.findall(r":(\d+)", run.settings.device)), "0")
-
-
-def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
-    """As a quick run does after a full one, if what failed is not in the quick profile."""
-    if isinstance(earlier, Shadowed) and isinstance(new, Shadowed):
-        # Nothing shows that a program made the same calls again, unless they failed again.
-        return any(call not in _findings(new) for call in _findings(earlier))
-    if isinstance(earlier, Run) and isinstance(new, Run):
-        # It may have passed a check before the other run saw it fail.
-        is_later = new.start >= earlier.end
-        is_a_retry = is_later and _index(new) == _index(earlier)
-        left_out = {check.id for check in earlier.checks if check.was_left_out}
-        retried = [
-            check
-            for check in new.checks
-            if check.has_missed or (is_a_retry and check.status != "unsupported")
-            if not check.was_left_out or check.id in left_out
-        ]
-        earlier = replace(earlier, checks=[check for check in earlier.checks if check.has_missed])
-        new = replace(new, checks=retried)
-    elif isinstance(earlier, Timings) and isinstance(new, Timings):
-        new = new if new.date >= earlier.date else _only_failures(new)
-        earlier = _only_failures(earlier)
-    else:
-        return False
-    return not _work(earlier) <= _work(new)
-
-
-def _lost_children(result: Result) -> set[str]:
-    gaps = result.unseen if isinstance(result, Shadowed) else []
-    return {gap.reason for gap in gaps if gap.name == shadows.CHILD_PROCESSES}
-
-
-def supersedes(new: Result, earlier: Result) -> bool:
-    """A whole result yields to a whole one of its scope, and a partial one to a repeat of it."""
-    if is_partial(earlier):
-        # Timings that their budget trimmed have still finished.
-        is_comparable = _work(earlier) <= _work(new) and bool(earlier.partial or not new.partial)
-    else:
-        is_whole = not (is_partial(new) or _lost_children(new) - _lost_children(earlier))
-        is_comparable = is_whole and _scope(new) == _scope(earlier)
-    return is_comparable and not leaves_out_a_failure(new, earlier)
-
-
-def repeats(new: Result, earlier: Result) -> bool:
-    """Whether it also has all of the earlier one's work, as a quick run lacks a full one's."""
-    return supersedes(new, earlier) and _work(earlier) <= _work(new)
-
-
 def _own_place(out: Path, earlier: Result, content: bytes) -> Path:
     return out / EARLIER_RUNS / f"{slug(earlier.date)}-{zlib.crc32(content):08x}"
 
@@ -323,7 +193,7 @@ def _own_place(out: Path, earlier: Result, content: bytes) -> Path:
 def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     """Without its junit.xml, which a search for such files would take for the latest."""
     earlier = _read(out / name)
-    if not earlier or not _work(earlier) or (new and supersedes(new, earlier)):
+    if not earlier or not work(earlier) or (new and supersedes(new, earlier)):
         return
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
     if is_partial(earlier) or (place / name).exists():

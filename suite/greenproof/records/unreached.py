@@ -1,9 +1,9 @@
-"""The runs that the last command in a folder was asked for, and has left no result of."""
+"""The work that the last command in a folder was asked for, and has left no result of."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import receipt, run_folder, runs
+from greenproof.records import attempts, receipt, run_folder, runs
 from greenproof.records.run_folder import RUN
 from greenproof.support import text
 from greenproof.support.errors import Exit
@@ -12,7 +12,7 @@ from greenproof.support.settings import SUITES
 
 def _was_begun(place: Path) -> bool:
     is_absent = not (place / RUN).exists()
-    return is_absent and bool(run_folder.kept(place, RUN) or run_folder.attempts(place))
+    return is_absent and bool(run_folder.kept(place, RUN) or attempts.found_in(place))
 
 
 def suites(folder: Path) -> list[str]:
@@ -27,17 +27,23 @@ def suites(folder: Path) -> list[str]:
     ]
 
 
+def lacks_timings(folder: Path) -> bool:
+    path = folder / "timings.json"
+    return bool(receipt.read(folder).is_timed) and (not path.exists() or receipt.is_stale(path))
+
+
 def note(folder: Path) -> int:
     """The exit code for them, or 0 if there is none."""
-    for suite in (found := suites(folder)):
-        place = run_folder.folder_of(folder, suite)
-        text.note(f"greenproof: the last command did not reach the run in {place}. Repeat it.")
-    return Exit.INCOMPLETE if found else 0
+    lacking = [f"run in {run_folder.folder_of(folder, suite)}" for suite in suites(folder)]
+    lacking += [f"timings in {folder}"] * lacks_timings(folder)
+    for each in lacking:
+        text.note(f"greenproof: the last command did not reach the {each}. Repeat it.")
+    return Exit.INCOMPLETE if lacking else 0
 
 
 def folders(results: Path) -> Iterator[Path]:
     """Those in `results` that hold no run at all, though a command or a job has begun one."""
-    marks = receipt.FILE, run_folder.UNFINISHED, *run_folder.EARLIER
+    marks = receipt.FILE, attempts.FOLDER, *run_folder.EARLIER
     for folder in sorted({mark.parent for name in marks for mark in results.rglob(name)}):
         is_a_suite = folder != results and folder.name in SUITES and (folder.parent / RUN).exists()
         if (folder / RUN).exists() or is_a_suite or run_folder.further_suites(folder):

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from greenproof.records import history, run_folder, waivers
-from greenproof.records.run_folder import Result
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run
+from greenproof.records.supersession import Result
 from greenproof.records.timings import Timings
 from greenproof.report import page, plot, store
 from greenproof.report.annex import Annex

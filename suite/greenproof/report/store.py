@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import audit, receipt, run_folder, selftests, sensitivity
-from greenproof.records.run_folder import Result
+from greenproof.records import audit, receipt, run_folder, selftests, sensitivity, supersession
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.sensitivity import Sensitivity
+from greenproof.records.supersession import Result
 from greenproof.records.timings import Timings, read_timings
 from greenproof.submission import archive, hardware
 from greenproof.support import files
@@ -193,8 +193,8 @@ def _rank(result: object) -> int:
 
 def _each_has_a_failure(new: Result, earlier: Result) -> bool:
     """And the new one is older, or has not tried again what failed in the one that came first."""
-    is_older = new.date < earlier.date and run_folder.has_failed(earlier)
-    is_narrower = run_folder.leaves_out_a_failure(new, earlier)
+    is_older = new.date < earlier.date and supersession.has_failed(earlier)
+    is_narrower = supersession.leaves_out_a_failure(new, earlier)
     return _rank(new) <= _rank(earlier) and (is_older or is_narrower)
 
 
@@ -206,7 +206,7 @@ def without_outdated(folder: Path, incoming: Mapping[Path, Result]) -> dict[Path
             with suppress(CommandError):  # one that cannot be read is backed up
                 stored = _READERS.get(place.name, read_selftest)(folder / place)
                 is_later = stored.date > new.date
-                is_wider = run_folder.leaves_out_a_failure(new, stored)
+                is_wider = supersession.leaves_out_a_failure(new, stored)
                 is_worse = _rank(new) < _rank(stored) and not isinstance(new, Selftest)
                 if _each_has_a_failure(new, stored) or (is_later and is_worse):
                     kept[_apart(place, new)] = kept.pop(place)
@@ -231,7 +231,7 @@ def superseded(folder: Path, incoming: Mapping[Path, Result]) -> list[Path]:
         pattern = f"{str(place.parent).partition(_PARTIAL)[0]}{_PARTIAL}{digest}/{place.name}"
         for other in {path.relative_to(folder) for path in folder.glob(pattern)} - incoming.keys():
             earlier = _READERS[place.name](folder / other)
-            if earlier.date <= new.date and run_folder.supersedes(new, earlier):
+            if earlier.date <= new.date and supersession.supersedes(new, earlier):
                 found.append(other)
     return list(dict.fromkeys(found))
 
@@ -241,7 +241,7 @@ def prepare(paths: Sequence[Path]) -> dict[Path, Result]:
     incoming: dict[Path, Result] = {}
     for path in paths:
         for place, result in _from_archive(path) if path.is_file() else _from_folder(path):
-            place = _apart(place, result) if run_folder.is_partial(result) else place
+            place = _apart(place, result) if supersession.is_partial(result) else place
             earlier = incoming.get(place)
             if earlier and _each_has_a_failure(result, earlier):
                 place, earlier = _apart(place, result), None

@@ -9,32 +9,22 @@ import os
 import shutil
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from greenproof.records import conditions, run_folder
+from greenproof.records import attempts, conditions, run_folder
+from greenproof.records.attempts import SCHEMA, START, Asked, Start, start_of
 from greenproof.records.runs import Check, Run, SettledNeed
 from greenproof.run.schedule import FinishedCheck
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.text import note
 
-SCHEMA = 1
-_START, _CHECKS = run_folder.ATTEMPTS_START, "checks.log"
+_CHECKS = "checks.log"
 _LARGEST = 256 * 2**20
-
-Asked = dict[str, str]  # the options, as they are typed
-
-
-@dataclass(kw_only=True)
-class Start:
-    schema: Literal[1] = 1
-    options: Asked
-    run: Run  # with no checks
-    stray_crash: str | None = None  # of a worker that ran no check
 
 
 @dataclass
@@ -99,7 +89,7 @@ class Journal:
 
     def _begin(self, run: Run) -> None:
         start = Start(options=self.options, run=run, stray_crash=self.stray_crash)
-        files.write_atomically(self.folder / _START, files.to_json(start))
+        files.write_atomically(self.folder / START, files.to_json(start))
         self.start = start
 
     def add(self, result: FinishedCheck, start: Run | None = None) -> None:
@@ -131,12 +121,7 @@ def _refusal(folder: Path, changes: list[str]) -> CommandError:
 
 
 def _attempts(out: Path) -> list[Path]:
-    return sorted(each for each in run_folder.attempts(out) if not each.is_symlink())
-
-
-def _start_of(folder: Path) -> Start | None:
-    path = folder / _START
-    return files.read_record(Start, path, SCHEMA) if path.exists() else None
+    return sorted(each for each in attempts.found_in(out) if not each.is_symlink())
 
 
 def _progress(folder: Path) -> int:
@@ -147,7 +132,7 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
     """The attempt that got furthest, of those with the fewest differences."""
     now, found = options | {"greenproof's code": code}, list[tuple[list[str], Path, Start]]()
     for folder in _attempts(out):
-        if start := _start_of(folder):
+        if start := start_of(folder):
             before = start.options | {"greenproof's code": start.run.suite.code}
             found.append(([*conditions.between(before, now)], folder, start))
     if not found:
@@ -165,7 +150,7 @@ def _badness(check: Check) -> tuple[bool, bool, float]:
 def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
     """Of the other attempts at the same run, which would otherwise be retried away."""
     for folder in _attempts(out):
-        start = _start_of(folder)
+        start = start_of(folder)
         if not start or start.options != own.options or conditions.differences(own.run, start.run):
             continue
         if broken := {need.name: need for need in start.run.capabilities if need.is_broken}:
@@ -181,38 +166,37 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
                 journal.add(each)
 
 
-def _discard(out: Path, options: Asked | None) -> None:
-    for folder in _attempts(out):
-        with suppress(files.Busy, CommandError), files.locked(folder, wait=False):
-            start = _start_of(folder)  # a user's folder of such a name has none
-            if start and start.options != options:
-                continue
-            if run_folder.holds_only_attachments(folder, *[_START, _CHECKS] * bool(start)):
-                shutil.rmtree(folder, ignore_errors=True)
-            elif start:
-                kept = folder.rename(folder.with_name(f"{folder.name}.~1~"))
-                note(f"Note: {kept} is kept, as it holds a file that greenproof did not write.")
-    with suppress(OSError):  # it holds another
-        (out / run_folder.UNFINISHED).rmdir()
+def _discard(folders: Iterable[Path], out: Path, options: Asked | None) -> None:
+    with suppress(OSError), files.locked(out):
+        for folder in folders:
+            with suppress(files.Busy, CommandError), files.locked(folder, wait=False):
+                start = start_of(folder)  # a user's folder of such a name has none
+                if start and start.options != options:
+                    continue
+                if run_folder.holds_only_attachments(folder, *[START, _CHECKS] * bool(start)):
+                    shutil.rmtree(folder, ignore_errors=True)
+                elif start:
+                    kept = folder.rename(folder.with_name(f"{folder.name}.~1~"))
+                    note(f"Note: {kept} is kept, as it holds a file that greenproof did not write.")
+        (out / attempts.FOLDER).rmdir()  # unless it holds another
 
 
-def discard(out: Path, options: Asked | None = None) -> None:
+def discard(out: Path, options: Asked) -> None:
     """The attempts that finished no check, and those with the options of a run that has ended."""
-    with suppress(OSError):
-        if out.is_dir():
-            with files.locked(out):
-                _discard(out, options)
+    if out.is_dir():
+        _discard(_attempts(out), out, options)
 
 
 @contextmanager
 def opened(out: Path, options: Asked, code: str | None, *, resume: bool) -> Iterator[Journal]:
     with run_folder.writable(out), ExitStack() as undo:
-        undo.callback(discard, out)
         with run_folder.writing_to(out), files.locked(out):
             journal = _to_resume(out, options, code) if resume else None
             if resume and not journal:
                 note(f"Note: {out} holds no unfinished run, so this one starts at the beginning.")
-            journal = journal or Journal(run_folder.new_attempt(out), options)
+            journal = journal or Journal(attempts.new(out), options)
+            # If it finishes no check. Another such attempt marks a suite that was not reached.
+            undo.callback(_discard, [journal.folder], out, None)
             try:
                 undo.enter_context(files.locked(journal.folder, wait=False))
             except files.Busy:

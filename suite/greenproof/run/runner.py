@@ -23,6 +23,7 @@ from greenproof.records import (
     view,
     waivers,
 )
+from greenproof.records.attempts import Asked
 from greenproof.records.baseline import Baseline
 from greenproof.records.runs import Check, Run, Shard, Suite, Waiver
 from greenproof.run import journal
@@ -61,7 +62,7 @@ class Options:
     keep_calls: float = 0  # megabytes
 
 
-def _as_typed(settings: Settings, options: Options) -> journal.Asked:
+def _as_typed(settings: Settings, options: Options) -> Asked:
     """Those that a resumed run must share with its first sitting."""
     typed = {
         "--device": settings.device.lower(),

@@ -31,31 +31,21 @@ from greenproof.shadow.backward_passes import BackwardPasses
 from greenproof.shadow.collectives.watcher import Collectives
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.origins import Origins
+from greenproof.shadow.reach import CAPTURED, NO_DISPATCH, NOT_DENSE, Reach, devices_of, is_tracing
 from greenproof.shadow.regions.unwatched import CompiledCode
 from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.treatments import WITHOUT_VALUES, Treatment, treatment_of
-from greenproof.shadow.unseen import handlers, is_called_from, threads
+from greenproof.shadow.unseen import handlers, threads
 from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import Pointers
 from greenproof.support import signals
 
 _C: Any = torch._C
-_NO_DISPATCH = Tensor.__torch_dispatch__
 _NUMBERS = {bool, int, float}
 _CALLS_BETWEEN_REPORTS = 32
-_NOT_DENSE = "a tensor of it is sparse, nested or quantised"
-_CAPTURED = "it was recorded into a CUDA graph"
 _POSITIONS = ("start", "end", "index")
-
-
-def _devices(call: Call) -> list[torch.device]:
-    arguments = [call.kwargs.get("device")] if call.op.namespace == "aten" else call.named.values()
-    named = [each for each in arguments if isinstance(each, torch.device)]
-    # A template on the meta device does not keep a call from computing elsewhere.
-    tensors = (x for x in call.tensors if not (x.is_meta and named and call.reads_only_the_form))
-    return [*(x.device for x in tensors), *named] or [torch.device(HOST)]
 
 
 def _is_recoverable(call: Call, earlier: dict[int, Tensor]) -> bool:
@@ -64,25 +54,13 @@ def _is_recoverable(call: Call, earlier: dict[int, Tensor]) -> bool:
     return not any(_C._is_alias_of(t, target) for t in others for target in call.written)
 
 
-def _is_tracing() -> bool:
-    """As torch.export does, with tensors that have no values."""
-    keys = _C._TorchDispatchModeKey
-    return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
-
-
-def _is_plain(kind: type[Tensor]) -> bool:
-    """As a subclass of Parameter is that only holds more attributes."""
-    is_inert = kind.__torch_function__ is _C._disabled_torch_function_impl
-    return kind is Tensor or (is_inert and kind.__torch_dispatch__ is _NO_DISPATCH)
-
-
 class ProgramWatcher(Watcher):
     supports_higher_order_operators = True
 
     def __init__(self, dut: DeviceUnderTest, ledger: Ledger, report: Callable[[], None]) -> None:
         super().__init__()
         self.dut, self.ledger, self.report = dut, ledger, report
-        self._recorder = ledger.recorder
+        self._recorder, self._reach = ledger.recorder, Reach(dut.device)
         self.is_active, self._device_type, self._calls = True, dut.device.type, 0
         self._every_call = ledger.record.every_call
         self._treatments: dict[int, tuple[Treatment, list[int]]] = {}
@@ -92,11 +70,13 @@ class ProgramWatcher(Watcher):
             ledger, self._lock, self._can_read, self._origins.current
         )
         self._regions = RegionWatcher(
-            ledger, self._lock, self._obstacle, report, self._backward_passes
+            ledger, self._lock, self._reach.obstacle, report, self._backward_passes
         )
-        self._collectives = Collectives(ledger, self._lock, self._unreadable, self._origins.current)
+        self._collectives = Collectives(
+            ledger, self._lock, self._reach.unreadable, self._origins.current
+        )
         self._host = HostWork(self._note_gap)
-        self._pointers = Pointers(self._note_gap, self._is_watched, self._is_in_the_program)
+        self._pointers = Pointers(self._note_gap, self._reach.is_watched, self._is_in_the_program)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -130,37 +110,24 @@ class ProgramWatcher(Watcher):
             self.ledger.gap(name, reason, self._origins.current)
             self.report()  # no op may follow, as in a worker that is then terminated
 
-    def _is_watched(self, device: torch.device) -> bool:
-        watched = self.dut.device
-        return device.type == watched.type and watched.index in (None, device.index or 0)
-
     def _is_in_the_program(self) -> bool:
         return self.is_active and threads.is_watched_by(self)
 
     def _is_running_the_program(self) -> bool:
-        return self._is_in_the_program() and not (self.children.is_in_a_fork or _is_tracing())
+        return self._is_in_the_program() and not (self.children.is_in_a_fork or is_tracing())
 
     def _takes_compiled_code(self) -> bool:
         if self.children.is_in_a_fork and self._is_in_the_program():
             self.children.note_work_in_a_fork(is_on_host=self.dut.is_host)
         return self._is_running_the_program()
 
-    def _unreadable(self, tensors: list[Tensor]) -> str | None:
-        if self._is_capturing():
-            return _CAPTURED
-        are_plain = all(_is_plain(type(x)) and is_dense(x) for x in tensors)
-        return None if are_plain else _NOT_DENSE
-
-    def _obstacle(self, tensors: list[Tensor]) -> str | None:
-        """To judging a whole function of these."""
-        if reason := self._unreadable(tensors):
-            return reason
-        is_here = not tensors or any(self._is_watched(x.device) for x in tensors)
-        return None if is_here else "it ran on another device"
-
     def _can_read(self, tensors: list[Tensor]) -> bool:
         is_transformed = _C._are_functorch_transforms_active() or _C._is_tracing()
-        return not is_transformed and self._is_running_the_program() and not self._obstacle(tensors)
+        return (
+            not is_transformed
+            and self._is_running_the_program()
+            and not self._reach.obstacle(tensors)
+        )
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -174,10 +141,11 @@ class ProgramWatcher(Watcher):
     def _dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not self.is_active:
             return op(*args, **kwargs)
-        if _C._len_torch_dispatch_stack() and _is_tracing():
-            self._note_trace(Call(op, args, kwargs))
+        if _C._len_torch_dispatch_stack() and is_tracing():
+            if self._reach.is_traced_for_real(Call(op, args, kwargs)):
+                self._note_gap(COMPILED, "make_fx ran ops on real tensors as it traced them")
             return op(*args, **kwargs)
-        if types and any(each.__torch_dispatch__ is not _NO_DISPATCH for each in types):
+        if types and any(each.__torch_dispatch__ is not NO_DISPATCH for each in types):
             return NotImplemented  # the subclass goes first, and its own ops come back here
         known = self._treatments.get(id(op))  # an op's own hash is slow
         if known is None:
@@ -203,7 +171,7 @@ class ProgramWatcher(Watcher):
             return result
         if self.children.is_in_a_fork:  # which inherits the mode, and must not store results
             self.children.note_work_in_a_fork(
-                is_on_host=all(d.type == HOST for d in _devices(call))
+                is_on_host=all(d.type == HOST for d in devices_of(call))
             )
             return proceed(call)
         if treatment == "opaque":
@@ -224,15 +192,6 @@ class ProgramWatcher(Watcher):
                 return self._watch_op(call, treatment)
             self.ledger.skip(call.name, "autocast chooses the types inside it")
             return proceed(call)
-
-    def _note_trace(self, call: Call) -> None:
-        """The shadow's own ops would become part of it."""
-        if _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE):
-            return
-        with _C.DisableTorchFunction():
-            is_real = any(_is_plain(type(x)) and self._is_watched(x.device) for x in call.tensors)
-        if is_real and not is_called_from("torch._dynamo.convert_frame", "torch.export"):
-            self._note_gap(COMPILED, "make_fx ran ops on real tensors as it traced them")
 
     def _watch_op(self, call: Call, treatment: Treatment) -> Any:
         op, args, kwargs = call.op, call.args, call.kwargs
@@ -268,10 +227,12 @@ class ProgramWatcher(Watcher):
 
     def _watch_view(self, call: Call) -> Any:
         x = call.args[0]
-        is_seen = self._is_watched(x.device) and is_dense(x) and not self.children.is_in_a_fork
+        is_seen = (
+            self._reach.is_watched(x.device) and is_dense(x) and not self.children.is_in_a_fork
+        )
         # A download makes each byte of a bool that is not 0 a 1.
         has_bool_bytes = call.op._overloadname == "dtype" and torch.bool in (x.dtype, call.args[1])
-        if not is_seen or has_bool_bytes or self._is_capturing():
+        if not is_seen or has_bool_bytes or self._reach.is_capturing():
             return proceed(call)
         if is_freed(x):
             self.ledger.skip(call.name, "its operand's memory was freed")
@@ -291,18 +252,12 @@ class ProgramWatcher(Watcher):
                 self._give_up(history, error)
         return result
 
-    def _is_capturing(self) -> bool:
-        return self._device_type == "cuda" and torch.cuda.is_current_stream_capturing()
-
     def _new_history(self, call: Call) -> History:
-        devices, history = _devices(call), History(call.name)
+        history = History(call.name)
         history.arithmetic_size = arithmetic_size(call)
-        if any(device.type == "meta" for device in devices):
-            history.elsewhere = "meta"
-        elif not any(map(self._is_watched, devices)):
-            history.elsewhere = str(next((d for d in devices if d.type != HOST), HOST))
-        elif not all(map(is_dense, call.tensors)):
-            history.is_hopeless, history.reason = True, _NOT_DENSE
+        history.elsewhere = self._reach.elsewhere(call)
+        if not (history.elsewhere or all(map(is_dense, call.tensors))):
+            history.is_hopeless, history.reason = True, NOT_DENSE
         history.reads_what_it_writes = bool(set(map(id, call.read)) & set(map(id, call.written)))
         history.updates_its_first = (
             history.reads_what_it_writes
@@ -324,7 +279,7 @@ class ProgramWatcher(Watcher):
             return unwrap(call, self)
         result = proceed(call)
         if call.op.namespace != "aten" and any(
-            self._is_watched(y.device) for y in tensors_in(result)
+            self._reach.is_watched(y.device) for y in tensors_in(result)
         ):
             self.ledger.skip(call.name, "it has a result on the device, and no operand there")
         return result
@@ -334,8 +289,8 @@ class ProgramWatcher(Watcher):
         if history.elsewhere:
             return self._watch_elsewhere(call, history)
         self._host.on_device.add(history.arithmetic_size)
-        if history.is_hopeless or self._is_capturing():
-            reason = history.reason if history.is_hopeless else _CAPTURED
+        if history.is_hopeless or self._reach.is_capturing():
+            reason = history.reason if history.is_hopeless else CAPTURED
             self.ledger.skip(history.name, reason)
             return proceed(call)
         if history.calls.take() or self._every_call or history.is_worth_another_try():
@@ -381,8 +336,8 @@ class ProgramWatcher(Watcher):
             return proceed(call)
         result = proceed(call)
         if not all(map(is_dense, tensors_in(result))):
-            history.is_hopeless, history.reason = True, _NOT_DENSE
-            self.ledger.skip(history.name, _NOT_DENSE)
+            history.is_hopeless, history.reason = True, NOT_DENSE
+            self.ledger.skip(history.name, NOT_DENSE)
             return result
         try:
             self._review(call, before, result, history)

@@ -15,6 +15,7 @@ from greenproof.records import (
     runs,
     shadow_folder,
     shadows,
+    supersession,
     waivers,
 )
 from greenproof.records.runs import Run, Suite
@@ -152,7 +153,7 @@ def _loses_timings(members: dict[str, bytes], folder: Path) -> bool:
     if TIMINGS not in members or not _has_timings(folder):
         return TIMINGS in members
     earlier = parse_timings(members[TIMINGS], TIMINGS)
-    return not run_folder.repeats(read_timings(folder / TIMINGS), earlier)
+    return not supersession.repeats(read_timings(folder / TIMINGS), earlier)
 
 
 def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> None:
@@ -171,7 +172,7 @@ def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> Non
         raise CommandError(f"{out} was changed after it was packed. Give --out a new name.")
     if type(earlier) is not type(result):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
-    if _loses_timings(members, folder) or not run_folder.repeats(result, earlier):
+    if _loses_timings(members, folder) or not supersession.repeats(result, earlier):
         raise CommandError(
             f"{out} holds a result that this one does not repeat. Give --out a new name."
         )

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Iterator
 
-from greenproof.records import provenance, run_folder, specification, waivers
+from greenproof.records import provenance, specification, supersession, waivers
 from greenproof.records.runs import Run
 from greenproof.records.timings import Timings
 from greenproof.support.text import listed
@@ -25,7 +25,7 @@ def of_the_timings(run: Run, timings: Timings | None) -> Iterator[str]:
         yield "MODIFIED SUITE: the timings were made with uncommitted changes."
     if timings.faults:
         yield listed("WRONG OR FAILED WHEN TIMED", timings.faults)
-    if run_folder.is_partial(timings):
+    if supersession.is_partial(timings):
         yield "PARTIAL TIMINGS: some of their cases were left out."
     judged, timed = _software(run), _software(timings)
     if other := [f"{n} {timed[n]}, not {judged[n]}" for n in judged if timed[n] != judged[n]]:

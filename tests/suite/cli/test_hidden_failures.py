@@ -7,7 +7,7 @@ import pytest
 
 from greenproof.cli import main
 from greenproof.dashboard import sources
-from greenproof.records import receipt, run_folder
+from greenproof.records import receipt, run_folder, supersession
 from greenproof.records.runs import parse_run
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import read_timings
@@ -336,8 +336,8 @@ def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):
     waived = whole_run()
     waived.checks[-1].status = "waived"
     later = {"date": "2026-02-01T00:00:00Z"}
-    assert run_folder.supersedes(whole_run(**later), waived)
-    assert not run_folder.supersedes(replace(whole_run(**later), seed=1), waived)
+    assert supersession.supersedes(whole_run(**later), waived)
+    assert not supersession.supersedes(replace(whole_run(**later), seed=1), waived)
 
 
 def test_an_earlier_jobs_timings_are_not_packed(tmp_path, save, whole_run, make_timings):
@@ -364,4 +364,15 @@ def test_whole_timings_hide_none_that_were_cut_short(
     report(save(tmp_path / "a", run=whole_run(), timings=whole))
     report(save(tmp_path / "b", timings=replace(both[0], date="2026-02-01T00:00:00Z")))
     [(_, [point], _)] = sources.from_results(tmp_path / "results")
+    assert point.outcome == "incomplete"
+
+
+def test_timings_that_a_job_was_to_leave_are_missed(tmp_path, save, whole_run, split):
+    for name, run in ("whole", whole_run()), ("shard", *split(whole_run(), 1)):
+        receipt.write(tmp_path / name, "pool", "2", is_timed=True)
+        save(tmp_path / name, run=run)
+    places = f"--results={tmp_path}/whole", f"--out={tmp_path}/R.md"
+    assert main(["show", f"{tmp_path}/whole"]) == main(["report", *places, "--require=cpu"]) == 4
+    assert main(["merge", f"{tmp_path}/shard", f"--out={tmp_path}/merged"]) == 4
+    [(_, [point], _)] = sources.from_results(tmp_path / "whole")
     assert point.outcome == "incomplete"

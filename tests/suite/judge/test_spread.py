@@ -189,6 +189,16 @@ def test_what_only_a_limitless_shortcut_explains_is_not_judged():
     assert (found.status, found.is_unsettled) == ("unjudged", True)
 
 
+@pytest.mark.parametrize(
+    ("pairs", "result", "status"),
+    [(8, 0.125, "imprecise"), (64, 3, "unjudged"), (512, 1, "unjudged")],
+)
+def test_a_short_sum_that_cancels_may_be_off_by_two_roundings_of_its_terms(pairs, result, status):
+    x = torch.tensor([1.0625, -1.0625] * pairs + [0.0625]).bfloat16()
+    found = judged(Call(aten.sum.default, (x,)), torch.tensor(result, dtype=BF16))
+    assert (found.status, found.shortcut) == (status, "16-bit accumulation")
+
+
 @pytest.mark.parametrize(("terms", "factor"), [(torch.rand, 0.97), (torch.ones, 0.9)])
 def test_a_long_sum_may_lose_what_a_running_sum_does_and_no_more(terms, factor):
     torch.manual_seed(0)

@@ -19,7 +19,7 @@ from greenproof.diagnose import reproducer
 from greenproof.diagnose.suspect import Suspect
 from greenproof.identity import digests
 from greenproof.judge import DEFAULT, judge
-from greenproof.records import run_folder, runs, shadows
+from greenproof.records import run_folder, runs, shadows, supersession
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import TimedCase
 from greenproof.report import store
@@ -74,16 +74,16 @@ def test_a_failure_yields_only_to_the_same_seed_and_profile(whole_run, failed_ru
     left_out = whole_run({COS: {"status": "unsupported"}})
     quick, full = (replace(failed_run, covers="ops", profile=p) for p in ("quick", "full"))
     pairs = (whole_run(seed=7), soaked), (passed, failed_run), (full, quick)
-    assert [run_folder.supersedes(*pair) for pair in pairs] == [True] * 3
+    assert [supersession.supersedes(*pair) for pair in pairs] == [True] * 3
     refused = whole_run({COS: {"status": "missing"}})
     pairs = (passed, soaked), (left_out, failed_run), (refused, failed_run), (quick, full)
-    assert [run_folder.supersedes(*pair) for pair in pairs] == [False] * 4
+    assert [supersession.supersedes(*pair) for pair in pairs] == [False] * 4
 
 
 def test_nor_to_a_waived_refusal_or_to_another_card(whole_run, failed_run):
     waived = whole_run({COS: {"status": "waived", "missing": True}})
     first, second = (whole_run(requested_device=f"cpu:{index}") for index in (0, 1))
-    found = [run_folder.supersedes(each, failed_run) for each in (waived, second, first)]
+    found = [supersession.supersedes(each, failed_run) for each in (waived, second, first)]
     assert found == [False, False, True]
 
 
@@ -93,7 +93,7 @@ def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):
     op.status = "wrong"
     others = replace(op, status="right"), replace(op, worst=replace(op.worst, operands=[]))
     later = wrong, *(replace(wrong, ops=[each]) for each in others)
-    assert [run_folder.supersedes(new, wrong) for new in later] == [True, False, False]
+    assert [supersession.supersedes(new, wrong) for new in later] == [True, False, False]
 
 
 @pytest.mark.parametrize("together", [False, True])
@@ -315,8 +315,8 @@ def test_a_wrong_answer_outlasts_a_crash_of_the_timing(make_timings, tmp_path, m
 
 def test_interrupted_timings_replace_none_that_their_budget_trimmed(make_timings):
     trimmed = replace(make_timings(), omitted=["memory"])
-    assert run_folder.supersedes(trimmed, trimmed)
-    assert not run_folder.supersedes(replace(trimmed, partial=True), trimmed)
+    assert supersession.supersedes(trimmed, trimmed)
+    assert not supersession.supersedes(replace(trimmed, partial=True), trimmed)
 
 
 def test_an_interruption_of_the_further_samples_shows(make_timings, monkeypatch):

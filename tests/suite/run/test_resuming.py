@@ -19,7 +19,7 @@ from greenproof import cli
 from greenproof.cli import judging
 from greenproof.dashboard import sources
 from greenproof.device import environment
-from greenproof.records import baseline, history, merging, run_folder, runs, waivers
+from greenproof.records import attempts, baseline, history, merging, run_folder, runs, waivers
 from greenproof.records.runs import Check, SettledNeed, Shard, Waiver
 from greenproof.run import journal, runner, sharding
 from greenproof.run.schedule import DIGESTS, FinishedCheck, Planned
@@ -242,7 +242,7 @@ def test_the_schedulers_scripts(shell, root, code, leaves, succeeds):
 
 def test_a_suite_that_did_not_finish_counts_in_every_reader(shell, whole_run):
     run_folder.publish(run := whole_run(), [], out := shell.folder / "all")
-    run_folder.new_attempt(out / "ops")
+    attempts.new(out / "ops")
     assert shell("show", out).code == 4
     assert shell("report", "--add", out, "--require", run.device.target).code == 4
     assert shell("report", "--results", out, "--require", run.device.target).code == 4
@@ -336,7 +336,7 @@ def test_a_users_file_outlasts_the_attempt_that_holds_it(tmp_path, make_run):
         (log.folder / "notes.txt").write_text("mine")
     journal.discard(tmp_path, {})
     assert [path.read_text() for path in tmp_path.rglob("notes.txt")] == ["mine"]
-    assert not run_folder.attempts(tmp_path)
+    assert not attempts.found_in(tmp_path)
 
 
 def test_a_copy_of_a_shard_still_shows_its_later_attempt(tmp_path, save, whole_run, split):
@@ -370,3 +370,10 @@ def test_another_attempts_failed_probe_is_resumed(tmp_path, make_run):
                 log.add(FinishedCheck(Check(str(number), "1.2", "pass")), run)
     with journal.opened(tmp_path, {}, None, resume=True) as log:
         assert [need.outcome for need in log.start.run.capabilities] == ["wrong"]
+
+
+def test_a_refused_run_leaves_the_mark_of_a_suite_that_was_not_reached(tmp_path):
+    mark = attempts.new(tmp_path)
+    with journal.opened(tmp_path, {}, None, resume=False):
+        pass
+    assert attempts.found_in(tmp_path) == [mark]

@@ -23,12 +23,11 @@ import torch
 from torch import nn
 from torch.distributed import rpc
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn import functional
 from torch.utils.data import DataLoader
 
 from greenproof.capture.dispatch import without_modes
 from greenproof.records import shadows
-from greenproof.shadow import NoLimit, Shadow, formula
+from greenproof.shadow import Shadow, formula
 from greenproof.shadow.unseen import children
 from greenproof.shadow.unseen.children import programs_in
 
@@ -300,15 +299,6 @@ def test_workers_that_outlive_the_block_or_precede_it_are_gaps():
     assert names == {"threads", "child-processes"}
 
 
-def test_a_formula_that_torch_would_bypass_is_an_error():
-    library = torch.library.Library("bypassed", "DEF")
-    library.define("twice(Tensor x) -> Tensor")
-    library.impl("twice", lambda x: x * 3)
-    formula("bypassed::twice")(lambda x: x * 2)
-    with pytest.raises(AssertionError, match="its formula cannot apply"):
-        gaps_of(lambda: torch.ops.bypassed.twice(X))[1].check()
-
-
 def test_a_thread_pool_from_before_is_a_gap():
     with ThreadPool(1) as pool:
         pool.apply(int)
@@ -339,46 +329,6 @@ def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():
 )
 def test_the_programs_of_a_shell_line(line, programs):
     assert programs_in(line) == programs
-
-
-def custom_op(name, kernel):
-    return torch.library.custom_op(name, kernel, mutates_args=(), schema="(Tensor x) -> Tensor")
-
-
-def refuse(x):
-    raise NoLimit("too hard")
-
-
-@pytest.mark.parametrize(
-    ("name", "named", "mathematics", "error"),
-    [
-        ("raises", "raises", lambda x: torch.sigmod(x), "its formula raised AttributeError"),
-        ("named", "nmaed", lambda x: x, "there is none.*the nearest is gaps::named"),
-        ("counts", "counts", lambda x: (x, x), "gives 2 of its 1 outputs"),
-    ],
-)
-def test_a_mistake_in_a_formula_cannot_be_accepted(name, named, mathematics, error):
-    op = custom_op(f"gaps::{name}", torch.zeros_like)
-    formula(f"gaps::{named}")(mathematics)
-    _, seen = gaps_of(lambda: op(X), allow_unjudged=[f"gaps::{name}", f"gaps::{named}"])
-    with pytest.raises(AssertionError, match=error):
-        seen.check()
-
-
-def test_a_formula_may_come_before_its_op_and_may_decline():
-    formula("gaps::later")(refuse)
-    gaps_of(lambda: custom_op("gaps::later", torch.exp)(X), allow_unjudged="gaps::later")[1].check()
-
-
-def test_a_pointer_inside_a_custom_op_is_judged_with_it():
-    def attention(x):
-        y, right = torch.empty_like(x), functional.scaled_dot_product_attention(x, x, x)
-        ctypes.memmove(y.data_ptr(), right.data_ptr(), y.nbytes)
-        return y
-
-    op = custom_op("gaps::attention", attention)
-    formula("gaps::attention")(lambda x: functional.scaled_dot_product_attention(x, x, x))
-    gaps_of(lambda: op(X[None, None]) + 1)[1].check()
 
 
 ON_TWO_DEVICES = """

@@ -1,0 +1,67 @@
+"""A custom op is judged by its formula, and a mistake in that is never a pass."""
+
+import ctypes
+
+import pytest
+import torch
+from torch.nn import functional
+
+from greenproof.shadow import NoLimit, Shadow, formula
+
+X = torch.linspace(-1, 1, 16).view(4, 4)
+
+
+def shadowed(work, **options):
+    with Shadow("cpu", **options) as seen:
+        X.exp()
+        work()
+    return seen
+
+
+def custom_op(name, kernel):
+    return torch.library.custom_op(name, kernel, mutates_args=(), schema="(Tensor x) -> Tensor")
+
+
+def refuse(x):
+    raise NoLimit("too hard")
+
+
+@pytest.mark.parametrize(
+    ("name", "named", "mathematics", "error"),
+    [
+        ("raises", "raises", lambda x: torch.sigmod(x), "its formula raised AttributeError"),
+        ("named", "nmaed", lambda x: x, "there is none.*the nearest is own::named"),
+        ("counts", "counts", lambda x: (x, x), "gives 2 of its 1 outputs"),
+    ],
+)
+def test_a_mistake_in_a_formula_cannot_be_accepted(name, named, mathematics, error):
+    op = custom_op(f"own::{name}", torch.zeros_like)
+    formula(f"own::{named}")(mathematics)
+    seen = shadowed(lambda: op(X), allow_unjudged=[f"own::{name}", f"own::{named}"])
+    with pytest.raises(AssertionError, match=error):
+        seen.check()
+
+
+def test_a_formula_may_come_before_its_op_and_may_decline():
+    formula("own::later")(refuse)
+    shadowed(lambda: custom_op("own::later", torch.exp)(X), allow_unjudged="own::later").check()
+
+
+def test_a_pointer_inside_a_custom_op_is_judged_with_it():
+    def attention(x):
+        y, right = torch.empty_like(x), functional.scaled_dot_product_attention(x, x, x)
+        ctypes.memmove(y.data_ptr(), right.data_ptr(), y.nbytes)
+        return y
+
+    op = custom_op("own::attention", attention)
+    formula("own::attention")(lambda x: functional.scaled_dot_product_attention(x, x, x))
+    shadowed(lambda: op(X[None, None]) + 1).check()
+
+
+def test_a_formula_that_torch_would_bypass_is_an_error():
+    library = torch.library.Library("bypassed", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: x * 3)
+    formula("bypassed::twice")(lambda x: x * 2)
+    with pytest.raises(AssertionError, match="its formula cannot apply"):
+        shadowed(lambda: torch.ops.bypassed.twice(X)).check()
