@@ -214,6 +214,7 @@ def run(settings: Settings, plan: Plan = DEFAULT, threads: int | None = None) ->
         about, settings = first.about(), first.pinned()
         found = Timings(
             device=files.convert(Device, about["device"]),
+            requested_device=settings.device,
             suite=provenance.suite(),
             date=provenance.now(),
             environment=about["environment"],

@@ -75,18 +75,21 @@ def _baselines(
 @contextmanager
 def _without_stale_runs(folders: dict[str, Path], done: Collection[str]) -> Iterator[None]:
     """An earlier run must not stand in for that of a suite which this command did not reach."""
-    code: int | None = None
+    code: int = 0
     try:
         yield
     except (CommandError, OSError) as error:
         code = getattr(error, "code", Exit.USAGE)
+        raise
+    except BaseException:  # such as a signal between two suites
+        code = Exit.INCOMPLETE
         raise
     finally:
         unreached = [folder for suite, folder in folders.items() if suite not in done]
         if code and done and unreached:  # or the suites before would pass for all that was asked
             with suppress(OSError):
                 attempts.new(unreached[0])
-        if done or code in (None, Exit.INCOMPLETE):  # a mere refusal changes nothing
+        if done or code in (0, Exit.INCOMPLETE):  # a mere refusal changes nothing
             for folder in unreached:
                 run_folder.set_aside(folder, run_folder.RUN)
 

@@ -23,7 +23,7 @@ from greenproof.support.commands import AddCommand, Arguments, path
 from greenproof.support.errors import CommandError, Exit, worst_of
 from greenproof.support.text import as_lines, highlighted, listed, printable, say, shortened
 
-_CODES = {"wrong": Exit.NOT_CONFORMANT, "unjudged": Exit.INCOMPLETE}
+_CODES = {"right": Exit.CONFORMANT, "wrong": Exit.NOT_CONFORMANT}
 _EXIT_CODES = """
 
 exit codes:
@@ -40,7 +40,9 @@ def _of_one_call(file: Path) -> int:
     with rejudging.Judge() as judge:
         answer = judge(file)
     say(printable(f"The call is {answer.status}, by the limits of the ops suite: {answer.detail}"))
-    return _CODES.get(answer.status, Exit.CONFORMANT)
+    if answer.status == "imprecise":
+        say("The core suite may fail such a call. Name its result's folder for a verdict.")
+    return _CODES.get(answer.status, Exit.INCOMPLETE)
 
 
 def _report(place: Path, result: Run | Shadowed, found: Rejudged, *, whole: bool) -> int:

@@ -130,6 +130,20 @@ def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[
     return {path.name: timings for path, timings in found}
 
 
+def _no_timings(run: runs.Run) -> Timings:
+    """In place of those that a shard's job was to leave, so that every reader misses them."""
+    return Timings(
+        device=run.device,
+        suite=run.suite,
+        date=run.end,
+        environment=run.environment,
+        factorisation="unknown",
+        cases=[],
+        omitted=["every time"],
+        partial=True,
+    )
+
+
 def _merge(arguments: Arguments) -> int:
     """Every suite is merged before any is stored, so that a refusal changes nothing."""
     out, merged = arguments.out, dict[Path, tuple[runs.Run, list[Path]]]()
@@ -159,15 +173,14 @@ def _merge(arguments: Arguments) -> int:
     against = arguments.baseline
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
     timings = _worst_timings(arguments.folders, out, against)
+    if any(map(unreached.lacks_timings, arguments.folders)):
+        timings.setdefault("timings.json", _no_timings(next(iter(merged.values()))[0]))
     for folder, (run, sources) in merged.items():
         run_folder.publish(run, sources, folder)
     for name, each in timings.items():
         run_folder.store(each, out, name)
     codes = [_show_run(folder, known[folder]) for folder in merged]
     codes.append(_show_timings(out, against))
-    for shard in filter(unreached.lacks_timings, arguments.folders):
-        note(f"greenproof: the job in {shard} was to leave timings, and has not. Repeat it.")
-        codes.append(Exit.INCOMPLETE)
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]
     return worst_of([*codes, *_behind_the_baseline(suites, against)])
 

@@ -1,6 +1,7 @@
 """What each pool's results amount to. They are judged anew, and no job's exit code is trusted."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -201,6 +202,13 @@ def _is_damaged(timings: Path) -> bool:
     return False
 
 
+def _was_to_time(found: Judged, folder: Path) -> bool:
+    with suppress(CommandError):  # it is another job's
+        _require_job(found, folder)
+        return bool(receipt.read(folder).is_timed)
+    return False
+
+
 def _require_job(found: Judged, folder: Path) -> None:
     job = receipt.read(folder)
     if job.pool not in (None, found.pool.name):
@@ -238,7 +246,7 @@ def judge(
             _require_job(found, path.parent)
             _judge_timings(found, path)
         except CommandError as error:
-            is_asked = timed and pool.timings != "none"
+            is_asked = (timed and pool.timings != "none") or _was_to_time(found, path.parent)
             found.gaps += [f"timings: {error}"] if is_asked or _is_damaged(path) else []
     return found
 

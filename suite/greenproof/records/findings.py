@@ -9,6 +9,8 @@ _EXACT = 1e20  # times a limit, which only one that allows no rounding at all ca
 
 def size(check: Check) -> str:
     """How bad a miss is, in words."""
+    if check.status == "missing":
+        return "is missing"
     if check.status == "error":
         return "raises an error"
     relative, share, words = check.relative_error, check.share, []

@@ -94,10 +94,12 @@ def merged(named: Mapping[Any, Run]) -> Run:
     )
     done, fingerprints = {check.id for check in checks}, (run.suite.limits for run in shards)
     objections = [f"in shard {r.shard}, {each}" for r in shards for each in r.objections or ()]
+    devices = sorted({run.requested_device for run in shards})
     run = replace(
         first,
         shard=None,
         merged_shards=count,
+        merged_devices=devices if len(devices) > 1 else None,
         merged_from=min(run.start for run in shards),
         merged_until=max(run.date for run in shards),
         resumed_from=min(filter(None, (run.resumed_from for run in shards)), default=None),

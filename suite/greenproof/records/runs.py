@@ -232,6 +232,7 @@ class Run:
     require_digests: bool = False
     shard: Shard | None = None
     merged_shards: int | None = None
+    merged_devices: list[str] | None = None  # that its shards asked for, if those differ
     merged_from: str | None = None  # when its first shard began
     merged_until: str | None = None  # when its last ended; `date` is when the first did
     resumed_from: str | None = None  # the date of its first sitting
@@ -271,8 +272,8 @@ class Run:
 
     @property
     def partial(self) -> bool:
-        """Narrowed or cut short. A soak can be cut short after every check has run."""
-        return not self.is_whole or bool(self.stopped)
+        """Narrowed, cut short or unable to judge. A soak can be cut short after every check."""
+        return not self.is_whole or bool(self.stopped) or self.verdict == "incomplete"
 
 
 def manifest_of(run: Run) -> manifest.Manifest:

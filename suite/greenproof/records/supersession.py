@@ -62,9 +62,11 @@ def _only_failures(timings: Timings) -> Timings:
     return replace(timings, cases=[replace(case, seconds={}) for case in timings.cases])
 
 
-def _index(run: Run) -> str:
-    """Of its card, among those of one model."""
-    return next(iter(re.findall(r":(\d+)", run.settings.device)), "0")
+def _cards(result: Run | Timings) -> set[str]:
+    """Their indices, among those of one model."""
+    merged = result.merged_devices if isinstance(result, Run) else None
+    requests = merged or [result.requested_device or ""]
+    return {next(iter(re.findall(r":(\d+)", each)), "0") for each in requests}
 
 
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
@@ -75,7 +77,7 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     if isinstance(earlier, Run) and isinstance(new, Run):
         # It may have passed a check before the other run saw it fail.
         is_later = new.start >= earlier.end
-        is_a_retry = is_later and _index(new) == _index(earlier)
+        is_a_retry = is_later and _cards(new) >= _cards(earlier)
         left_out = {check.id for check in earlier.checks if check.was_left_out}
         retried = [
             check
@@ -86,7 +88,8 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         earlier = replace(earlier, checks=[check for check in earlier.checks if check.has_missed])
         new = replace(new, checks=retried)
     elif isinstance(earlier, Timings) and isinstance(new, Timings):
-        new = new if new.date >= earlier.date else _only_failures(new)
+        is_a_retry = new.date >= earlier.date and _cards(new) >= _cards(earlier)
+        new = new if is_a_retry else _only_failures(new)
         earlier = _only_failures(earlier)
     else:
         return False

@@ -136,6 +136,7 @@ class Tracked:
 class Timings:
     schema: Literal[1, 2, 3] = 3
     device: Device
+    requested_device: str | None = None
     suite: Suite
     date: str
     environment: dict[str, Any]

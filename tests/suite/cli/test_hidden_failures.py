@@ -374,5 +374,7 @@ def test_timings_that_a_job_was_to_leave_are_missed(tmp_path, save, whole_run, s
     places = f"--results={tmp_path}/whole", f"--out={tmp_path}/R.md"
     assert main(["show", f"{tmp_path}/whole"]) == main(["report", *places, "--require=cpu"]) == 4
     assert main(["merge", f"{tmp_path}/shard", f"--out={tmp_path}/merged"]) == 4
+    added = f"--results={tmp_path}/r", f"--out={tmp_path}/R.md", f"--add={tmp_path}/merged"
+    assert main(["show", f"{tmp_path}/merged"]) == main(["report", *added, "--require=cpu"]) == 4
     [(_, [point], _)] = sources.from_results(tmp_path / "whole")
     assert point.outcome == "incomplete"

@@ -95,6 +95,11 @@ def test_an_earlier_result_does_not_stand_in_for_a_job_that_gives_none(shell, re
     assert (shell("fleet", "gate").code, earlier.read_bytes()) == (4, content)
 
 
+def test_timings_that_the_job_was_to_leave_are_required(pool, result, save, tmp_path):
+    receipt.write(tmp_path, "h100", "17", is_timed=True)
+    assert gate.judge(pool(), save(tmp_path, run=result()), run_id="17").outcome == "incomplete"
+
+
 def test_only_what_a_job_replaced_counts(pool, result, save, make_timings, tmp_path):
     save(tmp_path, run=(run := result(0.1)), timings=make_timings(run))
     receipt.write(tmp_path, "h100", "17")

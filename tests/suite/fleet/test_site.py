@@ -86,6 +86,12 @@ def test_a_wrong_solver_is_shown_on_every_page(
     assert device["seconds"] == ({} if is_emulated else {"solve, R = 32": {"device": 0.001}})
 
 
+def test_a_needed_op_that_is_missing_is_among_the_failures(build, whole_run, save, tmp_path):
+    run = whole_run({"ops.accuracy[cos-values]": {"status": "missing", "cause": "cos"}})
+    build("--results", save(tmp_path / "r/gpu", run=run).parent)
+    assert all("op cos: is missing" in page(name) for name in ("index", "result-gpu"))
+
+
 def test_a_result_that_a_later_job_did_not_replace_is_stale(build, result, save, tmp_path):
     receipt.write(save(tmp_path / "r/gpu", run=result()), "gpu", "17")
     build("--results", "r")

@@ -19,7 +19,7 @@ from greenproof.diagnose import reproducer
 from greenproof.diagnose.suspect import Suspect
 from greenproof.identity import digests
 from greenproof.judge import DEFAULT, judge
-from greenproof.records import run_folder, runs, shadows, supersession
+from greenproof.records import merging, run_folder, runs, shadows, supersession
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import TimedCase
 from greenproof.report import store
@@ -85,6 +85,23 @@ def test_nor_to_a_waived_refusal_or_to_another_card(whole_run, failed_run):
     first, second = (whole_run(requested_device=f"cpu:{index}") for index in (0, 1))
     found = [supersession.supersedes(each, failed_run) for each in (waived, second, first)]
     assert found == [False, False, True]
+
+
+def test_another_card_retries_no_shard_and_no_timings(whole_run, failed_run, split, make_timings):
+    shards = (replace(s, requested_device=f"cpu:{i}") for i, s in enumerate(split(failed_run, 2)))
+    merged = merging.merged(dict(enumerate(shards)))
+    later = whole_run(date="2099-01-01T00:00:00Z")
+    assert not supersession.supersedes(later, merged)
+    assert supersession.supersedes(replace(later, merged_devices=merged.merged_devices), merged)
+    wrong, right = (replace(make_timings(), requested_device="cpu:1") for _ in range(2))
+    wrong.cases[0].wrong = ["hybrid"]
+    assert supersession.supersedes(right, wrong)
+    assert not supersession.supersedes(replace(right, requested_device="cpu:0"), wrong)
+
+
+def test_a_run_that_could_judge_nothing_replaces_no_verdict(whole_run):
+    blank = whole_run({check.id: {"status": "unsupported"} for check in whole_run().checks})
+    assert not supersession.supersedes(blank, whole_run())
 
 
 def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):

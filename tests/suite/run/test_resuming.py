@@ -250,12 +250,16 @@ def test_a_suite_that_did_not_finish_counts_in_every_reader(shell, whole_run):
     assert [points[0].outcome for _, points, _ in sources.from_results(out)] == ["incomplete"]
 
 
-def test_a_suite_that_could_not_start_is_missed(shell, monkeypatch, whole_run, split):
+@pytest.mark.parametrize(
+    ("stop", "code"),
+    [(CommandError("the device is lost.", Exit.UNAVAILABLE), 3), (KeyboardInterrupt(), 4)],
+)
+def test_a_suite_that_could_not_start_is_missed(shell, monkeypatch, whole_run, split, stop, code):
     shards = split(whole_run(), 2)
 
     def core_alone(settings, options):
         if settings.suite != "core":
-            raise CommandError("the device is lost.", Exit.UNAVAILABLE)
+            raise stop
         run_folder.publish(run := shards[options.shard.number - 1], [], options.out)
         return run
 
@@ -263,7 +267,7 @@ def test_a_suite_that_could_not_start_is_missed(shell, monkeypatch, whole_run, s
     monkeypatch.setattr(judging, "require_model_libraries", lambda: None)
     monkeypatch.chdir(shell.folder)
     codes = [cli.main(["run", "--suite", "all", "--shard", f"{k}/2", "--out", k]) for k in "12"]
-    assert [*codes, cli.main(["merge", "1", "2"])] == [3, 3, 4]
+    assert [*codes, cli.main(["merge", "1", "2"])] == [code, code, 4]
 
 
 def test_merged_shards_must_have_the_suites_of_their_baseline(shell, whole_run, split):
