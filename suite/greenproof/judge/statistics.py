@@ -98,11 +98,12 @@ def _sums(x: Tensor, tile: Tile) -> Tensor:
 
 
 def _typical(sizes: Tensor) -> Tensor:
-    """The median, without a mask's fill value: a large one that many elements share."""
+    """The median, without zeros and a mask's fill value: a large one that many elements share."""
+    has_zeros, sizes = not sizes.all(), sizes[(sizes > 0) & sizes.isfinite()]
     for _ in range(_MASKS):
         if len(sizes) and (largest := sizes.max()) >= _LEAST_FILL:
             rest = sizes[sizes < largest * 15 / 16]
-            sizes = rest if 0 < len(rest) < len(sizes) * 7 / 8 else sizes
+            sizes = rest if (len(rest) or has_zeros) and len(rest) < len(sizes) * 7 / 8 else sizes
     return sizes.median().nan_to_num(0)
 
 
@@ -144,7 +145,7 @@ class Errors:
         self._roundoff = unit_roundoff(dtype) * (dtype.itemsize <= 2)
         self._value = self._flat(output.expected.value)
         self._error, size = self._flat(output.actual) - self._value, self._value.abs()
-        scale = size + _typical(size[(size > 0) & size.isfinite()])
+        scale = size + _typical(size)
         self._negligible = (self._roundoff or negligible) * scale
         self._negligible += finfo(dtype).tiny * finfo(dtype).eps
         bound = self._flat(output.expected.allowed) + self._roundoff * size

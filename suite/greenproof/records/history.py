@@ -147,11 +147,9 @@ def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
 
 def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
-    missing = by_cause(
-        [check for check in run.checks if check.status == "missing" and check.failed]
-    )
-    groups = {"Failures": []} | shown.findings
-    groups["Failures"] = [*groups["Failures"], *missing]
+    missing = [check for check in run.checks if check.status == "missing" and check.failed]
+    failures = [*shown.findings.get("Failures", []), *by_cause(missing)]
+    groups = {"Failures": failures} | {k: v for k, v in shown.findings.items() if k != "Failures"}
     found = [(kind, finding) for kind, group in groups.items() for finding in group]
     misses = [_summary(kind, finding, run) for kind, finding in found[:MOST_MISSES]]
     return SuiteResult(

@@ -4,6 +4,7 @@ import atexit
 import builtins
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import pkgutil
@@ -38,8 +39,10 @@ _BUILT_IN = ("built-in", "frozen")
 
 def _look_first_in(folder: Path) -> None:
     """A module there comes before one of the standard library, though the shadow has loaded it."""
-    sys.path.insert(0, str(folder))
     own = {each.name for each in pkgutil.iter_modules([str(folder)])} & sys.stdlib_module_names
+    if own:  # the judge would load this later, and with it run the program's profile.py, say
+        importlib.import_module("torch._dynamo")
+    sys.path.insert(0, str(folder))
     for name, module in list(sys.modules.items()):
         is_built_in = getattr(getattr(module, "__spec__", None), "origin", "") in _BUILT_IN
         if name.partition(".")[0] in own and not is_built_in:

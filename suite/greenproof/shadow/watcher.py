@@ -136,7 +136,21 @@ class ProgramWatcher(Watcher):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with with_conjugate_views():
+            if _C._get_tracing_state():
+                return self._dispatch_in_a_jit_trace(op, types, args, kwargs or {})
             return self._dispatch(op, types, args, kwargs or {})
+
+    def _dispatch_in_a_jit_trace(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """An op that `torch.jit.trace` does not record. Nor may it record the shadow's."""
+        with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
+            if op is torch.ops.aten.convolution.default:  # it records the op inside
+                return unwrap(Call(op, args, kwargs), self)
+            state = _C._get_tracing_state()
+            _C._set_tracing_state(None)
+            try:
+                return self._dispatch(op, types, args, kwargs)
+            finally:
+                _C._set_tracing_state(state)
 
     def _dispatch(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if not self.is_active:

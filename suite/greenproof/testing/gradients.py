@@ -31,6 +31,10 @@ def _gradients(outputs: list[Tensor], leaves: list[Tensor], incoming: Sequence[T
     return torch.autograd.grad(outputs, leaves, incoming, allow_unused=True)
 
 
+def _is_returned_whole(x: Tensor, outputs: list[Tensor]) -> bool:
+    return bool(views_among([x], [y for y in outputs if y.numel() == x.numel()]))
+
+
 def require_right(
     test: Comparison,
     kernel: Kernel,
@@ -42,7 +46,7 @@ def require_right(
     __tracebackhide__ = True
     # An input that is changed in place takes a gradient as an output does.
     changed = [n for n, x in enumerate(given_inputs) if writes[n] and x.is_floating_point()]
-    changed = [n for n in changed if not views_among([given_inputs[n]], outputs)]
+    changed = [n for n in changed if not _is_returned_whole(given_inputs[n], outputs)]
     outputs = outputs + [given_inputs[n] for n in changed]
     if any(y.requires_grad and y.element_size() == 1 for y in outputs):
         test.cannot_judge(

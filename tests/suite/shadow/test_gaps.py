@@ -217,6 +217,15 @@ def test_a_region_compiled_earlier_counts_only_if_it_runs():
     assert gaps_of(lambda: compiled(X))[0] == {"compiled"}
 
 
+def test_a_region_that_was_compiled_again_between_two_shadows_is_a_gap():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: x.sin() + 3, backend="aot_eager")
+    assert [gaps_of(lambda: compiled(X[0]))[0] for _ in range(2)] == [set(), set()]
+    compiled(X)
+    assert gaps_of(lambda: compiled(X))[0] == {"compiled"}
+    torch.compiler.reset()
+
+
 def test_inductor_code_from_before_is_a_gap(monkeypatch):
     """A stand-in for its module, since compiling takes long."""
     graph = type("CompiledFxGraph", (), {"__call__": lambda self, inputs: inputs})

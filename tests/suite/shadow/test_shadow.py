@@ -250,6 +250,20 @@ def test_awkward_programs_run_and_are_not_called_wrong(name):
     assert (seen.result.having("wrong"), shadows.gaps(seen.result)) == ([], []), str(seen)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_model_is_as_it_would_be_unwatched():
+    convolution, x = nn.Conv1d(2, 2, 1).requires_grad_(False), torch.randn(3, 2, 4)
+
+    def traced():
+        graph = torch.jit.trace(lambda x: (x + convolution(x)).view(x.size(0), -1), x).graph
+        return [node.kind() for node in graph.nodes()]
+
+    with Shadow("cpu") as seen:
+        watched = traced()
+    seen.check()
+    assert watched == traced()
+
+
 def test_a_first_call_on_zeros_does_not_vouch_for_the_next(faulty):
     with faulty(gelu=lambda y: 2 * y), Shadow("cpu") as seen:
         for x in (0.0, 1.0):

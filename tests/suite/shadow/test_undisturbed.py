@@ -77,10 +77,11 @@ def test_a_view_of_a_freed_tensor_is_a_gap(shell):
 
 def test_quantised_and_freed_tensors_and_the_scripts_own_modules(shell):
     shell.write("secrets.py", "KEY = 'own'")
+    shell.write("profile.py", "open('ran', 'w')")
     program = """
     import torch
     from secrets import KEY
-    x = torch.ones(64)
+    x = torch.nn.functional.gelu(torch.ones(64))
     torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
     x.untyped_storage().resize_(0)
     print(KEY, torch.zeros_like(x).sum().item(), x.new_ones(2).sum().item())
@@ -88,6 +89,7 @@ def test_quantised_and_freed_tensors_and_the_scripts_own_modules(shell):
     done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
     assert (done.code, "own 0.0 2.0" in done.out) == (4, True)
     assert "--allow-unjudged quantize_per_tensor\n" in done.out
+    assert not (shell.folder / "ran").exists()
 
 
 @pytest.mark.parametrize(("factor", "code"), [(1, 0), (0, 1)])
@@ -264,7 +266,12 @@ def test_the_interpreters_flags_hold_and_an_open_file_is_flushed(shell):
         class Options:
             def __init__(self): ...
 
-        y = Square.apply(torch.rand(3, requires_grad=True), Options())
+        class Worker(torch.multiprocessing.Process):
+            def run(self): ...
+
+        (worker := Worker()).start()
+        worker.join()
+        y = Square.apply(torch.nn.functional.gelu(torch.rand(3, requires_grad=True)), Options())
         y.sum().backward()
         log.write(f"{sys.stdout.write_through} {sys.warnoptions}")
     """

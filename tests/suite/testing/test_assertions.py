@@ -230,6 +230,13 @@ def test_a_masks_fill_value_hides_no_fault(failure, dtype, fill):
     assert_correct(scores, scores, q, k)
     assert "is wrong" in failure(assert_result, scores(q, k, 0.22), scores, q, k)
 
+    def additive(x):
+        return (0 * x).masked_fill(mask, fill)
+
+    x = q @ k.T
+    assert_correct(additive, additive, x)
+    assert "is wrong" in failure(assert_result, x.masked_fill(mask, fill), additive, x)
+
 
 INTEGERS = {
     "count": lambda x: (x * 2.1 > 0.5).sum(),

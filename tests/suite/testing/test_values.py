@@ -194,6 +194,26 @@ def test_an_input_that_is_changed_in_place_keeps_its_layout_and_its_neighbours(l
         assert_correct(lambda x: kernel(x, width=8), torch.relu_, gate)
 
 
+def test_all_of_a_changed_input_takes_a_gradient_though_a_part_is_returned():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(context, gradient):
+            return 2 * gradient * (torch.arange(16) < 8)
+
+    def reference(x):
+        return x.mul_(2)[:, :8]
+
+    x = torch.randn(8, 16, requires_grad=True)
+    assert_correct(reference, reference, x)
+    with pytest.raises(AssertionError, match="gradient of input 0"):
+        assert_correct(lambda x: Doubled.apply(x)[:, :8], reference, x)
+
+
 def clips(x):
     x.clamp_(-1e4, 1e4)
 

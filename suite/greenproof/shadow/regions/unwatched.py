@@ -4,7 +4,9 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -16,13 +18,14 @@ from greenproof.shadow.unseen import NoteGap, before_each_call
 _C: Any = torch._C
 _FUSED = "prim::TensorExprGroup", "prim::oneDNNFusionGroup", "prim::FusionGroup"
 
-_watched: set[str] = set()  # the regions that an earlier shadow has compiled
+_watched: WeakSet[CodeType] = WeakSet()  # what an earlier shadow has compiled
 
 
-def _regions() -> set[str]:
-    """Every function that torch.compile holds code for. It is never imported just to ask."""
+def _unwatched() -> dict[CodeType, str]:
+    """torch.compile's other code, with each function's name. It is never imported just to ask."""
     codes = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", None)
-    return set(map(name_of, list(codes.values.values()))) if codes else set()
+    compiled = [each() for each in list(codes.refs.values())] if codes else []
+    return {c: name_of(codes[c]) for c in compiled if codes and c and c not in _watched}
 
 
 def _graphs() -> int:
@@ -59,7 +62,7 @@ class CompiledCode:
         found = self._compilers.unwatched | (self._earlier if self._was_called else set())
         has_missed_one = _graphs() - self._graphs > self._compilers.graphs
         if has_missed_one or self._has_run_inductor or (_has_code() and not self._sees_inductor):
-            return found | (_regions() - _watched or {"of unknown source"})
+            return found | ({*_unwatched().values()} or {"of unknown source"})
         return found
 
     def _on_frame_hook(self, set_hook: Callable[[Any], Any], hook: Any) -> Any:
@@ -82,8 +85,7 @@ class CompiledCode:
     @contextmanager
     def watching(self, applies: Callable[[], bool], runner: Runner) -> Iterator[None]:
         """`runner` gets each call of a region that is compiled from now on."""
-        _watched.intersection_update(_regions())
-        self._earlier, self._graphs = _regions() - _watched, _graphs() - self._compilers.graphs
+        self._earlier, self._graphs = {*_unwatched().values()}, _graphs() - self._compilers.graphs
         self._was_called = self._sees_inductor = False
         launches = [(torch.cuda.CUDAGraph, "replay", "a CUDA graph was replayed")]
         launches += [
@@ -108,4 +110,5 @@ class CompiledCode:
                 set_hook = partial(self._on_frame_hook, frames._maybe_set_eval_frame)
                 undo.enter_context(overridden(frames, "_maybe_set_eval_frame", set_hook))
             yield
-            _watched.update(_regions() - self._earlier - self.regions())
+            missed = self._earlier | self.regions()
+            _watched.update(code for code, name in _unwatched().items() if name not in missed)

@@ -128,8 +128,7 @@ class Children:
     def __init__(self, note: NoteGap) -> None:
         self._note, self._forks = note, len(_FORKS)
         self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
-        self._forked: list[BaseProcess] = []
-        self._forked_ids: set[int | None] = set()
+        self._forked: set[int | None] = set()  # ids, as an object would hold the program's globals
         self._bare_forks: list[int] = []
         self._started: dict[int | None, str] = {}  # by process id; they should be followed
 
@@ -198,9 +197,8 @@ class Children:
         default = multiprocessing.get_start_method(allow_none=True)
         method = getattr(process, "_start_method", None) or default
         if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
-            self._forked = [*(p for p in self._forked if p in _running()), process]
             start(process)
-            return self._forked_ids.add(process.pid)
+            return self._forked.add(process.pid)
         with _exported(variables := self._variables(os.environ)):
             start(process)
         if not variables:
@@ -221,9 +219,9 @@ class Children:
             if code is None or self.is_in_a_fork:
                 return
             # Its first op may have ended it. SIGTERM is how a pool ends its idle workers.
-            if process.pid in self._forked_ids and code not in (0, -signal.SIGTERM):
+            if process.pid in self._forked and code not in (0, -signal.SIGTERM):
                 self._started[process.pid] = "a forked process that failed"
-            self._forked_ids.discard(process.pid)
+            self._forked.discard(process.pid)
             if process.pid in self._started:
                 self._settle(process.pid)  # now, since a pool terminates its workers
             if code and self.following:
@@ -268,7 +266,7 @@ class Children:
         for process in [*self._started]:
             self._settle(process)
         # Python ends a daemon at its exit, and waits for any other.
-        outlives = any(not each.daemon and each in self._forked for each in running)
+        outlives = any(not each.daemon and each.pid in self._forked for each in running)
         if outlives or any(map(_exists, self._bare_forks)):
             self._note(CHILD_PROCESSES, "a forked process was still running when the shadow ended")
 
