@@ -14,6 +14,7 @@ from greenproof.limits.registry import Trait
 
 _C: Any = torch._C
 _KEYS = _C.DispatchKey
+_has_kernel = _C._dispatch_has_kernel_for_dispatch_key
 _VIEWS_THAT_COMPUTE = _C.DispatchKeySet(_KEYS.Conjugate).add(_KEYS.Negative).add(_KEYS.ZeroTensor)
 _AUTOCAST = [key for name, key in _KEYS.__members__.items() if name.startswith("Autocast")]
 
@@ -73,7 +74,7 @@ def with_autocast(op: Any, *further_keys: Any) -> Iterator[bool]:
     with _C._RestorePythonTLSSnapshot():
         of_the_caller = _C._dispatch_tls_local_exclude_set()
         keys = [key for key in (*_AUTOCAST, *further_keys) if not of_the_caller.has(key)]
-        keys = [key for key in keys if not _C._dispatch_has_kernel_for_dispatch_key(name, key)]
+        keys = [key for key in keys if not _has_kernel(name, key)]
         for key in *keys, _KEYS.PythonTLSSnapshot:
             excluded = excluded.remove(key)
         with _C._ForceDispatchKeyGuard(included, excluded):
@@ -93,7 +94,7 @@ def decompose(call: Call, mode: Watcher) -> Any:
 def _own_key(call: Call) -> Any:
     keys = [_C._dispatch_key_for_device(x.device.type) for x in call.tensors[:1]]
     keys.append("CompositeExplicitAutograd")
-    own = (key for key in keys if _C._dispatch_has_kernel_for_dispatch_key(call.op.name(), key))
+    own = (key for key in keys if _has_kernel(call.op.name(), key))
     return next((getattr(_KEYS, key) for key in own), None)
 
 
@@ -160,11 +161,15 @@ def computes(op: Any) -> bool:
 @cache
 def is_composite(op: Any, device_type: str) -> bool:
     """Whether torch takes the op apart into others, and the device has no kernel for it."""
-    has_kernel, composite = _C._dispatch_has_kernel_for_dispatch_key, "CompositeImplicitAutograd"
-    if not (_C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), composite)):
+    is_known, composite = _C._dispatch_has_kernel(op.name()), "CompositeImplicitAutograd"
+    if not (is_known and _has_kernel(op.name(), composite)):
         return False
-    keys = _C._dispatch_key_for_device(device_type), "CompositeExplicitAutograd"
-    return not any(has_kernel(op.name(), key) for key in keys)
+    is_explicit = _has_kernel(op.name(), "CompositeExplicitAutograd")
+    return not (is_explicit or has_own_kernel(op, device_type))
+
+
+def has_own_kernel(op: Any, device_type: str) -> bool:
+    return bool(_has_kernel(op.name(), _C._dispatch_key_for_device(device_type)))
 
 
 @contextmanager

@@ -135,6 +135,7 @@ class Tracer(Watcher):
         self._constants: list[tuple[Tensor, Tensor]] = []  # each with its first values
         self._restrided: list[tuple[Call, Tensor]] = []
         self._firsts: list[int] = []
+        self.read: list[Tensor] = []  # into Python's numbers, which later steps take as given
         self._number(inputs)
 
     def _number(self, result: object) -> None:
@@ -161,6 +162,7 @@ class Tracer(Watcher):
         self.steps.append(call.map(self._reference_to, HOST))
         self._firsts.append(len(self._values))
         self._written += call.written
+        self.read += call.tensors if call.name in ("_local_scalar_dense", "item") else []
         self._number(result := proceed(call))
         if call.name.startswith("as_strided"):
             self._restrided.append((call, result))

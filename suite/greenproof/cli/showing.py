@@ -1,6 +1,7 @@
 """`show` and `merge`, which give the verdict of stored results."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from greenproof.benchmarks import harness
@@ -131,7 +132,6 @@ def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[
 
 
 def _no_timings(run: runs.Run) -> Timings:
-    """In place of those that a shard's job was to leave, so that every reader misses them."""
     return Timings(
         device=run.device,
         suite=run.suite,
@@ -140,7 +140,6 @@ def _no_timings(run: runs.Run) -> Timings:
         factorisation="unknown",
         cases=[],
         omitted=["every time"],
-        partial=True,
     )
 
 
@@ -174,7 +173,8 @@ def _merge(arguments: Arguments) -> int:
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
     timings = _worst_timings(arguments.folders, out, against)
     if any(map(unreached.lacks_timings, arguments.folders)):
-        timings.setdefault("timings.json", _no_timings(next(iter(merged.values()))[0]))
+        found = timings.get("timings.json") or _no_timings(next(iter(merged.values()))[0])
+        timings["timings.json"] = replace(found, partial=True)  # so that every reader misses them
     for folder, (run, sources) in merged.items():
         run_folder.publish(run, sources, folder)
     for name, each in timings.items():

@@ -155,6 +155,12 @@ def _merged(found: Judged, suite: str, folder: Path) -> Run:
         return merging.merged({name: shards[name]})
 
 
+def _has_done_its_part(run: runs.Run) -> bool:
+    """Of one shard, which may have had no work."""
+    is_blank = {check.status for check in run.checks} == {"unsupported"}
+    return bool(run.shard) and not (run.stopped or run.objections or runs.unmet(run) or is_blank)
+
+
 def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
     pool, (first, *others) = found.pool, found.shards
     reported = _merged(found, suite, folder) if others else _reported(found, suite, folder, first)
@@ -172,8 +178,7 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
         reason = listed(reason, failing)
     if code and (lost := _no_longer_waived(reported, run)):
         reason += listed("; waived by the job, and not by the pool's waivers today", lost)
-    is_one_shard = reported.shard and not (reported.stopped or reported.objections)
-    if code == Exit.INCOMPLETE and is_one_shard:  # which has done its part
+    if code == Exit.INCOMPLETE and _has_done_its_part(reported):
         return
     if code:
         (found.failures if code == Exit.NOT_CONFORMANT else found.gaps).append(f"{suite}: {reason}")

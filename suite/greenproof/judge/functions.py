@@ -133,11 +133,11 @@ class _Trial:
             actual, value = output.actual.double(), output.expected.value.double()
             if math.isfinite(actual.sum() + value.sum()):
                 continue
-            reach = partial(self._reach, output.number)
-            if not (lost := nonfinite.lost_by_a_function(self.recording.call, output, reach)).any():
+            call, reach = self.recording.call, partial(self._reach, output.number)
+            if not (lost := nonfinite.lost_by_a_function(call, output, reach)).any():
                 continue
             self._evaluate(probe := replace(self.exact, shortcuts=Shortcut.OVERFLOW))
-            if probe.has_overflowed:
+            if probe.has_overflowed and not nonfinite.is_finite_on_the_host(call, output):
                 raise NoLimit(OVERFLOWS)
             share = torch.zeros_like(value).masked_fill(lost, math.inf)
             return self._wrong(output, measure.worst(output.what, share, actual, value, 0), lost)

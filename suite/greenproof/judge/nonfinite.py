@@ -95,12 +95,24 @@ def _is_spoilt(x: Tensor) -> bool:
     return x.is_floating_point() and not (x.double() < math.inf).all()
 
 
-def _is_as_on_the_host(call: Call, output: Output) -> Tensor | bool:
-    """Some of torch's own ops make NaN of −∞, as `var_mean` and `//` do."""
+def _on_the_host(call: Call, output: Output) -> Tensor | None:
+    """By torch's own kernels, in the function's own types."""
     with suppress(RuntimeError):  # the host lacks an op in this type
         own = expectation.on_the_host(call)[output.number]
-        return own is not None and own.double().isclose(output.actual.double(), equal_nan=True)
-    return False
+        return own if own is None else own.double()
+    return None
+
+
+def _is_as_on_the_host(call: Call, output: Output) -> Tensor | bool:
+    """Some of torch's own ops make NaN of −∞, as `var_mean` and `//` do."""
+    own = _on_the_host(call, output)
+    return own is not None and own.isclose(output.actual.double(), equal_nan=True)
+
+
+def is_finite_on_the_host(call: Call, output: Output) -> bool:
+    """Wherever the right result is. An overflow is then harmless, as that of a mask's fill is."""
+    own = _on_the_host(call, output)
+    return own is not None and own.isfinite().equal(output.expected.value.isfinite())
 
 
 def lost_by_a_function(call: Call, output: Output, reach: Callable[[], Tensor]) -> Tensor:

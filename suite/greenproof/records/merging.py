@@ -16,7 +16,7 @@ from greenproof.records import (
     specification,
     waivers,
 )
-from greenproof.records.runs import Run, SettledNeed, Shard
+from greenproof.records.runs import Check, Run, SettledNeed, Shard
 from greenproof.support.errors import CommandError
 from greenproof.support.text import listed
 
@@ -81,6 +81,12 @@ def _observed(shards: list[Run]) -> dict[str, Any]:
     return observed
 
 
+def _with_their_device(shard: Run, first: Run) -> list[Check]:
+    if shard.requested_device == first.requested_device:
+        return shard.checks
+    return [replace(check, requested_device=shard.requested_device) for check in shard.checks]
+
+
 def merged(named: Mapping[Any, Run]) -> Run:
     """The keys name the shards in a refusal. With one missing, the result is incomplete."""
     _require_one_run(named)
@@ -89,17 +95,15 @@ def merged(named: Mapping[Any, Run]) -> Run:
     listed_checks = runs.manifest_of(first).of_profile(first.profile)
     places = {name: place for place, name in enumerate(listed_checks)}
     checks = sorted(
-        (check for run in shards for check in run.checks),
+        (check for run in shards for check in _with_their_device(run, first)),
         key=lambda c: (specification.requirement(c.requirement).layer, places.get(c.id, 0)),
     )
     done, fingerprints = {check.id for check in checks}, (run.suite.limits for run in shards)
     objections = [f"in shard {r.shard}, {each}" for r in shards for each in r.objections or ()]
-    devices = sorted({run.requested_device for run in shards})
     run = replace(
         first,
         shard=None,
         merged_shards=count,
-        merged_devices=devices if len(devices) > 1 else None,
         merged_from=min(run.start for run in shards),
         merged_until=max(run.date for run in shards),
         resumed_from=min(filter(None, (run.resumed_from for run in shards)), default=None),

@@ -22,6 +22,7 @@ REFERENCE_SUBJECT = "greenfit"
 MOST_SHARDS = 256
 OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
+STRAY_CRASH, FAILED_PROBE = "outside any check, ", "the probe of "  # in `Run.stopped`
 UNBOUNDED = sys.float_info.max
 # An error is loud, so it ranks below a silently wrong result, and above a loss of the last digits.
 _SEVERITY_OF_AN_ERROR = 1e-3
@@ -59,6 +60,7 @@ class Check:
     cause: str | None = None  # the op to blame
     reproducer: str | None = None  # relative to the run's folder
     seconds: float | None = None
+    requested_device: str | None = None  # that of its shard, if the first had another
     seed: int | None = None  # where it differs from the run's, after --soak
     not_offered: bool | None = None  # `unsupported` by the subject, not by the device
     hint: str | None = None  # a known fault that the miss resembles
@@ -232,7 +234,6 @@ class Run:
     require_digests: bool = False
     shard: Shard | None = None
     merged_shards: int | None = None
-    merged_devices: list[str] | None = None  # that its shards asked for, if those differ
     merged_from: str | None = None  # when its first shard began
     merged_until: str | None = None  # when its last ended; `date` is when the first did
     resumed_from: str | None = None  # the date of its first sitting
@@ -269,6 +270,11 @@ class Run:
     @property
     def end(self) -> str:
         return self.merged_until or self.date
+
+    @property
+    def has_an_unexplained_fault(self) -> bool:
+        """One that no check answers for. It leaves the run incomplete, though all have run."""
+        return any(each in (self.stopped or "") for each in (STRAY_CRASH, FAILED_PROBE))
 
     @property
     def partial(self) -> bool:

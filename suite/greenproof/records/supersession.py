@@ -1,10 +1,11 @@
 """When a new result may take the place of an earlier one, with no work and no failure lost."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from greenproof.records import shadows
-from greenproof.records.runs import Run
+from greenproof.records.runs import Check, Run
 from greenproof.records.selftests import Selftest
 from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings
@@ -24,13 +25,14 @@ def work(result: Result) -> set[tuple[object, ...]]:
     if isinstance(result, Timings):
         tried = ((case, [*case.seconds, *case.wrong, *case.failed]) for case in result.cases)
         return {(*device, c.benchmark, c.size, each) for c, variants in tried for each in variants}
+    return {each for check in result.checks for each in _work_of(result, check)}
+
+
+def _work_of(run: Run, check: Check) -> set[tuple[object, ...]]:
     # The ops suite's checks have one id in both profiles, and try more in the full one.
-    profiles = {"quick", result.profile if result.covers == "ops" else "quick"}
-    return {
-        (*device, result.subject, check.id, result.seed if check.seed is None else check.seed, each)
-        for check in result.checks
-        for each in profiles
-    }
+    profiles = {"quick", run.profile if run.covers == "ops" else "quick"}
+    scope = run.device.target, run.device.name, run.subject
+    return {(*scope, check.id, run.seed if check.seed is None else check.seed, p) for p in profiles}
 
 
 def _scope(result: Result) -> tuple[object, ...]:
@@ -62,11 +64,35 @@ def _only_failures(timings: Timings) -> Timings:
     return replace(timings, cases=[replace(case, seconds={}) for case in timings.cases])
 
 
-def _cards(result: Run | Timings) -> set[str]:
-    """Their indices, among those of one model."""
-    merged = result.merged_devices if isinstance(result, Run) else None
-    requests = merged or [result.requested_device or ""]
-    return {next(iter(re.findall(r":(\d+)", each)), "0") for each in requests}
+def _card(requested_device: str | None) -> str:
+    """Its index, among those of one model."""
+    return next(iter(re.findall(r":(\d+)", requested_device or "")), "0")
+
+
+def _work_by_card(run: Run, checks: Iterable[Check]) -> set[tuple[object, ...]]:
+    return {
+        (_card(check.requested_device or run.requested_device), *each)
+        for check in checks
+        for each in _work_of(run, check)
+    }
+
+
+def _leaves_out_a_miss(new: Run, earlier: Run) -> bool:
+    is_later = new.start >= earlier.end  # or it may have passed a check before that failed
+    failed = {check.id for check in earlier.checks if check.failed}
+    left_out = {check.id for check in earlier.checks if check.was_left_out}
+
+    def is_a_retry(check: Check) -> bool:
+        is_as_bad = check.failed or (check.has_missed and check.id not in failed)
+        was_tried = not check.was_left_out or check.id in left_out
+        return was_tried and (is_as_bad or (is_later and check.status != "unsupported"))
+
+    if earlier.has_an_unexplained_fault:  # which any of its checks may have set off
+        is_repeated = _work_by_card(earlier, earlier.checks) <= _work_by_card(new, new.checks)
+        if not (is_later and is_repeated):
+            return True
+    missed = _work_by_card(earlier, (check for check in earlier.checks if check.has_missed))
+    return not missed <= _work_by_card(new, filter(is_a_retry, new.checks))
 
 
 def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
@@ -75,25 +101,12 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
         # Nothing shows that a program made the same calls again, unless they failed again.
         return any(call not in _findings(new) for call in _findings(earlier))
     if isinstance(earlier, Run) and isinstance(new, Run):
-        # It may have passed a check before the other run saw it fail.
-        is_later = new.start >= earlier.end
-        is_a_retry = is_later and _cards(new) >= _cards(earlier)
-        left_out = {check.id for check in earlier.checks if check.was_left_out}
-        retried = [
-            check
-            for check in new.checks
-            if check.has_missed or (is_a_retry and check.status != "unsupported")
-            if not check.was_left_out or check.id in left_out
-        ]
-        earlier = replace(earlier, checks=[check for check in earlier.checks if check.has_missed])
-        new = replace(new, checks=retried)
-    elif isinstance(earlier, Timings) and isinstance(new, Timings):
-        is_a_retry = new.date >= earlier.date and _cards(new) >= _cards(earlier)
-        new = new if is_a_retry else _only_failures(new)
-        earlier = _only_failures(earlier)
-    else:
+        return _leaves_out_a_miss(new, earlier)
+    if not (isinstance(earlier, Timings) and isinstance(new, Timings)):
         return False
-    return not work(earlier) <= work(new)
+    retried = work(new if new.date >= earlier.date else _only_failures(new))
+    is_same_card = _card(new.requested_device) == _card(earlier.requested_device)
+    return not work(_only_failures(earlier)) <= (retried if is_same_card else set())
 
 
 def _lost_children(result: Result) -> set[str]:

@@ -29,7 +29,7 @@ from greenproof.records.runs import Check, Run, Shard, Suite, Waiver
 from greenproof.run import journal
 from greenproof.run.journal import Journal
 from greenproof.run.schedule import FinishedCheck
-from greenproof.run.supervisor import FAILED_FAST, UNEXPLAINED, Supervisor
+from greenproof.run.supervisor import FAILED_FAST, Supervisor
 from greenproof.support import processes, resources, text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
@@ -274,7 +274,7 @@ def _keep_digests(run: Run, settings: Settings) -> None:
 
 
 def can_go_on(run: Run) -> bool:
-    return bool(run.stopped and not run.stopped.startswith((FAILED_FAST, *UNEXPLAINED)))
+    return run.stopped not in (None, FAILED_FAST) and not run.has_an_unexplained_fault
 
 
 def discard_journal(settings: Settings, options: Options) -> None:

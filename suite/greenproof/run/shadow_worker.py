@@ -10,8 +10,10 @@ import os
 import pkgutil
 import runpy
 import sys
+import sysconfig
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -34,19 +36,25 @@ Register = Callable[[Callable[[], None]], object]
 
 _RUNPY: Any = runpy
 _FINALISERS = vars(weakref.finalize)["_registry"]
-_BUILT_IN = ("built-in", "frozen")
+
+
+@contextmanager
+def making_way_for(folder: Path) -> Iterator[None]:
+    """Before the program's folder joins the path, where it comes before the standard library."""
+    own = {each.name for each in pkgutil.iter_modules([str(folder)])} & sys.stdlib_module_names
+    # Later, these would run the program's profile.py or statistics.py, say.
+    for name in ("greenproof.shadow", "torch._dynamo") if own else ():
+        importlib.import_module(name)
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+        origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None) or ""
+        if origin.startswith(sysconfig.get_path("stdlib")):
+            del sys.modules[name]
 
 
 def _look_first_in(folder: Path) -> None:
-    """A module there comes before one of the standard library, though the shadow has loaded it."""
-    own = {each.name for each in pkgutil.iter_modules([str(folder)])} & sys.stdlib_module_names
-    if own:  # the judge would load this later, and with it run the program's profile.py, say
-        importlib.import_module("torch._dynamo")
-    sys.path.insert(0, str(folder))
-    for name, module in list(sys.modules.items()):
-        is_built_in = getattr(getattr(module, "__spec__", None), "origin", "") in _BUILT_IN
-        if name.partition(".")[0] in own and not is_built_in:
-            del sys.modules[name]
+    with making_way_for(folder):
+        sys.path.insert(0, str(folder))
 
 
 def _execute(request: Request) -> None:

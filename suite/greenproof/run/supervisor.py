@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from greenproof.records import manifest, runs, specification
-from greenproof.records.runs import Check, Device, SettledNeed, Shard
+from greenproof.records.runs import FAILED_PROBE, STRAY_CRASH, Check, Device, SettledNeed, Shard
 from greenproof.run.schedule import DIGESTS, VAST, Brief, FinishedCheck, Planned, Schedule
 from greenproof.support import files, resources
 from greenproof.support.channel import TERMINATED, Worker, WorkerDied
@@ -20,8 +20,6 @@ from greenproof.support.text import anonymous, counted, note, printable
 CRASHES_IN_A_ROW = 10
 CRASHES_IN_ALL = 60
 FAILED_FAST = "--fail-fast was given"
-# How the reasons start for which a run is incomplete, though it has reached its end.
-UNEXPLAINED = _STRAY_CRASH, _FAILED_PROBE = "outside any check, ", "the probe of "
 _DEVICE_LOST = "the device did not come back"
 # Loading torch and a driver is not a check, and a short --timeout must not cut it off.
 _START_UP_SECONDS = 120.0
@@ -142,7 +140,7 @@ class Supervisor:
     def _unexplained_fault(self) -> str | None:
         """One that the run has seen, and that no check answers for."""
         if self.stray_crash:
-            return _STRAY_CRASH + self.stray_crash
+            return STRAY_CRASH + self.stray_crash
         broken = [need for need in self.capabilities.values() if need.is_broken]
         if not (broken and self.answers_for_probes):
             return None
@@ -153,7 +151,7 @@ class Supervisor:
         counted_on = missed if self.selection else {each.id for each in listed}
         borne_out |= {each.name for each in broken if f"probes.feature[{each.name}]" in counted_on}
         if need := next((each for each in broken if each.name not in borne_out), None):
-            return f"{_FAILED_PROBE}{need.name} failed, and no check of it did: {need.evidence}"
+            return f"{FAILED_PROBE}{need.name} failed, and no check of it did: {need.evidence}"
         return None
 
     def _hand_out_work(self) -> None:

@@ -14,6 +14,8 @@ from greenproof.capture.dispatch import (
     Watcher,
     can_be_unwrapped,
     decompose,
+    has_own_kernel,
+    is_composite,
     numbers_as_tensors,
     proceed,
     tensor_positions,
@@ -141,9 +143,13 @@ class ProgramWatcher(Watcher):
             return self._dispatch(op, types, args, kwargs or {})
 
     def _dispatch_in_a_jit_trace(self, op: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        """An op that `torch.jit.trace` does not record. Nor may it record the shadow's."""
+        """`torch.jit.trace` records the parts of this op in its place, and none of the shadow's."""
         with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
-            if op is torch.ops.aten.convolution.default:  # it records the op inside
+            if is_composite(op, self._device_type):
+                return decompose(Call(op, args, kwargs), self)
+            if op is torch.ops.aten.convolution.default and not has_own_kernel(
+                op, self._device_type
+            ):
                 return unwrap(Call(op, args, kwargs), self)
             state = _C._get_tracing_state()
             _C._set_tracing_state(None)

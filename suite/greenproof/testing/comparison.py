@@ -49,9 +49,15 @@ def _ops_only(name: str, tracer: function.Tracer) -> AbstractContextManager[obje
 
         return guard
 
+    def tolist(x: Tensor) -> Any:
+        tracer.read += [x] if tracer in _get_current_dispatch_mode_stack() else []
+        return as_list(x)
+
     data: Any = Tensor.data
+    as_list = Tensor.tolist
     return mock.patch.multiple(
         Tensor,
+        tolist=tolist,
         numpy=guarded(Tensor.numpy, "uses NumPy. State it in torch's ops"),
         __dlpack__=guarded(Tensor.__dlpack__, "uses DLPack. State it in torch's ops"),
         data=property(data.__get__, guarded(data.__set__, "assigns to `.data`. Use `copy_`")),
@@ -173,7 +179,20 @@ class Comparison:
         """The reference, on the host's inputs."""
         with torch.no_grad():
             traced = self.trace(lambda *x: self.run_reference(x), self.copies())
+        self._judge_numbers_read(self._tracers[-1])
         return Call(traced, tuple(self.on_host.tensors))
+
+    def _judge_numbers_read(self, tracer: function.Tracer) -> None:
+        """The device has computed them, and the float64 evaluation would take them on trust."""
+        if not (read := [x for x in tracer.read if x.is_floating_point()]):
+            return
+        call = Call(tracer.function(self.name, read).without_writes(), (*self.on_host.tensors,))
+        found = judge(self.recorder.of(call, [*read]), self.policy)
+        if found.status == "wrong" or found.reason == OVERFLOWS:
+            self.cannot_judge(
+                f"{self.name} cannot be judged: a number that its reference reads with item() or "
+                "tolist() is wrong, or has overflowed. Keep it in a tensor."
+            )
 
     def cannot_judge(self, message: str) -> None:
         """It is said last, since a fault that is found later matters more."""

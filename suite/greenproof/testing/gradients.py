@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.side_effects import views_among
+from greenproof.capture.side_effects import share_elements
 from greenproof.limits.formulas.draws import UNUSUAL_SEED
 from greenproof.testing import messages
 from greenproof.testing.comparison import Comparison, Kernel
@@ -32,7 +32,7 @@ def _gradients(outputs: list[Tensor], leaves: list[Tensor], incoming: Sequence[T
 
 
 def _is_returned_whole(x: Tensor, outputs: list[Tensor]) -> bool:
-    return bool(views_among([x], [y for y in outputs if y.numel() == x.numel()]))
+    return any(y.numel() == x.numel() and share_elements(x, y) for y in outputs)
 
 
 def require_right(

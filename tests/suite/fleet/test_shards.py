@@ -7,7 +7,7 @@ import pytest
 
 from greenproof.fleet import gate, job, pools
 from greenproof.records import receipt
-from greenproof.records.runs import Shard
+from greenproof.records.runs import Check, Shard
 
 POOL = (
     '[pools.h100]\nlabels = ["gpu"]\ntarget = "cpu"\nprofile = "quick"\nshards = 3\ntimeout = 900\n'
@@ -53,6 +53,13 @@ def test_the_gate_needs_them_all(pool, result, split, save, tmp_path, share, cha
 def test_a_job_answers_for_its_own_shard(pool, result, split, save, tmp_path, stopped, code):
     save(tmp_path / "shard-2", run=replace(split(result(), 3)[1], stopped=stopped))
     assert gate.judge(pool, tmp_path, shards=[Shard(2, 3)]).code == code
+
+
+def test_a_shard_that_could_judge_nothing_has_not_passed(pool, result, split, save, tmp_path):
+    shard = split(result(), 3)[1]
+    blank = [Check(check.id, check.requirement, "unsupported") for check in shard.checks]
+    save(tmp_path / "shard-2", run=replace(shard, checks=blank))
+    assert gate.judge(pool, tmp_path, shards=[Shard(2, 3)]).code == 4
 
 
 def test_a_sharded_job_outdates_the_pools_unsharded_result(shell, save, whole_run):

@@ -87,12 +87,20 @@ def test_nor_to_a_waived_refusal_or_to_another_card(whole_run, failed_run):
     assert found == [False, False, True]
 
 
-def test_another_card_retries_no_shard_and_no_timings(whole_run, failed_run, split, make_timings):
-    shards = (replace(s, requested_device=f"cpu:{i}") for i, s in enumerate(split(failed_run, 2)))
-    merged = merging.merged(dict(enumerate(shards)))
-    later = whole_run(date="2099-01-01T00:00:00Z")
-    assert not supersession.supersedes(later, merged)
-    assert supersession.supersedes(replace(later, merged_devices=merged.merged_devices), merged)
+def test_another_card_retries_nothing(whole_run, failed_run, split, make_timings):
+    def merged(run, cards):
+        shards = zip(split(run, 2), cards, strict=True)
+        return merging.merged({i: replace(s, requested_device=f"cpu:{i}") for s, i in shards})
+
+    later, failed = whole_run(date="2099-01-01T00:00:00Z"), merged(failed_run, (0, 1))
+    assert supersession.supersedes(merged(later, (0, 1)), failed)
+    assert not supersession.supersedes(merged(later, (1, 0)), failed)
+    crashed = whole_run(stopped="outside any check, it crashed", requested_device="cpu:1")
+    assert supersession.supersedes(replace(later, requested_device="cpu:1"), crashed)
+    assert not supersession.supersedes(later, crashed)
+    waived = whole_run({COS: {"status": "waived", "measured": 3}}, date=later.date)
+    assert supersession.supersedes(waived, failed_run)
+    assert not supersession.supersedes(replace(waived, requested_device="cpu:1"), failed_run)
     wrong, right = (replace(make_timings(), requested_device="cpu:1") for _ in range(2))
     wrong.cases[0].wrong = ["hybrid"]
     assert supersession.supersedes(right, wrong)
@@ -323,7 +331,7 @@ def test_a_wrong_answer_outlasts_a_crash_of_the_timing(make_timings, tmp_path, m
         raise CommandError("while timing, the worker was killed.", 4)
 
     about = {"device": files.plain(make_timings().device), "environment": {}, "factorisation": ""}
-    timer = mock.Mock(about=lambda: about)
+    timer = mock.Mock(about=lambda: about, pinned=Settings)
     monkeypatch.setattr(harness, "Timer", lambda *_: nullcontext(timer))
     monkeypatch.setattr(harness, "_settle", crash)
     assert cli.main(["bench", "--quick", f"--out={tmp_path}"]) == 1

@@ -251,9 +251,11 @@ def test_awkward_programs_run_and_are_not_called_wrong(name):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_traced_model_is_as_it_would_be_unwatched():
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_traced_model_is_as_it_would_be_unwatched(mode):
     convolution, x = nn.Conv1d(2, 2, 1).requires_grad_(False), torch.randn(3, 2, 4)
 
+    @mode()
     def traced():
         graph = torch.jit.trace(lambda x: (x + convolution(x)).view(x.size(0), -1), x).graph
         return [node.kind() for node in graph.nodes()]

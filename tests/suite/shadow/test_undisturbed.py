@@ -278,3 +278,12 @@ def test_the_interpreters_flags_hold_and_an_open_file_is_flushed(shell):
     words = ["-m", "greenproof", "shadow", "--device", "cpu", shell.write("p.py", program)]
     assert shell.python("-u", "-Wonce", *words, PYTHONUNBUFFERED="").code == 0
     assert (shell.folder / "log.txt").read_text() == "True ['once']"
+
+
+def test_a_child_keeps_its_own_modules_and_runs_no_other(shell):
+    shell.write("secrets.py", "KEY = 'own'")
+    shell.write("statistics.py", "open('ran', 'w')")
+    shell.write("child.py", "import torch, secrets; print(secrets.KEY, torch.ones(2).exp())")
+    program = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])"
+    done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
+    assert (done.code, "own" in done.out, (shell.folder / "ran").exists()) == (0, True, False)

@@ -214,6 +214,27 @@ def test_all_of_a_changed_input_takes_a_gradient_though_a_part_is_returned():
         assert_correct(lambda x: Doubled.apply(x)[:, :8], reference, x)
 
 
+@pytest.mark.parametrize("read", [torch.Tensor.item, lambda x: x.tolist()])
+def test_a_number_that_the_reference_reads_is_judged_too(read):
+    def normalised(x):
+        return x / read(x.square().sum().sqrt())
+
+    x = torch.randn(64, 64).half()
+    assert_correct(normalised, normalised, x)
+    with pytest.raises(AssertionError, match="reads with item"):
+        assert_correct(torch.zeros_like, normalised, 20 * x)
+
+
+def test_a_harmless_overflow_excuses_no_nan():
+    def attention(scores, mask):
+        return (scores + mask.half()).softmax(-1)
+
+    inputs = torch.randn(32, 32).half(), torch.full((32, 32), -1e9).triu(1)
+    assert_correct(attention, attention, *inputs)
+    with pytest.raises(AssertionError, match="is wrong"):
+        assert_correct(lambda *x: attention(*x).fill_diagonal_(torch.nan), attention, *inputs)
+
+
 def clips(x):
     x.clamp_(-1e4, 1e4)
 

@@ -10,7 +10,7 @@ import json
 import os
 import runpy
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -45,13 +45,14 @@ class _AfterTorch:
         launchers = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
         return os.getpid() in self.starters or any(name in sys.modules for name in launchers)
 
-    def follow(self, *, has_started_another: bool) -> None:
+    def follow(self, folder: str | None = None, *, has_started_another: bool) -> None:
         atexit.register = self._register
         with suppress(Exception):  # the parent then reports this process as a gap
             launcher = runpy.run_path(str(_HERE.parents[1] / "support" / "child.py"))
             sys.meta_path.insert(0, launcher["PinnedPackages"](self.order["packages"]))
             worker = importlib.import_module("greenproof.run.shadow_worker")
-            worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
+            with nullcontext() if folder is None else worker.making_way_for(Path(folder)):
+                worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "torch" or not self.is_waiting:
@@ -64,7 +65,9 @@ class _AfterTorch:
         def execute_and_follow(module: object) -> None:
             self.is_waiting, has_started_another = False, self.has_started_another()
             execute(module)
-            self.follow(has_started_another=has_started_another)
+            folder = sys.path.pop(0)  # the program's, whose files the shadow must not import
+            self.follow(folder, has_started_another=has_started_another)
+            sys.path.insert(0, folder)
 
         spec.loader.exec_module = execute_and_follow
         return spec  # type: ignore[no-any-return]
