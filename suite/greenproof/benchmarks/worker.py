@@ -42,7 +42,7 @@ class Bench:
 
         found: dict[str, object] = {
             "device": files.plain(self.dut.description()),
-            "environment": environment.describe(),
+            "environment": environment.describe(self.dut.vendor),
             "factorisation": self.dut.can.linear_algebra["cholesky_ex"],
             "notice": self.dut.notice,
             "greenfit": greenfit.__file__,

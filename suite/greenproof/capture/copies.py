@@ -138,7 +138,12 @@ def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | N
 
 
 def on_host(outputs: Outputs) -> Outputs:
-    return [output if output is None else output.detach().to(HOST) for output in outputs]
+    """The judge reads float64 through NumPy, after which the program could not resize it."""
+
+    def readable(y: Tensor) -> Tensor:
+        return y.detach().to(HOST, copy=y.dtype in (torch.float64, torch.complex128))
+
+    return [output if output is None else readable(output) for output in outputs]
 
 
 def storage_of(tensor: Tensor) -> Tensor:

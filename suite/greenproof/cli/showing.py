@@ -152,7 +152,7 @@ def _merge(arguments: Arguments) -> int:
             raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
         if place == out.resolve() or places.count(place) > 1:
             raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
-    if len(ids := {receipt.read(each).run_id for each in places} - {""}) > 1:
+    if len(ids := {receipt.read(receipt.top_of(each)).run_id for each in places} - {""}) > 1:
         raise CommandError(
             f"{listed('these shards are of different CI runs', sorted(ids))}. Repeat the one that "
             "is out of date."

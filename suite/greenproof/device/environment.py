@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import sys
 import zlib
 from collections.abc import Sequence
@@ -31,7 +32,17 @@ def numerics_variables() -> dict[str, str]:
     return {name: anonymous(os.environ[name]) for name in sorted(names) if name in os.environ}
 
 
-def describe() -> dict[str, Any]:
+def _visible_cards(vendor: devices.Vendor) -> dict[str, list[str]]:
+    """As its variables choose them. A UUID would identify the machine, and is cut short."""
+    for name in vendor.visibility_variables:
+        if cards := re.findall(
+            r"(?:^|[,:])((?:GPU-|MIG-)\w{2}|[\d.]+\b)", os.environ.get(name, "")
+        ):
+            return {"visible_cards": cards}
+    return {}
+
+
+def describe(vendor: devices.Vendor | None = None) -> dict[str, Any]:
     built = provenance.stamp()
     return {
         "python": platform.python_version(),
@@ -41,6 +52,7 @@ def describe() -> dict[str, Any]:
         "cpu": devices.vendors()["cpu"].device_name(torch.device("cpu")),
         "threads": torch.get_num_threads(),
         "variables": numerics_variables(),
+        **(_visible_cards(vendor) if vendor else {}),
     } | ({"image": built.image, "base_image": built.base_image} if built else {})
 
 

@@ -119,6 +119,8 @@ class _Comparison:
         if arithmetic.has_overflowed:
             # An infinity may turn into a number again, as in 1/√∞. float16 gets no such excuse.
             is_excused = value.isfinite() & (~actual.isfinite() | (dtype != torch.float16))
+            if self.block.call.has(Trait.LINEAR):  # a partial sum may pass the type's other end
+                is_excused |= expected.value.isfinite() & actual.isinf()
             is_open |= is_excused & self._reached_by_overflow(index)
         return Expected(value, allowed.where(~is_open, math.inf))
 

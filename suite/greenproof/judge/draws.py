@@ -8,12 +8,21 @@ import torch
 from greenproof.capture.call import Call
 from greenproof.capture.recording import Recording
 from greenproof.limits import registry
-from greenproof.limits.budgets import DRAW
+from greenproof.limits.budgets import DRAW, U
 from greenproof.limits.registry import Distribution, ImpossibleDraw, NoLimit, UnknownOp
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import Measurement
 
 _FALSE_ALARM = 1e-12  # the chance that a healthy generator fails one call
+
+
+def _rate(call: Call, count: int, found: float, chance: float, rounding: float) -> Measurement:
+    """By Chernoff's bound, which is far sharper for a rare event, as a dropped element is."""
+    nearest = min(max(found, chance - rounding), chance + rounding)
+    pairs = (found, nearest), (1 - found, 1 - nearest)
+    divergence = sum(q * math.log(q / p) for q, p in pairs if q and p)
+    detail = f"{call}: {found:.3%} of its draws are 1, and their chance is {chance:.3%}"
+    return Measurement(count * divergence / math.log(2 / _FALSE_ALARM), 1, detail)
 
 
 def _distance(call: Call, drawn: Distribution, dtype: torch.dtype) -> Measurement:
@@ -35,7 +44,10 @@ def _distance(call: Call, drawn: Distribution, dtype: torch.dtype) -> Measuremen
     distance = max(float(np.maximum(ranks + 1 / count - above, below - ranks).max()), 0)
     allowed = math.sqrt(math.log(2 / _FALSE_ALARM) / (2 * count)) + rounding + drawn.error
     detail = f"its draws are {distance:.2g} from their distribution, allowed {allowed:.2g}"
-    return Measurement(distance / allowed, 1, f"{call}: {detail}")
+    found = Measurement(distance / allowed, 1, f"{call}: {detail}")
+    if drawn.rates and not (rate := _rate(call, count, *drawn.rates, rounding + U)).within:
+        return max(found, rate, key=lambda each: each.share)
+    return found
 
 
 def measure(recording: Recording) -> Measurement:

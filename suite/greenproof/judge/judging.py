@@ -89,7 +89,8 @@ class _Trial:
         can_stagnate = miss.longest_sum * unit_roundoff(self.precise.dtype) >= 1
         if shortcut is Shortcut.NARROW_SUMS and not can_stagnate:
             # Where terms cancel, two roundings of their size are a large part of the result.
-            return self.under(Shortcut.ROUNDED_INTERMEDIATES, sharp=False).status == "wrong"
+            split_sum = Shortcut.ROUNDED_INTERMEDIATES | Shortcut.OVERFLOW
+            return self.under(split_sum, sharp=False).status == "wrong"
         return True
 
     def _imprecise(self, miss: Judgement, shortcut: Shortcut, *, says_much: bool) -> Judgement:

@@ -43,6 +43,7 @@ class Distribution(NamedTuple):
     lowest: Tensor
     highest: Tensor
     error: float = 0.0  # of `cumulative`, from the rounding of its parameters
+    rates: tuple[float, float] | None = None  # of ones among Bernoulli draws, and their chance
 
 
 class Trait(enum.Flag):

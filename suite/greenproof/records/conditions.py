@@ -7,7 +7,7 @@ from greenproof.records.runs import Run
 from greenproof.support.text import flattened
 
 # Like boards may sit in unlike hosts, and the host only computes the oracles.
-_OF_THE_HOST = ("cpu", "threads", "python", "system")
+_OF_THE_HOST = ("cpu", "threads", "python", "system", "visible_cards")
 _MERELY_COUNTED = ("cores",)
 
 

@@ -81,10 +81,9 @@ def _observed(shards: list[Run]) -> dict[str, Any]:
     return observed
 
 
-def _with_their_device(shard: Run, first: Run) -> list[Check]:
-    if shard.requested_device == first.requested_device:
-        return shard.checks
-    return [replace(check, requested_device=shard.requested_device) for check in shard.checks]
+def _with_their_card(shard: Run, first: Run) -> list[Check]:
+    card = None if shard.card == first.card else shard.card
+    return [replace(check, card=card) for check in shard.checks]
 
 
 def merged(named: Mapping[Any, Run]) -> Run:
@@ -95,7 +94,7 @@ def merged(named: Mapping[Any, Run]) -> Run:
     listed_checks = runs.manifest_of(first).of_profile(first.profile)
     places = {name: place for place, name in enumerate(listed_checks)}
     checks = sorted(
-        (check for run in shards for check in _with_their_device(run, first)),
+        (check for run in shards for check in _with_their_card(run, first)),
         key=lambda c: (specification.requirement(c.requirement).layer, places.get(c.id, 0)),
     )
     done, fingerprints = {check.id for check in checks}, (run.suite.limits for run in shards)

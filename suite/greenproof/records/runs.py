@@ -60,7 +60,7 @@ class Check:
     cause: str | None = None  # the op to blame
     reproducer: str | None = None  # relative to the run's folder
     seconds: float | None = None
-    requested_device: str | None = None  # that of its shard, if the first had another
+    card: str | None = None  # that of its shard, where it differs from the merged run's
     seed: int | None = None  # where it differs from the run's, after --soak
     not_offered: bool | None = None  # `unsupported` by the subject, not by the device
     hint: str | None = None  # a known fault that the miss resembles
@@ -255,6 +255,10 @@ class Run:
         return Settings(device, imports, self.subject, self.profile, self.seed, suite=self.covers)
 
     @property
+    def card(self) -> str:
+        return card_of(self.requested_device, self.environment)
+
+    @property
     def is_whole(self) -> bool:
         return bool(self.checks) and not self.not_run
 
@@ -280,6 +284,13 @@ class Run:
     def partial(self) -> bool:
         """Narrowed, cut short or unable to judge. A soak can be cut short after every check."""
         return not self.is_whole or bool(self.stopped) or self.verdict == "incomplete"
+
+
+def card_of(requested_device: str, environment: dict[str, Any]) -> str:
+    """Which of a machine's devices of one model it is."""
+    index = int(next(iter(re.findall(r":(\d{1,9})", requested_device)), 0))
+    visible = environment.get("visible_cards")
+    return str(visible[index] if isinstance(visible, list) and index < len(visible) else index)
 
 
 def manifest_of(run: Run) -> manifest.Manifest:

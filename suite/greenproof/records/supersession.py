@@ -1,6 +1,5 @@
 """When a new result may take the place of an earlier one, with no work and no failure lost."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -25,7 +24,8 @@ def work(result: Result) -> set[tuple[object, ...]]:
     if isinstance(result, Timings):
         tried = ((case, [*case.seconds, *case.wrong, *case.failed]) for case in result.cases)
         return {(*device, c.benchmark, c.size, each) for c, variants in tried for each in variants}
-    return {each for check in result.checks for each in _work_of(result, check)}
+    judged = (check for check in result.checks if check.status != "unsupported")
+    return {each for check in judged for each in _work_of(result, check)}
 
 
 def _work_of(run: Run, check: Check) -> set[tuple[object, ...]]:
@@ -64,17 +64,8 @@ def _only_failures(timings: Timings) -> Timings:
     return replace(timings, cases=[replace(case, seconds={}) for case in timings.cases])
 
 
-def _card(requested_device: str | None) -> str:
-    """Its index, among those of one model."""
-    return next(iter(re.findall(r":(\d+)", requested_device or "")), "0")
-
-
 def _work_by_card(run: Run, checks: Iterable[Check]) -> set[tuple[object, ...]]:
-    return {
-        (_card(check.requested_device or run.requested_device), *each)
-        for check in checks
-        for each in _work_of(run, check)
-    }
+    return {(check.card or run.card, *each) for check in checks for each in _work_of(run, check)}
 
 
 def _leaves_out_a_miss(new: Run, earlier: Run) -> bool:
@@ -105,8 +96,7 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     if not (isinstance(earlier, Timings) and isinstance(new, Timings)):
         return False
     retried = work(new if new.date >= earlier.date else _only_failures(new))
-    is_same_card = _card(new.requested_device) == _card(earlier.requested_device)
-    return not work(_only_failures(earlier)) <= (retried if is_same_card else set())
+    return not work(_only_failures(earlier)) <= (retried if new.card == earlier.card else set())
 
 
 def _lost_children(result: Result) -> set[str]:

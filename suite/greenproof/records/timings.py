@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from greenproof.records.runs import Device, Suite
+from greenproof.records.runs import Device, Suite, card_of
 from greenproof.support import files
 
 TIMINGS_SCHEMA = 3
@@ -159,6 +159,10 @@ class Timings:
             for variant in (*case.wrong, *case.failed)
             if variant in case.failed or variant.partition(" ")[0] != peer
         ]
+
+    @property
+    def card(self) -> str:
+        return card_of(self.requested_device or "", self.environment)
 
     def of(self, benchmark: str) -> list[TimedCase]:
         return [case for case in self.cases if case.benchmark == benchmark]

@@ -76,8 +76,7 @@ def explanation(check: Check) -> str:
 
 def rerun_command(run: Run, check: Check) -> str:
     seed = run.seed if check.seed is None else check.seed
-    device = check.requested_device or run.settings.device
-    return replace(run.settings, seed=seed, device=device).rerun_command(check.id)
+    return replace(run.settings, seed=seed).rerun_command(check.id)
 
 
 def state(check: Check | None) -> str:

@@ -12,10 +12,10 @@ import runpy
 import sys
 import sysconfig
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -38,14 +38,16 @@ _RUNPY: Any = runpy
 _FINALISERS = vars(weakref.finalize)["_registry"]
 
 
-@contextmanager
-def making_way_for(folder: Path) -> Iterator[None]:
-    """Before the program's folder joins the path, where it comes before the standard library."""
-    own = {each.name for each in pkgutil.iter_modules([str(folder)])} & sys.stdlib_module_names
-    # Later, these would run the program's profile.py or statistics.py, say.
-    for name in ("greenproof.shadow", "torch._dynamo") if own else ():
-        importlib.import_module(name)
-    yield
+def make_way_for(folder: Path) -> None:
+    """Forgets the standard modules that the shadow has loaded, and that the program's folder has.
+
+    Python's own start, which ends with `site`, has loaded some that no program can replace.
+    """
+    importlib.import_module("cProfile")  # or torch would later, and run the program's profile.py
+    own = {"profile", *(each.name for each in pkgutil.iter_modules([str(folder)]))}
+    own = own.intersection(sys.stdlib_module_names).difference(
+        takewhile("site".__ne__, sys.modules)
+    )
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None) or ""
         if origin.startswith(sysconfig.get_path("stdlib")):
@@ -53,8 +55,8 @@ def making_way_for(folder: Path) -> Iterator[None]:
 
 
 def _look_first_in(folder: Path) -> None:
-    with making_way_for(folder):
-        sys.path.insert(0, str(folder))
+    make_way_for(folder)
+    sys.path.insert(0, str(folder))
 
 
 def _execute(request: Request) -> None:

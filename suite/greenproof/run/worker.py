@@ -33,7 +33,7 @@ def _run(channel: Channel) -> None:
     channel.send(
         "opened",
         device=files.plain(opened.description()),
-        environment=environment.describe() | plug_ins,
+        environment=environment.describe(opened.vendor) | plug_ins,
         notice=opened.notice,
     )
     arguments = [str(FOLDER), "-c", str(FOLDER / "pytest.ini"), f"--confcutdir={FOLDER}"]

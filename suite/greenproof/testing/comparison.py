@@ -24,11 +24,13 @@ from greenproof.capture.recording import Recording
 from greenproof.capture.side_effects import Padded, twins_among, views_among
 from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
 from greenproof.limits.budgets import TF32_U
+from greenproof.limits.schema import tensors_in
 from greenproof.testing import messages, values
 from greenproof.testing.inputs import is_extreme
 from greenproof.testing.messages import SHORTCUTS
 
 Kernel = Callable[..., Any]
+_READS_WITH_NO_OP = "tolist", "__float__", "__int__", "__index__"  # the last inside torch.tensor
 _POISON = 112  # which every type holds
 _POISONED_BLOCKS = 8  # for each output
 _SMALL = 2**16  # elements, of which an allocator keeps many more free blocks
@@ -49,19 +51,22 @@ def _ops_only(name: str, tracer: function.Tracer) -> AbstractContextManager[obje
 
         return guard
 
-    def tolist(x: Tensor) -> Any:
-        tracer.read += [x] if tracer in _get_current_dispatch_mode_stack() else []
-        return as_list(x)
+    def noted(method: Callable[..., Any]) -> Callable[..., Any]:
+        def note(x: Tensor) -> Any:
+            tracer.read += [x] if tracer in _get_current_dispatch_mode_stack() else []
+            return method(x)
+
+        return note
 
     data: Any = Tensor.data
-    as_list = Tensor.tolist
-    return mock.patch.multiple(
-        Tensor,
-        tolist=tolist,
-        numpy=guarded(Tensor.numpy, "uses NumPy. State it in torch's ops"),
-        __dlpack__=guarded(Tensor.__dlpack__, "uses DLPack. State it in torch's ops"),
-        data=property(data.__get__, guarded(data.__set__, "assigns to `.data`. Use `copy_`")),
-    )
+    stand_ins: dict[str, Any] = {
+        **{each: noted(getattr(Tensor, each)) for each in _READS_WITH_NO_OP},
+        "numpy": guarded(Tensor.numpy, "uses NumPy. State it in torch's ops"),
+        "__dlpack__": guarded(Tensor.__dlpack__, "uses DLPack. State it in torch's ops"),
+        "data": property(data.__get__, guarded(data.__set__, "assigns to `.data`. Use `copy_`")),
+    }
+    patched: AbstractContextManager[object] = mock.patch.multiple(Tensor, **stand_ins)
+    return patched
 
 
 class Comparison:
@@ -184,14 +189,15 @@ class Comparison:
 
     def _judge_numbers_read(self, tracer: function.Tracer) -> None:
         """The device has computed them, and the float64 evaluation would take them on trust."""
-        if not (read := [x for x in tracer.read if x.is_floating_point()]):
+        if not (read := tracer.read):
             return
         call = Call(tracer.function(self.name, read).without_writes(), (*self.on_host.tensors,))
-        found = judge(self.recorder.of(call, [*read]), self.policy)
-        if found.status == "wrong" or found.reason == OVERFLOWS:
+        found = judge(recording := self.recorder.of(call, [*read]), self.policy)
+        are_finite = all(y.double().isfinite().all() for y in tensors_in(recording.outputs))
+        if found.status == "wrong" or found.reason == OVERFLOWS or not are_finite:
             self.cannot_judge(
-                f"{self.name} cannot be judged: a number that its reference reads with item() or "
-                "tolist() is wrong, or has overflowed. Keep it in a tensor."
+                f"{self.name} cannot be judged: a number that its reference reads, as with item(), "
+                "is wrong, or has overflowed. Keep it in a tensor."
             )
 
     def cannot_judge(self, message: str) -> None:

@@ -104,5 +104,6 @@ def require_right(
     recording = test.recorder.of(Call(traced, (*test.on_host.tensors, *incoming)), [*given])
     # A parameter may have no gradient but rounding, as a bias before a batch norm has.
     for output, (position, _) in test.require_right(recording).lookalikes.items():
-        if position is None and reached[output] < len(names) - len(theirs):
+        is_an_input = reached[output] < len(names) - len(theirs)
+        if position is None and (is_an_input or not given[output].any()):
             test.cannot_judge(messages.of_tame_inputs(test.name, labels[output], None))

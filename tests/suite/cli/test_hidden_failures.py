@@ -317,11 +317,13 @@ def test_a_pool_may_have_a_suites_name(tmp_path, save, whole_run):
 
 
 @pytest.mark.parametrize(("ids", "code"), [("77", 0), ("67", 2)])
-def test_shards_of_two_ci_runs_are_not_merged(tmp_path, save, whole_run, split, ids, code):
+@pytest.mark.parametrize("inner", ["", "ops"])
+def test_shards_of_two_ci_runs_are_not_merged(tmp_path, save, whole_run, split, ids, code, inner):
     for number, (shard, run_id) in enumerate(zip(split(whole_run(), 2), ids, strict=True)):
         receipt.write(tmp_path / str(number), "pool", run_id)
-        save(tmp_path / str(number), run=shard)
-    assert main(["merge", f"{tmp_path}/0", f"{tmp_path}/1", f"--out={tmp_path}/merged"]) == code
+        save(tmp_path / str(number) / inner, run=shard)
+    shards = (f"{tmp_path}/{number}/{inner}" for number in "01")
+    assert main(["merge", *shards, f"--out={tmp_path}/merged"]) == code
 
 
 def test_the_report_marks_an_earlier_jobs_pass(tmp_path, save, whole_run):

@@ -73,3 +73,10 @@ def test_dropout_must_agree_with_its_mask_and_the_mask_with_p(status):
 def test_random_ops_are_judged_by_their_distribution(status, call, spoil):
     [draws] = call.map(torch.clone, HOST).run()
     assert [status(call, draws), status(call, spoil(draws))] == ["right", "wrong"]
+
+
+@pytest.mark.parametrize(("p", "count"), [(0.1, 1280), (0.01, 8192)])
+def test_a_dropout_that_drops_nothing_is_wrong(status, p, count):
+    call = Call(aten.native_dropout.default, (x := torch.randn(count), p, True))
+    assert status(call, *call.run()) == "right"
+    assert status(call, x / (1 - p), torch.ones(count, dtype=torch.bool)) == "wrong"

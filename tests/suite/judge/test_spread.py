@@ -199,6 +199,13 @@ def test_a_short_sum_that_cancels_may_be_off_by_two_roundings_of_its_terms(pairs
     assert (found.status, found.shortcut) == (status, "16-bit accumulation")
 
 
+@pytest.mark.parametrize("terms", [[40000, -40000] * 8, [40000] * 2 + [-40000] * 14])
+def test_and_one_beside_it_may_overflow_either_way(terms):
+    x = torch.tensor([[1.0625, -1.0625] * 8 + [0.0625], [*terms, 0]]).half()
+    found = judged(Call(aten.sum.dim_IntList, (x, [1])), torch.tensor([0.0664, torch.inf]).half())
+    assert (found.status, found.shortcut) == ("imprecise", "16-bit accumulation")
+
+
 @pytest.mark.parametrize(("terms", "factor"), [(torch.rand, 0.97), (torch.ones, 0.9)])
 def test_a_long_sum_may_lose_what_a_running_sum_does_and_no_more(terms, factor):
     torch.manual_seed(0)

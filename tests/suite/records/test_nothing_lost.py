@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 import torch
 
+from greenfit import devices
 from greenproof import cli, report, submission
 from greenproof.benchmarks import harness, plan
 from greenproof.capture.call import Call
+from greenproof.device import environment
 from greenproof.diagnose import reproducer
 from greenproof.diagnose.suspect import Suspect
 from greenproof.identity import digests
@@ -107,9 +109,25 @@ def test_another_card_retries_nothing(whole_run, failed_run, split, make_timings
     assert not supersession.supersedes(replace(right, requested_device="cpu:0"), wrong)
 
 
-def test_a_run_that_could_judge_nothing_replaces_no_verdict(whole_run):
+def test_a_run_that_could_judge_nothing_replaces_no_verdict(whole_run, split):
     blank = whole_run({check.id: {"status": "unsupported"} for check in whole_run().checks})
     assert not supersession.supersedes(blank, whole_run())
+    assert not supersession.supersedes(split(blank, 2)[0], split(whole_run(), 2)[0])
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "card"),
+    [
+        ("3", "cuda", "3"),
+        ("2,5", "cuda:1", "5"),
+        ("GPU-0a1b-2c", "cuda", "GPU-0a"),
+        ("", "a:1", "1"),
+    ],
+)
+def test_the_card_that_a_variable_chooses(whole_run, monkeypatch, visible, device, card):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    found = environment.describe(devices.vendors()["cuda"])
+    assert whole_run(requested_device=device, environment=found).card == card
 
 
 def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):

@@ -229,6 +229,7 @@ def aliased(x):
 AWKWARD = {
     "aliased operands": aliased,
     "a resized out": lambda x: [op(x, x, out=torch.empty(0)) for op in (torch.mm, torch.add)],
+    "a reused float64 out": lambda x: (x.double() * 2).resize_(99),
     "a wider out": lambda x: torch.exp(x.bfloat16(), out=torch.empty(6, 6)),
     "a trace": lambda x: torch.jit.trace(lambda x: x * 2 + 1, x)(x),
     "a lazy module": lambda x: nn.LazyLinear(3)(x),

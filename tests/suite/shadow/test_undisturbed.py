@@ -78,9 +78,11 @@ def test_a_view_of_a_freed_tensor_is_a_gap(shell):
 def test_quantised_and_freed_tensors_and_the_scripts_own_modules(shell):
     shell.write("secrets.py", "KEY = 'own'")
     shell.write("profile.py", "open('ran', 'w')")
+    shell.write("encodings.py", "")
     program = """
     import torch
     from secrets import KEY
+    KEY.encode("cp437")
     x = torch.nn.functional.gelu(torch.ones(64))
     torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
     x.untyped_storage().resize_(0)

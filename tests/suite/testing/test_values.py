@@ -214,15 +214,24 @@ def test_all_of_a_changed_input_takes_a_gradient_though_a_part_is_returned():
         assert_correct(lambda x: Doubled.apply(x)[:, :8], reference, x)
 
 
-@pytest.mark.parametrize("read", [torch.Tensor.item, lambda x: x.tolist()])
+@pytest.mark.parametrize(
+    "read", [torch.Tensor.item, lambda x: x.tolist(), lambda x: torch.tensor([x])]
+)
 def test_a_number_that_the_reference_reads_is_judged_too(read):
     def normalised(x):
-        return x / read(x.square().sum().sqrt())
+        return x / read(x.square().sum()) ** 0.5
 
     x = torch.randn(64, 64).half()
     assert_correct(normalised, normalised, x)
-    with pytest.raises(AssertionError, match="reads with item"):
+    with pytest.raises(AssertionError, match="as with item"):
         assert_correct(torch.zeros_like, normalised, 20 * x)
+
+
+def test_a_parameter_whose_gradient_is_zero_is_not_judged():
+    module = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 8))
+    torch.nn.init.zeros_(module[1].weight)
+    with pytest.raises(AssertionError, match=r"gradient of 0\.weight"):
+        assert_correct(module, module, torch.randn(16, 8))
 
 
 def test_a_harmless_overflow_excuses_no_nan():

@@ -78,7 +78,8 @@ def _bernoulli(named: Named, draws: Tensor, each: Sampled) -> Distribution:
     chances = torch.where(drawn == 1, chance, (drawn == 0) * (1 - chance))
     if (chances <= 0).any():
         raise ImpossibleDraw("a value that has no chance")
-    return _of_discrete(chances.where(drawn == 0, 1), chances)
+    rates = float(drawn.mean()), float(chance.mean())
+    return _of_discrete(chances.where(drawn == 0, 1), chances)._replace(rates=rates)
 
 
 @_distribution("_sample_dirichlet")

@@ -10,7 +10,7 @@ import json
 import os
 import runpy
 import sys
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -51,8 +51,9 @@ class _AfterTorch:
             launcher = runpy.run_path(str(_HERE.parents[1] / "support" / "child.py"))
             sys.meta_path.insert(0, launcher["PinnedPackages"](self.order["packages"]))
             worker = importlib.import_module("greenproof.run.shadow_worker")
-            with nullcontext() if folder is None else worker.making_way_for(Path(folder)):
-                worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
+            worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
+            if folder is not None:
+                worker.make_way_for(Path(folder))
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "torch" or not self.is_waiting:
