@@ -19,6 +19,7 @@ from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenproof.records import provenance
 from greenproof.support.text import anonymous
 
+_CARD = re.compile(r"(?:^|[,:])((?:GPU-|MIG-)\w{2}|[\d.]+\b)")
 _CODE = {".py", ".so", ".pyd", ".dll", ".dylib"}
 _DESCRIBED_ALREADY = {"greenfit", "greenproof", "numpy", "torch", *sys.stdlib_module_names}
 
@@ -35,9 +36,7 @@ def numerics_variables() -> dict[str, str]:
 def _visible_cards(vendor: devices.Vendor) -> dict[str, list[str]]:
     """As its variables choose them. A UUID would identify the machine, and is cut short."""
     for name in vendor.visibility_variables:
-        if cards := re.findall(
-            r"(?:^|[,:])((?:GPU-|MIG-)\w{2}|[\d.]+\b)", os.environ.get(name, "")
-        ):
+        if cards := _CARD.findall(os.environ.get(name, "")):
             return {"visible_cards": cards}
     return {}
 

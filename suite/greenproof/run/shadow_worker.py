@@ -44,10 +44,9 @@ def make_way_for(folder: Path) -> None:
     Python's own start, which ends with `site`, has loaded some that no program can replace.
     """
     importlib.import_module("cProfile")  # or torch would later, and run the program's profile.py
-    own = {"profile", *(each.name for each in pkgutil.iter_modules([str(folder)]))}
-    own = own.intersection(sys.stdlib_module_names).difference(
-        takewhile("site".__ne__, sys.modules)
-    )
+    names = {"profile", *(each.name for each in pkgutil.iter_modules([str(folder)]))}
+    preloaded = takewhile(lambda name: name != "site", sys.modules)
+    own = names.intersection(sys.stdlib_module_names).difference(preloaded)
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None) or ""
         if origin.startswith(sysconfig.get_path("stdlib")):

@@ -125,11 +125,8 @@ class ProgramWatcher(Watcher):
 
     def _can_read(self, tensors: list[Tensor]) -> bool:
         is_transformed = _C._are_functorch_transforms_active() or _C._is_tracing()
-        return (
-            not is_transformed
-            and self._is_running_the_program()
-            and not self._reach.obstacle(tensors)
-        )
+        is_open = not is_transformed and self._is_running_the_program()
+        return is_open and not self._reach.obstacle(tensors)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -147,9 +144,8 @@ class ProgramWatcher(Watcher):
         with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
             if is_composite(op, self._device_type):
                 return decompose(Call(op, args, kwargs), self)
-            if op is torch.ops.aten.convolution.default and not has_own_kernel(
-                op, self._device_type
-            ):
+            is_a_convolution = op is torch.ops.aten.convolution.default
+            if is_a_convolution and not has_own_kernel(op, self._device_type):
                 return unwrap(Call(op, args, kwargs), self)
             state = _C._get_tracing_state()
             _C._set_tracing_state(None)
@@ -247,12 +243,10 @@ class ProgramWatcher(Watcher):
 
     def _watch_view(self, call: Call) -> Any:
         x = call.args[0]
-        is_seen = (
-            self._reach.is_watched(x.device) and is_dense(x) and not self.children.is_in_a_fork
-        )
+        is_here = self._reach.is_watched(x.device) and not self.children.is_in_a_fork
         # A download makes each byte of a bool that is not 0 a 1.
         has_bool_bytes = call.op._overloadname == "dtype" and torch.bool in (x.dtype, call.args[1])
-        if not is_seen or has_bool_bytes or self._reach.is_capturing():
+        if not (is_here and is_dense(x)) or has_bool_bytes or self._reach.is_capturing():
             return proceed(call)
         if is_freed(x):
             self.ledger.skip(call.name, "its operand's memory was freed")

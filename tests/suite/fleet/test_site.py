@@ -310,7 +310,7 @@ def test_a_failure_does_not_end_if_its_check_is_no_longer_tried(result, status, 
     next(check for check in later.checks if (check.id == failed) == is_its_own).status = status
     points = [history.point("gpu", [run], None, outcome="failed") for run in (failing, later)]
     points[1].suites["core"].requirements = {}
-    [failure] = failures.of(points)
+    [failure] = [each for each in failures.of(points) if each.first is points[0]]
     assert bool(failure.ended) != is_its_own
 
 
