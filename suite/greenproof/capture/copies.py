@@ -143,7 +143,8 @@ def on_host(outputs: Outputs) -> Outputs:
     def readable(y: Tensor) -> Tensor:
         return y.detach().to(HOST, copy=y.dtype in (torch.float64, torch.complex128))
 
-    return [output if output is None else readable(output) for output in outputs]
+    with _C.DisableTorchFunction():  # which would keep a subclass
+        return [output if output is None else readable(output) for output in outputs]
 
 
 def storage_of(tensor: Tensor) -> Tensor:

@@ -123,6 +123,10 @@ class Function:
         return self.name
 
 
+def _layout(x: Tensor) -> object:
+    return x.dtype, x.shape, x.stride(), x.storage_offset(), x.is_conj()
+
+
 class Tracer(Watcher):
     """Lists the ops that run under it. A branch that is taken on a tensor's value is fixed."""
 
@@ -143,7 +147,16 @@ class Tracer(Watcher):
             self._numbers[id(tensor)] = Reference(len(self._values))
             self._values.append(tensor)
 
+    def _twin_of(self, tensor: Tensor) -> Tensor | None:
+        """`as_subclass` wraps a step's output anew, with no op."""
+        known = (each for each in reversed(self._values[len(self._inputs) :]) if each is not None)
+        aliases = (each for each in known if _C._is_alias_of(each, tensor))
+        with without_modes():
+            return next((each for each in aliases if _layout(each) == _layout(tensor)), None)
+
     def _reference_to(self, tensor: Tensor) -> Any:
+        if id(tensor) not in self._numbers and (twin := self._twin_of(tensor)) is not None:
+            return self._numbers[id(twin)]
         if id(tensor) not in self._numbers:
             with without_modes():
                 values = tensor.detach().to(HOST, copy=True)

@@ -19,7 +19,7 @@ from greenfit.devices.selection import FORCE_CPU, cpu_is_forced
 from greenproof.records import provenance
 from greenproof.support.text import anonymous
 
-_CARD = re.compile(r"(?:^|[,:])((?:GPU-|MIG-)\w{2}|[\d.]+\b)")
+_CARD = re.compile(r"(?:^|[,:])((?:GPU-|MIG-)\w{4}|[\d.]+\b)")
 _CODE = {".py", ".so", ".pyd", ".dll", ".dylib"}
 _DESCRIBED_ALREADY = {"greenfit", "greenproof", "numpy", "torch", *sys.stdlib_module_names}
 
@@ -34,11 +34,11 @@ def numerics_variables() -> dict[str, str]:
 
 
 def _visible_cards(vendor: devices.Vendor) -> dict[str, list[str]]:
-    """As its variables choose them. A UUID would identify the machine, and is cut short."""
-    for name in vendor.visibility_variables:
-        if cards := _CARD.findall(os.environ.get(name, "")):
-            return {"visible_cards": cards}
-    return {}
+    """Each variable chooses among those of the one before. A UUID is cut, to name no machine."""
+    lists = (_CARD.findall(os.environ.get(name, "")) for name in vendor.visibility_variables)
+    *outer, inner = [*filter(None, lists)] or [[]]
+    cards = ["/".join([*map(",".join, outer), card]) for card in inner]
+    return {"visible_cards": cards} if cards else {}
 
 
 def describe(vendor: devices.Vendor | None = None) -> dict[str, Any]:

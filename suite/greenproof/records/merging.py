@@ -16,7 +16,7 @@ from greenproof.records import (
     specification,
     waivers,
 )
-from greenproof.records.runs import Check, Run, SettledNeed, Shard
+from greenproof.records.runs import Run, SettledNeed, Shard
 from greenproof.support.errors import CommandError
 from greenproof.support.text import listed
 
@@ -81,11 +81,6 @@ def _observed(shards: list[Run]) -> dict[str, Any]:
     return observed
 
 
-def _with_their_card(shard: Run, first: Run) -> list[Check]:
-    card = None if shard.card == first.card else shard.card
-    return [replace(check, card=card) for check in shard.checks]
-
-
 def merged(named: Mapping[Any, Run]) -> Run:
     """The keys name the shards in a refusal. With one missing, the result is incomplete."""
     _require_one_run(named)
@@ -94,7 +89,7 @@ def merged(named: Mapping[Any, Run]) -> Run:
     listed_checks = runs.manifest_of(first).of_profile(first.profile)
     places = {name: place for place, name in enumerate(listed_checks)}
     checks = sorted(
-        (check for run in shards for check in _with_their_card(run, first)),
+        (c for run in shards for c in runs.with_cards(run.checks, run.card, first.card)),
         key=lambda c: (specification.requirement(c.requirement).layer, places.get(c.id, 0)),
     )
     done, fingerprints = {check.id for check in checks}, (run.suite.limits for run in shards)

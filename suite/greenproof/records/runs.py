@@ -3,8 +3,9 @@
 import datetime
 import re
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,7 +61,7 @@ class Check:
     cause: str | None = None  # the op to blame
     reproducer: str | None = None  # relative to the run's folder
     seconds: float | None = None
-    card: str | None = None  # that of its shard, where it differs from the merged run's
+    card: str | None = None  # that of its shard or sitting, where it differs from the run's
     seed: int | None = None  # where it differs from the run's, after --soak
     not_offered: bool | None = None  # `unsupported` by the subject, not by the device
     hint: str | None = None  # a known fault that the miss resembles
@@ -291,6 +292,12 @@ def card_of(requested_device: str, environment: dict[str, Any]) -> str:
     index = int(next(iter(re.findall(r":(\d{1,9})", requested_device)), 0))
     visible = environment.get("visible_cards")
     return str(visible[index] if isinstance(visible, list) and index < len(visible) else index)
+
+
+def with_cards(checks: Iterable[Check], own: str, of_the_run: str) -> list[Check]:
+    """Each names its card, unless that is the run's. Those that name none ran on `own`."""
+    cards = ((check, check.card or own) for check in checks)
+    return [replace(check, card=None if card == of_the_run else card) for check, card in cards]
 
 
 def manifest_of(run: Run) -> manifest.Manifest:

@@ -49,6 +49,7 @@ class Journal:
     start: Start | None = None
     finished: dict[str, FinishedCheck] = field(default_factory=dict)  # in earlier sittings
     stray_crash: str | None = None
+    _card: str | None = None  # of this sitting
     _began: float = field(default_factory=time.monotonic)
     _is_failing: bool = False
 
@@ -66,11 +67,14 @@ class Journal:
         self._began -= max((entry.seconds for entry in entries), default=0)
 
     def require_same(self, now: Run) -> None:
+        """It may be another card of that model, as a scheduler gives a requeued job."""
+        self._card = now.card
         if self.start and (changes := conditions.differences(self.start.run, now)):
             raise _refusal(self.folder, changes)
 
     def _append(self, result: FinishedCheck) -> None:
-        entry = _Entry(result.check, result.observed, round(self.seconds, 1))
+        check = replace(result.check, card=result.check.card or self._card)
+        entry = _Entry(check, result.observed, round(self.seconds, 1))
         text = json.dumps(files.plain(entry)).encode()
         with (self.folder / _CHECKS).open("ab") as file:
             file.write(b"\n%08x %s\n" % (zlib.crc32(text), text))  # apart from a torn line

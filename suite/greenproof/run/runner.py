@@ -298,6 +298,7 @@ def run(settings: Settings, options: Options) -> Run:
         with processes.on_stop_signals(signal.SIG_IGN):
             kept_calls.choose(supervisor.checks.values(), [scratch], options.keep_calls)
             record = _record(supervisor, options, suite, log.seconds)
+            record.checks = runs.with_cards(record.checks, record.card, record.card)
             record = known_faults.annotate(replace(record, resumed_from=first_sitting))
             record = audit.judged(replace(record, verdict=runs.verdict(record)))
             _store(record, scratch, options.out)

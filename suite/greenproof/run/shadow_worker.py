@@ -10,7 +10,6 @@ import os
 import pkgutil
 import runpy
 import sys
-import sysconfig
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +18,7 @@ from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 from greenproof.records import shadows
 from greenproof.run import following
@@ -35,27 +35,30 @@ if TYPE_CHECKING:
 Register = Callable[[Callable[[], None]], object]
 
 _RUNPY: Any = runpy
+_STANDARD_LIBRARY = str(Path(pkgutil.__file__).parent)
 _FINALISERS = vars(weakref.finalize)["_registry"]
 
 
-def make_way_for(folder: Path) -> None:
-    """Forgets the standard modules that the shadow has loaded, and that the program's folder has.
+def make_way_for_the_program() -> None:
+    """Forgets the standard modules that the shadow has loaded, and that the program has its own of.
 
     Python's own start, which ends with `site`, has loaded some that no program can replace.
     """
-    importlib.import_module("cProfile")  # or torch would later, and run the program's profile.py
-    names = {"profile", *(each.name for each in pkgutil.iter_modules([str(folder)]))}
+    with mock.patch.object(sys, "path", [_STANDARD_LIBRARY, *sys.path]):
+        importlib.import_module("cProfile")  # or torch would, and run the program's profile.py
+    folders = [*takewhile(lambda each: each != _STANDARD_LIBRARY, sys.path)]
+    names = {"profile", *(each.name for each in pkgutil.iter_modules(folders))}
     preloaded = takewhile(lambda name: name != "site", sys.modules)
     own = names.intersection(sys.stdlib_module_names).difference(preloaded)
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None) or ""
-        if origin.startswith(sysconfig.get_path("stdlib")):
+        if origin.startswith(_STANDARD_LIBRARY):
             del sys.modules[name]
 
 
 def _look_first_in(folder: Path) -> None:
-    make_way_for(folder)
     sys.path.insert(0, str(folder))
+    make_way_for_the_program()
 
 
 def _execute(request: Request) -> None:

@@ -80,3 +80,12 @@ def test_a_dropout_that_drops_nothing_is_wrong(status, p, count):
     call = Call(aten.native_dropout.default, (x := torch.randn(count), p, True))
     assert status(call, *call.run()) == "right"
     assert status(call, x / (1 - p), torch.ones(count, dtype=torch.bool)) == "wrong"
+
+
+@pytest.mark.parametrize(("place", "value"), [(-1, 2), (-1, torch.nan), (slice(1, None, 2), 0.5)])
+def test_no_place_among_many_draws_is_spared(status, place, value):
+    call = Call(aten.rand.default, ([2**21],))
+    [draws] = call.run()
+    assert status(call, draws) == "right"
+    draws[place] = value
+    assert status(call, draws) == "wrong"

@@ -120,7 +120,7 @@ def test_a_run_that_could_judge_nothing_replaces_no_verdict(whole_run, split):
     [
         ("3", "cuda", "3"),
         ("2,5", "cuda:1", "5"),
-        ("GPU-0a1b-2c", "cuda", "GPU-0a"),
+        ("GPU-0a1b-2c", "cuda", "GPU-0a1b"),
         ("", "a:1", "1"),
     ],
 )
@@ -128,6 +128,12 @@ def test_the_card_that_a_variable_chooses(whole_run, monkeypatch, visible, devic
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     found = environment.describe(devices.vendors()["cuda"])
     assert whole_run(requested_device=device, environment=found).card == card
+
+
+def test_and_that_two_variables_choose(whole_run, monkeypatch):
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    assert whole_run(environment=environment.describe(devices.vendors()["rocm"])).card == "0,1/1"
 
 
 def test_a_shadows_wrong_call_yields_only_to_the_same_wrong_call(stored):

@@ -381,3 +381,14 @@ def test_a_refused_run_leaves_the_mark_of_a_suite_that_was_not_reached(tmp_path)
     with journal.opened(tmp_path, {}, None, resume=False):
         pass
     assert attempts.found_in(tmp_path) == [mark]
+
+
+def test_a_check_keeps_the_card_of_its_sitting(tmp_path, whole_run):
+    first, second = (whole_run(environment={"visible_cards": [card]}) for card in "35")
+    for run, check in zip((first, second), first.checks, strict=False):
+        with journal.opened(tmp_path, {}, first.suite.code, resume=True) as log:
+            log.require_same(run)
+            log.add(FinishedCheck(check), None if log.start else run)
+    with journal.opened(tmp_path, {}, first.suite.code, resume=True) as log:
+        checks = runs.with_cards((each.check for each in log.finished.values()), "5", "5")
+    assert [check.card for check in checks] == ["3", None]

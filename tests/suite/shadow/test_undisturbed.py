@@ -285,7 +285,13 @@ def test_the_interpreters_flags_hold_and_an_open_file_is_flushed(shell):
 def test_a_child_keeps_its_own_modules_and_runs_no_other(shell):
     shell.write("secrets.py", "KEY = 'own'")
     shell.write("statistics.py", "open('ran', 'w')")
-    shell.write("child.py", "import torch, secrets; print(secrets.KEY, torch.ones(2).exp())")
+    child = """
+        import os, pickle, sys
+        sys.path.insert(0, "src")
+        import torch, secrets
+        print(secrets.KEY, torch.ones(2).exp(), pickle.dumps(os.system))
+    """
+    shell.write("child.py", child)
     program = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])"
     done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
     assert (done.code, "own" in done.out, (shell.folder / "ran").exists()) == (0, True, False)

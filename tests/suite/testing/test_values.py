@@ -227,6 +227,18 @@ def test_a_number_that_the_reference_reads_is_judged_too(read):
         assert_correct(torch.zeros_like, normalised, 20 * x)
 
 
+def test_a_subclass_does_not_make_a_constant_of_a_step():
+    class Signal(torch.Tensor): ...
+
+    def reference(x):
+        return x + (x / x.square().sum().as_subclass(Signal).sqrt()).as_subclass(torch.Tensor) * 999
+
+    x = torch.randn(64, 64).half()
+    assert_correct(reference, reference, x)
+    with pytest.raises(AssertionError, match="is wrong"):
+        assert_correct(lambda x: (x + 0).as_subclass(Signal), reference, 20 * x)
+
+
 def test_a_parameter_whose_gradient_is_zero_is_not_judged():
     module = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 8))
     torch.nn.init.zeros_(module[1].weight)

@@ -21,10 +21,22 @@ UNUSUAL_SEED = 0x9E3779B9  # our draws must not be those of a program's manual_s
 _TAIL = 9  # standard deviations, passed by one normal draw in 10¹⁸
 
 
+def _places(draws: Tensor) -> Tensor | slice:
+    """Of many, one at random in each stretch, and those of the two ends of their range."""
+    if (stretch := math.ceil(draws.numel() / _MOST_DRAWS)) <= 1:
+        return slice(None)
+    count, generator = draws.numel() // stretch, torch.Generator().manual_seed(UNUSUAL_SEED + 1)
+    places = stretch * torch.arange(count) + torch.randint(stretch, (count,), generator=generator)
+    numbers = draws.float() if draws.element_size() == 1 else draws
+    return torch.cat([places, numbers.argmin()[None], numbers.argmax()[None]])  # or of a NaN
+
+
 def _sampler(draws: Tensor) -> Sampled:
+    places = _places(draws)
+
     def each(value: Tensor | float) -> Tensor:
         values = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-        return values.expand(draws.shape).flatten()[:: 1 + draws.numel() // _MOST_DRAWS].double()
+        return values.expand(draws.shape).flatten()[places].double()
 
     return each
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 _HERE = Path(__file__).parent
+_STANDARD_LIBRARY = str(Path(json.__file__).parents[1])
 _STARTS = ("os.exec", "os.fork", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen")
 
 
@@ -45,15 +46,18 @@ class _AfterTorch:
         launchers = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
         return os.getpid() in self.starters or any(name in sys.modules for name in launchers)
 
-    def follow(self, folder: str | None = None, *, has_started_another: bool) -> None:
+    def follow(self, *, has_started_another: bool) -> None:
         atexit.register = self._register
         with suppress(Exception):  # the parent then reports this process as a gap
             launcher = runpy.run_path(str(_HERE.parents[1] / "support" / "child.py"))
             sys.meta_path.insert(0, launcher["PinnedPackages"](self.order["packages"]))
-            worker = importlib.import_module("greenproof.run.shadow_worker")
-            worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
-            if folder is not None:
-                worker.make_way_for(Path(folder))
+            sys.path.insert(0, _STANDARD_LIBRARY)  # before any module of the program's
+            try:
+                worker = importlib.import_module("greenproof.run.shadow_worker")
+                worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
+            finally:
+                sys.path.remove(_STANDARD_LIBRARY)
+            worker.make_way_for_the_program()
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "torch" or not self.is_waiting:
@@ -66,9 +70,7 @@ class _AfterTorch:
         def execute_and_follow(module: object) -> None:
             self.is_waiting, has_started_another = False, self.has_started_another()
             execute(module)
-            folder = sys.path.pop(0)  # the program's, whose files the shadow must not import
-            self.follow(folder, has_started_another=has_started_another)
-            sys.path.insert(0, folder)
+            self.follow(has_started_another=has_started_another)
 
         spec.loader.exec_module = execute_and_follow
         return spec  # type: ignore[no-any-return]

@@ -1,8 +1,9 @@
 """Notices the work that no dispatch mode sees, so that it cannot pass for judged."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from types import FrameType
 from typing import Any
@@ -10,6 +11,15 @@ from typing import Any
 from greenfit.devices.vendor import overridden
 
 NoteGap = Callable[[str, str], None]  # takes the gap's name and the reason
+
+
+@contextmanager
+def _replaced(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Pickle looks for a function of `os` in `posix` or `nt`."""
+    with ExitStack() as undo:
+        for each in (os, sys.modules[os.name]) if owner is os else (owner,):
+            undo.enter_context(overridden(each, name, wrapper))
+        yield
 
 
 @contextmanager
@@ -22,7 +32,7 @@ def before_each_call(owner: object, name: str, observe: Callable[..., None]) -> 
         observe(*args, **kwargs)
         return original(*args, **kwargs)
 
-    with overridden(owner, name, observed):
+    with _replaced(owner, name, observed):
         yield
 
 
@@ -30,7 +40,7 @@ def before_each_call(owner: object, name: str, observe: Callable[..., None]) -> 
 def around_each_call(owner: object, name: str, run: Callable[..., Any]) -> Iterator[None]:
     """`run` gets the function or method itself, and then its arguments."""
     original = getattr(owner, name)
-    with overridden(owner, name, wraps(original)(lambda *a, **k: run(original, *a, **k))):
+    with _replaced(owner, name, wraps(original)(lambda *a, **k: run(original, *a, **k))):
         yield
 
 
