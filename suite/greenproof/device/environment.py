@@ -20,7 +20,8 @@ from greenproof.records import provenance
 from greenproof.support.text import anonymous
 
 _CARD = re.compile(r"(?:^|[,:])((?:GPU-|MIG-)\w{4}|[\d.]+\b)")
-_CODE = {".py", ".so", ".pyd", ".dll", ".dylib"}
+_KERNELS = ".cl .co .cu .cubin .fatbin .hip .hsaco .metal .metallib .ptx .spv"
+_CODE = {".py", ".so", ".pyd", ".dll", ".dylib", *_KERNELS.split()}
 _DESCRIBED_ALREADY = {"greenfit", "greenproof", "numpy", "torch", *sys.stdlib_module_names}
 
 LOADED_BY: dict[str, list[str]] = {}  # the modules that came with the import of each plug-in
@@ -69,9 +70,10 @@ def _checksum(name: str) -> str:
     return f"{checksum:08x}"
 
 
-def of_plug_ins(imported: Sequence[str]) -> dict[str, Any]:
+def of_plug_ins(imported: Sequence[str], vendor: devices.Vendor) -> dict[str, Any]:
     """A vendor rebuilds one without changing its version, and it is then another driver."""
     groups = (entry_points(group=each) for each in ("torch.backends", ENTRY_POINT_GROUP))
     installed = {entry.module.partition(".")[0] for group in groups for entry in group}
+    installed.update(filter(None, [vendor.package]))
     names = [*imported, *sorted(installed & sys.modules.keys() - _DESCRIBED_ALREADY)]
     return {"plug_ins": {name: _checksum(name) for name in names}} if names else {}

@@ -43,7 +43,6 @@ class Following:
             "scratch": str(self.scratch),
             "packages": processes.packages(),
             "prefix": sys.prefix,
-            "python_path": python_path,
         }
         paths = os.pathsep.join(filter(None, [str(_STARTUP), python_path]))
         return {"GREENPROOF_FOLLOW": json.dumps(order, default=str), "PYTHONPATH": paths}

@@ -11,7 +11,7 @@ import pkgutil
 import runpy
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from itertools import takewhile
@@ -39,17 +39,16 @@ _STANDARD_LIBRARY = str(Path(pkgutil.__file__).parent)
 _FINALISERS = vars(weakref.finalize)["_registry"]
 
 
-def make_way_for_the_program() -> None:
+def make_way_for_the_program(folder: Path, loaded_before: Iterable[str]) -> None:
     """Forgets the standard modules that the shadow has loaded, and that the program has its own of.
 
-    Python's own start, which ends with `site`, has loaded some that no program can replace.
+    The script's `folder` may not be on the path yet.
     """
     with mock.patch.object(sys, "path", [_STANDARD_LIBRARY, *sys.path]):
         importlib.import_module("cProfile")  # or torch would, and run the program's profile.py
-    folders = [*takewhile(lambda each: each != _STANDARD_LIBRARY, sys.path)]
+    folders = [str(folder), *takewhile(lambda each: each != _STANDARD_LIBRARY, sys.path)]
     names = {"profile", *(each.name for each in pkgutil.iter_modules(folders))}
-    preloaded = takewhile(lambda name: name != "site", sys.modules)
-    own = names.intersection(sys.stdlib_module_names).difference(preloaded)
+    own = names.intersection(sys.stdlib_module_names).difference(loaded_before)
     for name in [name for name in sys.modules if name.partition(".")[0] in own]:
         origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None) or ""
         if origin.startswith(_STANDARD_LIBRARY):
@@ -58,7 +57,8 @@ def make_way_for_the_program() -> None:
 
 def _look_first_in(folder: Path) -> None:
     sys.path.insert(0, str(folder))
-    make_way_for_the_program()
+    # Python's own start, which ends with `site`, has loaded some that no program can replace.
+    make_way_for_the_program(folder, [*takewhile(lambda name: name != "site", sys.modules)])
 
 
 def _execute(request: Request) -> None:

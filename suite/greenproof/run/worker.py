@@ -29,7 +29,7 @@ def _run(channel: Channel) -> None:
         needs.adopt(capability, opened)
     subject, is_a_module, _ = settings.subject.partition(":")
     imported = [*settings.imports, *[subject] * bool(is_a_module)]
-    plug_ins = environment.of_plug_ins(imported) if brief.is_lead else {}
+    plug_ins = environment.of_plug_ins(imported, opened.vendor) if brief.is_lead else {}
     channel.send(
         "opened",
         device=files.plain(opened.description()),

@@ -5,7 +5,7 @@ import math
 import operator
 import unittest
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -67,6 +67,13 @@ def _ops_only(name: str, tracer: function.Tracer) -> AbstractContextManager[obje
     }
     patched: AbstractContextManager[object] = mock.patch.multiple(Tensor, **stand_ins)
     return patched
+
+
+def _uncompiled() -> AbstractContextManager[object]:
+    """Under a tracer, torch.compile would give up on a function for good, and so on the kernel."""
+    set_stance: Any = getattr(torch.compiler, "set_stance", nullcontext)  # since torch 2.6
+    stance: AbstractContextManager[object] = set_stance("force_eager")
+    return stance
 
 
 class Comparison:
@@ -177,7 +184,7 @@ class Comparison:
 
     def trace(self, reference: Kernel, tensors: Sequence[Tensor]) -> function.Function:
         self._tracers.append(tracer := function.Tracer(tensors))
-        with _ops_only(self.name, tracer):
+        with _uncompiled(), _ops_only(self.name, tracer):
             return tracer.trace(reference, self.name)
 
     def forward(self) -> Call:

@@ -1,5 +1,6 @@
 """A run that is cut off and resumed, or split and merged, is the run that was never broken."""
 
+import importlib
 import json
 import os
 import random
@@ -14,6 +15,7 @@ import jsonschema
 import pytest
 import yaml
 
+from greenfit import devices
 from greenfit.devices.registry import ENTRY_POINT_GROUP
 from greenproof import cli
 from greenproof.cli import judging
@@ -306,7 +308,20 @@ def test_a_plug_in_that_loads_by_entry_point_has_a_checksum(shell, monkeypatch, 
     checksums = set()
     for build in "# first", "# second":
         shell.write("acme_kernels.py", build)
-        checksums.add(environment.of_plug_ins([])["plug_ins"]["acme_kernels"])
+        checksums.add(environment.of_plug_ins([], devices.Vendor())["plug_ins"]["acme_kernels"])
+    assert len(checksums) == 2
+
+
+def test_a_vendors_package_counts_with_its_kernel_files(shell, monkeypatch):
+    (shell.folder / "torch_rebuilt").mkdir()
+    shell.write("torch_rebuilt/__init__.py", "")
+    monkeypatch.syspath_prepend(shell.folder)
+    monkeypatch.setitem(sys.modules, "torch_rebuilt", importlib.import_module("torch_rebuilt"))
+    vendor, checksums = devices.Vendor(), set()
+    vendor.package = "torch_rebuilt"
+    for build in "first", "second":
+        shell.write("torch_rebuilt/cos.spv", build)
+        checksums.add(environment.of_plug_ins([], vendor)["plug_ins"]["torch_rebuilt"])
     assert len(checksums) == 2
 
 

@@ -286,12 +286,16 @@ def test_a_child_keeps_its_own_modules_and_runs_no_other(shell):
     shell.write("secrets.py", "KEY = 'own'")
     shell.write("statistics.py", "open('ran', 'w')")
     child = """
-        import os, pickle, sys
+        import logging, os, pickle, sys
         sys.path.insert(0, "src")
-        import torch, secrets
+        import torch, secrets, logging.handlers
+        assert os.environ["PYTHONPATH"].endswith(":more")
         print(secrets.KEY, torch.ones(2).exp(), pickle.dumps(os.system))
     """
     shell.write("child.py", child)
-    program = "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])"
-    done = shell("shadow", "--device", "cpu", shell.write("program.py", program))
+    (shell.folder / "src").mkdir()
+    shell.write("src/logging.py", "")
+    program = "import os, sys; os.system(f'PYTHONPATH=$PYTHONPATH:more {sys.executable} child.py')"
+    options = "--device", "cpu", "--allow-unjudged", "child-processes"
+    done = shell("shadow", *options, shell.write("program.py", program))
     assert (done.code, "own" in done.out, (shell.folder / "ran").exists()) == (0, True, False)

@@ -239,6 +239,16 @@ def test_a_subclass_does_not_make_a_constant_of_a_step():
         assert_correct(lambda x: (x + 0).as_subclass(Signal), reference, 20 * x)
 
 
+def test_a_compiled_reference_leaves_the_kernel_compiled():
+    def function(x):
+        return 2 * x.sin()
+
+    kernel = torch.compile(function, backend=lambda graph, _: lambda x: [-graph(x)[0]])
+    with pytest.raises(AssertionError, match="is wrong"):
+        assert_correct(kernel, torch.compile(function, backend="eager"), torch.randn(64))
+    torch.compiler.reset()
+
+
 def test_a_parameter_whose_gradient_is_zero_is_not_judged():
     module = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.Linear(4, 8))
     torch.nn.init.zeros_(module[1].weight)

@@ -47,7 +47,7 @@ class _AfterTorch:
         return os.getpid() in self.starters or any(name in sys.modules for name in launchers)
 
     def follow(self, *, has_started_another: bool) -> None:
-        atexit.register = self._register
+        atexit.register, loaded = self._register, [*sys.modules]
         with suppress(Exception):  # the parent then reports this process as a gap
             launcher = runpy.run_path(str(_HERE.parents[1] / "support" / "child.py"))
             sys.meta_path.insert(0, launcher["PinnedPackages"](self.order["packages"]))
@@ -57,7 +57,7 @@ class _AfterTorch:
                 worker.follow(self.order, self.at_exit, has_started_another=has_started_another)
             finally:
                 sys.path.remove(_STANDARD_LIBRARY)
-            worker.make_way_for_the_program()
+            worker.make_way_for_the_program(Path(sys.argv[0]).resolve().parent, loaded)
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != "torch" or not self.is_waiting:
@@ -79,8 +79,9 @@ class _AfterTorch:
 def _start() -> None:
     order = json.loads(os.environ.pop("GREENPROOF_FOLLOW"))
     sys.path[:] = [each for each in sys.path if each != str(_HERE)]
-    if os.environ.pop("PYTHONPATH", None) and order["python_path"] is not None:
-        os.environ["PYTHONPATH"] = order["python_path"]
+    paths = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+    if others := [each for each in paths if each != str(_HERE)]:  # a shell may have added some
+        os.environ["PYTHONPATH"] = os.pathsep.join(others)
     own = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):  # the one that this has hidden
         importlib.import_module(__name__)
