@@ -7,7 +7,7 @@ from dataclasses import replace
 from greenproof.cli import options
 from greenproof.fleet import gate, job, pools, summary
 from greenproof.records import history
-from greenproof.support.commands import AddCommand, Arguments, add_out, path, word
+from greenproof.support.commands import AddCommand, Arguments, Once, add_out, path, word
 from greenproof.support.errors import CommandError, require_libraries
 from greenproof.support.text import as_lines, counted, note, printable, say
 
@@ -116,8 +116,16 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
 
 def _add_dashboard(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--history", metavar="DIR", type=path, help="as `fleet gate --record` fills it")
-    add("--results", metavar="DIR", type=path, help="a run's folder, or one with several")
+    add(
+        "--history", metavar="DIR", type=path, action=Once, help="as `fleet gate --record` fills it"
+    )
+    add(
+        "--results",
+        metavar="DIR",
+        type=path,
+        action=Once,
+        help="a run's folder, or one with several",
+    )
     add("--asv", metavar="FILE", type=path, help="an asv.conf.json, to add asv's pages")
     add("--asv-flag", metavar="FLAG", action="append", default=[], help="for `asv publish`")
     add_out(parser, "greenproof-site")

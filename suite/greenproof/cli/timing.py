@@ -13,6 +13,7 @@ from greenproof.submission import hardware
 from greenproof.support.commands import (
     AddCommand,
     Arguments,
+    Once,
     add_device,
     add_out,
     path,
@@ -150,7 +151,10 @@ def _add_compare(parser: argparse.ArgumentParser) -> None:
 
 def _add_report(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--results", metavar="DIR", type=path, default=Path("results"), help="default: results")
+    results = Path("results")
+    add(
+        "--results", metavar="DIR", type=path, action=Once, default=results, help="default: results"
+    )
     add("--out", metavar="FILE", type=path, default=Path("REPORT.md"), help="default: REPORT.md")
     add(
         "--require",

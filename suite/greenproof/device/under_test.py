@@ -144,9 +144,12 @@ def _device(request: str) -> torch.device:
         if vendor.emulated and vendor.device_type == name and name not in devices.vendors():
             request = request.lower().replace(name, vendor.name, 1)
             break
+    before = set(sys.modules)
     # The order is settled by the cheap check, so that a broken GPU is an error and not a CPU run.
     chosen = greenfit.get_device(request.lower() if request.lower() in devices.ORDERS else request)
-    return open_device(devices.vendor_of(chosen), chosen.index)
+    if package := (vendor := devices.vendor_of(chosen)).package:
+        environment.LOADED_BY.setdefault(package, sorted(sys.modules.keys() - before))
+    return open_device(vendor, chosen.index)
 
 
 def _stray_description(vendor: devices.Vendor) -> str | None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import or_
 
 import torch
@@ -187,10 +187,10 @@ def _of_call(recording: Recording, policy: Policy) -> Judgement:
             if found := _of_group(recording, group, policy):
                 worst = _worse(worst, found)
         except NoLimit as why:  # which must not hide a fault in another output
-            gap = why
+            gap = partial(type(why), *why.args)  # itself, it would hold the program's frames
     if worst and (worst.status == "wrong" or not gap):
         return worst
-    raise gap or NoLimit("its formula gives none of its outputs")
+    raise gap() if gap else NoLimit("its formula gives none of its outputs")
 
 
 def _judged(recording: Recording, policy: Policy) -> Judgement:

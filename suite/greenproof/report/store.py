@@ -70,7 +70,8 @@ def _refuse(error: OSError) -> None:
 
 
 def _may_hold_results(folder: Path) -> bool:
-    leads_back = folder.resolve() in (each.resolve() for each in folder.absolute().parents)
+    around = (each.resolve() for each in folder.absolute().parents)
+    leads_back = folder.is_symlink() and folder.resolve() in around
     return not (folder.name.startswith(".") or folder.name in run_folder.EARLIER or leads_back)
 
 

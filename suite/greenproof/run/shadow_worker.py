@@ -64,6 +64,7 @@ def _look_first_in(folder: Path) -> None:
 def _execute(request: Request) -> None:
     """In a __main__ that stays, since threads and exit handlers look up their classes there."""
     main = sys.modules["__main__"] = ModuleType("__main__")
+    sys.modules["__mp_main__"] = main  # under which a spawned child pickles them
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv, name = list(request.program), request.program[0]
     path = str(Path.cwd() / name)

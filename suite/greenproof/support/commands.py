@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from greenproof.support import processes
 from greenproof.support.errors import CommandError, Exit
@@ -58,6 +58,17 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="load a vendor's plug-in first; may be repeated",
     )
+
+
+class Once(argparse.Action):
+    """For a folder that is judged, where the usual last one would hide the others' failures."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: Any, value: Any, *_: Any
+    ) -> None:
+        if getattr(namespace, self.dest) is not self.default:
+            raise argparse.ArgumentError(self, "it takes one folder. Name one that holds them all")
+        setattr(namespace, self.dest, value)
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -380,3 +380,11 @@ def test_timings_that_a_job_was_to_leave_are_missed(tmp_path, save, whole_run, s
     assert main(["show", f"{tmp_path}/merged"]) == main(["report", *added, "--require=cpu"]) == 4
     [(_, [point], _)] = sources.from_results(tmp_path / "whole")
     assert point.outcome == "incomplete"
+
+
+def test_no_named_folder_is_passed_over(tmp_path, save, whole_run, failed_run, monkeypatch):
+    save(tmp_path / "good", run=whole_run())
+    monkeypatch.chdir(save(tmp_path / "bad/out", run=failed_run).parent)
+    assert main(["report", "--results=..", "--require=cpu"]) == 1
+    with pytest.raises(SystemExit, match="2"):
+        main(["report", "--results=.", "--results=../good", "--require=cpu"])

@@ -1,8 +1,10 @@
 """The context manager, on the CPU. Faults are planted by a dispatch mode beneath it."""
 
+import gc
 import json
 import math
 import threading
+import weakref
 
 import pytest
 import torch
@@ -265,6 +267,26 @@ def test_a_traced_model_is_as_it_would_be_unwatched(mode):
         watched = traced()
     seen.check()
     assert watched == traced()
+
+
+def test_an_op_with_no_formula_does_not_keep_its_callers_locals():
+    def caller():
+        local = torch.randn(4, 4)
+        torch.geqrf(local)
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        with Shadow("cpu"):
+            assert caller()() is None
+    finally:
+        gc.enable()
+
+
+def test_one_number_that_is_written_twice_is_judged(faulty):
+    with faulty(index_put=lambda y: 2 * y), Shadow("cpu") as seen:
+        torch.zeros(3).index_put((torch.tensor([1, 1]),), torch.ones(()))
+    assert [op.name for op in seen.result.having("wrong")] == ["index_put"]
 
 
 def test_a_first_call_on_zeros_does_not_vouch_for_the_next(faulty):

@@ -82,6 +82,7 @@ def test_quantised_and_freed_tensors_and_the_scripts_own_modules(shell):
     program = """
     import torch
     from secrets import KEY
+    assert __import__("__mp_main__").KEY is KEY  # where a spawned child's classes are looked up
     KEY.encode("cp437")
     x = torch.nn.functional.gelu(torch.ones(64))
     torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)

@@ -109,8 +109,10 @@ def move(op: Any, named: Named) -> Any:
 
 
 def repeated_writes(op: Any, named: Named, right: list[Tensor], _: object) -> Iterator[Tie]:
-    """Of several writes to one position, any may land last."""
-    if named.get("accumulate") or "reduce" in named:
+    """Of several writes to one position, any may land last, which matters only if they differ."""
+    values = schema.either(named, "values", "src", "source")
+    are_alike = values is None or values.numel() == 1
+    if are_alike or named.get("accumulate") or "reduce" in named:
         return
     name, index = schema.base_name(op), named.get("index")
     counts = torch.zeros(named["self"].shape, dtype=torch.int64)

@@ -32,7 +32,7 @@ def _uses_parameters(call: Call) -> bool:
     calls = (frame for frame in stack(sys._getframe()) if frame.f_code is MODULE_CALL)
     innermost = next((frame.f_locals["self"] for frame in calls), nn.Module())
     is_opaque = isinstance(innermost, torch.jit.ScriptModule)  # whose layers have no frames
-    return any(parameter.is_cpu for parameter in innermost.parameters(recurse=is_opaque))
+    return any(each.is_cpu for _, each in nn.Module.named_parameters(innermost, recurse=is_opaque))
 
 
 @dataclass(slots=True)
