@@ -43,6 +43,7 @@ class Following:
             "scratch": str(self.scratch),
             "packages": processes.packages(),
             "prefix": sys.prefix,
+            "had_python_path": bool(python_path),
         }
         paths = os.pathsep.join(filter(None, [str(_STARTUP), python_path]))
         return {"GREENPROOF_FOLLOW": json.dumps(order, default=str), "PYTHONPATH": paths}

@@ -17,7 +17,10 @@ from greenproof.records import manifest, specification
     ids=["readout", "judge", "import"],
 )
 def test_the_fingerprint_follows_the_allowed_errors(shell, root, path, old, new, changes):
-    copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
+    caches = shutil.ignore_patterns("__pycache__")  # which another test may be writing
+    copy = shutil.copytree(
+        root / "suite/greenproof", shell.folder / "copy/greenproof", ignore=caches
+    )
     source = (copy / path).read_text()
     assert old in source
     (copy / path).write_text(source.replace(old, new))

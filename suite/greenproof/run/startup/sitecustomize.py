@@ -76,12 +76,18 @@ class _AfterTorch:
         return spec  # type: ignore[no-any-return]
 
 
+def _leave_the_path(*, had_python_path: bool) -> None:
+    """A shell may have added to the variable. An empty one then stands for the current folder."""
+    paths, here = os.environ.pop("PYTHONPATH", "").split(os.pathsep), str(_HERE)
+    was_empty = not had_python_path and paths != [here]
+    if others := ["" if each == here else each for each in paths if each != here or was_empty]:
+        os.environ["PYTHONPATH"] = os.pathsep.join(others)
+    sys.path[:] = [str(Path.cwd()) if p == here else p for p in sys.path if p != here or was_empty]
+
+
 def _start() -> None:
     order = json.loads(os.environ.pop("GREENPROOF_FOLLOW"))
-    sys.path[:] = [each for each in sys.path if each != str(_HERE)]
-    paths = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
-    if others := [each for each in paths if each != str(_HERE)]:  # a shell may have added some
-        os.environ["PYTHONPATH"] = os.pathsep.join(others)
+    _leave_the_path(had_python_path=order["had_python_path"])
     own = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):  # the one that this has hidden
         importlib.import_module(__name__)
