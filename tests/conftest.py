@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -92,3 +93,10 @@ def shell(tmp_path):
 @pytest.fixture
 def root():
     return ROOT
+
+
+@pytest.fixture
+def copy_source(root):
+    """Without its caches, which another test may be writing."""
+    caches = shutil.ignore_patterns("__pycache__")
+    return lambda name, target: shutil.copytree(root / name, target, ignore=caches)

@@ -166,9 +166,9 @@ def test_the_gates_rule_on_noisy_ratios(truth, least, most):
     assert least <= sum(decided(ratios).is_slower for _ in range(1000)) <= most
 
 
-def test_the_gate_runs_each_sides_own_code(root, tmp_path, monkeypatch):
+def test_the_gate_runs_each_sides_own_code(root, copy_source, tmp_path, monkeypatch):
     """The new code is told apart by a wrong answer, which needs no clock."""
-    new = shutil.copytree(root / "reference", tmp_path / "reference")
+    new = copy_source("reference", tmp_path / "reference")
     with (new / "greenfit/solvers.py").open("a") as file:
         file.write('SOLVERS["hybrid"] = lambda phi, y, l2: hybrid(phi, y, 2 * l2)')
     monkeypatch.setattr(gate, "GATE", Plan((Benchmark("solve", ("32",), ("hybrid",)),)))

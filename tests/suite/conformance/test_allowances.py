@@ -1,7 +1,5 @@
 """The limits' fingerprint."""
 
-import shutil
-
 import pytest
 
 from greenproof.records import manifest, specification
@@ -16,11 +14,8 @@ from greenproof.records import manifest, specification
     ],
     ids=["readout", "judge", "import"],
 )
-def test_the_fingerprint_follows_the_allowed_errors(shell, root, path, old, new, changes):
-    caches = shutil.ignore_patterns("__pycache__")  # which another test may be writing
-    copy = shutil.copytree(
-        root / "suite/greenproof", shell.folder / "copy/greenproof", ignore=caches
-    )
+def test_the_fingerprint_follows_the_allowed_errors(shell, copy_source, path, old, new, changes):
+    copy = copy_source("suite/greenproof", shell.folder / "copy/greenproof")
     source = (copy / path).read_text()
     assert old in source
     (copy / path).write_text(source.replace(old, new))

@@ -1,7 +1,6 @@
 """Bit identity across commits, on a build that has no committed digests."""
 
 import json
-import shutil
 
 import pytest
 
@@ -9,8 +8,8 @@ from greenproof.identity import digests
 
 
 @pytest.mark.slow
-def test_a_runner_keeps_its_own_and_is_held_to_them(shell, root):
-    copy = shutil.copytree(root / "suite/greenproof", shell.folder / "copy/greenproof")
+def test_a_runner_keeps_its_own_and_is_held_to_them(shell, copy_source):
+    copy = copy_source("suite/greenproof", shell.folder / "copy/greenproof")
     (copy / "identity/digests.json").write_text('{"schema": 1, "entries": []}')
     with (copy / "identity/cpu_fits.py").open("r+") as file:  # one case is enough here, and quicker
         source = file.read().replace('(*GREENS, "small")', '("gaussian",)')

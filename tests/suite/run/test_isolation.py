@@ -1,7 +1,6 @@
 """A run judges what was asked: that device, the installed code, and torch's default settings."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -31,8 +30,8 @@ def test_a_forced_cpu_is_announced_and_recorded(shell):
 
 
 @pytest.mark.parametrize("safe_path", ["", "1"])
-def test_the_current_folder_serves_import_alone(shell, root, safe_path):
-    shutil.copytree(root / "suite/greenproof", shell.folder / "greenproof")
+def test_the_current_folder_serves_import_alone(shell, copy_source, safe_path):
+    copy_source("suite/greenproof", shell.folder / "greenproof")
     for name in ("greenproof/__init__", "greenfit", "random", "json", "pytest"):
         shell.write(f"{name}.py", f"raise SystemExit('the {name} of this folder ran')")
     shell.write("mine.py", "import beside")
