@@ -155,9 +155,9 @@ class Tracer(Watcher):
             return next((each for each in aliases if _layout(each) == _layout(tensor)), None)
 
     def _reference_to(self, tensor: Tensor) -> Any:
-        if id(tensor) not in self._numbers and (twin := self._twin_of(tensor)) is not None:
-            return self._numbers[id(twin)]
         if id(tensor) not in self._numbers:
+            if (twin := self._twin_of(tensor)) is not None:
+                return self._numbers[id(twin)]
             with without_modes():
                 values = tensor.detach().to(HOST, copy=True)
             self._constants.append((tensor, values))

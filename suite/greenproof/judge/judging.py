@@ -99,9 +99,9 @@ class _Trial:
         alone = (COMBINABLE[each] for each in possible if self.under(each).status != "wrong")
         miss.status = "imprecise"
         miss.shortcut = HYPOTHESES.get(shortcut) or next(alone, "special values")
+        is_open = (shortcut or may_cut) and not says_much
         # A NaN that spreads has no size.
-        is_open = (shortcut or may_cut) and not says_much and self._has_finite_operands()
-        if is_open and self._is_gross(miss, shortcut):
+        if is_open and self._is_gross(miss, shortcut) and self._has_finite_operands():
             miss.status = "unjudged"  # until a replay settles it
             miss.reason = UNSETTLED
         return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")

@@ -22,8 +22,8 @@ DATE = "%Y-%m-%dT%H:%M:%SZ"  # the format of a stored date
 REFERENCE_SUBJECT = "greenfit"
 MOST_SHARDS = 256
 OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
-# Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 STRAY_CRASH, FAILED_PROBE = "outside any check, ", "the probe of "  # in `Run.stopped`
+# Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 UNBOUNDED = sys.float_info.max
 # An error is loud, so it ranks below a silently wrong result, and above a loss of the last digits.
 _SEVERITY_OF_AN_ERROR = 1e-3
