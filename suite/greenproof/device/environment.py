@@ -24,7 +24,12 @@ _KERNELS = ".cl .co .cu .cubin .fatbin .hip .hsaco .metal .metallib .ptx .spv"
 _CODE = {".py", ".so", ".pyd", ".dll", ".dylib", *_KERNELS.split()}
 _DESCRIBED_ALREADY = {"greenfit", "greenproof", "numpy", "torch", *sys.stdlib_module_names}
 
-LOADED_BY: dict[str, list[str]] = {}  # the modules that came with the import of each plug-in
+_loaded_by: dict[str, list[str]] = {}
+
+
+def note_import(plug_in: str, modules_before: set[str]) -> None:
+    """The modules that came with it count in its checksum."""
+    _loaded_by.setdefault(plug_in, sorted(sys.modules.keys() - modules_before))
 
 
 def numerics_variables() -> dict[str, str]:
@@ -60,7 +65,7 @@ def _checksum(name: str) -> str:
     module = sys.modules[name]
     folders = map(Path, getattr(module, "__path__", ()))
     paths = [p for each in folders for p in sorted(each.rglob("*")) if _CODE & {*p.suffixes}]
-    others = [n for n in LOADED_BY.get(name, ()) if n.partition(".")[0] not in _DESCRIBED_ALREADY]
+    others = [n for n in _loaded_by.get(name, ()) if n.split(".")[0] not in _DESCRIBED_ALREADY]
     # From `vars`, since a lazy module imports something for any attribute that it lacks.
     loaded = (getattr(sys.modules.get(each), "__dict__", {}) for each in [name, *others])
     paths += [Path(file) for each in loaded if isinstance(file := each.get("__file__"), str)]

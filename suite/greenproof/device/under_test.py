@@ -118,7 +118,7 @@ def import_plug_in(name: str) -> ModuleType:
         return import_module(name)
     finally:
         torch_defaults.restore()
-        environment.LOADED_BY.setdefault(name, sorted(sys.modules.keys() - before))
+        environment.note_import(name, before)
 
 
 def open_device(vendor: devices.Vendor, index: int | None = None) -> torch.device:
@@ -148,7 +148,7 @@ def _device(request: str) -> torch.device:
     # The order is settled by the cheap check, so that a broken GPU is an error and not a CPU run.
     chosen = greenfit.get_device(request.lower() if request.lower() in devices.ORDERS else request)
     if package := (vendor := devices.vendor_of(chosen)).package:
-        environment.LOADED_BY.setdefault(package, sorted(sys.modules.keys() - before))
+        environment.note_import(package, before)
     return open_device(vendor, chosen.index)
 
 

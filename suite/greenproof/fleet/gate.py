@@ -157,8 +157,8 @@ def _merged(found: Judged, suite: str, folder: Path) -> Run:
 
 def _has_done_its_part(run: runs.Run) -> bool:
     """Of one shard, which may have had no work."""
-    is_blank = {check.status for check in run.checks} == {"unsupported"}
-    return bool(run.shard) and not (run.stopped or run.objections or runs.unmet(run) or is_blank)
+    falls_short = run.stopped or run.objections or runs.unmet(run) or run.is_all_unsupported
+    return bool(run.shard) and not falls_short
 
 
 def _judge_suite(found: Judged, suite: str, folder: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import Literal
 
 from greenproof.records import answer, margins, view
-from greenproof.records.findings import Finding, by_cause
+from greenproof.records.findings import Finding
 from greenproof.records.margins import Standing
 from greenproof.records.run_folder import (
     OUR_REPRODUCER,
@@ -147,8 +147,7 @@ def _summary(kind: str, finding: Finding, run: Run) -> FindingSummary:
 
 def _suite(run: Run) -> SuiteResult:
     shown = view.of(run)
-    missing = [check for check in run.checks if check.status == "missing" and check.failed]
-    failures = [*shown.findings.get("Failures", []), *by_cause(missing)]
+    failures = [*shown.findings.get("Failures", []), *shown.needed_and_missing]
     groups = {"Failures": failures} | {k: v for k, v in shown.findings.items() if k != "Failures"}
     found = [(kind, finding) for kind, group in groups.items() for finding in group]
     misses = [_summary(kind, finding, run) for kind, finding in found[:MOST_MISSES]]

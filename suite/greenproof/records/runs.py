@@ -264,6 +264,10 @@ class Run:
         return bool(self.checks) and not self.not_run
 
     @property
+    def is_all_unsupported(self) -> bool:
+        return {check.status for check in self.checks} == {"unsupported"}
+
+    @property
     def start(self) -> str:
         """It is dated as it ends, to the second."""
         with suppress(ValueError, OverflowError):
@@ -359,8 +363,7 @@ def verdict(run: Run) -> Verdict:
 
     if any(map(counts_against, run.checks)):
         return "not-conformant"
-    is_empty = all(check.status == "unsupported" for check in run.checks)
-    if is_empty or not run.is_whole or run.stopped or run.objections or unmet(run):
+    if run.is_all_unsupported or not run.is_whole or run.stopped or run.objections or unmet(run):
         return "incomplete"
     waived = any(check.status == "waived" for check in run.checks)
     return "conformant-with-waivers" if waived else "conformant"

@@ -38,6 +38,7 @@ class RunView:
     tally: str
     caveats: list[str]  # each starts with a label in capitals and a colon
     findings: dict[str, list[Finding]]  # by heading, for the kinds of miss that the run has
+    needed_and_missing: list[Finding]  # failures too, which `missing` shows
     closest: list[Check]  # passes, those that used most of their limit first
     left_out: list[str]
     missing: list[list[str]]  # a row for each op, under MISSING_HEADING
@@ -168,6 +169,7 @@ def of(run: Run) -> RunView:
         tally=", ".join(f"{count} {status}" for status, count in counts) or "no checks",
         caveats=list(_caveats(run)),
         findings={heading: by_cause(checks) for heading, checks in missed.items() if checks},
+        needed_and_missing=by_cause([c for c in run.checks if c.status == "missing" and c.failed]),
         closest=sorted(passed, key=lambda check: -(check.share or 0)),
         left_out=list(_left_out(run)),
         missing=[

@@ -66,8 +66,8 @@ class Journal:
             first.check, first.observed = entry.check, first.observed | entry.observed
         self._began -= max((entry.seconds for entry in entries), default=0)
 
-    def require_same(self, now: Run) -> None:
-        """It may be another card of that model, as a scheduler gives a requeued job."""
+    def begin_sitting(self, now: Run) -> None:
+        """Under the first one's conditions, though a requeued job may get another like card."""
         self._card = now.card
         if self.start and (changes := conditions.differences(self.start.run, now)):
             raise _refusal(self.folder, changes)

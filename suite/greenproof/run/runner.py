@@ -193,7 +193,7 @@ def _supervise(settings: Settings, options: Options, suite: Suite, log: Journal)
     def admit(supervisor: Supervisor) -> None:
         if options.baseline and supervisor.device:
             options.baseline.require_device(supervisor.device)
-        log.require_same(without_checks())
+        log.begin_sitting(without_checks())
         if log.finished:
             text.note(f"Going on from {text.counted(len(log.finished), 'finished check')}")
 

@@ -5,7 +5,7 @@ import math
 import operator
 import unittest
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -69,11 +69,15 @@ def _ops_only(name: str, tracer: function.Tracer) -> AbstractContextManager[obje
     return patched
 
 
-def _uncompiled() -> AbstractContextManager[object]:
+@contextmanager
+def _uncompiled() -> Iterator[None]:
     """Under a tracer, torch.compile would give up on a function for good, and so on the kernel."""
-    set_stance: Any = getattr(torch.compiler, "set_stance", nullcontext)  # since torch 2.6
-    stance: AbstractContextManager[object] = set_stance("force_eager")
-    return stance
+    with ExitStack() as undo:
+        if set_stance := getattr(torch.compiler, "set_stance", None):
+            undo.enter_context(set_stance("force_eager"))
+        else:  # torch 2.5
+            undo.callback(torch.compiler.reset)
+        yield
 
 
 class Comparison:

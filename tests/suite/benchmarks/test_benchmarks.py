@@ -18,6 +18,7 @@ from greenproof.benchmarks import (
     fits,
     gate,
     harness,
+    history,
     plan,
     worker,
     workloads,
@@ -279,3 +280,15 @@ def test_a_replayed_epoch_is_judged_and_one_that_falls_back_is_not_timed(shell):
     done = shell.python(shell.write("program.py", program))
     assert "hybrid time over replayed time is" in done.out, done.err
     assert "RuntimeError: no graph is replayed" in done.err
+
+
+def test_asvs_description_of_a_machine_keeps_what_people_added(tmp_path, make_timings):
+    timings = make_timings()
+    timings.environment |= {"python": "3.11.2", "cpu": "Any", "system": "Linux"}
+    files.write_atomically(tmp_path / "results/scratch/a-b.json", '{"commit_hash": "0123456789"}')
+    files.write_atomically(tmp_path / "results/benchmarks.json", "{}")
+    history._file(tmp_path, timings, tmp_path / "history")
+    [description] = tmp_path.glob("history/*/machine.json")
+    description.write_text('{"ram": "1 TB"}')
+    history._file(tmp_path, timings, tmp_path / "history")
+    assert description.read_text() == '{"ram": "1 TB"}'

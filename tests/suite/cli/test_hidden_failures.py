@@ -369,6 +369,15 @@ def test_whole_timings_hide_none_that_were_cut_short(
     assert point.outcome == "incomplete"
 
 
+def test_an_earlier_jobs_timings_are_not_merged(tmp_path, save, whole_run, make_timings, split):
+    shard = save(tmp_path / "shard", timings=make_timings(whole_run()))
+    receipt.write(shard, "pool", "2")
+    save(shard, run=split(whole_run(), 1)[0])
+    known = save(tmp_path / "known", run=whole_run())
+    assert main(["merge", str(shard), f"--out={tmp_path}/merged", f"--baseline={known}"]) == 0
+    assert not (tmp_path / "merged/timings.json").exists()
+
+
 def test_timings_that_a_job_was_to_leave_are_missed(tmp_path, save, whole_run, split):
     for name, run in ("whole", whole_run()), ("shard", *split(whole_run(), 1)):
         receipt.write(tmp_path / name, "pool", "2", is_timed=True)

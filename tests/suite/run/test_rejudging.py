@@ -101,6 +101,11 @@ def test_an_altered_absent_or_oversized_recording(kept, rejudge, tmp_path):
 
 def test_one_recording_alone(kept, rejudge, tmp_path):
     assert rejudge(kept(1.1))[0] == 1
+    terms = torch.rand(64, 64).half()
+    in_16_bits = Recording(Call(torch.ops.aten.sum.dim_IntList, (terms, [0])), [sum(terms)])
+    storage.save(in_16_bits, tmp_path / "sum")
+    code, text = rejudge(tmp_path / "sum")
+    assert (code, "is imprecise" in text) == (4, True)
     vast = torch.zeros(()).expand(2**15, 2**15)
     storage.save(Recording(Call(torch.ops.aten.cos.default, (vast,)), [vast]), tmp_path / "vast")
     assert "elements, the limit" in rejudge(tmp_path / "vast")[1]

@@ -300,3 +300,13 @@ def test_a_child_keeps_its_own_modules_and_runs_no_other(shell):
     options = "--device", "cpu", "--allow-unjudged", "child-processes"
     done = shell("shadow", *options, shell.write("program.py", program))
     assert (done.code, "own" in done.out, (shell.folder / "ran").exists()) == (0, True, False)
+
+
+def test_a_shell_that_adds_to_an_empty_python_path_still_has_the_current_folder_on_it(shell):
+    shell.write("here.py", "")
+    shell.write("bin/child.py", "import here, torch; torch.ones(2).exp()")
+    command = "f'PYTHONPATH=$PYTHONPATH:more {sys.executable} bin/child.py'"
+    program = shell.write("program.py", f"import os, sys; assert not os.system({command})")
+    options = "--device", "cpu", "--allow-unjudged", "child-processes"
+    done = shell("shadow", *options, program, PYTHONPATH="")
+    assert done.code == 0, done.err

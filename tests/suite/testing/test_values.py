@@ -239,10 +239,13 @@ def test_a_subclass_does_not_make_a_constant_of_a_step():
         assert_correct(lambda x: (x + 0).as_subclass(Signal), reference, 20 * x)
 
 
-def test_a_compiled_reference_leaves_the_kernel_compiled():
+@pytest.mark.parametrize("has_stances", [True, False])
+def test_a_compiled_reference_leaves_the_kernel_compiled(monkeypatch, has_stances):
     def function(x):
         return 2 * x.sin()
 
+    if not has_stances:
+        monkeypatch.delattr(torch.compiler, "set_stance", raising=False)
     kernel = torch.compile(function, backend=lambda graph, _: lambda x: [-graph(x)[0]])
     with pytest.raises(AssertionError, match="is wrong"):
         assert_correct(kernel, torch.compile(function, backend="eager"), torch.randn(64))
@@ -314,3 +317,16 @@ def test_eigenvectors_of_the_other_sign_are_not_called_wrong():
         assert_correct(
             lambda a: -torch.linalg.eigh(a)[1], lambda a: torch.linalg.eigh(a)[1], x.T @ x
         )
+
+
+def test_a_module_that_hides_its_parameters_has_their_gradients_judged():
+    class Hiding(nn.Linear):
+        def parameters(self, recurse=True):
+            return iter(())
+
+    kernel, reference = Hiding(8, 4), Hiding(8, 4)
+    kernel.load_state_dict(reference.state_dict())
+    assert_correct(kernel, reference, x := torch.randn(16, 8))
+    kernel.weight.register_hook(lambda gradient: 2 * gradient)
+    with pytest.raises(AssertionError, match=r"is wrong(.|\n)*gradient of weight"):
+        assert_correct(kernel, reference, x)
