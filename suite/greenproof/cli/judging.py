@@ -144,8 +144,9 @@ def _run(arguments: Arguments) -> int:
             settings = replace(settings, device=pinned(settings.device, found.target, found.type))
             if done[suite].stopped:
                 break
-    for each in () if any(map(runner.can_go_on, done.values())) else asked:
-        runner.discard_journal(*each)
+    if not any(map(runner.can_go_on, done.values())):
+        for each, ended in zip(asked, done.values(), strict=False):
+            runner.discard_journal(*each, ended)
     if len(suites) > 1:
         say("\n" + "; ".join(f"{s}: {done[s].verdict if s in done else 'not run'}" for s in suites))
     return worst_of(codes.values())

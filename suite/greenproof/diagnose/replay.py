@@ -22,16 +22,16 @@ from greenproof.numerics.measure import same_bits
 from greenproof.support import signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
-_LARGEST, _LARGEST_IF_URGENT = 2**24, 2**30  # elements in an operand
+_LARGEST = 2**30  # elements in an operand
+_NEEDS_A_REPLAY = 2**14  # terms, of which the limit on real data may hide a missing one
+_NO_ROOM = "its sums are long, and there is no room to replay it"
 _WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ZEROS_ADD_NOTHING | Trait.ATTENTION
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
-def _is_worthwhile(call: Call, *, is_urgent: bool) -> bool:
-    has_sums = call.has(_WITH_SUMS) or call.name == _LSTM
-    most = _LARGEST_IF_URGENT if is_urgent else _LARGEST
+def _has_sums(call: Call) -> bool:
     has_floats = any(t.is_floating_point() for t in call.tensors)
-    return has_sums and has_floats and max(t.numel() for t in call.tensors) <= most
+    return has_floats and (call.has(_WITH_SUMS) or call.name == _LSTM)
 
 
 def _zeros(like: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,8 +157,10 @@ def worst(
     call, longest_sum, is_judged = real.recording.call, real.longest_sum, False
     chosen: tuple[str | None, Judgement] = None, real
     shortcuts = Counter([real.shortcut])
-    is_worthwhile = _is_worthwhile(call, is_urgent=real.status != "right")
-    for operands, draw in _OPERANDS.items() if is_worthwhile else ():
+    if not _has_sums(call):
+        return chosen
+    has_room = max(t.numel() for t in call.tensors) <= _LARGEST
+    for operands, draw in _OPERANDS.items() if has_room else ():
         if draw is _with_sparse_integers and not chosen[1].shortcut:
             break
         if draw is _with_positive_integers and not chosen[1].is_unsettled:
@@ -169,6 +171,7 @@ def worst(
             found = again(drawn)
         except RuntimeError as error:  # as when there is no memory for a second copy
             signals.pass_on(error)
+            has_room = False
             break
         if found.status == "wrong":
             return operands, found
@@ -178,6 +181,8 @@ def worst(
         shortcuts[found.shortcut] += 1
         chosen = (operands, found) if found.rank[0] > chosen[1].rank[0] else chosen
         del drawn, found  # before the next is drawn
+    if not (has_room or is_judged) and real.status == "right" and longest_sum > _NEEDS_A_REPLAY:
+        return None, replace(real, status="unjudged", reason=_NO_ROOM)
     if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")
     if chosen[1].is_unsettled and (dense := _without_broadcasts(real, again)):

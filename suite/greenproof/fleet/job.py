@@ -10,7 +10,7 @@ from pathlib import Path
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
 from greenproof.fleet.pools import Pool, job_folder
-from greenproof.records import receipt
+from greenproof.records import provenance, receipt
 from greenproof.records.run_folder import folder_of
 from greenproof.records.runs import Shard
 from greenproof.support import processes
@@ -85,9 +85,8 @@ def run(
     folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)
     to_time = [job_folder(out, shard) for shard in shards if timed and _is_to_time(pool, shard)]
     for folder in dict.fromkeys(folders):
-        receipt.write(
-            folder, pool.name, run_id, pool.target, pool.suites, is_timed=folder in to_time
-        )
+        job = pool.name, run_id, pool.target, pool.suites
+        receipt.write(folder, *job, is_timed=folder in to_time, started=provenance.now())
     os.environ.update((pool.listed.environment if pool.listed else {}) | dict(os.environ))
     with _greenproof(pool) as greenproof:
         for shard in shards:

@@ -17,7 +17,15 @@ from greenproof.capture.recording import Recording
 from greenproof.judge import expectation, integers, nonfinite
 from greenproof.judge.expectation import Expected
 from greenproof.judge.integers import Range, Ties
-from greenproof.judge.judgement import NO_SAMPLES, OVERFLOWS, VACUOUS, ZEROS, Judgement, Lookalike
+from greenproof.judge.judgement import (
+    NO_SAMPLES,
+    OVERFLOWS,
+    UNSETTLED,
+    VACUOUS,
+    ZEROS,
+    Judgement,
+    Lookalike,
+)
 from greenproof.judge.policy import COMBINABLE, HYPOTHESES, Policy
 from greenproof.judge.spread import FEW_SAMPLES, worst_excess
 from greenproof.judge.statistics import Errors, Output
@@ -34,6 +42,7 @@ _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
 _DOUBTFUL = 0.8  # of the limit that more samples are expected to give
 _ENOUGH_FOR_A_FACTOR = 32  # elements
+_MAY_BE_A_FACTOR = 0.02  # the error of fewer elements, from which on a shortcut settles nothing
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
 _TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUMULATOR
@@ -43,12 +52,19 @@ def _candidates(output: Output) -> Shortcut:
     """No shortcut is grossly off, and only those that truncate give a common factor."""
     value = output.expected.value.double().nan_to_num(0, 0, 0).flatten()
     error = output.actual.double().nan_to_num(0, 0, 0).flatten() - value
-    if (error.abs() > budgets.GROSS * (value.abs() + value.square().mean().sqrt())).any():
+    if (error.abs() > budgets.GROSS * value.abs().maximum(value.square().mean().sqrt())).any():
         return Shortcut.NONE
     gain = error @ value / (value @ value)
     if len(value) >= _ENOUGH_FOR_A_FACTOR and (error - gain * value).norm() < error.norm() / 2:
         return _TRUNCATING if gain < 0 else Shortcut.TRUNCATION  # of a divisor, say
     return ~Shortcut.NONE
+
+
+def _may_be_a_factor(output: Output) -> bool:
+    value = output.expected.value.double().nan_to_num(0, 0, 0)
+    error = output.actual.double().nan_to_num(0, 0, 0) - value
+    is_far_off = bool(error.norm() > _MAY_BE_A_FACTOR * value.norm())
+    return is_far_off and value.numel() < _ENOUGH_FOR_A_FACTOR
 
 
 def _is_near(x: Tensor, value: Tensor) -> bool:
@@ -216,26 +232,36 @@ class _Trial:
         return replace(found, status="unjudged", reason=VACUOUS) if verdicts == {True} else found
 
 
+def _explanation(trial: _Trial, granted: Shortcut, further: Shortcut) -> str | None:
+    """The name of the one further shortcut that explains a miss."""
+    possible = [each for each in _SHORTCUTS if each in further and each in trial.exact.relevant]
+    if len(possible) > 2 and trial.under(reduce(or_, possible, granted)).status == "wrong":
+        return None
+    fitting = (each for each in possible if trial.under(granted | each).status != "wrong")
+    return next(map(_SHORTCUTS.get, fitting), None)
+
+
 def judge(recording: Recording, policy: Policy) -> Judgement:
     trial = _Trial(recording)
     if fault := trial.fault_of_form():
         return Judgement.of_fault(recording, fault)
     if lost := trial.lost_value():
         return lost
-    miss = trial.under(policy.precise)
+    left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
+    miss = replace(trial.under(policy.precise), left_out=left_out)
     if miss.status != "wrong":
-        miss.left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
         return miss
     if recording.call.has(Trait.NOT_UNIQUE):
         raise NoLimit("it differs, as the signs or pivots of its factorisation rightly may")
     [output] = (each for each in trial.outputs if each.number == miss.output)
     further = policy.legal & ~policy.precise & _candidates(output)
-    possible = [each for each in _SHORTCUTS if each in further and each in trial.exact.relevant]
-    together = reduce(or_, possible, policy.precise)
-    if len(possible) > 2 and trial.under(together).status == "wrong":
+    granted = policy.precise | policy.intended & further
+    if granted != policy.precise and (found := trial.under(granted)).status != "wrong":
+        explained = replace(found, left_out=left_out)
+    elif shortcut := _explanation(trial, granted, further & ~granted):
+        detail = f"{miss.measurement.detail}; {shortcut} would explain that"
+        explained = replace(miss, status="imprecise", shortcut=shortcut).described(detail)
+    else:
         return miss
-    for shortcut in possible:
-        if trial.under(policy.precise | shortcut).status != "wrong":
-            miss.status, miss.shortcut = "imprecise", _SHORTCUTS[shortcut]
-            return miss.described(f"{miss.measurement.detail}; {miss.shortcut} would explain that")
-    return miss
+    is_unsettled = _may_be_a_factor(output)
+    return replace(miss, status="unjudged", reason=UNSETTLED) if is_unsettled else explained

@@ -34,6 +34,8 @@ class Policy:
     seed: int = 0
     # For a reproducer: the expected values are of the whole call, and rest on none of its outputs.
     is_standalone: bool = False
+    # For a function: a result that would be imprecise through these is right.
+    intended: Shortcut = Shortcut.NONE
 
     def sampling(self, size: int | None, seed: int = 0) -> "Policy":
         return Policy(self.precise, self.legal, self.between, size, seed)

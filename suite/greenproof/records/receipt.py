@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -25,11 +26,24 @@ class Receipt:
     target: str | None = None
     suites: list[str] | None = None  # that it is to run
     is_timed: bool | None = None  # it is to leave timings too
+    started: str | None = None  # by the clock that dates its results
     # Digests of the results that the job found. They stay until it has new ones, and do not count.
     earlier: list[str] = field(default_factory=list)
 
     def is_earlier(self, result: Path) -> bool:
-        return bool(self.earlier) and result.is_file() and _digest(result) in self.earlier
+        """It lay in the job's folder, or in one that the job's was copied over."""
+        if not ((self.earlier or self.started) and result.is_file()):
+            return False
+        return _digest(result) in self.earlier or _has_ended_before(result, self.started or "")
+
+
+def _has_ended_before(result: Path, date: str) -> bool:
+    with suppress(
+        ValueError, LookupError, TypeError, AttributeError
+    ):  # its reader says what ails it
+        record = json.loads(files.read_bytes(result))
+        return bool((record.get("merged_until") or record["date"]) < date)
+    return False
 
 
 def _digest(path: Path) -> str:
@@ -49,12 +63,13 @@ def write(
     suites: Sequence[str] = (),
     *,
     is_timed: bool = False,
+    started: str | None = None,
 ) -> None:
     if (folder / FILE).exists() and not _is_ours(folder):
         raise CommandError(f"{folder / FILE} is not greenproof's. Move it, or change --out.")
     results = folder / "timings.json", *(folder_of(folder, suite) / "run.json" for suite in SUITES)
     earlier = [_digest(path) for path in results if path.is_file()]
-    made = Receipt(pool=pool, run_id=run_id, target=target, earlier=earlier)
+    made = Receipt(pool=pool, run_id=run_id, target=target, started=started, earlier=earlier)
     made.suites, made.is_timed = [*suites] or None, is_timed or None
     files.write_atomically(folder / FILE, files.to_json(made))
 

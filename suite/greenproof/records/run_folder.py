@@ -237,7 +237,7 @@ def store(
     with _changing(out):
         _keep_earlier(out, name, result)
         _replace(out, contents)
-        if not result.partial:
+        if not (result.partial or any(out.glob(f"{name}.~*~"))):  # a backup may cite them too
             _remove_uncited(out, name, result)
             with suppress(OSError):  # unless it holds any
                 (out / kept_calls.FOLDER).rmdir()

@@ -170,25 +170,41 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
                 journal.add(each)
 
 
-def _discard(folders: Iterable[Path], out: Path, options: Asked | None) -> None:
+def _holds_another_cards_failure(folder: Path, start: Start, ended: Run | None) -> bool:
+    if not ended or (start.run.device.name, start.run.card) == (ended.device.name, ended.card):
+        return False
+    (log := Journal(folder, start.options)).load()
+    failed = {name for name, each in log.finished.items() if each.check.failed}
+    return bool(failed - {check.id for check in ended.checks if check.has_missed})
+
+
+def _keep(folder: Path, reason: str) -> None:
+    kept = folder.rename(folder.with_name(f"{folder.name}.~1~"))
+    note(f"Note: {kept} is kept, as it holds {reason}.")
+
+
+def _discard(
+    folders: Iterable[Path], out: Path, options: Asked | None, ended: Run | None = None
+) -> None:
     with suppress(OSError), files.locked(out):
         for folder in folders:
             with suppress(files.Busy, CommandError), files.locked(folder, wait=False):
                 start = start_of(folder)  # a user's folder of such a name has none
                 if start and start.options != options:
                     continue
-                if run_folder.holds_only_attachments(folder, *[START, _CHECKS] * bool(start)):
+                if start and _holds_another_cards_failure(folder, start, ended):
+                    _keep(folder, "a failure on another device or card")
+                elif run_folder.holds_only_attachments(folder, *[START, _CHECKS] * bool(start)):
                     shutil.rmtree(folder, ignore_errors=True)
                 elif start:
-                    kept = folder.rename(folder.with_name(f"{folder.name}.~1~"))
-                    note(f"Note: {kept} is kept, as it holds a file that greenproof did not write.")
+                    _keep(folder, "a file that greenproof did not write")
         (out / attempts.FOLDER).rmdir()  # unless it holds another
 
 
-def discard(out: Path, options: Asked) -> None:
+def discard(out: Path, options: Asked, ended: Run | None = None) -> None:
     """The attempts that finished no check, and those with the options of a run that has ended."""
     if out.is_dir():
-        _discard(_attempts(out), out, options)
+        _discard(_attempts(out), out, options, ended)
 
 
 @contextmanager

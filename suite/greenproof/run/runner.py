@@ -261,25 +261,27 @@ def _store(run: Run, scratch: Path, out: Path) -> None:
     text.say(terminal.render(run, out))
 
 
-def _keep_digests(run: Run, settings: Settings) -> None:
+def _keep_digests(supervisor: Supervisor, folder: Path) -> None:
     """The first run on a build without digests records those that later runs must match."""
-    identity = [check for check in run.checks if check.rule.is_bit_identity]
-    if run.stopped or run.shard or any(check.failed for check in identity):
+    identity = [check for check in supervisor.checks.values() if check.rule.is_bit_identity]
+    lacking = next(filter(runs.lacks_digests, identity), None)
+    if supervisor.stopped or not lacking or any(check.failed for check in identity):
         return
-    if any(map(runs.lacks_digests, identity)):
-        try:
-            text.note(digests.record("The first run on this build.", Path(settings.digests)))
-        except CommandError as error:
-            text.note(f"Note: {error}")
+    try:
+        text.note(digests.record("The first run on this build.", folder))
+    except CommandError as error:
+        text.note(f"Note: {error}")
+        if error.code == Exit.NOT_CONFORMANT:
+            lacking.status, lacking.detail = "fail", str(error)
 
 
 def can_go_on(run: Run) -> bool:
     return run.stopped not in (None, FAILED_FAST) and not run.has_an_unexplained_fault
 
 
-def discard_journal(settings: Settings, options: Options) -> None:
+def discard_journal(settings: Settings, options: Options, ended: Run) -> None:
     """Once the command has ended. Until then, --resume would not repeat its earlier suites."""
-    journal.discard(options.out, _as_typed(settings, options))
+    journal.discard(options.out, _as_typed(settings, options), ended)
 
 
 def run(settings: Settings, options: Options) -> Run:
@@ -295,6 +297,8 @@ def run(settings: Settings, options: Options) -> Run:
         settings = replace(settings, calls=str(scratch) if options.keep_calls else "")
         supervisor = _supervise(settings, options, suite, log)
         _confirm_reproducers(supervisor, scratch)
+        if settings.digests and not options.shard:
+            _keep_digests(supervisor, Path(settings.digests))
         with processes.on_stop_signals(signal.SIG_IGN):
             kept_calls.choose(supervisor.checks.values(), [scratch], options.keep_calls)
             record = _record(supervisor, options, suite, log.seconds)
@@ -304,6 +308,4 @@ def run(settings: Settings, options: Options) -> Run:
             _store(record, scratch, options.out)
         if can_go_on(record) and log.start:
             text.note("To go on from the finished checks, repeat the command with --resume.")
-    if settings.digests:
-        _keep_digests(record, settings)
     return record

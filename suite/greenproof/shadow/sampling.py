@@ -25,7 +25,7 @@ def signature(values: Iterable[Any]) -> tuple[Hashable, ...]:
         elif kind is float:  # a step size drifts, where an exponent of 0.5 does not
             is_round = value * 4 % 1 == 0 and abs(value) <= 64
             is_special = is_round or not math.isfinite(value)
-            found.append(str(value) if is_special else (value > 0, abs(value) > 1e4))
+            found.append(str(value) if is_special else (value > 0, round(math.log10(abs(value)))))
         elif kind is list or kind is tuple:
             found.append(signature(value))
         elif not isinstance(value, Tensor):

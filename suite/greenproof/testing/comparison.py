@@ -23,6 +23,7 @@ from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
 from greenproof.capture.side_effects import Padded, twins_among, views_among
 from greenproof.judge import DEFAULT, OVERFLOWS, VACUOUS, Judgement, judge
+from greenproof.limits.arithmetic import Shortcut
 from greenproof.limits.budgets import TF32_U
 from greenproof.limits.schema import tensors_in
 from greenproof.testing import messages, values
@@ -89,12 +90,12 @@ class Comparison:
                 "the reference must be a function or a module, and its inputs follow it. The "
                 "limits come from its ops, so its result alone will not do."
             )
-        self.name, self.reference, precise = name, reference, DEFAULT.precise
+        self.name, self.reference, intended = name, reference, Shortcut.NONE
         for each in [allow] if isinstance(allow, str) else allow:
             if each not in SHORTCUTS:
                 raise ValueError(f"{each!r} is no shortcut. Allow any of {[*SHORTCUTS]}.")
-            precise |= SHORTCUTS[each]
-        self.policy = replace(DEFAULT, precise=precise)
+            intended |= SHORTCUTS[each]
+        self.policy = replace(DEFAULT, intended=intended)
         self._leaves, self._structure = pytree.tree_flatten(
             pytree.tree_map(values.as_tensor, inputs)
         )

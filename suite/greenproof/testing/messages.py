@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from greenproof.diagnose import locations
-from greenproof.judge import OVERFLOWS, VACUOUS, Judgement
+from greenproof.judge import OVERFLOWS, UNSETTLED, VACUOUS, Judgement
 from greenproof.judge.policy import COMBINABLE, HYPOTHESES
 from greenproof.limits.arithmetic import Shortcut
 
@@ -21,6 +21,7 @@ SHORTCUTS = {  # as `allow` names them
 _BY_DESCRIPTION = {(COMBINABLE | HYPOTHESES)[each]: name for name, each in SHORTCUTS.items()}
 _REMEDIES = {
     VACUOUS: "The result is all rounding, so zeros would pass. Test the step before it.",
+    UNSETTLED: "Use inputs that give 32 results or more, or shorter sums.",
     OVERFLOWS: "Use smaller inputs, or convert to float32 in the reference where the kernel does.",
     "its formula draws random numbers": "Call eval(), or pass the mask as an input.",
 }
@@ -65,7 +66,8 @@ def _of_a_miss(found: Judgement) -> list[str]:
 def of_a_failure(name: str, found: Judgement) -> str:
     if found.status == "unjudged":
         remedy = _REMEDIES.get(found.reason, "State the reference in other ops.")
-        return f"{name} cannot be judged: {found.reason}.\n{remedy}"
+        miss = _of_a_miss(found) if found.is_unsettled else []
+        return "\n".join([f"{name} cannot be judged: {found.reason}.", *miss, remedy])
     lines = [] if found.is_of_form else _of_a_miss(found)
     return "\n".join([f"{name} is {found.status}: {found.measurement.detail}", *lines])
 

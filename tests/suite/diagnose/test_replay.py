@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.capture.dispatch import Watcher, proceed
-from greenproof.diagnose import reproducer
+from greenproof.diagnose import replay, reproducer
 from greenproof.judge import UNSETTLED
 from greenproof.limits.schema import base_name, tensors_in
 from greenproof.shadow import Shadow
@@ -143,3 +143,22 @@ def test_a_long_loss_or_product_is_replayed_with_few_terms(name):
     with Off(), Shadow("cpu") as seen:
         torch.nn.functional.mse_loss(x, target), x.prod()
     assert [op.name for op in seen.result.having("wrong")] == [name]
+
+
+class DropsTheTail(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.mm.default:
+            args = args[0][:, : 2**15], args[1][: 2**15]
+        return op(*args, **kwargs or {})
+
+
+def test_a_large_call_is_replayed_or_is_a_gap(monkeypatch):
+    a, b = torch.randn(520, 2**15 + 20), torch.randn(2**15 + 20, 4)
+    with DropsTheTail(), Shadow("cpu") as replayed:
+        a @ b
+    monkeypatch.setattr(replay, "_LARGEST", 2**24)
+    with Shadow("cpu") as too_large:
+        a @ b
+    assert [op.status for op in replayed.result.ops] == ["wrong"]
+    with pytest.raises(AssertionError, match="no room to replay"):
+        too_large.check()

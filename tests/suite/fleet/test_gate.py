@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import sys
 from dataclasses import replace
 from datetime import timedelta
@@ -93,6 +94,15 @@ def test_an_earlier_result_does_not_stand_in_for_a_job_that_gives_none(shell, re
     done = shell("fleet", "run", "h100")
     assert (done.code, "Pool h100: no result" in done.out) == (4, True)
     assert (shell("fleet", "gate").code, earlier.read_bytes()) == (4, content)
+
+
+def test_nor_does_one_that_the_jobs_folder_was_copied_over(shell, result, save):
+    shell.write("greenproof-pools.toml", H100 + 'python = "false"')
+    earlier = replace(result(), date=f"{history.now() - timedelta(hours=1):{runs.DATE}}")
+    gathered = save(shell.folder / "greenproof-run/h100", run=earlier)
+    assert shell("fleet", "run", "h100", "--run-id", "18", "--out", "runner").code == 4
+    shutil.copytree(shell.folder / "runner/h100", gathered, dirs_exist_ok=True)
+    assert shell("fleet", "gate", "--run-id", "18").code == 4
 
 
 def test_timings_that_the_job_was_to_leave_are_required(pool, result, save, tmp_path):

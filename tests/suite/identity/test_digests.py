@@ -1,10 +1,13 @@
 """Bit identity across commits, on a build that has no committed digests."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from greenproof.identity import digests
+from greenproof.records.runs import Check
+from greenproof.run import runner
 
 
 @pytest.mark.slow
@@ -31,3 +34,13 @@ def test_the_digest_process_sees_no_gpu(shell):
     shell.stand_in("launcher", f"printf '{entry}' \"${{CUDA_VISIBLE_DEVICES-all}}\"")
     found = digests.in_fresh_process(launcher=[str(shell.folder / "bin/launcher")])
     assert found.key == {"visible": ""}
+
+
+def test_a_first_run_whose_bits_differ_from_the_baseline_fails(monkeypatch, tmp_path):
+    def differing(*_, source="subject", **__):
+        return digests.BuildDigests(key={}, digests={"gaussian": source})
+
+    monkeypatch.setattr(digests, "in_fresh_process", differing)
+    check = Check("identity.committed_digests", "5.3", "unsupported")
+    runner._keep_digests(SimpleNamespace(checks={check.id: check}, stopped=None), tmp_path)
+    assert (check.status, [*tmp_path.iterdir()]) == ("fail", [])

@@ -283,3 +283,12 @@ def test_only_products_may_use_tf32():
     others = aten.lgamma, aten.cummax, aten.upsample_bilinear2d, aten.upsample_linear1d
     assert [kinds_of_product(op.default) for op in products] == [["matmul"]] * 5
     assert not any(kinds_of_product(op.default) for op in others)
+
+
+@pytest.mark.parametrize("name", ["cosh", "sinh"])
+def test_float64_results_between_the_end_of_exp_and_their_own(status, name):
+    x = torch.linspace(705, 710.4, 64, dtype=torch.float64)
+    right = torch.tensor([*map(getattr(math, name), x.tolist())], dtype=torch.float64)
+    call = Call(getattr(torch.ops.aten, name).default, (x,))
+    found = [status(call, y) for y in (right, x.exp() / 2, 0.99 * right)]
+    assert found == ["right", "imprecise", "wrong"]

@@ -235,3 +235,12 @@ def test_a_check_keeps_the_card_of_its_sitting(tmp_path, whole_run):
     with journal.opened(tmp_path, {}, first.suite.code, resume=True) as log:
         checks = runs.with_cards((each.check for each in log.finished.values()), "5", "5")
     assert [check.card for check in checks] == ["3", None]
+
+
+@pytest.mark.parametrize(("card", "kept"), [("1", 0), ("0", 1)])
+def test_a_run_on_another_card_leaves_an_attempts_failure(tmp_path, make_run, card, kept):
+    with journal.opened(tmp_path, {}, None, resume=False) as log:
+        failed = FinishedCheck(Check("a.b", "1.2", "fail"))
+        log.add(failed, make_run(environment={"visible_cards": ["1"]}))
+    journal.discard(tmp_path, {}, make_run(environment={"visible_cards": [card]}))
+    assert len([*tmp_path.rglob("checks.log")]) == kept

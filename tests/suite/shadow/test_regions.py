@@ -176,6 +176,19 @@ def test_inductors_kernels_are_judged_one_by_one_and_named(
     )
 
 
+def test_a_kernel_that_scatters_is_judged_in_a_large_region(shadowed, lowerings, monkeypatch):
+    def scattered(x, index):
+        return (torch.zeros_like(x).index_add(0, index, x.tanh()) @ x.T).relu()
+
+    def work():
+        torch.compile(scattered)(X, torch.arange(len(X)) // 2)
+
+    monkeypatch.setattr(judging, "_MOST_ELEMENTS", 0)
+    shadowed(work).check()
+    FAULTS[0].plant()
+    assert regions(shadowed(work))[False].status == "wrong"
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("planted", FAULTS, ids=lambda each: each.fault.__name__)
 def test_faults_in_inductors_lowerings(shadowed, lowerings, planted):

@@ -137,6 +137,14 @@ def test_a_non_tensor_argument_is_part_of_the_signature():
     assert ops(seen)["convolution"].judged == 3
 
 
+def test_a_floats_order_of_magnitude_is_part_of_the_signature():
+    x = torch.randn(2, 8, 4)
+    with Shadow("cpu") as seen:
+        for eps in 1e-5, 1.1e-5, 1e-6:
+            functional.group_norm(x, 2, eps=eps)
+    assert ops(seen)["native_group_norm"].judged == 2
+
+
 def test_a_keyword_an_infinity_and_a_conjugate_are_part_of_the_signature():
     x, z = torch.ones(3, 3), torch.ones(3, 3, dtype=torch.cfloat)
     with Shadow("cpu") as seen:

@@ -76,3 +76,21 @@ def test_minus_infinity_is_not_the_least_number(failure):
     x, least = torch.randn(200), torch.finfo().min
     masked = x.masked_fill(x > 0, -torch.inf)
     assert "is -inf" in failure(assert_result, masked, lambda x: x.masked_fill(x > 0, least), x)
+
+
+def test_an_allowed_shortcut_excuses_no_gross_error(failure):
+    x, w = torch.randn(1, 32, 10, 10).bfloat16(), torch.randn(4, 32, 3, 3).bfloat16()
+
+    def drops_a_channel(x, w):
+        return f.conv2d(x[:, :-1], w[:, :-1])
+
+    assert "is wrong" in failure(assert_correct, drops_a_channel, f.conv2d, x, w, allow="winograd")
+
+
+@pytest.mark.parametrize(("factor", "words"), [(1.4, "is wrong"), (0.9, "cannot be judged")])
+def test_no_shortcut_excuses_a_factor_on_a_loss(failure, factor, words):
+    def loss(x):
+        return x.square().mean()
+
+    x, allow = torch.randn(33, 129).bfloat16(), "16-bit accumulation"
+    assert words in failure(assert_correct, lambda x: factor * loss(x), loss, x, allow=allow)

@@ -50,7 +50,13 @@ _WITH_ZEROS = """
     digamma igamma igammac lgamma special_airy_ai special_bessel_j0 special_bessel_j1
     special_bessel_y0 special_bessel_y1 special_ndtri special_spherical_bessel_j0
 """
-_FROM_EXP = {"cosh", "i0", "sinh", "special_i1"}  # which may overflow before they do
+# These may overflow before their result does. For a large argument, each is exp |x| times this.
+_FROM_EXP: dict[str, Callable[[Tensor], Tensor]] = {
+    "cosh": lambda x: torch.full_like(x, 0.5),
+    "sinh": lambda x: x.sign() / 2,
+    "i0": torch.special.i0e,
+    "special_i1": torch.special.i1e,
+}
 # For a function with poles: a number that is constant from one pole to the next.
 _BRANCHES: dict[str, Callable[[Tensor], Tensor]] = {
     "tan": lambda x: (x / math.pi).round(),
@@ -270,6 +276,9 @@ def _function(op: Any, named: Named) -> Ball:
     y, (first, x) = function(**middle), next(iter(operands.items()))
     if name in _DOMAINS and (inside := _inside_the_domain(name, x.mid, y)) is not None:
         y = function(**middle | {first: inside})
+    if name in _FROM_EXP and (is_early := y.isinf() & x.mid.isfinite()).any():  # as on the host
+        root = (x.mid.abs() / 2).exp()
+        y = (_FROM_EXP[name](x.mid) * root * root).where(is_early, y)
     size = y.abs()
     if name in ("sin", "cos"):  # beside a zero, the argument's reduction may lose all but 8 bits
         size, radius = size + x.mid.abs().clamp(max=1) / 256, x.radius.clamp(max=2)

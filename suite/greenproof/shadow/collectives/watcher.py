@@ -196,6 +196,9 @@ class Collectives:
         try:
             found = [*pending.judgements()]
             judged = [each for each in found if each.status != "unjudged"]
+            gaps = [each for each in found if not each.was_compared]
+            if gaps and all(each.status != "wrong" for each in judged):
+                judged = gaps
             if worst := max(judged or found, key=lambda each: each.rank, default=None):
                 worst.is_sampled = any(each.is_sampled for each in found)
                 self._ledger.enter_function(pending.history, worst, pending.origin)

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from greenproof.capture import copies, graphs
 from greenproof.capture.call import HOST, Call
-from greenproof.capture.dispatch import without_modes
+from greenproof.capture.dispatch import computes, without_modes
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
 from greenproof.judge import VACUOUS, Judgement, judge
@@ -54,6 +54,10 @@ def _is_a_statistic(node: Node, y: object) -> bool:
     """As a norm saves for its backward pass, in a type that differs between devices."""
     is_a_float = isinstance(y, Tensor) and y.is_floating_point()
     return is_a_float and node.target is getitem and bool(node.args[1])
+
+
+def _computes(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and computes(node.target)
 
 
 def _judged(recording: Recording) -> Judgement:
@@ -131,13 +135,24 @@ class Sample:
         return found.described(found.measurement.detail + place)
 
     def _launches(self) -> Iterator[Launch]:
-        """The last stands for the outputs whose kernel is not known."""
+        """The last ones stand for the kernels that are not known, such as those that scatter."""
         if not (follower := self._follower):
             return
         if follower.error:
             raise follower.error
         yield from follower.launches
         known = follower.by_node(follower.values)
+        fused = {node for launch in follower.launches for node in launch.written}
+        for node in (each for each in known if each not in fused):  # a library has computed it
+            if (
+                sum(
+                    map(
+                        _computes, graphs.upstream([node], others := known.keys() - {node}) - others
+                    )
+                )
+                > 1
+            ):
+                yield Launch(f"the code up to {node.name}", {node: known[node]}, known)
         results = graphs.results(follower.lowered.graph, self._result)
         if rest := {n: self._download(y) for n, y in results if n not in known}:
             yield Launch("the code after its kernels", rest, known)
