@@ -115,9 +115,7 @@ def verify(launcher: Sequence[str], own_folder: Path | None, timeout: float) -> 
     return f"All {len(known.digests)} digests hold for {build}.", Exit.CONFORMANT
 
 
-def record(reason: str, own_folder: Path | None, timeout: float = TIMEOUT) -> str:
-    if not reason.strip():
-        raise CommandError("--record needs a reason, which is stored beside the digests.")
+def held_to_the_baseline(timeout: float = TIMEOUT) -> BuildDigests:
     fresh = in_fresh_process(timeout=timeout)
     if changed := differing(fresh, in_fresh_process(source="baseline", timeout=timeout)):
         raise CommandError(
@@ -125,6 +123,13 @@ def record(reason: str, own_folder: Path | None, timeout: float = TIMEOUT) -> st
             f"{', '.join(changed)}. Find the cause first.",
             Exit.NOT_CONFORMANT,
         )
+    return fresh
+
+
+def record(reason: str, own_folder: Path | None, timeout: float = TIMEOUT) -> str:
+    if not reason.strip():
+        raise CommandError("--record needs a reason, which is stored beside the digests.")
+    fresh = held_to_the_baseline(timeout)
     fresh.reason, fresh.date = reason.strip(), provenance.now()[:10]
     path = Path(own_folder, STORE.name) if own_folder else STORE
     with files.locked(path.parent):

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from greenproof.records import attempts, conditions, run_folder
+from greenproof.records import attempts, conditions, run_folder, supersession
 from greenproof.records.attempts import SCHEMA, START, Asked, Start, start_of
-from greenproof.records.runs import Check, Run, SettledNeed
+from greenproof.records.runs import STRAY_CRASH, Check, Run, SettledNeed
 from greenproof.run.schedule import FinishedCheck
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -170,12 +170,14 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
                 journal.add(each)
 
 
-def _holds_another_cards_failure(folder: Path, start: Start, ended: Run | None) -> bool:
-    if not ended or (start.run.device.name, start.run.card) == (ended.device.name, ended.card):
-        return False
+def _holds_a_failure_left_out(folder: Path, start: Start, ended: Run) -> bool:
     (log := Journal(folder, start.options)).load()
-    failed = {name for name, each in log.finished.items() if each.check.failed}
-    return bool(failed - {check.id for check in ended.checks if check.has_missed})
+    checks = [each.check for each in log.finished.values()]
+    attempt = replace(start.run, checks=checks, date=ended.start, stopped=None)
+    has_a_fault = start.stray_crash or any(need.is_broken for need in attempt.capabilities)
+    if has_a_fault and not ended.has_an_unexplained_fault:
+        attempt.stopped = STRAY_CRASH
+    return supersession.leaves_out_a_failure(ended, attempt)
 
 
 def _keep(folder: Path, reason: str) -> None:
@@ -192,8 +194,8 @@ def _discard(
                 start = start_of(folder)  # a user's folder of such a name has none
                 if start and start.options != options:
                     continue
-                if start and _holds_another_cards_failure(folder, start, ended):
-                    _keep(folder, "a failure on another device or card")
+                if start and ended and _holds_a_failure_left_out(folder, start, ended):
+                    _keep(folder, "a failure that this run has not retried")
                 elif run_folder.holds_only_attachments(folder, *[START, _CHECKS] * bool(start)):
                     shutil.rmtree(folder, ignore_errors=True)
                 elif start:

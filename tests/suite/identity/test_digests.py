@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from greenproof.identity import digests
-from greenproof.records.runs import Check
+from greenproof.records.runs import Check, Shard
 from greenproof.run import runner
+from greenproof.support.errors import CommandError, Exit
 
 
 @pytest.mark.slow
@@ -36,11 +37,29 @@ def test_the_digest_process_sees_no_gpu(shell):
     assert found.key == {"visible": ""}
 
 
-def test_a_first_run_whose_bits_differ_from_the_baseline_fails(monkeypatch, tmp_path):
+@pytest.mark.parametrize("shard", [None, Shard(1, 2)])
+@pytest.mark.parametrize(
+    ("error", "status", "is_stopped"),
+    [
+        (None, "fail", False),
+        (CommandError("it crashed", Exit.INCOMPLETE), "error", False),
+        (KeyboardInterrupt(), "unsupported", True),
+    ],
+)
+def test_a_first_run_is_held_to_the_baseline(
+    monkeypatch, tmp_path, shard, error, status, is_stopped
+):
     def differing(*_, source="subject", **__):
+        if error:
+            raise error
         return digests.BuildDigests(key={}, digests={"gaussian": source})
 
     monkeypatch.setattr(digests, "in_fresh_process", differing)
     check = Check("identity.committed_digests", "5.3", "unsupported")
-    runner._keep_digests(SimpleNamespace(checks={check.id: check}, stopped=None), tmp_path)
-    assert (check.status, [*tmp_path.iterdir()]) == ("fail", [])
+    supervisor = SimpleNamespace(checks={check.id: check}, stopped=None)
+    runner._keep_digests(supervisor, tmp_path, shard)
+    assert (check.status, bool(supervisor.stopped), [*tmp_path.iterdir()]) == (
+        status,
+        is_stopped,
+        [],
+    )

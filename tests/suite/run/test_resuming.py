@@ -237,10 +237,13 @@ def test_a_check_keeps_the_card_of_its_sitting(tmp_path, whole_run):
     assert [check.card for check in checks] == ["3", None]
 
 
+@pytest.mark.parametrize("is_a_crash", [False, True])
 @pytest.mark.parametrize(("card", "kept"), [("1", 0), ("0", 1)])
-def test_a_run_on_another_card_leaves_an_attempts_failure(tmp_path, make_run, card, kept):
+def test_only_a_retry_discards_an_attempts_failure(tmp_path, make_run, is_a_crash, card, kept):
     with journal.opened(tmp_path, {}, None, resume=False) as log:
-        failed = FinishedCheck(Check("a.b", "1.2", "fail"))
-        log.add(failed, make_run(environment={"visible_cards": ["1"]}))
+        check = Check("a.b", "1.2", "pass" if is_a_crash else "fail")
+        log.add(FinishedCheck(check), make_run(environment={"visible_cards": ["1"]}))
+        if is_a_crash:
+            log.add_stray_crash("killed by signal 11")
     journal.discard(tmp_path, {}, make_run(environment={"visible_cards": [card]}))
     assert len([*tmp_path.rglob("checks.log")]) == kept
