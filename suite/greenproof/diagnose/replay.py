@@ -19,10 +19,11 @@ from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import same_bits
-from greenproof.support import signals
+from greenproof.support import resources, signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
 _LARGEST = 2**30  # elements in an operand
+_COPIES = 5  # on the host at once: the program's, the recording's, the replay's, and two results
 _NEEDS_A_REPLAY = 2**14  # terms, of which the limit on real data may hide a missing one
 _NO_ROOM = "its sums are long, and there is no room to replay it"
 _WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ZEROS_ADD_NOTHING | Trait.ATTENTION
@@ -32,6 +33,11 @@ _LSTM = "mkldnn_rnn_layer_backward"
 def _has_sums(call: Call) -> bool:
     has_floats = any(t.is_floating_point() for t in call.tensors)
     return has_floats and (call.has(_WITH_SUMS) or call.name == _LSTM)
+
+
+def _fits(call: Call) -> bool:
+    size = sum(t.numel() * t.element_size() for t in call.tensors)
+    return max(t.numel() for t in call.tensors) <= _LARGEST and size <= resources.memory() / _COPIES
 
 
 def _zeros(like: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,7 +101,9 @@ def _with_sparse(
         gradient[slice(-2) if call.named["reverse"] else slice(2, None)] = 0
         return _redrawn(call, {id(t): _zeros(t)[0] for t in ends} | {id(by_output): gradient})
     if call.has(Trait.ZEROS_ADD_NOTHING):  # large, or a mean would be subnormal in float16
-        return _redrawn(call, {id(t): sparse(t, scale=16) for t in floats})
+        large = {id(t): sparse(t, scale=16) for t in floats}
+        copies.storage_of(large[id(floats[0])])[-1] = 16  # so few terms would seldom meet a tail
+        return _redrawn(call, large)
     if call.name in ("cumprod", "prod"):
         few = sparse(floats[0])
         copies.storage_of(few).masked_fill_(copies.storage_of(few) == 0, 1)
@@ -159,7 +167,7 @@ def worst(
     shortcuts = Counter([real.shortcut])
     if not _has_sums(call):
         return chosen
-    has_room = max(t.numel() for t in call.tensors) <= _LARGEST
+    has_room = _fits(call)
     for operands, draw in _OPERANDS.items() if has_room else ():
         if draw is _with_sparse_integers and not chosen[1].shortcut:
             break

@@ -4,6 +4,7 @@ It is evaluated once in float64. If the errors need explaining, it is evaluated 
 step's rounding drawn at random, as the step's formula states it. docs/tolerances.md has the method.
 """
 
+import copy
 import math
 from dataclasses import replace
 from functools import partial, reduce
@@ -42,29 +43,37 @@ _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
 _DOUBTFUL = 0.8  # of the limit that more samples are expected to give
 _ENOUGH_FOR_A_FACTOR = 32  # elements
-_MAY_BE_A_FACTOR = 0.02  # the error of fewer elements, from which on a shortcut settles nothing
+_NOTABLE_GAIN = 0.02  # the least fault that should show in bfloat16
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
 _TRUNCATING = Shortcut.TRUNCATION | Shortcut.CUT_OPERANDS | Shortcut.SHORT_ACCUMULATOR
 
 
+def _value_and_error(output: Output) -> tuple[Tensor, Tensor]:
+    value = output.expected.value.double().nan_to_num(0, 0, 0).flatten()
+    return value, output.actual.double().nan_to_num(0, 0, 0).flatten() - value
+
+
+def _gain(value: Tensor, error: Tensor) -> float:
+    """The common factor less 1, if that makes up most of the error, and else 0."""
+    gain = error @ value / (value @ value)
+    return float(gain) if (error - gain * value).norm() < error.norm() / 2 else 0
+
+
 def _candidates(output: Output) -> Shortcut:
     """No shortcut is grossly off, and only those that truncate give a common factor."""
-    value = output.expected.value.double().nan_to_num(0, 0, 0).flatten()
-    error = output.actual.double().nan_to_num(0, 0, 0).flatten() - value
+    value, error = _value_and_error(output)
     if (error.abs() > budgets.GROSS * value.abs().maximum(value.square().mean().sqrt())).any():
         return Shortcut.NONE
-    gain = error @ value / (value @ value)
-    if len(value) >= _ENOUGH_FOR_A_FACTOR and (error - gain * value).norm() < error.norm() / 2:
+    if len(value) >= _ENOUGH_FOR_A_FACTOR and (gain := _gain(value, error)):
         return _TRUNCATING if gain < 0 else Shortcut.TRUNCATION  # of a divisor, say
     return ~Shortcut.NONE
 
 
 def _may_be_a_factor(output: Output) -> bool:
-    value = output.expected.value.double().nan_to_num(0, 0, 0)
-    error = output.actual.double().nan_to_num(0, 0, 0) - value
-    is_far_off = bool(error.norm() > _MAY_BE_A_FACTOR * value.norm())
-    return is_far_off and value.numel() < _ENOUGH_FOR_A_FACTOR
+    """Among few elements, a shortcut's errors can look like one."""
+    value, error = _value_and_error(output)
+    return len(value) < _ENOUGH_FOR_A_FACTOR and abs(_gain(value, error)) > _NOTABLE_GAIN
 
 
 def _is_near(x: Tensor, value: Tensor) -> bool:
@@ -102,6 +111,11 @@ class _Trial:
             for n, value in self.values.items()
             if (y := recording.outputs[n]) is not None
         ]
+
+    def of_one(self, output: Output) -> "_Trial":
+        trial = copy.copy(self)
+        trial.outputs = [output]
+        return trial
 
     def fault_of_form(self) -> str | None:
         function = self.recording.call.op
@@ -241,27 +255,34 @@ def _explanation(trial: _Trial, granted: Shortcut, further: Shortcut) -> str | N
     return next(map(_SHORTCUTS.get, fitting), None)
 
 
+def _explained(trial: _Trial, miss: Judgement, policy: Policy) -> Judgement:
+    """For a result beyond the precise limit."""
+    [output] = (each for each in trial.outputs if each.number == miss.output)
+    further = policy.legal & ~policy.precise & _candidates(output)
+    granted = policy.precise | policy.intended & further
+    if granted == policy.precise or (found := trial.under(granted)).status == "wrong":
+        if not (shortcut := _explanation(trial, granted, further & ~granted)):
+            return miss
+        detail = f"{miss.measurement.detail}; {shortcut} would explain that"
+        found = replace(miss, status="imprecise", shortcut=shortcut).described(detail)
+    return replace(miss, status="unjudged", reason=UNSETTLED) if _may_be_a_factor(output) else found
+
+
 def judge(recording: Recording, policy: Policy) -> Judgement:
     trial = _Trial(recording)
     if fault := trial.fault_of_form():
         return Judgement.of_fault(recording, fault)
     if lost := trial.lost_value():
         return lost
-    left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
-    miss = replace(trial.under(policy.precise), left_out=left_out)
-    if miss.status != "wrong":
-        return miss
-    if recording.call.has(Trait.NOT_UNIQUE):
-        raise NoLimit("it differs, as the signs or pivots of its factorisation rightly may")
-    [output] = (each for each in trial.outputs if each.number == miss.output)
-    further = policy.legal & ~policy.precise & _candidates(output)
-    granted = policy.precise | policy.intended & further
-    if granted != policy.precise and (found := trial.under(granted)).status != "wrong":
-        explained = replace(found, left_out=left_out)
-    elif shortcut := _explanation(trial, granted, further & ~granted):
-        detail = f"{miss.measurement.detail}; {shortcut} would explain that"
-        explained = replace(miss, status="imprecise", shortcut=shortcut).described(detail)
-    else:
-        return miss
-    is_unsettled = _may_be_a_factor(output)
-    return replace(miss, status="unjudged", reason=UNSETTLED) if is_unsettled else explained
+    found = first = trial.under(policy.precise)
+    if first.status == "wrong":
+        if recording.call.has(Trait.NOT_UNIQUE):
+            raise NoLimit("it differs, as the signs or pivots of its factorisation rightly may")
+        found = _explained(trial, first, policy)
+        # What explains the worst output must not excuse a factor in another.
+        for alone in (trial.of_one(y) for y in trial.outputs if y.number != first.output):
+            if found.status != "wrong" and (miss := alone.under(policy.precise)).status == "wrong":
+                other = _explained(alone, miss, policy)
+                found = other if other.status == "wrong" or other.is_unsettled else found
+    found.left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
+    return found

@@ -62,7 +62,7 @@ class Trait(enum.Flag):
     # These may sum in 16 bits, and so are replayed on operands that keep their sums short:
     LINEAR = enum.auto()  # in each float operand, so that any values will do
     LINEAR_IN_FIRST = enum.auto()  # the others belong together, and keep their real values
-    ZEROS_ADD_NOTHING = enum.auto()  # to its sum, and so it is replayed on sparse operands too
+    ZEROS_ADD_NOTHING = enum.auto()  # or next to nothing, so it is replayed on sparse operands too
     # Which of torch's TF32 switches its products follow:
     MATMUL = enum.auto()
     CONVOLUTION = enum.auto()  # which may also use Winograd's or Fourier's transform

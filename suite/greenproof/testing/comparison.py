@@ -206,10 +206,11 @@ class Comparison:
         call = Call(tracer.function(self.name, read).without_writes(), (*self.on_host.tensors,))
         found = judge(recording := self.recorder.of(call, [*read]), self.policy)
         are_finite = all(y.double().isfinite().all() for y in tensors_in(recording.outputs))
-        if found.status == "wrong" or found.reason == OVERFLOWS or not are_finite:
+        is_off = found.status in ("wrong", "imprecise") or found.is_unsettled
+        if is_off or found.reason == OVERFLOWS or not are_finite:
             self.cannot_judge(
                 f"{self.name} cannot be judged: a number that its reference reads, as with item(), "
-                "is wrong, or has overflowed. Keep it in a tensor."
+                "is not right, or has overflowed. Keep it in a tensor."
             )
 
     def cannot_judge(self, message: str) -> None:

@@ -119,8 +119,7 @@ def test_a_variance_of_zero_does_not_pass_for_one_pass():
     x = torch.randn(4, 512) + 300
     with Scaled("var", 0), Shadow("cpu") as seen:
         x.var(1)
-    with pytest.raises(AssertionError, match=UNSETTLED):
-        seen.check()
+    assert [op.status for op in seen.result.ops] == ["wrong"]
 
 
 def test_a_batch_norms_statistics_excuse_no_gradient():
@@ -162,3 +161,19 @@ def test_a_large_call_is_replayed_or_is_a_gap(monkeypatch):
     assert [op.status for op in replayed.result.ops] == ["wrong"]
     with pytest.raises(AssertionError, match="no room to replay"):
         too_large.check()
+
+
+@pytest.mark.parametrize("name", ["var", "std", "linalg_vector_norm"])
+def test_a_long_sum_of_squares_that_loses_its_tail_is_wrong(name):
+    class LosesItsTail(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if base_name(op) == name:
+                args = args[0].index_fill(0, torch.arange(2**20 - 64, 2**20), 0), *args[1:]
+            return op(*args, **kwargs or {})
+
+    x, op = torch.randn(2**20), getattr(torch.ops.aten, name)
+    with Shadow("cpu") as healthy:
+        op(x)
+    with LosesItsTail(), Shadow("cpu") as faulty:
+        op(x)
+    assert [seen.result.ops[0].status for seen in (healthy, faulty)] == ["right", "wrong"]

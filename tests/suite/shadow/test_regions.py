@@ -189,6 +189,18 @@ def test_a_kernel_that_scatters_is_judged_in_a_large_region(shadowed, lowerings,
     assert regions(shadowed(work))[False].status == "wrong"
 
 
+def test_right_kernels_do_not_settle_a_doubt_about_their_graph(shadowed, lowerings):
+    def mistakes_the_exponent(graph):
+        [power] = graph.find_nodes(op="call_function", target=aten.pow.Tensor_Scalar)
+        power.args = power.args[0], 2.25
+
+    x = torch.randn(33, 129).abs().bfloat16()
+    with torch._inductor.config.patch(post_grad_custom_post_pass=mistakes_the_exponent):
+        seen = shadowed(lambda: torch.compile(lambda x: x.pow(2).mean())(x))
+    with pytest.raises(AssertionError, match="far off"):
+        seen.check()
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("planted", FAULTS, ids=lambda each: each.fault.__name__)
 def test_faults_in_inductors_lowerings(shadowed, lowerings, planted):

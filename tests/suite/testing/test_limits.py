@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as f
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.testing import assert_correct, assert_result
 
@@ -94,3 +95,29 @@ def test_no_shortcut_excuses_a_factor_on_a_loss(failure, factor, words):
 
     x, allow = torch.randn(33, 129).bfloat16(), "16-bit accumulation"
     assert words in failure(assert_correct, lambda x: factor * loss(x), loss, x, allow=allow)
+
+
+def test_a_shortcut_in_one_output_excuses_no_factor_in_another(failure):
+    def kernel(factor):
+        return lambda x: (sum(x), factor * x.square().mean())
+
+    def reference(x):
+        return x.sum(0), x.square().mean()
+
+    x, allow = torch.randn(129, 33).bfloat16(), "16-bit accumulation"
+    assert_correct(kernel(1), reference, x, allow=allow)
+    assert "cannot be judged" in failure(assert_correct, kernel(0.9), reference, x, allow=allow)
+
+
+def test_a_number_that_the_reference_reads_may_not_be_off_by_a_factor(failure):
+    class LowMeans(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            y = op(*args, **kwargs or {})
+            return 0.9 * y if op is torch.ops.aten.mean.default and y.element_size() == 2 else y
+
+    def normalised(x):
+        return x / x.square().mean().item()
+
+    x = torch.randn(33, 129).bfloat16()
+    with LowMeans():
+        assert "as with item" in failure(assert_correct, normalised, normalised, x)

@@ -48,7 +48,7 @@ def _moments(x: Tensor, dims: list[int] | None) -> tuple[Ball, Ball]:
     return mean, squares
 
 
-@primitive("std std_mean var var_mean", axes=axes.unreduced)
+@primitive("std std_mean var var_mean", Trait.ZEROS_ADD_NOTHING, axes=axes.unreduced)
 def _variance(op: Any, named: Named) -> Any:
     x, name = named["self"], op.overloadpacket.__name__
     mean, squares = _moments(x, named.get("dim") or None)

@@ -169,7 +169,7 @@ class Sample:
                 kernels.append(Judgement(whole.recording, "unjudged", reason=str(why)))
             if kernels[-1].status == "wrong":
                 return kernels[-1]
-        if whole.status != "unjudged":
+        if whole.status != "unjudged" or whole.is_unsettled:
             return max([whole, *kernels], key=lambda each: each.rank)
         gaps = [each for each in kernels if each.status == "unjudged" and each.reason != VACUOUS]
         if gaps or not kernels or whole.recording.call.written:
