@@ -38,9 +38,8 @@ class Receipt:
 
 
 def _has_ended_before(result: Path, date: str) -> bool:
-    with suppress(
-        ValueError, LookupError, TypeError, AttributeError
-    ):  # its reader says what ails it
+    """False for a damaged one, whose reader says what is wrong with it."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
         record = json.loads(files.read_bytes(result))
         return bool((record.get("merged_until") or record["date"]) < date)
     return False

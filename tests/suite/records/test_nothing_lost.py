@@ -1,5 +1,6 @@
 """No command costs a file that it did not write, or work that an earlier one finished."""
 
+import hashlib
 import json
 import shutil
 import zipfile
@@ -373,3 +374,15 @@ def test_an_interruption_of_the_further_samples_shows(make_timings, monkeypatch)
     budget = mock.Mock(further_rounds=lambda _: {"a case": 1})
     harness._refine(Settings(), {}, budget, found := make_timings())
     assert (found.partial, found.omitted) == (True, ["further samples"])
+
+
+def test_an_unreadable_run_keeps_the_reproducers_that_it_may_cite(tmp_path, whole_run):
+    text = "print('a reproducer')"
+    script = tmp_path / f"reproducers/cos-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
+    files.write_atomically(script, text)
+    (tmp_path / "run.json").write_text('{"schema": 99}')
+    publish(whole_run(), tmp_path)
+    assert script.exists()
+    (tmp_path / "run.json.~1~").unlink()
+    publish(whole_run(), tmp_path)
+    assert not script.exists()

@@ -144,14 +144,8 @@ class Sample:
         known = follower.by_node(follower.values)
         fused = {node for launch in follower.launches for node in launch.written}
         for node in (each for each in known if each not in fused):  # a library has computed it
-            if (
-                sum(
-                    map(
-                        _computes, graphs.upstream([node], others := known.keys() - {node}) - others
-                    )
-                )
-                > 1
-            ):
+            others = known.keys() - {node}
+            if sum(map(_computes, graphs.upstream([node], others) - others)) > 1:
                 yield Launch(f"the code up to {node.name}", {node: known[node]}, known)
         results = graphs.results(follower.lowered.graph, self._result)
         if rest := {n: self._download(y) for n, y in results if n not in known}:
