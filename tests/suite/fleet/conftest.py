@@ -29,12 +29,15 @@ shards = {shards}
 MODELS = {"alpha": "H100", "beta": "A100", "gamma": "L4"}
 SHARDS = {"alpha": 1, "beta": 2, "gamma": 1}
 REPRODUCER = "reproducers/mm-e3b0c442.py"
-# In place of a Python with torch: it copies what the test has laid out for its pool.
+# In place of a Python with torch: it copies what the test has laid out for its pool. That is of
+# an earlier day, so the job's start is moved to that day too.
 RUNNER = """#!/bin/sh
 for word; do case $word in --out=*) out=${word#--out=};; esac; done
 case $4 in run) file=run.json;; bench) file=timings.json;; esac
 laid_out=$(dirname "$0")/results/$POOL/${SHARD%/*}
 mkdir -p "$out" && cp "$laid_out/$file" "$out" && cp -r "$laid_out/reproducers" "$out"
+day=$(grep -m1 '^ "date"' "$laid_out/run.json" | cut -d'"' -f4)
+job=$(sed '/"started"/s/20.*Z/'"$day/" "$out/job.json") && echo "$job" > "$out/job.json"
 """
 
 

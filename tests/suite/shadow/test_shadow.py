@@ -124,7 +124,7 @@ def test_repeats_are_sampled_unless_every_call_is_asked_for():
     for every_call, judged in (False, 3), (True, 71):
         with Shadow("cpu", every_call=every_call) as seen:
             for step in range(70):
-                x * (0.001 * step + 0.0001)
+                x * (0.001 * step + 0.1)
             x.T * 0.1
         assert (ops(seen)["mul"].judged, ops(seen)["mul"].calls) == (judged, 71)
 
