@@ -54,18 +54,12 @@ def _value_and_error(output: Output) -> tuple[Tensor, Tensor]:
     return value, output.actual.double().nan_to_num(0, 0, 0).flatten() - value
 
 
-def _gain(value: Tensor, error: Tensor) -> float:
-    """The common factor less 1, if that makes up most of the error, and else 0."""
-    gain = error @ value / (value @ value)
-    return float(gain) if (error - gain * value).norm() < error.norm() / 2 else 0
-
-
 def _candidates(output: Output) -> Shortcut:
     """No shortcut is grossly off, and only those that truncate give a common factor."""
     value, error = _value_and_error(output)
     if (error.abs() > budgets.GROSS * value.abs().maximum(value.square().mean().sqrt())).any():
         return Shortcut.NONE
-    if len(value) >= _ENOUGH_FOR_A_FACTOR and (gain := _gain(value, error)):
+    if len(value) >= _ENOUGH_FOR_A_FACTOR and (gain := measure.common_gain(value, error)):
         return _TRUNCATING if gain < 0 else Shortcut.TRUNCATION  # of a divisor, say
     return ~Shortcut.NONE
 
@@ -73,7 +67,9 @@ def _candidates(output: Output) -> Shortcut:
 def _may_be_a_factor(output: Output) -> bool:
     """Among few elements, a shortcut's errors can look like one."""
     value, error = _value_and_error(output)
-    return len(value) < _ENOUGH_FOR_A_FACTOR and abs(_gain(value, error)) > _NOTABLE_GAIN
+    return (
+        len(value) < _ENOUGH_FOR_A_FACTOR and abs(measure.common_gain(value, error)) > _NOTABLE_GAIN
+    )
 
 
 def _is_near(x: Tensor, value: Tensor) -> bool:

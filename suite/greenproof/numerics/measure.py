@@ -141,3 +141,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
     # reshape and contiguous both leave a one-element tensor's stride as it was.
     dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8)
+
+
+def common_gain(value: Tensor, error: Tensor) -> float:
+    """The common factor less 1, if that makes up most of the error, and else 0. Both are 1-d."""
+    gain = error @ value / (value @ value)
+    return float(gain) if (error - gain * value).norm() < error.norm() / 2 else 0

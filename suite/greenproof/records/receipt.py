@@ -32,9 +32,10 @@ class Receipt:
 
     def is_earlier(self, result: Path) -> bool:
         """It lay in the job's folder, or in one that the job's was copied over."""
-        if not ((self.earlier or self.started) and result.is_file()):
+        if not result.is_file():
             return False
-        return _digest(result) in self.earlier or _has_ended_before(result, self.started or "")
+        was_there = bool(self.earlier) and _digest(result) in self.earlier
+        return was_there or (self.started is not None and _has_ended_before(result, self.started))
 
 
 def _has_ended_before(result: Path, date: str) -> bool:

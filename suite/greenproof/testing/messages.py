@@ -7,6 +7,7 @@ from greenproof.diagnose import locations
 from greenproof.judge import OVERFLOWS, UNSETTLED, VACUOUS, Judgement
 from greenproof.judge.policy import COMBINABLE, HYPOTHESES
 from greenproof.limits.arithmetic import Shortcut
+from greenproof.numerics.measure import common_gain
 
 SHORTCUTS = {  # as `allow` names them
     "tf32": Shortcut.CUT_OPERANDS,
@@ -39,9 +40,10 @@ def _cause(found: Judgement, actual: Tensor, expected: Tensor, wrong: Tensor) ->
         return "these elements still hold an input's values"
     if "the last" in place or "the first" in place:
         return "the mask or the bounds of a tile at the edge"
-    factor = float(given @ right / (right @ right))
-    if len(given) > 1 and (given - factor * right).norm() < (given - right).norm() / 2:
-        return f"a factor of {factor:.6g}, as from a wrong scale, or a count that includes padding"
+    if len(given) > 1 and (gain := common_gain(right, given - right)):
+        return (
+            f"a factor of {1 + gain:.6g}, as from a wrong scale, or a count that includes padding"
+        )
     if any(not x.is_contiguous() for x in found.recording.call.tensors):
         return "an input that is not contiguous was read as if it were, or a term is wrong"
     return "a term that is missing or wrong, or an approximation that the reference does not make"
