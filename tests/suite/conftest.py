@@ -4,6 +4,7 @@ from textwrap import dedent
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import greenproof
 from greenfit.devices import vendor_of
@@ -12,7 +13,7 @@ from greenproof.capture.recorder import Recorder, RecordingMode
 from greenproof.capture.recording import Recording
 from greenproof.judge import judge
 from greenproof.limits.arithmetic import Conventions
-from greenproof.limits.schema import tensors_in
+from greenproof.limits.schema import base_name, tensors_in
 from greenproof.records import manifest, runs, specification
 from greenproof.records.runs import Check, Device, Run, Suite
 from greenproof.records.timings import TimedCase, Timings
@@ -37,6 +38,24 @@ registration.register(Emulator(Personality("acme", {personality})))
 devices.register(Acme())
 {code}
 """
+
+
+class Replaced(TorchDispatchMode):
+    """Calls `kernel(op, ...)` in place of the op of that name, in float32 and bfloat16."""
+
+    def __init__(self, name, kernel):
+        super().__init__()
+        self.name, self.kernel = name, kernel
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if base_name(op) == self.name and args[0].dtype in (torch.float32, torch.bfloat16):
+            return self.kernel(op, *args, **kwargs or {})
+        return op(*args, **kwargs or {})
+
+
+@pytest.fixture
+def replaced():
+    return Replaced
 
 
 @pytest.fixture

@@ -113,10 +113,15 @@ def unread(call: Call) -> Tensor | None:
     return x if (x := call.tensors[0]).is_meta or is_freed(x) else None
 
 
+def fit_on_the_host(call: Call, times: int) -> bool:
+    sizes = {id(t): t.numel() * t.element_size() for t in call.tensors}
+    return times * sum(sizes.values()) <= resources.memory()
+
+
 def download(call: Call, device: torch.device, earlier: Mapping[int, Tensor] | None = None) -> Call:
     """`earlier` has the values, by id, of the operands that have since been written to."""
     tensors = {id(t): t for t in call.tensors}
-    if sum(t.numel() * t.element_size() for t in tensors.values()) > resources.memory() / _COPIES:
+    if not fit_on_the_host(call, _COPIES):
         raise MemoryError
     formal = unread(call)
     copies = {

@@ -22,7 +22,7 @@ from greenproof.device.under_test import DeviceUnderTest
 from greenproof.identity import cpu_fits, digests
 from greenproof.models import attention
 from greenproof.numerics import tf32
-from greenproof.records.runs import OWN_DIGESTS, SettledNeed
+from greenproof.records.runs import COMMITTED_DIGESTS, OWN_DIGESTS, SettledNeed
 from greenproof.support.settings import Settings
 from greenproof.support.text import anonymous, printable
 from greenproof.sweeps import transport
@@ -54,7 +54,7 @@ def _sync_debug_mode(dut: DeviceUnderTest) -> Probe:
 def _digests(_: DeviceUnderTest) -> Probe:
     key = cpu_fits.key() | {"instruction_set": digests.pinned_instruction_set()}
     if digests.stored(key, Settings.from_environment().digests):
-        return Probe("works", "they are committed" if digests.committed(key) else OWN_DIGESTS)
+        return Probe("works", COMMITTED_DIGESTS if digests.committed(key) else OWN_DIGESTS)
     remedy = "--digests DIR keeps a runner's own"
     return Probe("absent", f"none are committed for {digests.describe_key(key)}; {remedy}")
 

@@ -15,29 +15,33 @@ from torch import Tensor
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.judge import Judgement
-from greenproof.limits.budgets import EXACT_INTEGERS
+from greenproof.limits.budgets import EXACT_INTEGERS, LONG_SUM
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import same_bits
-from greenproof.support import resources, signals
+from greenproof.support import signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
 _LARGEST = 2**30  # elements in an operand
 _COPIES = 5  # on the host at once: the program's, the recording's, the replay's, and two results
-_NEEDS_A_REPLAY = 2**14  # terms, of which the limit on real data may hide a missing one
 _NO_ROOM = "its sums are long, and there is no room to replay it"
-_WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ZEROS_ADD_NOTHING | Trait.ATTENTION
+_WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION
+_PARAMETERS = "weight", "bias", "running_mean", "running_var"  # of a norm
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
-def _has_sums(call: Call) -> bool:
-    has_floats = any(t.is_floating_point() for t in call.tensors)
-    return has_floats and (call.has(_WITH_SUMS) or call.name == _LSTM)
+def _needs_a_replay(real: Judgement) -> bool:
+    call = real.recording.call
+    if not any(t.is_floating_point() for t in call.tensors):
+        return False
+    if call.has(Trait.ZEROS_ADD_NOTHING):
+        return real.status != "right" or real.longest_sum > LONG_SUM
+    return call.has(_WITH_SUMS) or call.name == _LSTM
 
 
 def _fits(call: Call) -> bool:
-    size = sum(t.numel() * t.element_size() for t in call.tensors)
-    return max(t.numel() for t in call.tensors) <= _LARGEST and size <= resources.memory() / _COPIES
+    is_small = max(t.numel() for t in call.tensors) <= _LARGEST
+    return is_small and copies.fit_on_the_host(call, _COPIES)
 
 
 def _zeros(like: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,7 +105,8 @@ def _with_sparse(
         gradient[slice(-2) if call.named["reverse"] else slice(2, None)] = 0
         return _redrawn(call, {id(t): _zeros(t)[0] for t in ends} | {id(by_output): gradient})
     if call.has(Trait.ZEROS_ADD_NOTHING):  # large, or a mean would be subnormal in float16
-        large = {id(t): sparse(t, scale=16) for t in floats}
+        parameters = {id(call.named.get(name)) for name in _PARAMETERS}
+        large = {id(t): sparse(t, scale=16) for t in floats if id(t) not in parameters}
         copies.storage_of(large[id(floats[0])])[-1] = 16  # so few terms would seldom meet a tail
         return _redrawn(call, large)
     if call.name in ("cumprod", "prod"):
@@ -165,7 +170,7 @@ def worst(
     call, longest_sum, is_judged = real.recording.call, real.longest_sum, False
     chosen: tuple[str | None, Judgement] = None, real
     shortcuts = Counter([real.shortcut])
-    if not _has_sums(call):
+    if not _needs_a_replay(real):
         return chosen
     has_room = _fits(call)
     for operands, draw in _OPERANDS.items() if has_room else ():
@@ -189,7 +194,7 @@ def worst(
         shortcuts[found.shortcut] += 1
         chosen = (operands, found) if found.rank[0] > chosen[1].rank[0] else chosen
         del drawn, found  # before the next is drawn
-    if not (has_room or is_judged) and real.status == "right" and longest_sum > _NEEDS_A_REPLAY:
+    if not (has_room or is_judged) and real.status == "right" and longest_sum > LONG_SUM:
         return None, replace(real, status="unjudged", reason=_NO_ROOM)
     if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")

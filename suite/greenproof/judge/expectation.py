@@ -61,10 +61,14 @@ def _slack(call: Call, value: Tensor, arithmetic: Arithmetic) -> Tensor:
     return slack.masked_fill(size.isnan(), math.inf) if loses_nan and not call.moves else slack
 
 
-def _flushed(x: Tensor) -> Tensor:
+def flushed(x: Tensor) -> Tensor:
     if not x.is_floating_point() or x.element_size() == 1:
         return x
     return x.masked_fill((x != 0) & (x.abs() < finfo(x.dtype).tiny), 0)
+
+
+def has_subnormals(call: Call) -> bool:
+    return not all(same_bits(flushed(x), x) for x in call.tensors)
 
 
 def on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] | None = None) -> Outputs:
@@ -88,8 +92,8 @@ def _by_the_host(call: Call, outputs: Outputs, arithmetic: Arithmetic) -> list[E
         return [y if y is None else Expected(y) for y in outputs]
     expected = [v if v is None else Expected(v, _slack(call, v, arithmetic)) for v in values]
     may_flush = arithmetic.admits(Shortcut.FLUSHED_OPERANDS) and not call.moves
-    if may_flush and not all(same_bits(_flushed(x), x) for x in call.tensors):  # as in a comparison
-        for index, other in enumerate(on_the_host(call, _flushed)):
+    if may_flush and has_subnormals(call):  # as in a comparison
+        for index, other in enumerate(on_the_host(call, flushed)):
             value = values[index]
             if value is not None and other is not None and other.shape == value.shape:
                 gap = (other.to(torch.cdouble) - value.to(torch.cdouble)).abs().nan_to_num(0, 0)

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from greenproof.capture.call import HOST
 from greenproof.capture.recording import Recording
 from greenproof.judge import expectation, integers, nonfinite
 from greenproof.judge.expectation import Expected
@@ -251,16 +252,35 @@ def _explanation(trial: _Trial, granted: Shortcut, further: Shortcut) -> str | N
     return next(map(_SHORTCUTS.get, fitting), None)
 
 
+def _on_flushed_inputs(trial: _Trial, policy: Policy) -> Judgement | None:
+    """If it is right there. Where subnormals are most of the data, their loss is a gross error."""
+    call = trial.recording.call
+    if Shortcut.FLUSHED_OPERANDS not in policy.legal or not expectation.has_subnormals(call):
+        return None
+    flushed = _Trial(replace(trial.recording, call=call.map_once(expectation.flushed, HOST)))
+    found = flushed.under(policy.precise)
+    return replace(found, recording=trial.recording) if found.status == "right" else None
+
+
+def _imprecise(miss: Judgement, shortcut: str) -> Judgement:
+    detail = f"{miss.measurement.detail}; {shortcut} would explain that"
+    return replace(miss, status="imprecise", shortcut=shortcut).described(detail)
+
+
 def _explained(trial: _Trial, miss: Judgement, policy: Policy) -> Judgement:
     """For a result beyond the precise limit."""
+    if flushed := _on_flushed_inputs(trial, policy):
+        if flushed.lookalikes.get(miss.output) == ZEROS:
+            return replace(miss, status="unjudged", reason=UNSETTLED)
+        is_intended = Shortcut.FLUSHED_OPERANDS in policy.intended
+        return flushed if is_intended else _imprecise(miss, _SHORTCUTS[Shortcut.FLUSHED_OPERANDS])
     [output] = (each for each in trial.outputs if each.number == miss.output)
     further = policy.legal & ~policy.precise & _candidates(output)
     granted = policy.precise | policy.intended & further
     if granted == policy.precise or (found := trial.under(granted)).status == "wrong":
         if not (shortcut := _explanation(trial, granted, further & ~granted)):
             return miss
-        detail = f"{miss.measurement.detail}; {shortcut} would explain that"
-        found = replace(miss, status="imprecise", shortcut=shortcut).described(detail)
+        found = _imprecise(miss, shortcut)
     return replace(miss, status="unjudged", reason=UNSETTLED) if _may_be_a_factor(output) else found
 
 

@@ -45,7 +45,8 @@ class Spread:
         self._is_short = self._dtype.itemsize <= 2
         is_lax = self._is_short or arithmetic.longest_sum > LONGEST_CHAIN
         # A few samples may all miss a jump that the device's rounding meets.
-        applies = is_lax and not (arithmetic.has_overflowed or arithmetic.has_ties)
+        may_jump = arithmetic.has_ties and self._is_short
+        applies = is_lax and not (arithmetic.has_overflowed or may_jump)
         floats = (y for y in outputs if applies and y.actual.is_floating_point())
         self._outputs = {y.number: y for y in floats if y.actual.numel()}
         self._errors: dict[int, Errors] = {}

@@ -21,7 +21,8 @@ SCHEMA = 1
 DATE = "%Y-%m-%dT%H:%M:%SZ"  # the format of a stored date
 REFERENCE_SUBJECT = "greenfit"
 MOST_SHARDS = 256
-OWN_DIGESTS = "they are the runner's own"  # the evidence for the need "digests"
+# The evidence for the need "digests":
+COMMITTED_DIGESTS, OWN_DIGESTS = "they are committed", "they are the runner's own"
 STRAY_CRASH, FAILED_PROBE = "outside any check, ", "the probe of "  # in `Run.stopped`
 # Strict JSON has no infinity. This stands for NaN, infinity, or an error where none is allowed.
 UNBOUNDED = sys.float_info.max

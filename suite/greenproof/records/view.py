@@ -77,7 +77,10 @@ def explanation(check: Check) -> str:
 
 def rerun_command(run: Run, check: Check) -> str:
     seed = run.seed if check.seed is None else check.seed
-    return replace(run.settings, seed=seed).rerun_command(check.id)
+    command = replace(run.settings, seed=seed).rerun_command(check.id)
+    # A run does not record the folder, which would be a path of its machine.
+    are_committed = any(each.evidence == runs.COMMITTED_DIGESTS for each in run.capabilities)
+    return f"{command} --digests DIR" if check.rule.uses_digests and not are_committed else command
 
 
 def state(check: Check | None) -> str:

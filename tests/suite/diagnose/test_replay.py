@@ -2,31 +2,28 @@
 
 import runpy
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenproof.capture.dispatch import Watcher, proceed
 from greenproof.diagnose import replay, reproducer
 from greenproof.judge import UNSETTLED
-from greenproof.limits.schema import base_name, tensors_in
+from greenproof.limits.schema import tensors_in
 from greenproof.shadow import Shadow
+from greenproof.support import resources
 from greenproof.sweeps.ops.axes import Cases
 from greenproof.sweeps.ops.table import ENTRIES
 
 
-class Scaled(TorchDispatchMode):
-    def __init__(self, name, factor):
-        super().__init__()
-        self.name, self.factor = name, factor
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        if base_name(op) == self.name:
-            tensors_in(result)[0].mul_(self.factor)
+@pytest.fixture
+def scaled(replaced):
+    def kernel(factor, op, *args, **kwargs):
+        tensors_in(result := op(*args, **kwargs))[0].mul_(factor)
         return result
+
+    return lambda name, factor: replaced(name, partial(kernel, factor))
 
 
 def normal(*shape):
@@ -43,11 +40,11 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_factor_on_a_long_sum_is_wrong(name):
+def test_a_factor_on_a_long_sum_is_wrong(scaled, name):
     statuses = []
     for factor in 1, 0, 0.5, 1.04:
         torch.manual_seed(0)
-        with Scaled(name, factor), Shadow("cpu") as seen:
+        with scaled(name, factor), Shadow("cpu") as seen:
             PROGRAMS[name]()
         statuses += [op.status for op in seen.result.ops if op.name == name]
     assert statuses[0] in ("right", "imprecise")
@@ -55,18 +52,18 @@ def test_a_factor_on_a_long_sum_is_wrong(name):
 
 
 @pytest.mark.parametrize("name", ["cumsum", "bmm"])
-def test_a_sweep_replays_what_16_bit_accumulation_would_explain(recorder, name):
+def test_a_sweep_replays_what_16_bit_accumulation_would_explain(scaled, recorder, name):
     cases = Cases(ENTRIES[name], "bfloat16", 0, full=False, lacking=set())
     choice = dict.fromkeys(cases.axes, 0) | {"shape": 1, "values": 1}
     cases.covering.run = lambda attempt: attempt(choice)
-    with Scaled(name, 1.03):
+    with scaled(name, 1.03):
         assert cases.sweep(recorder).worst.judgement.status == "wrong"
 
 
-def test_a_fault_that_no_one_element_shows_has_a_reproducer(recorder, tmp_path, monkeypatch):
+def test_a_fault_that_no_element_shows_has_a_reproducer(scaled, recorder, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.excepthook", sys.excepthook)  # which the script sets
     torch.manual_seed(0)
-    with Scaled("gelu", 1.012):
+    with scaled("gelu", 1.012):
         with Shadow("cpu") as seen:
             functional.gelu(normal(64, 64).abs())
         script, found = reproducer.draft(seen.suspect("gelu"), recorder, tmp_path, [])
@@ -76,84 +73,59 @@ def test_a_fault_that_no_one_element_shows_has_a_reproducer(recorder, tmp_path, 
     runpy.run_path(str(script))
 
 
-class NegatedOnOutliers(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **kwargs or {})
-        return -result if op is torch.ops.aten.mm.default and args[0].max() > 16 else result
+def test_replays_that_show_no_shortcut_settle_nothing(replaced):
+    def negated_on_outliers(op, a, b):
+        return -op(a, b) if a.max() > 16 else op(a, b)
 
-
-def test_replays_that_show_no_shortcut_settle_nothing():
     torch.manual_seed(0)
     a, b = normal(32, 2048), normal(2048, 32)
     a[:, 0] = 40
-    with NegatedOnOutliers(), Shadow("cpu") as seen:
+    with replaced("mm", negated_on_outliers), Shadow("cpu") as seen:
         a @ b
     with pytest.raises(AssertionError, match=UNSETTLED):
         seen.check()
 
 
-class Stagnating(TorchDispatchMode):
-    """Sums rows in bfloat16; or, to be wrong, only the first of broadcast ones."""
-
-    def __init__(self, is_wrong):
-        super().__init__()
-        self.is_wrong = is_wrong
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is not torch.ops.aten.sum.dim_IntList or args[0].dtype != torch.bfloat16:
-            return op(*args, **kwargs or {})
-        x = args[0]
-        return sum(x[:128] if self.is_wrong and not x.stride(0) else x)
-
-
 @pytest.mark.parametrize("is_wrong", [False, True])
-def test_a_dense_copy_settles_a_broadcast_sum_if_it_gives_the_same_bits(is_wrong):
+def test_a_dense_copy_settles_a_broadcast_sum_if_it_gives_the_same_bits(replaced, is_wrong):
+    def stagnating(_, x, *__):
+        """Sums rows in bfloat16; or, to be wrong, only the first of broadcast ones."""
+        return sum(x[:128] if is_wrong and not x.stride(0) else x)
+
     x = torch.ones(3, dtype=torch.bfloat16).expand(1025, 3)
-    with Stagnating(is_wrong), Shadow("cpu") as seen:
+    with replaced("sum", stagnating), Shadow("cpu") as seen:
         x.sum(0)
     [op] = seen.result.ops
     assert (op.status == "imprecise") != is_wrong
 
 
-def test_a_variance_of_zero_does_not_pass_for_one_pass():
+def test_a_variance_of_zero_does_not_pass_for_one_pass(scaled):
     x = torch.randn(4, 512) + 300
-    with Scaled("var", 0), Shadow("cpu") as seen:
+    with scaled("var", 0), Shadow("cpu") as seen:
         x.var(1)
     assert [op.status for op in seen.result.ops] == ["wrong"]
 
 
-def test_a_batch_norms_statistics_excuse_no_gradient():
+def test_a_batch_norms_statistics_excuse_no_gradient(scaled):
     torch.manual_seed(0)
     x = normal(8, 2, 600).requires_grad_()
     y = functional.batch_norm(x, None, None, training=True)
-    with Scaled("native_batch_norm_backward", 0), Shadow("cpu") as seen:
+    with scaled("native_batch_norm_backward", 0), Shadow("cpu") as seen:
         y.backward(normal(8, 2, 600))
     assert [op.name for op in seen.result.having("wrong")] == ["native_batch_norm_backward"]
 
 
 @pytest.mark.parametrize("name", ["mse_loss", "prod"])
-def test_a_long_loss_or_product_is_replayed_with_few_terms(name):
-    class Off(Watcher):
-        def handle(self, call):
-            result = proceed(call)
-            return result * 1.001 if call.name == name else result
-
+def test_a_long_loss_or_product_is_replayed_with_few_terms(scaled, name):
     x, target = 1 + torch.randn(2, 2**17) / 1000
-    with Off(), Shadow("cpu") as seen:
+    with scaled(name, 1.001), Shadow("cpu") as seen:
         torch.nn.functional.mse_loss(x, target), x.prod()
     assert [op.name for op in seen.result.having("wrong")] == [name]
 
 
-class DropsTheTail(TorchDispatchMode):
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.aten.mm.default:
-            args = args[0][:, : 2**15], args[1][: 2**15]
-        return op(*args, **kwargs or {})
-
-
-def test_a_large_call_is_replayed_or_is_a_gap(monkeypatch):
+def test_a_large_call_is_replayed_or_is_a_gap(replaced, monkeypatch):
     a, b = torch.randn(520, 2**15 + 20), torch.randn(2**15 + 20, 4)
-    with DropsTheTail(), Shadow("cpu") as replayed:
+    with replaced("mm", lambda op, a, b: op(a[:, : 2**15], b[: 2**15])), Shadow("cpu") as replayed:
         a @ b
     monkeypatch.setattr(replay, "_LARGEST", 2**24)
     with Shadow("cpu") as too_large:
@@ -164,16 +136,59 @@ def test_a_large_call_is_replayed_or_is_a_gap(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["var", "std", "linalg_vector_norm"])
-def test_a_long_sum_of_squares_that_loses_its_tail_is_wrong(name):
-    class LosesItsTail(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if base_name(op) == name:
-                args = args[0].index_fill(0, torch.arange(2**20 - 64, 2**20), 0), *args[1:]
-            return op(*args, **kwargs or {})
+def test_a_long_sum_of_squares_that_loses_its_tail_is_wrong(replaced, name):
+    def without_the_tail(op, x, *rest, **options):
+        return op(x.index_fill(0, torch.arange(2**20 - 64, 2**20), 0), *rest, **options)
 
     x, op = torch.randn(2**20), getattr(torch.ops.aten, name)
     with Shadow("cpu") as healthy:
         op(x)
-    with LosesItsTail(), Shadow("cpu") as faulty:
+    with replaced(name, without_the_tail), Shadow("cpu") as faulty:
         op(x)
     assert [seen.result.ops[0].status for seen in (healthy, faulty)] == ["right", "wrong"]
+
+
+def test_a_replay_leaves_room_on_the_host(monkeypatch):
+    x = torch.randn(2**15)
+    monkeypatch.setattr(resources, "memory", lambda: 4 * x.nbytes)
+    with Shadow("cpu") as seen:
+        x.sum()
+    with pytest.raises(AssertionError, match="no room to replay"):
+        seen.check()
+
+
+def trained_batch_norm(x):
+    x = x.view(4, 1, -1).requires_grad_()
+    statistics = torch.zeros(1), torch.ones(1)
+    functional.batch_norm(x, *statistics, torch.ones(1), training=True).backward(x.detach().cos())
+
+
+def margin_loss(x):
+    functional.multi_margin_loss(x.view(-1, 4), torch.zeros(len(x) // 4, dtype=torch.long))
+
+
+@pytest.mark.parametrize(
+    ("name", "work"),
+    [
+        ("native_batch_norm", trained_batch_norm),
+        ("native_batch_norm_backward", trained_batch_norm),
+        ("multi_margin_loss", margin_loss),
+    ],
+)
+def test_the_bound_of_a_long_float32_sum_hides_no_factor(scaled, name, work):
+    torch.manual_seed(0)
+    with scaled(name, 0.995), Shadow("cpu") as seen:
+        work(torch.randn(2**18))
+    assert [op.name for op in seen.result.having("wrong")] == [name]
+
+
+def test_a_group_norm_may_not_lose_its_tail(replaced):
+    def without_the_tail(_, x, *rest):
+        mean = x.mean().view(1, 1)
+        rstd = ((x[..., :-64] - mean).square().sum() / x.numel() + rest[-1]).rsqrt()
+        return (x - mean) * rstd, mean, rstd.view(1, 1)
+
+    x = torch.randn(1, 1, 2**18)
+    with replaced("native_group_norm", without_the_tail), Shadow("cpu") as seen:
+        functional.group_norm(x, 1)
+    assert [op.name for op in seen.result.having("wrong")] == ["native_group_norm"]

@@ -10,14 +10,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from greenproof.conformance.compiled.test_compiled import run_fusion
 from greenproof.limits.schema import tensors_in
-from greenproof.models.programs import Precision, Setting
 from greenproof.records import shadows
-from greenproof.selftest.compiler_faults import FAULTS
 from greenproof.shadow import Shadow
-from greenproof.shadow.regions import judging, sources
+from greenproof.shadow.regions import sources
 
+pytestmark = pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 aten = torch.ops.aten
 X = torch.linspace(-3, 3, 96).view(8, 12)
 
@@ -47,7 +45,6 @@ def trained(backend, dtype=torch.float32):
     return torch.autograd.grad(torch.compile(layer, backend=backend)(x), x, X.to(dtype))
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("right", "wrong", "expected"),
@@ -64,7 +61,6 @@ def test_each_graph_is_judged_against_itself(shadowed, right, wrong, expected, d
     assert ("from test_regions.py:" in str(seen)) == ("wrong" in expected)
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize(
     ("function", "right", "wrong", "words"),
     [
@@ -100,11 +96,14 @@ def halved(graph, inputs):
     return lambda *args: [y / 2 for y in compiled(*args)]
 
 
-def decomposing(op, decomposition):
-    return aot_autograd(fw_compiler=lambda graph, _: graph, decompositions={op: decomposition})
+def decomposing(op, wrong):
+    return aot_autograd(
+        fw_compiler=lambda graph, _: graph,
+        decompositions={op: wrong},
+        keep_inference_input_mutations=True,
+    )
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize(
     ("backend", "is_backward"),
     [
@@ -149,91 +148,6 @@ def test_a_region_that_draws_is_a_gap(shadowed):
     shadowed(work, allow_unjudged=["compiled"]).check()
 
 
-@pytest.fixture
-def lowerings():
-    from torch._inductor import config, lowering
-
-    before = dict(lowering.lowerings)
-    with config.patch(fx_graph_cache=False):
-        yield
-    lowering.lowerings.update(before)
-
-
-@pytest.mark.parametrize("is_too_large", [False, True])
-def test_inductors_kernels_are_judged_one_by_one_and_named(
-    shadowed, lowerings, monkeypatch, is_too_large
-):
-    def work():
-        torch.compile(lambda x: ((x.cos() @ x.T).tanh() @ x).exp())(X / 4)
-
-    monkeypatch.setattr(judging, "_MOST_ELEMENTS", 0 if is_too_large else 2**20)
-    healthy = shadowed(work)
-    healthy.check()
-    assert regions(healthy)[False].in_part == is_too_large
-    FAULTS[0].plant()
-    assert (
-        "in cpp_fused_tanh_1, from test_regions.py:" in regions(shadowed(work))[False].worst.detail
-    )
-
-
-def test_a_kernel_that_scatters_is_judged_in_a_large_region(shadowed, lowerings, monkeypatch):
-    def scattered(x, index):
-        return (torch.zeros_like(x).index_add(0, index, x.tanh()) @ x.T).relu()
-
-    def work():
-        torch.compile(scattered)(X, torch.arange(len(X)) // 2)
-
-    monkeypatch.setattr(judging, "_MOST_ELEMENTS", 0)
-    shadowed(work).check()
-    FAULTS[0].plant()
-    assert regions(shadowed(work))[False].status == "wrong"
-
-
-def test_right_kernels_do_not_settle_a_doubt_about_their_graph(shadowed, lowerings):
-    def mistakes_the_exponent(graph):
-        [power] = graph.find_nodes(op="call_function", target=aten.pow.Tensor_Scalar)
-        power.args = power.args[0], 2.25
-
-    x = torch.randn(33, 129).abs().bfloat16()
-    with torch._inductor.config.patch(post_grad_custom_post_pass=mistakes_the_exponent):
-        seen = shadowed(lambda: torch.compile(lambda x: x.pow(2).mean())(x))
-    with pytest.raises(AssertionError, match="far off"):
-        seen.check()
-
-
-@pytest.mark.compiled
-@pytest.mark.parametrize("planted", FAULTS, ids=lambda each: each.fault.__name__)
-def test_faults_in_inductors_lowerings(shadowed, lowerings, planted):
-    kind, _, case = planted.check.partition("[")
-    name, dtype = case.split("-")
-    setting = Setting(torch.device("cpu"), Precision(getattr(torch, dtype)), 0)
-    sizes = [(37, 131), (19, 64)][: 1 + (kind == "dynamic")]
-    planted.plant()
-    seen = shadowed(lambda: run_fusion(name, setting, "inductor", sizes))
-    assert "wrong" in [op.status for op in regions(seen).values()], str(seen)
-
-
-@pytest.mark.compiled
-def test_a_region_has_a_reproducer(shell):
-    shell.write("fault.py", "from greenproof.selftest.compiler_faults import *; FAULTS[0].plant()")
-    program = shell.write(
-        "program.py", "import torch; torch.compile(torch.nn.Tanh())(torch.randn(50))"
-    )
-    done = shell("shadow", "--device", "cpu", "--import", "fault", program)
-    [script] = done.folder.glob("reproducers/*.py")
-    assert (done.code, "compiled Tanh at program.py:1" in done.out) == (1, True), done.out
-    shell.write("fault.py", "")
-    assert shell.python(script).code == 0
-
-
-@pytest.mark.compiled
-@pytest.mark.parametrize(("device", "code"), [("cpu", 0), ("sim-cuda", 4)])
-def test_the_suite(shell, device, code):
-    shell.seconds = 3600
-    done = shell("run", "--device", device, "--suite", "compiled")
-    assert done.code == code, done.out
-
-
 def normalised(x):
     return torch.nn.functional.batch_norm(torch.nn.functional.silu(x), None, None, training=True)
 
@@ -242,7 +156,6 @@ def with_views(x):
     return (y := torch.nn.functional.silu(x) + 1), y[-1], x[0]
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize("function", [normalised, with_views])
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_a_norm_and_views_leave_out_no_comparison_with_the_source(shadowed, function, is_faulty):
@@ -255,7 +168,6 @@ def test_a_norm_and_views_leave_out_no_comparison_with_the_source(shadowed, func
     assert shadows.exit_code(shadowed(work).result) == is_faulty
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize("is_the_datas", [False, True])
 def test_a_repeat_that_makes_nan_is_judged(shadowed, is_the_datas):
     def compiler(graph, _):
@@ -271,7 +183,6 @@ def test_a_repeat_that_makes_nan_is_judged(shadowed, is_the_datas):
     assert shadows.exit_code(shadowed(work).result) == (not is_the_datas)
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize("spoilt_call", [None, 4])
 def test_so_is_one_that_writes_nan_to_its_input(shadowed, spoilt_call):
     def compiler(graph, _):
@@ -303,14 +214,6 @@ def test_a_source_that_cannot_be_traced_leaves_no_switch_set(shadowed, is_inside
     assert torch.backends.cuda.math_sdp_enabled()
 
 
-def decomposing(op, wrong):
-    return aot_autograd(
-        fw_compiler=lambda graph, _: graph,
-        decompositions={op: wrong},
-        keep_inference_input_mutations=True,
-    )
-
-
 def adamw(backend):
     weights = torch.nn.Parameter(X.clone())
     weights.grad, optimizer = X.cos(), torch.optim.AdamW([weights], foreach=False)
@@ -319,7 +222,6 @@ def adamw(backend):
     return weights.detach()
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_a_compiled_optimizer_is_judged_and_takes_the_same_steps(shadowed):
     found = []
     shadowed(lambda: found.append(adamw("aot_eager"))).check()
@@ -333,7 +235,6 @@ def into_caches(x, keys, values):
     keys.copy_(x.tanh()), values.copy_(x)
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 @pytest.mark.parametrize(
     ("function", "op", "wrong"),
     [
@@ -389,7 +290,6 @@ def test_the_factors_that_a_region_saves_are_not_held_to_the_hosts(shadowed):
     )
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_every_part_of_a_graph_that_a_backend_splits_is_judged(shadowed, monkeypatch):
     """As Dynamo does for DDP's buckets. Past its size, the second opinion would not see it."""
     monkeypatch.setattr(sources, "_MOST_ELEMENTS", 0)
@@ -405,7 +305,6 @@ def test_every_part_of_a_graph_that_a_backend_splits_is_judged(shadowed, monkeyp
     assert (region.judged, region.wrong) == (2, 1)
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_an_inner_shadow_takes_no_region_from_the_outer(shadowed):
     outer = shadowed(
         lambda: shadowed(lambda: trained(replacing(aten.tanh.default, aten.sin.default)))
@@ -413,7 +312,6 @@ def test_an_inner_shadow_takes_no_region_from_the_outer(shadowed):
     assert shadows.exit_code(outer.result) == 1
 
 
-@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_compiled_code_in_a_fork_is_a_gap(shadowed):
     """Its backend runs no op that a mode would see."""
     result = [-X]

@@ -3,39 +3,30 @@
 import pytest
 import torch
 from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.capture.call import Call
 from greenproof.capture.side_effects import IS_NO_VIEW
+from greenproof.limits.schema import base_name
 from greenproof.shadow import Shadow
 
 aten = torch.ops.aten
 
 
-class Replaced(TorchDispatchMode):
-    """The kernel of one op, in float32."""
+@pytest.fixture
+def finding(replaced):
+    def finding(op, kernel, work):
+        """Of the one op that is wrong with that kernel. Without it, none is."""
+        torch.manual_seed(0)
+        x = torch.randn(6, 6)
+        with Shadow("cpu") as healthy:
+            work(x.clone())
+        healthy.check()
+        with replaced(base_name(op), lambda _, *x, **k: kernel(*x, **k)), Shadow("cpu") as seen:
+            work(x)
+        [wrong] = seen.result.having("wrong")
+        return wrong.worst.detail
 
-    def __init__(self, op, kernel):
-        super().__init__()
-        self.op, self.kernel = op, kernel
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is self.op and args[0].dtype == torch.float32:
-            return self.kernel(*args, **kwargs or {})
-        return op(*args, **kwargs or {})
-
-
-def finding(op, kernel, work):
-    """Of the one op that is wrong with that kernel. Without it, none is."""
-    torch.manual_seed(0)
-    x = torch.randn(6, 6)
-    with Shadow("cpu") as healthy:
-        work(x.clone())
-    healthy.check()
-    with Replaced(op, kernel), Shadow("cpu") as seen:
-        work(x)
-    [wrong] = seen.result.having("wrong")
-    return wrong.worst.detail
+    return finding
 
 
 def zeroes_too_many(x):
@@ -87,15 +78,15 @@ EFFECTS = {
 
 
 @pytest.mark.parametrize("case", EFFECTS)
-def test_an_op_may_write_to_its_outputs_alone(case):
+def test_an_op_may_write_to_its_outputs_alone(finding, case):
     *fault, words = EFFECTS[case]
     assert words in finding(*fault)
 
 
-def test_a_view_must_follow_its_base(recorder):
+def test_a_view_must_follow_its_base(recorder, replaced):
     call = Call(aten.select.int, (torch.ones(3, 4), 0, 1))
     assert not recorder.record(call)[1].side_effect
-    with Replaced(call.op, torch.select_copy):
+    with replaced("select", lambda _, *args: torch.select_copy(*args)):
         assert recorder.record(call)[1].side_effect == IS_NO_VIEW
 
 
@@ -142,7 +133,7 @@ SAVED = {
 
 
 @pytest.mark.parametrize(("op", "output"), [(op, n) for op in SAVED for n in SAVED[op][1]], ids=str)
-def test_an_output_that_a_backward_pass_or_the_program_trusts_is_judged(op, output):
+def test_an_output_that_a_backward_pass_or_the_program_trusts_is_judged(finding, op, output):
     def kernel(*args, **kwargs):
         results = op(*args, **kwargs)
         y = results[output]

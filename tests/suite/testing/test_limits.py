@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.nn import functional as f
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.testing import assert_correct, assert_result
 
@@ -109,15 +108,26 @@ def test_a_shortcut_in_one_output_excuses_no_factor_in_another(failure):
     assert "cannot be judged" in failure(assert_correct, kernel(0.9), reference, x, allow=allow)
 
 
-def test_a_number_that_the_reference_reads_may_not_be_off_by_a_factor(failure):
-    class LowMeans(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            y = op(*args, **kwargs or {})
-            return 0.9 * y if op is torch.ops.aten.mean.default and y.element_size() == 2 else y
-
+def test_a_number_that_the_reference_reads_may_not_be_off_by_a_factor(failure, replaced):
     def normalised(x):
         return x / x.square().mean().item()
 
     x = torch.randn(33, 129).bfloat16()
-    with LowMeans():
+    with replaced("mean", lambda op, x: op(x) * (0.9 if x.element_size() == 2 else 1)):
         assert "as with item" in failure(assert_correct, normalised, normalised, x)
+
+
+def test_flushing_excuses_the_loss_of_subnormal_inputs_and_nothing_else(failure):
+    def kernel(factor):
+        return lambda x: factor * x.where(x.abs() >= 2**-14, 0)
+
+    def reference(x):
+        return 3 * x
+
+    x = (torch.randn(33, 129) / 10_000).half()
+    assert_correct(kernel(3), reference, x, allow="flushing")
+    assert "flushing" in failure(assert_correct, kernel(3), reference, x)
+    assert "is wrong" in failure(assert_correct, kernel(2.9), reference, x, allow="flushing")
+    all_subnormal = x.clamp(-(2**-15), 2**-15)
+    refusal = failure(assert_correct, kernel(0), reference, all_subnormal, allow="flushing")
+    assert "cannot be judged" in refusal

@@ -11,7 +11,7 @@ from greenproof.limits import axes
 from greenproof.limits.arithmetic import IN_FORCE, Shortcut
 from greenproof.limits.axes import Axis, Splits
 from greenproof.limits.ball import Ball, as_ball, bounded, observed
-from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY
+from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY, LONG_SUM
 from greenproof.limits.formulas.sums import magnitude, sum_of
 from greenproof.limits.registry import Trait, define, formula, primitive
 from greenproof.limits.schema import Named, Outputs, either
@@ -102,6 +102,13 @@ def _channels(op: Any, named: Named, outputs: Outputs) -> Splits:
 define("_fused_rms_norm_backward", _GRADIENT, axes=_rows)
 define("native_group_norm_backward", _GRADIENT, axes=_channels)
 define("_batch_norm_with_update_functional _native_batch_norm_legit_functional", _NORM)
+define(
+    """
+    _batch_norm_with_update _fused_rms_norm _native_batch_norm_legit cudnn_batch_norm
+    miopen_batch_norm native_batch_norm native_group_norm native_layer_norm
+    """,
+    Trait.ZEROS_ADD_NOTHING,
+)
 define("batch_norm_backward native_batch_norm_backward", Trait.LINEAR_IN_FIRST)
 define(
     "batch_norm cudnn_batch_norm instance_norm miopen_batch_norm native_batch_norm",
@@ -192,6 +199,15 @@ def _batch_norm(op: Any, named: Named) -> list[Tensor]:
     return [_affine(y, named["weight"], named["bias"], mean.shape)]
 
 
+def _near_the_saved(statistic: Tensor, saved: Tensor | None, count: int) -> Tensor:
+    """A backward kernel reads it, so the wide bound of a long sum is of no use to that kernel."""
+    if count <= LONG_SUM or saved is None or saved.numel() != statistic.numel():
+        return statistic
+    ball = as_ball(statistic)
+    distance = (as_ball(saved).mid.reshape(ball.shape) - ball.mid).abs()
+    return bounded(ball.mid, ball.radius.fmin(distance + ball.radius * LONG_SUM / count))
+
+
 @primitive(
     """
     batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward
@@ -205,7 +221,11 @@ def _batch_norm_backward(op: Any, named: Named) -> list[Tensor]:
     training = either(named, "train", "update") is not False
     dims, mean, variance = _batch_statistics(named, training)
     rstd = _inverse_deviation(variance, either(named, "eps", "epsilon"))
-    standardised, count = (named["input"] - mean) * rstd, gradient.numel() // gradient.shape[1]
+    count = gradient.numel() // gradient.shape[1]
+    if training and not IN_FORCE.get().noise:
+        mean = _near_the_saved(mean, named["save_mean"], count)
+        rstd = _near_the_saved(rstd, either(named, "save_invstd", "save_var"), count)
+    standardised = (named["input"] - mean) * rstd
     by_weight, by_bias = (
         each.sum(dims, keepdim=True) for each in (gradient * standardised, gradient)
     )
