@@ -27,7 +27,8 @@ def test_a_runner_keeps_its_own_and_is_held_to_them(shell, copy_source):
     own = json.loads((path := shell.folder / "own/digests.json").read_text())
     own["entries"][0]["digests"]["gaussian"] = "as an earlier commit gave it"
     path.write_text(json.dumps(own))
-    assert (run().code, json.loads(path.read_text())) == (1, own)
+    assert ((done := run()).code, json.loads(path.read_text())) == (1, own)
+    assert "-k identity.committed_digests --digests DIR" in done.out
 
 
 def test_the_digest_process_sees_no_gpu(shell):

@@ -7,7 +7,9 @@ import torch
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from greenproof.judge import Judgement, judge
 from greenproof.records import shadows
+from greenproof.shadow.collectives import watcher
 
 
 @pytest.fixture(autouse=True)
@@ -62,3 +64,18 @@ def test_a_pending_collective_excuses_a_change_to_its_own_output_alone(
     with _WritesDuringZerosLike():
         record = shadowed(work).result
     assert {op.name: op.status for op in record.ops}["zeros_like"] == status
+
+
+def test_one_unjudged_tensor_leaves_a_gap(shadowed, monkeypatch):
+    def fails_on_the_longer(recording, policy):
+        if len(recording.outputs[0]) > 4:
+            return Judgement(recording, "unjudged", reason="no limit")
+        return judge(recording, policy)
+
+    def work():
+        with pytest.warns(FutureWarning):
+            distributed.all_reduce_coalesced([torch.ones(4), torch.ones(5)])
+
+    shadowed(work).check()
+    monkeypatch.setattr(watcher, "judge", fails_on_the_longer)
+    assert [gap.reason for gap in shadows.gaps(shadowed(work).result)] == ["1 of 1 call: no limit"]
