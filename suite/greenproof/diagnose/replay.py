@@ -114,7 +114,8 @@ def _with_sparse(
         copies.storage_of(few).masked_fill_(copies.storage_of(few) == 0, 1)
         return _redrawn(call, {id(floats[0]): few})
     if not call.has(Trait.LINEAR):
-        return _redrawn(call, {id(floats[0]): sparse(floats[0])})
+        first = call.named.get("grad_output", floats[0])  # cuDNN's ops take their input before it
+        return _redrawn(call, {id(first): sparse(first)})
     if call.name == "mean":  # which of a few terms would be subnormal in float16
         scale = min(max(longest_sum, 1), 2**10)
         return _redrawn(call, {id(floats[0]): sparse(floats[0], scale=scale)})

@@ -104,6 +104,10 @@ def describe_key(key: dict[str, str]) -> str:
     return "torch {torch} ({blas}, {instruction_set}) on {system}".format_map(key)
 
 
+def describe_change(known: BuildDigests, cases: list[str]) -> str:
+    return f"the bits changed since {known.date} in {', '.join(cases)}"
+
+
 def verify(launcher: Sequence[str], own_folder: Path | None, timeout: float) -> tuple[str, Exit]:
     fresh = in_fresh_process(launcher=launcher, timeout=timeout)
     known, build = stored(fresh.key, own_folder), describe_key(fresh.key)
@@ -126,13 +130,33 @@ def held_to_the_baseline(timeout: float = TIMEOUT) -> BuildDigests:
     return fresh
 
 
+def _write(fresh: BuildDigests, reason: str, path: Path) -> str:
+    """While its folder is locked."""
+    fresh.reason, fresh.date = reason, provenance.now()[:10]
+    others = [entry for entry in _entries(path) if entry.key != fresh.key]
+    files.write_atomically(path, files.to_json(Store(entries=[*others, fresh])))
+    return f"Recorded {len(fresh.digests)} digests for {describe_key(fresh.key)} in {path}."
+
+
 def record(reason: str, own_folder: Path | None, timeout: float = TIMEOUT) -> str:
     if not reason.strip():
         raise CommandError("--record needs a reason, which is stored beside the digests.")
-    fresh = held_to_the_baseline(timeout)
-    fresh.reason, fresh.date = reason.strip(), provenance.now()[:10]
-    path = Path(own_folder, STORE.name) if own_folder else STORE
+    fresh, path = (
+        held_to_the_baseline(timeout),
+        Path(own_folder, STORE.name) if own_folder else STORE,
+    )
     with files.locked(path.parent):
-        others = [entry for entry in _entries(path) if entry.key != fresh.key]
-        files.write_atomically(path, files.to_json(Store(entries=[*others, fresh])))
-    return f"Recorded {len(fresh.digests)} digests for {describe_key(fresh.key)} in {path}."
+        return _write(fresh, reason.strip(), path)
+
+
+def begin(own_folder: Path, *, may_record: bool) -> str:
+    """For a run that found none. It is held to any that another run or sitting has since left."""
+    fresh = held_to_the_baseline()
+    with files.locked(own_folder):
+        if known := stored(fresh.key, own_folder):
+            if changed := differing(fresh, known):
+                raise CommandError(describe_change(known, changed), Exit.NOT_CONFORMANT)
+            return f"The digests in {own_folder} hold."
+        if may_record:
+            return _write(fresh, "The first run on this build.", own_folder / STORE.name)
+    return "Note: a shard records no digests. `greenproof digests --record` does."

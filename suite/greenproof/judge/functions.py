@@ -258,7 +258,7 @@ def _on_flushed_inputs(trial: _Trial, policy: Policy) -> Judgement | None:
     if Shortcut.FLUSHED_OPERANDS not in policy.legal or not expectation.has_subnormals(call):
         return None
     flushed = _Trial(replace(trial.recording, call=call.map_once(expectation.flushed, HOST)))
-    found = flushed.under(policy.precise)
+    found = flushed.lost_value() or flushed.under(policy.precise)
     return replace(found, recording=trial.recording) if found.status == "right" else None
 
 

@@ -261,18 +261,15 @@ def _store(run: Run, scratch: Path, out: Path) -> None:
     text.say(terminal.render(run, out))
 
 
-def _keep_digests(supervisor: Supervisor, folder: Path, shard: Shard | None) -> None:
+def _keep_digests(supervisor: Supervisor, log: Journal, folder: Path, shard: Shard | None) -> None:
     """The first run on a build without digests records those that later runs must match."""
     identity = [check for check in supervisor.checks.values() if check.rule.is_bit_identity]
     lacking = next(filter(runs.lacks_digests, identity), None)
     if supervisor.stopped or not lacking or any(check.failed for check in identity):
         return
     try:
-        if shard:  # or the shards that start later would be of another run
-            digests.held_to_the_baseline()
-            text.note("Note: a shard records no digests. `greenproof digests --record` does.")
-        else:
-            text.note(digests.record("The first run on this build.", folder))
+        # Shards that start after a recording would be of another run.
+        text.note(digests.begin(folder, may_record=not shard))
     except KeyboardInterrupt:
         supervisor.stopped = _INTERRUPTED
     except CommandError as error:
@@ -280,6 +277,7 @@ def _keep_digests(supervisor: Supervisor, folder: Path, shard: Shard | None) -> 
         if error.code != Exit.USAGE:  # as a folder that cannot be written gives
             lacking.status = "fail" if error.code == Exit.NOT_CONFORMANT else "error"
             lacking.detail = text.anonymous(str(error))
+            log.add(FinishedCheck(lacking))
 
 
 def can_go_on(run: Run) -> bool:
@@ -305,7 +303,7 @@ def run(settings: Settings, options: Options) -> Run:
         supervisor = _supervise(settings, options, suite, log)
         _confirm_reproducers(supervisor, scratch)
         if settings.digests:
-            _keep_digests(supervisor, Path(settings.digests), options.shard)
+            _keep_digests(supervisor, log, Path(settings.digests), options.shard)
         with processes.on_stop_signals(signal.SIG_IGN):
             kept_calls.choose(supervisor.checks.values(), [scratch], options.keep_calls)
             record = _record(supervisor, options, suite, log.seconds)

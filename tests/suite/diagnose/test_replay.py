@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from greenproof.capture.call import Call
 from greenproof.diagnose import replay, reproducer
 from greenproof.judge import UNSETTLED
 from greenproof.limits.schema import tensors_in
@@ -192,3 +193,23 @@ def test_a_group_norm_may_not_lose_its_tail(replaced):
     with replaced("native_group_norm", without_the_tail), Shadow("cpu") as seen:
         functional.group_norm(x, 1)
     assert [op.name for op in seen.result.having("wrong")] == ["native_group_norm"]
+
+
+def test_the_gradient_of_a_weight_norms_scale_is_replayed(replaced):
+    def without_it(op, *args):
+        by_v, by_g = op(*args)
+        return by_v, 0 * by_g
+
+    v, g = torch.randn(2, 2**17), torch.ones(2, 1, requires_grad=True)
+    with replaced("_weight_norm_interface_backward", without_it), Shadow("cpu") as seen:
+        torch._weight_norm(v, g).backward(torch.randn_like(v))
+    assert [op.name for op in seen.result.having("wrong")] == ["_weight_norm_interface_backward"]
+
+
+def test_cudnns_batch_norm_is_replayed_on_a_sparse_gradient():
+    x, gradient = torch.randn(2, 4, 1, 64)
+    one = torch.ones(1)
+    arguments = x, gradient, one, None, None, one, one, 1e-5, torch.empty(0, dtype=torch.uint8)
+    call = Call(torch.ops.aten.cudnn_batch_norm_backward.default, arguments)
+    drawn = replay._with_sparse(call, x.numel(), torch.Generator()).named
+    assert (drawn["input"] is x, int(drawn["grad_output"].count_nonzero()) <= 4) == (True, True)

@@ -38,6 +38,13 @@ def test_the_digest_process_sees_no_gpu(shell):
     assert found.key == {"visible": ""}
 
 
+def first_run(folder, shard):
+    check, journalled = Check("identity.committed_digests", "5.3", "unsupported"), []
+    supervisor = SimpleNamespace(checks={check.id: check}, stopped=None)
+    runner._keep_digests(supervisor, SimpleNamespace(add=journalled.append), folder, shard)
+    return check, supervisor.stopped, journalled
+
+
 @pytest.mark.parametrize("shard", [None, Shard(1, 2)])
 @pytest.mark.parametrize(
     ("error", "status", "is_stopped"),
@@ -56,11 +63,17 @@ def test_a_first_run_is_held_to_the_baseline(
         return digests.BuildDigests(key={}, digests={"gaussian": source})
 
     monkeypatch.setattr(digests, "in_fresh_process", differing)
-    check = Check("identity.committed_digests", "5.3", "unsupported")
-    supervisor = SimpleNamespace(checks={check.id: check}, stopped=None)
-    runner._keep_digests(supervisor, tmp_path, shard)
-    assert (check.status, bool(supervisor.stopped), [*tmp_path.iterdir()]) == (
-        status,
-        is_stopped,
-        [],
-    )
+    check, stopped, journalled = first_run(tmp_path, shard)
+    assert (check.status, bool(stopped), [*tmp_path.iterdir()]) == (status, is_stopped, [])
+    assert [each.check for each in journalled] == [check] * check.failed
+
+
+def test_a_resumed_first_run_is_held_to_what_it_recorded(monkeypatch, tmp_path):
+    def with_bits(bits):
+        key = dict.fromkeys(["torch", "blas", "instruction_set", "system"], "any")
+        found = digests.BuildDigests(key, {"gaussian": bits})
+        monkeypatch.setattr(digests, "in_fresh_process", lambda **_: found)
+        return first_run(tmp_path, None)[0].status
+
+    assert [*map(with_bits, "aab")] == ["unsupported", "unsupported", "fail"]
+    assert [each.digests for each in digests.own_entries(tmp_path)] == [{"gaussian": "a"}]

@@ -131,3 +131,12 @@ def test_flushing_excuses_the_loss_of_subnormal_inputs_and_nothing_else(failure)
     all_subnormal = x.clamp(-(2**-15), 2**-15)
     refusal = failure(assert_correct, kernel(0), reference, all_subnormal, allow="flushing")
     assert "cannot be judged" in refusal
+
+
+def test_flushing_excuses_no_number_where_it_would_give_an_infinity(failure):
+    x = torch.rand(33, 129).half().index_fill(1, torch.tensor(0), 2e-5)
+
+    def kernel(x):
+        return x.log().where(x > 2**-14, 0)
+
+    assert "is wrong" in failure(assert_correct, kernel, torch.log, x, allow="flushing")

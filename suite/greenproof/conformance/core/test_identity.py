@@ -61,4 +61,4 @@ def test_committed_digests(expect: Expect, subject: Subject, fresh: Fresh) -> No
             f"the digest process ran another build: {digests.describe_key(found.key)}"
         )
     changed = digests.differing(found, stored)
-    expect.that(not changed, f"the bits changed since {stored.date} in {', '.join(changed)}")
+    expect.that(not changed, digests.describe_change(stored, changed))

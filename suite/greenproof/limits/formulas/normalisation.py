@@ -109,7 +109,6 @@ define(
     """,
     Trait.ZEROS_ADD_NOTHING,
 )
-define("batch_norm_backward native_batch_norm_backward", Trait.LINEAR_IN_FIRST)
 define(
     "batch_norm cudnn_batch_norm instance_norm miopen_batch_norm native_batch_norm",
     Trait.UPDATES_STATISTICS,
@@ -213,7 +212,7 @@ def _near_the_saved(statistic: Tensor, saved: Tensor | None, count: int) -> Tens
     batch_norm_backward cudnn_batch_norm_backward miopen_batch_norm_backward
     native_batch_norm_backward
     """,
-    _NORM,
+    _GRADIENT,
     axes=_channels,
 )
 def _batch_norm_backward(op: Any, named: Named) -> list[Tensor]:
@@ -245,7 +244,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int) -> list[Tensor]:
     return [v * g / norms, norms]
 
 
-@formula("_weight_norm_interface_backward", _NORM)
+@formula("_weight_norm_interface_backward", _GRADIENT)
 def _weight_norm_backward(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
     by_g = _sum_beside(gradient * v, dim, g) / norms
     return g / norms * (gradient - v * by_g / norms), by_g
