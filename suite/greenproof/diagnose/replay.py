@@ -15,7 +15,8 @@ from torch import Tensor
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.judge import Judgement
-from greenproof.limits.budgets import EXACT_INTEGERS, LONG_SUM
+from greenproof.limits.budgets import EXACT_INTEGERS
+from greenproof.limits.formulas.sums import LONG_SUM
 from greenproof.limits.registry import Trait
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import same_bits

@@ -22,7 +22,6 @@ FAST_MATH = 8  # times a function's budget, for a fast version of it
 INTERMEDIATES = 2  # further roundings to a 16-bit type, of a split sum's parts or inside a sigmoid
 DRAW = 4  # times its type's epsilon, for a random draw that is scaled and shifted
 RANDOM_SUM = 4  # times √n: seven standard deviations of n independent roundings
-LONG_SUM = 2**14  # terms, of which the limit on real data may hide a missing one
 GROSS = 0.25  # a relative error that is no longer a loss of digits
 WIDEST_ANGLE = 100 * math.pi  # up to which a fast sine may be right only for a nearby argument
 

@@ -11,8 +11,8 @@ from greenproof.limits import axes
 from greenproof.limits.arithmetic import IN_FORCE, Shortcut
 from greenproof.limits.axes import Axis, Splits
 from greenproof.limits.ball import Ball, as_ball, bounded, observed
-from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY, LONG_SUM
-from greenproof.limits.formulas.sums import magnitude, sum_of
+from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY
+from greenproof.limits.formulas.sums import LONG_SUM, magnitude, sum_of
 from greenproof.limits.registry import Trait, define, formula, primitive
 from greenproof.limits.schema import Named, Outputs, either
 

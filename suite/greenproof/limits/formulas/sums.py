@@ -30,6 +30,7 @@ from greenproof.limits.schema import Named
 Dims = Sequence[int] | None
 OnParts = Callable[[Callable[[Ball], Tensor]], Tensor]  # applies an op to one part of each ball
 
+LONG_SUM = 2**14  # terms, of which the limit on real data may hide a missing one
 _SUM = Trait.LINEAR | Trait.CARRIES_NAN
 _GRIDS = 8  # binades of a running sum; below those it rounds 2⁸ times as finely
 _MOST_GROWTH = 1.75  # of a product by rounding, which never makes it zero
