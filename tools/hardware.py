@@ -23,6 +23,7 @@ sys.path[:0] = [str(Path(__file__).resolve().parents[1] / name) for name in ("su
 from greenproof.records import audit, provenance, run_folder, view
 from greenproof.records.runs import EXIT_CODES, Device
 from greenproof.records.timings import read_timings
+from greenproof.run import journal
 from greenproof.submission import contents, hardware
 from greenproof.submission.hardware import Stage, StageOutcome
 from greenproof.support import commands, files, processes
@@ -183,6 +184,8 @@ class Session:
         said = _log(log)
         printed = [said] if step.name == "doctor" else [said, _log(output)]
         self.members[log.name] = files.encoded("\n".join([*printed, ""]))
+        if not (folder / contents.RUN).exists() and (run := journal.salvaged(folder)):
+            files.write_atomically(folder / contents.RUN, files.to_json(run))
         if step.name == "doctor" and output.stat().st_size:
             outcome, detail = self._collect_doctor(output)
         elif (folder / contents.TIMINGS).exists():

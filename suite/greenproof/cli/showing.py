@@ -169,7 +169,9 @@ def _merge(arguments: Arguments) -> int:
             )
     if not merged:
         raise CommandError("these folders hold no run. Name the --out folder of each shard.")
-    against = arguments.baseline
+    if against := arguments.baseline:
+        for shard in arguments.folders:
+            baseline.require_apart(against, shard)
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
     timings = _worst_timings(arguments.folders, out, against)
     if any(map(unreached.lacks_timings, arguments.folders)):

@@ -17,7 +17,7 @@ from greenproof.capture.call import HOST, Call
 from greenproof.judge import Judgement
 from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.formulas.sums import LONG_SUM
-from greenproof.limits.registry import Trait
+from greenproof.limits.registry import Trait, definition
 from greenproof.limits.schema import tensors_in
 from greenproof.numerics.measure import same_bits
 from greenproof.support import signals
@@ -35,7 +35,7 @@ def _needs_a_replay(real: Judgement) -> bool:
     call = real.recording.call
     if not any(t.is_floating_point() for t in call.tensors):
         return False
-    if call.has(Trait.ZEROS_ADD_NOTHING):
+    if call.has(Trait.ZEROS_ADD_NOTHING) or definition(call.op).neutral:
         return real.status != "right" or real.longest_sum > LONG_SUM
     return call.has(_WITH_SUMS) or call.name == _LSTM
 
@@ -110,6 +110,15 @@ def _with_sparse(
         large = {id(t): sparse(t, scale=16) for t in floats if id(t) not in parameters}
         copies.storage_of(large[id(floats[0])])[-1] = 16  # so few terms would seldom meet a tail
         return _redrawn(call, large)
+    if neutral := definition(call.op).neutral:
+        buffer = copies.storage_of(few := sparse(floats[0]))
+        buffer[-1] = 1  # as above
+        is_drawn = buffer != 0
+        # As logits, or the probabilities that they stand for, these have a loss of about 8.
+        (buffer.sub_(8).exp_() if neutral == 1 else buffer.sub_(8)).masked_fill_(~is_drawn, neutral)
+        targets = tensors_in(call.named.get("target"))
+        ones = {id(t): copies.laid_out(t.new_ones(t.shape), t) for t in targets}
+        return _redrawn(call, ones | {id(floats[0]): few})
     if call.name in ("cumprod", "prod"):
         few = sparse(floats[0])
         copies.storage_of(few).masked_fill_(copies.storage_of(few) == 0, 1)

@@ -88,6 +88,7 @@ class Definition:
     axes: Axes | None = None  # along which a large call is split; a pointwise op needs none
     ties: Ties | None = None  # where an exact op may rightly differ from the host's
     distribution: Callable[[Any, Named, Outputs], Distribution | None] | None = None
+    neutral: float | None = None  # an input that adds nothing to its sums, with a target of 1
 
 
 _DEFINITIONS: dict[str, Definition] = defaultdict(Definition)  # by base name

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from greenproof.records import attempts, conditions, run_folder, supersession
+from greenproof.records import attempts, conditions, manifest, run_folder, runs, supersession
 from greenproof.records.attempts import SCHEMA, START, Asked, Start, start_of
 from greenproof.records.runs import STRAY_CRASH, Check, Run, SettledNeed
 from greenproof.run.schedule import FinishedCheck
@@ -24,6 +24,7 @@ from greenproof.support.errors import CommandError
 from greenproof.support.text import note
 
 _CHECKS = "checks.log"
+_KILLED = "it was killed"
 _LARGEST = 256 * 2**20
 
 
@@ -170,13 +171,33 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
                 journal.add(each)
 
 
-def _holds_a_failure_left_out(folder: Path, start: Start, ended: Run) -> bool:
+def _as_far_as_it_got(folder: Path, start: Start) -> Run:
+    """An attempt's record, without its reproducers and kept calls."""
     (log := Journal(folder, start.options)).load()
-    checks = [each.check for each in log.finished.values()]
-    attempt = replace(start.run, checks=checks, date=ended.start, stopped=None)
-    has_a_fault = start.stray_crash or any(need.is_broken for need in attempt.capabilities)
-    if has_a_fault and not ended.has_an_unexplained_fault:
-        attempt.stopped = STRAY_CRASH
+    checks = [replace(each.check, reproducer=None, kept=None) for each in log.finished.values()]
+    is_faulty = start.stray_crash or any(need.is_broken for need in start.run.capabilities)
+    stopped = f"{STRAY_CRASH}{start.stray_crash or 'a probe failed'}" if is_faulty else _KILLED
+    return replace(start.run, checks=checks, stopped=stopped, seconds=round(log.seconds, 1))
+
+
+def salvaged(out: Path) -> Run | None:
+    """Of a whole suite's run that was killed before it could be stored."""
+    for folder in _attempts(out):
+        if start := start_of(folder):
+            run = _as_far_as_it_got(folder, start)
+            planned = manifest.load(run.specification, run.covers).of_profile(run.profile)
+            finished = {check.id for check in run.checks}
+            run.not_run = [each for each in planned if each not in finished]
+            run.checks = runs.with_cards(run.checks, run.card, run.card)
+            run.missing_ops = runs.missing_ops(run)
+            return replace(run, verdict=runs.verdict(run))
+    return None
+
+
+def _holds_a_failure_left_out(folder: Path, start: Start, ended: Run) -> bool:
+    attempt = replace(_as_far_as_it_got(folder, start), date=ended.start)
+    if ended.has_an_unexplained_fault:
+        attempt.stopped = None
     return supersession.leaves_out_a_failure(ended, attempt)
 
 

@@ -129,12 +129,12 @@ class Supervisor:
                     self._follow(job)
         finally:
             self.cut_off = [job.check.id for job in self._pool if job.check]
-            for job in list(self._pool):
-                self._dismiss(job)
             # Any other stop falls at a place in the planned order, whatever the number of jobs.
             if self._schedule and (not self.stopped or self.stopped.startswith(_DEVICE_LOST)):
                 while result := self._schedule.release(past_gaps=True):
                     self._record(result)
+            for job in list(self._pool):
+                self._dismiss(job)
         self.stopped = self.stopped or self._unexplained_fault()
 
     def _unexplained_fault(self) -> str | None:

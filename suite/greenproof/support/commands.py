@@ -2,7 +2,7 @@
 
 import argparse
 import math
-import signal
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +14,8 @@ from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import note, say
 
 Arguments = argparse.Namespace
+
+_ECHO = 2  # seconds after a stop signal, in which another is taken for the same
 
 
 class AddCommand(Protocol):
@@ -91,10 +93,23 @@ def add_out(parser: argparse.ArgumentParser, name: str = "greenproof-run") -> No
     parser.add_argument("--out", metavar="DIR", type=path, default=name, help=f"default: {name}")
 
 
+def _interrupter() -> Callable[..., None]:
+    """A scheduler signals every process of a job, and a wrapper then passes its own signal on."""
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _ECHO:  # which would cut short the storing of results
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    return interrupt
+
+
 def exit_code(command: Callable[[], int]) -> int:
     """Runs a command. Left to Python, an exception would exit with 1, which is a verdict."""
     try:
-        with processes.on_stop_signals(signal.default_int_handler):
+        with processes.on_stop_signals(_interrupter()):
             return int(command())
     except CommandError as error:
         message, code = str(error), error.code

@@ -1,5 +1,6 @@
 """Starts every child process, so that each has a time limit and none outlives its command."""
 
+import errno
 import json
 import os
 import shlex
@@ -75,7 +76,9 @@ class Child:
             self.process = subprocess.Popen(command, start_new_session=is_apart, **options)
         except OSError as error:
             self._dismiss_watchdog()
-            raise CommandError(f"cannot start {command[0]}: {error.strerror}.") from None
+            is_short_of_room = error.errno in (errno.EAGAIN, errno.ENOMEM)
+            code = Exit.INCOMPLETE if is_short_of_room else Exit.USAGE
+            raise CommandError(f"cannot start {command[0]}: {error.strerror}.", code) from None
         self._target = -self.process.pid if is_apart else self.process.pid  # as `kill` names it
         if self._watchdog and self._watchdog.stdin:
             self._watchdog.stdin.write(b"%d\n" % self._target)

@@ -275,6 +275,12 @@ def test_merge_keeps_a_shards_wrong_timings(tmp_path, save, whole_run, split, wr
     assert main(["merge", str(shard), f"--out={out}"]) == main(["show", out]) == 1
 
 
+def test_a_shard_is_not_its_own_baseline(tmp_path, save, failed_run, split):
+    shards = [str(save(tmp_path / str(n), run=each)) for n, each in enumerate(split(failed_run, 2))]
+    words = ["merge", *shards, f"--out={tmp_path}/merged"]
+    assert [main([*words, f"--baseline={each}"]) for each in shards] == [2, 2]
+
+
 def test_and_a_later_failure_of_its_own_folder(
     tmp_path, save, whole_run, split, make_timings, wrong_timings
 ):

@@ -213,3 +213,39 @@ def test_cudnns_batch_norm_is_replayed_on_a_sparse_gradient():
     call = Call(torch.ops.aten.cudnn_batch_norm_backward.default, arguments)
     drawn = replay._with_sparse(call, x.numel(), torch.Generator()).named
     assert (drawn["input"] is x, int(drawn["grad_output"].count_nonzero()) <= 4) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [(lambda r: r, "right"), (lambda r: r**-2 - 1e-5, "right"), (lambda r: 1.02 * r, "wrong")],
+)
+def test_a_large_batch_norms_saved_deviation_is_judged(replaced, change, status):
+    def kernel(op, *args):
+        y, mean, rstd = op(*args)
+        return y, mean, change(rstd)
+
+    x = 2 * torch.randn(4, 2, 2**14)
+    with replaced("native_batch_norm", kernel), Shadow("cpu") as seen:
+        functional.batch_norm(x, None, None, training=True)
+    assert {op.name: op.status for op in seen.result.ops}["native_batch_norm"] == status
+
+
+WITH_A_NEUTRAL_INPUT = {
+    "_softmax": lambda x: x.softmax(0),
+    "binary_cross_entropy": lambda x: functional.binary_cross_entropy(x.sigmoid(), x.cos().abs()),
+    "binary_cross_entropy_with_logits": lambda x: functional.binary_cross_entropy_with_logits(
+        x, x.cos().abs()
+    ),
+    "soft_margin_loss": lambda x: functional.soft_margin_loss(x, x.cos().sign()),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_NEUTRAL_INPUT)
+def test_16_bit_accumulation_excuses_no_factor_in_a_long_softmax_or_loss(scaled, name):
+    statuses = []
+    for factor in 1, 1.05 if name == "_softmax" else 1.1:
+        torch.manual_seed(0)
+        with scaled(name, factor), Shadow("cpu") as seen:
+            WITH_A_NEUTRAL_INPUT[name](normal(2**15))
+        statuses += [op.status for op in seen.result.ops if op.name == name]
+    assert statuses == ["right", "wrong"]

@@ -12,7 +12,7 @@ import pytest
 
 from greenproof.containers.relay import relay
 from greenproof.records import runs
-from greenproof.support import processes
+from greenproof.support import commands, processes
 
 HANG = """
 import ctypes, os, subprocess, sys
@@ -92,3 +92,13 @@ def test_one_helper_starts_every_child(root):
     users = {p.name for p in (root / "suite").rglob("*.py") if starts.search(p.read_text())}
     users -= {"children.py", "sitecustomize.py", "threads.py"}  # which watch what a program starts
     assert users == {"processes.py", "install.py", "toolchain.py"}  # those two run before it exists
+
+
+def test_the_echo_of_a_stop_signal_interrupts_nothing():
+    def command():
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGINT)
+        return 1
+
+    assert commands.exit_code(command) == 1

@@ -15,6 +15,8 @@ import pytest
 
 from greenproof import cli
 from greenproof.report import store
+from greenproof.run import journal
+from greenproof.run.schedule import FinishedCheck
 from greenproof.submission import archive, hardware
 from greenproof.support import files
 
@@ -230,3 +232,12 @@ def test_real_commands_end_in_time_from_a_bare_checkout(shell, root, words, code
 def test_an_unfinished_stage_fails_a_required_target(shell, tool):
     shell.python(*tool, *FEW, TIMINGS="trimmed")
     assert add(the_archive(shell), "--require=cpu")[0] == 4
+
+
+def test_a_stage_that_is_killed_keeps_its_finished_checks(shell, tool, failed_run):
+    with journal.opened(shell.folder / "killed", {}, None, resume=False) as log:
+        [failed] = (check for check in failed_run.checks if check.failed)
+        log.add(FinishedCheck(failed), replace(failed_run, checks=[]))
+    assert shell.python(*tool, *FEW, CORE_QUICK="killed").code == 1
+    code, found = add(the_archive(shell))
+    assert (code, [failed] in [run.checks for run in found.runs]) == (0, True)

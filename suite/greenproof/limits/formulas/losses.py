@@ -13,6 +13,7 @@ from greenproof.limits.ball import Ball, rounded
 from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY
 from greenproof.limits.formulas.activations import log_sigmoid
 from greenproof.limits.formulas.linalg import exact_operands
+from greenproof.limits.formulas.softmax import FAR
 from greenproof.limits.formulas.sums import sum_of
 from greenproof.limits.registry import Trait, define, formula, primitive
 from greenproof.limits.schema import Named
@@ -160,3 +161,5 @@ def _rows(op: Any, named: Named, _: object) -> Splits:
 
 define("nll_loss_backward", axes=_rows)
 define("huber_loss mse_loss smooth_l1_loss", Trait.ZEROS_ADD_NOTHING)
+define("binary_cross_entropy", neutral=1)
+define("binary_cross_entropy_with_logits soft_margin_loss", neutral=FAR)

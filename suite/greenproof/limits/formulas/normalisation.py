@@ -186,16 +186,23 @@ def _batch_statistics(named: Named, training: bool) -> tuple[list[int], Tensor, 
     axes=_channels,
 )
 def _batch_norm(op: Any, named: Named) -> list[Tensor]:
-    """What it saves for the backward op is left unjudged: MPS keeps σ² where others keep 1/σ."""
+    """What it saves is judged through the backward op, unless the sums are too long for that."""
     x, training = named["input"], named.get("training", "with_update" in op._schema.name)
     _, mean, variance = _batch_statistics(named, training)
-    y = (x - mean) * _inverse_deviation(variance, either(named, "eps", "epsilon"))
+    eps, count = either(named, "eps", "epsilon"), x.numel() // max(x.shape[1], 1)
+    rstd = _inverse_deviation(variance, eps)
     if training and named.get("running_mean") is not None:
         momentum = either(named, "momentum", "exponential_average_factor")
-        count = x.numel() // x.shape[1]
         for name, new in ("running_mean", mean), ("running_var", variance * count / (count - 1)):
             named[name].copy_((1 - momentum) * named[name] + momentum * new.flatten())
-    return [_affine(y, named["weight"], named["bias"], mean.shape)]
+    y = _affine((x - mean) * rstd, named["weight"], named["bias"], mean.shape)
+    saved = IN_FORCE.get().usable_output(2) if training and count > LONG_SUM else None
+    if saved is None or saved.numel() != mean.numel():
+        return [y]
+    # Most backends keep 1/σ, and MPS keeps σ².
+    spreads = (as_ball(_like_output(2, each)) for each in (rstd, variance, variance + eps))
+    nearest = min(spreads, key=lambda each: float((each.mid - saved).abs().nansum()))
+    return [y, _like_output(1, mean), nearest]
 
 
 def _near_the_saved(statistic: Tensor, saved: Tensor | None, count: int) -> Tensor:

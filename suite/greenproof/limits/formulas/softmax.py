@@ -8,7 +8,11 @@ from greenproof.limits import axes
 from greenproof.limits.arithmetic import IN_FORCE, Shortcut
 from greenproof.limits.ball import Ball, as_ball, bounded, rounded
 from greenproof.limits.budgets import ARITHMETIC, ELEMENTARY
-from greenproof.limits.registry import Trait, formula
+from greenproof.limits.registry import Trait, define, formula
+
+FAR = 1e4  # exp(−FAR) is zero in every type, and FAR is finite in float16
+
+define("_log_softmax _safe_softmax _softmax logsumexp", neutral=-FAR)
 
 
 def shifted(x: Tensor, dim: int) -> tuple[Ball, Tensor]:

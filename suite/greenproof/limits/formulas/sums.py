@@ -24,7 +24,7 @@ from greenproof.limits.budgets import (
     unit_roundoff,
 )
 from greenproof.limits.formulas import moves
-from greenproof.limits.registry import Trait, define, formula, primitive
+from greenproof.limits.registry import NoLimit, Trait, define, formula, primitive
 from greenproof.limits.schema import Named
 
 Dims = Sequence[int] | None
@@ -180,7 +180,7 @@ def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: object) -> Any
 
 define("_unsafe_masked_index_put_accumulate nansum", Trait.LINEAR)
 define("norm renorm", Trait.MULTIPLIES_OUT)
-define("linalg_vector_norm norm", Trait.ZEROS_ADD_NOTHING)
+define("dist linalg_vector_norm norm renorm", Trait.ZEROS_ADD_NOTHING)
 define("logsumexp", Trait.CARRIES_MASKS, axes=axes.unreduced)
 
 
@@ -189,6 +189,8 @@ def _logcumsumexp(x: Tensor, dim: int) -> Tensor:
     """Kernels scan with logaddexp, so each step's rounding is carried to the next."""
     if not x.ndim or not x.numel():
         return x
+    if x.shape[dim] > LONG_SUM:  # its formula takes one step at a time
+        raise NoLimit(f"it scans more than {LONG_SUM:,} elements")
     return torch.stack(list(accumulate(x.unbind(dim), torch.logaddexp)), dim)
 
 
