@@ -7,7 +7,8 @@ integers leave no room for error, and sparse operands keep n small.
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -23,11 +24,12 @@ from greenproof.numerics.measure import same_bits
 from greenproof.support import signals
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
+_MORE_IN_FLOAT32 = 64  # times as many terms, whose limit is still under 1% of one of them
 _LARGEST = 2**30  # elements in an operand
 _COPIES = 5  # on the host at once: the program's, the recording's, the replay's, and two results
 _NO_ROOM = "its sums are long, and there is no room to replay it"
 _WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION
-_PARAMETERS = "weight", "bias", "running_mean", "running_var"  # of a norm
+_PARAMETERS = "weight", "bias", "running_mean", "running_var", "g", "per_sample_weights"
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
@@ -66,75 +68,131 @@ def _with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> 
     return _redrawn(call, {id(t): draw(t) for t in call.tensors if t.is_floating_point()})
 
 
+@dataclass
+class _Sparse:
+    """Draws operands in the layouts of a call's own, and gives them by the ids of those."""
+
+    call: Call
+    longest_sum: int
+    generator: torch.Generator
+    is_whole: bool  # the numbers are, and the sums are short enough to be exact in 16 bits
+
+    @cached_property
+    def floats(self) -> list[Tensor]:
+        return [t for t in self.call.tensors if t.is_floating_point()]
+
+    def _fill(self, buffer: Tensor, scale: float) -> Tensor:
+        if buffer.element_size() == 1:  # float8 has no generator
+            return buffer.copy_(self._fill(buffer.float(), scale))
+        if self.is_whole:
+            return buffer.random_(1, 3, generator=self.generator)
+        return buffer.normal_(0, scale, generator=self.generator)
+
+    def sparse(self, like: Tensor, terms: int | None = None, scale: float = 1) -> Tensor:
+        (values, buffer), kept = _zeros(like), _WHOLE_TERMS if self.is_whole else _TERMS
+        if (terms := self.longest_sum if terms is None else terms) <= kept:
+            self._fill(buffer, scale)
+        else:
+            count = math.ceil(len(buffer) * kept / terms)
+            places = torch.randint(len(buffer), (count,), generator=self.generator)
+            buffer[places] = self._fill(buffer.new_empty(count), scale)
+        return values
+
+    def dense(self, like: Tensor) -> Tensor:
+        return self.sparse(like, 1)
+
+    def with_a_tail(self, like: Tensor, terms: int | None = None, scale: float = 1) -> Tensor:
+        """So few terms would seldom meet the end of a sum, which kernels most often lose."""
+        values = self.sparse(like, terms, scale)
+        copies.storage_of(values)[-1] = scale
+        return values
+
+    def of_attention(self) -> dict[int, Tensor]:
+        query, key, value = self.floats[:3]
+        drawn = (
+            self.sparse(query, query.shape[-1]),
+            self.dense(key),
+            self.sparse(value, value.shape[-2]),
+        )
+        return dict(zip(map(id, self.floats), drawn, strict=False))
+
+    def of_an_lstm(self) -> dict[int, Tensor]:
+        """Bounds grow with each step back in time, so only the first two steps get a gradient."""
+        named = self.call.named
+        gradient = self.dense(named["grad_output"])
+        gradient[slice(-2) if named["reverse"] else slice(2, None)] = 0
+        ends = tensors_in([named["grad_hy"], named["grad_cy"]])
+        return {id(t): _zeros(t)[0] for t in ends} | {id(named["grad_output"]): gradient}
+
+    def among_zeros(self) -> dict[int, Tensor]:
+        """They are large, or a mean would be subnormal in float16."""
+        first, *rest = self.floats
+        kept = {id(first), *(id(self.call.named.get(name)) for name in _PARAMETERS)}
+        drawn = {id(first): self.with_a_tail(first, scale=16)}
+        return drawn | {id(t): self.sparse(t, scale=16) for t in rest if id(t) not in kept}
+
+    def among(self, neutral: float) -> dict[int, Tensor]:
+        """As logits, or the probabilities that they stand for, they have a loss of about 8."""
+        buffer = copies.storage_of(few := self.with_a_tail(self.floats[0]))
+        is_neutral = buffer == 0
+        (buffer.sub_(8).exp_() if neutral == 1 else buffer.sub_(8)).masked_fill_(
+            is_neutral, neutral
+        )
+        targets = tensors_in(self.call.named.get("target"))
+        ones = {id(t): copies.laid_out(t.new_ones(t.shape), t) for t in targets}
+        return ones | {id(self.floats[0]): few}
+
+    def among_ones(self) -> dict[int, Tensor]:
+        buffer = copies.storage_of(few := self.sparse(self.floats[0]))
+        buffer.masked_fill_(buffer == 0, 1)
+        return {id(self.floats[0]): few}
+
+    def of_the_first(self) -> dict[int, Tensor]:
+        """No replay on integers has met every term, so a wide type gets as many as it can tell."""
+        first = self.call.named.get("grad_output", self.floats[0])  # cuDNN's ops take it second
+        if self.longest_sum <= LONG_SUM:
+            return {id(first): self.sparse(first)}
+        share = _MORE_IN_FLOAT32 if first.element_size() >= 4 else 1
+        values = self.with_a_tail(first, self.longest_sum // share)
+        if self.call.name.startswith("nll_loss"):  # whichever class the last label picks
+            values.movedim(1, -1)[(-1,) * (first.ndim - 1)] = 1
+        return {id(first): values}
+
+    def of_a_product(self) -> dict[int, Tensor]:
+        """Of its two factors one stays dense, or hardly any of its terms would be left."""
+        call, floats = self.call, self.floats
+        factors = [call.named.get(each) for each in ("weight", "mat2", "batch2", "vec", "tensor")]
+        factors += [call.named.get("other"), *(floats[1:] if call.has(Trait.CONVOLUTION) else [])]
+        factors += [call.args[0]] if call.name == "linear_backward" else []
+        stay_dense = set(map(id, factors))
+        return {id(t): self.dense(t) if id(t) in stay_dense else self.sparse(t) for t in floats}
+
+    def operands(self) -> dict[int, Tensor]:
+        call = self.call
+        if call.has(Trait.ATTENTION) and "backward" not in call.name:
+            return self.of_attention()
+        if call.name == _LSTM and call.named["grad_output"] is not None:
+            return self.of_an_lstm()
+        if call.has(Trait.ZEROS_ADD_NOTHING):
+            return self.among_zeros()
+        if neutral := definition(call.op).neutral:
+            return self.among(neutral)
+        if call.name in ("cumprod", "prod"):
+            return self.among_ones()
+        if not call.has(Trait.LINEAR):
+            return self.of_the_first()
+        if call.name == "mean":  # which of a few terms would be subnormal in float16
+            scale = min(max(self.longest_sum, 1), 2**10)
+            return {id(self.floats[0]): self.sparse(self.floats[0], scale=scale)}
+        return self.of_a_product()
+
+
 def _with_sparse(
     call: Call, longest_sum: int, generator: torch.Generator, *, whole: bool = False
 ) -> Call:
-    """With `whole` numbers, the sums are short enough to be exact in 16 bits."""
-    kept = _WHOLE_TERMS if whole else _TERMS
-
-    def fill(buffer: Tensor, scale: float) -> Tensor:
-        if buffer.element_size() == 1:  # float8 has no generator
-            return buffer.copy_(fill(buffer.float(), scale))
-        if whole:
-            return buffer.random_(1, 3, generator=generator)
-        return buffer.normal_(0, scale, generator=generator)
-
-    def sparse(like: Tensor, terms: int = longest_sum, scale: float = 1) -> Tensor:
-        values, buffer = _zeros(like)
-        if terms <= kept:
-            fill(buffer, scale)
-        else:
-            count = math.ceil(len(buffer) * kept / terms)
-            places = torch.randint(len(buffer), (count,), generator=generator)
-            buffer[places] = fill(buffer.new_empty(count), scale)
-        return values
-
-    def dense(like: Tensor) -> Tensor:
-        return sparse(like, 1)
-
-    floats = [t for t in call.tensors if t.is_floating_point()]
-    if call.has(Trait.ATTENTION) and "backward" not in call.name:
-        query, key, value = floats[:3]
-        drawn = sparse(query, query.shape[-1]), dense(key), sparse(value, value.shape[-2])
-        return _redrawn(call, dict(zip(map(id, floats), drawn, strict=False)))
-    if call.name == _LSTM and (by_output := call.named["grad_output"]) is not None:
-        # Bounds grow with each step back in time, so only the first two steps get a gradient.
-        ends, gradient = (
-            tensors_in([call.named["grad_hy"], call.named["grad_cy"]]),
-            dense(by_output),
-        )
-        gradient[slice(-2) if call.named["reverse"] else slice(2, None)] = 0
-        return _redrawn(call, {id(t): _zeros(t)[0] for t in ends} | {id(by_output): gradient})
-    if call.has(Trait.ZEROS_ADD_NOTHING):  # large, or a mean would be subnormal in float16
-        parameters = {id(call.named.get(name)) for name in _PARAMETERS}
-        large = {id(t): sparse(t, scale=16) for t in floats if id(t) not in parameters}
-        copies.storage_of(large[id(floats[0])])[-1] = 16  # so few terms would seldom meet a tail
-        return _redrawn(call, large)
-    if neutral := definition(call.op).neutral:
-        buffer = copies.storage_of(few := sparse(floats[0]))
-        buffer[-1] = 1  # as above
-        is_drawn = buffer != 0
-        # As logits, or the probabilities that they stand for, these have a loss of about 8.
-        (buffer.sub_(8).exp_() if neutral == 1 else buffer.sub_(8)).masked_fill_(~is_drawn, neutral)
-        targets = tensors_in(call.named.get("target"))
-        ones = {id(t): copies.laid_out(t.new_ones(t.shape), t) for t in targets}
-        return _redrawn(call, ones | {id(floats[0]): few})
-    if call.name in ("cumprod", "prod"):
-        few = sparse(floats[0])
-        copies.storage_of(few).masked_fill_(copies.storage_of(few) == 0, 1)
-        return _redrawn(call, {id(floats[0]): few})
-    if not call.has(Trait.LINEAR):
-        first = call.named.get("grad_output", floats[0])  # cuDNN's ops take their input before it
-        return _redrawn(call, {id(first): sparse(first)})
-    if call.name == "mean":  # which of a few terms would be subnormal in float16
-        scale = min(max(longest_sum, 1), 2**10)
-        return _redrawn(call, {id(floats[0]): sparse(floats[0], scale=scale)})
-    # Of a product's two factors one stays dense, or hardly any of its terms would be left.
-    factors = [call.named.get(each) for each in ("weight", "mat2", "batch2", "vec", "tensor")]
-    factors += [call.named.get("other"), *(floats[1:] if call.has(Trait.CONVOLUTION) else [])]
-    factors += [call.args[0]] if call.name == "linear_backward" else []
-    stay_dense = set(map(id, factors))
-    return _redrawn(call, {id(t): dense(t) if id(t) in stay_dense else sparse(t) for t in floats})
+    drawn = _redrawn(call, _Sparse(call, longest_sum, generator, whole).operands())
+    # Rows with so few terms would not reach a large maximum, and their norms would not count.
+    return drawn.with_arguments(maxnorm=1) if call.name == "renorm" else drawn
 
 
 def _with_sparse_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:

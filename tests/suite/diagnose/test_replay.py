@@ -249,3 +249,43 @@ def test_16_bit_accumulation_excuses_no_factor_in_a_long_softmax_or_loss(scaled,
             WITH_A_NEUTRAL_INPUT[name](normal(2**15))
         statuses += [op.status for op in seen.result.ops if op.name == name]
     assert statuses == ["right", "wrong"]
+
+
+def normed(x):
+    weight = torch.ones(x.shape[-1], requires_grad=True)
+    functional.layer_norm(x, weight.shape, weight).backward(x.cos())
+
+
+def batch_normed(x):
+    weight = torch.ones(x.shape[-1], requires_grad=True)
+    functional.batch_norm(x, None, None, weight, training=True).backward(x.cos())
+
+
+def long_rows(function):
+    return lambda x: function(x.view(2, -1))
+
+
+WITH_A_TAIL = {
+    "native_layer_norm_backward": normed,
+    "native_batch_norm_backward": batch_normed,
+    "nll_loss_forward": lambda x: functional.nll_loss(x, torch.arange(len(x)) % 3),
+    "_cdist_forward": long_rows(lambda x: torch.cdist(x, x.flip(0))),
+    "_pdist_forward": long_rows(torch.pdist),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_TAIL)
+def test_a_replay_meets_the_last_term_of_a_long_sum(replaced, name):
+    def without_it(op, first, *rest):
+        first = first.clone()
+        first.view(-1)[-4:] = 0
+        return op(first, *rest)
+
+    torch.manual_seed(0)
+    x = torch.randn(2**17, 4)
+    with Shadow("cpu") as healthy:
+        WITH_A_TAIL[name](x)
+    healthy.check()
+    with replaced(name, without_it), Shadow("cpu") as seen:
+        WITH_A_TAIL[name](x)
+    assert [op.name for op in seen.result.having("wrong")] == [name]

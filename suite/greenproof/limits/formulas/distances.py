@@ -7,7 +7,7 @@ from torch import Tensor
 
 from greenproof.limits.arithmetic import IN_FORCE
 from greenproof.limits.formulas.products import bilinear
-from greenproof.limits.registry import Trait, formula
+from greenproof.limits.registry import Trait, define, formula
 
 
 @formula("_cdist_forward", Trait.MATMUL)
@@ -55,3 +55,6 @@ def _pdist_backward(gradient: Tensor, x: Tensor, p: float, distances: Tensor) ->
         return upper.index_put((columns, rows), pairs)
 
     return _cdist_backward(square(gradient), x, x, p, square(distances))
+
+
+define("_cdist_forward _euclidean_dist _pdist_forward", Trait.ZEROS_ADD_NOTHING)

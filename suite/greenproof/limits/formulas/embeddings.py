@@ -72,7 +72,9 @@ def _maximum_indices(table: Tensor, indices: Tensor, bags: Tensor, maxima: Tenso
     return torch.cat([chosen.where(is_right, -1 - (chosen == -1).long()), given[len(maxima) :]])
 
 
-@primitive("_embedding_bag _embedding_bag_forward_only", Trait.TRUSTS_POSITIONS)
+@primitive(
+    "_embedding_bag _embedding_bag_forward_only", Trait.TRUSTS_POSITIONS | Trait.ZEROS_ADD_NOTHING
+)
 def _embedding_bag(op: Any, named: Named) -> list[Tensor | None]:
     indices, scales = named["indices"], named["per_sample_weights"]
     count = len(named["offsets"]) - named["include_last_offset"]

@@ -245,7 +245,7 @@ def _sum_beside(x: Tensor, dim: int, like: Tensor) -> Tensor:
     return x.movedim(dim, 0).reshape(x.shape[dim], -1).sum(1).reshape(like.shape)
 
 
-@formula("_weight_norm_interface", _NORM)
+@formula("_weight_norm_interface", _NORM | Trait.ZEROS_ADD_NOTHING)
 def _weight_norm(v: Tensor, g: Tensor, dim: int) -> list[Tensor]:
     norms = _sum_beside(v * v, dim, g).sqrt()
     return [v * g / norms, norms]
