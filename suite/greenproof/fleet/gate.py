@@ -167,9 +167,9 @@ def _judge_suite(found: Judged, suite: str, folder: Path) -> None:
     found.runs.append(run := _under_own_waivers(pool, reported))
     code, reason = runs.EXIT_CODES[run.verdict], run.verdict.replace("-", " ")
     if pool.baseline:
-        baseline.require_apart(
-            known := folder_of(Path(pool.baseline), suite), folder_of(folder, suite)
-        )
+        known = folder_of(Path(pool.baseline), suite)
+        for shard in None, *found.shards:
+            baseline.require_apart(known, folder_of(job_folder(folder, shard), suite))
         gate = baseline.Gate(baseline.read(known), run)
         code, reason = gate.code, f"against its baseline, {gate.outcome}"
         if not (code or run.is_whole):

@@ -77,9 +77,11 @@ def run(
     pool: Pool, out: Path, shards: Sequence[Shard | None], *, timed: bool, run_id: str = ""
 ) -> None:
     """Leaves the results in `out`. What they amount to is for the gate to say."""
-    if pool.baseline and Path(pool.baseline).resolve() == out.resolve():
-        raise CommandError(f"{out} is the pool's baseline, and would be replaced. Change --out.")
     folders = [job_folder(out, shard) for shard in shards]
+    if pool.baseline and Path(pool.baseline).resolve() in map(Path.resolve, [out, *folders]):
+        raise CommandError(
+            f"{pool.baseline} is the pool's baseline, and would be replaced. Change --out."
+        )
     # What a job that was split otherwise, or a merge, has left there is outdated too.
     folders += [each.parent for each in out.glob(f"shard-*/{receipt.FILE}") if not any(shards)]
     folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)

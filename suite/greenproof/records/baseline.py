@@ -61,7 +61,8 @@ def new_faults(timings: Timings, folder: Path | None) -> list[str]:
 
 def require_apart(path: Path, out: Path) -> None:
     replaced = (out / RUN, *run_folder.kept(out, RUN))
-    if any(realpath(path) in (realpath(each), realpath(each.parent)) for each in replaced):
+    names = {realpath(path), realpath(path / RUN)}
+    if any(realpath(each) in names for each in replaced):
         raise CommandError(
             "this run would be or replace its own baseline, and so would always pass. Name "
             "another --baseline or --out."

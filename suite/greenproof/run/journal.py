@@ -177,7 +177,9 @@ def _as_far_as_it_got(folder: Path, start: Start) -> Run:
     checks = [replace(each.check, reproducer=None, kept=None) for each in log.finished.values()]
     is_faulty = start.stray_crash or any(need.is_broken for need in start.run.capabilities)
     stopped = f"{STRAY_CRASH}{start.stray_crash or 'a probe failed'}" if is_faulty else _KILLED
-    return replace(start.run, checks=checks, stopped=stopped, seconds=round(log.seconds, 1))
+    last = max(each.stat().st_mtime for each in (folder / START, folder / _CHECKS) if each.exists())
+    date, seconds = time.strftime(runs.DATE, time.gmtime(last)), round(log.seconds, 1)
+    return replace(start.run, checks=checks, stopped=stopped, date=date, seconds=seconds)
 
 
 def salvaged(out: Path) -> Run | None:
@@ -195,7 +197,9 @@ def salvaged(out: Path) -> Run | None:
 
 
 def _holds_a_failure_left_out(folder: Path, start: Start, ended: Run) -> bool:
-    attempt = replace(_as_far_as_it_got(folder, start), date=ended.start)
+    attempt = _as_far_as_it_got(folder, start)
+    waived = {check.id for check in ended.checks if check.status == "waived"}
+    attempt.checks = [check for check in attempt.checks if check.id not in waived]
     if ended.has_an_unexplained_fault:
         attempt.stopped = None
     return supersession.leaves_out_a_failure(ended, attempt)

@@ -37,6 +37,8 @@ def _trial(variant: Variant, profile: str = "quick") -> Trial:
         if profile == "quick" and "selects no check" in run:
             return _trial(variant, "full")
         outcome = run
+    elif crashed := next((check for check in run.checks if check.crashed), None):
+        outcome = f"no verdict ({crashed.id} lost its worker)"  # which no planted fault does
     else:
         failed = [check for check in run.checks if check.failed]
         warned = [c for c in run.checks if c.status == "warn" and not c.rule.has_two_limits]

@@ -8,6 +8,7 @@ import pytest
 from greenproof.fleet import gate, job, pools
 from greenproof.records import receipt
 from greenproof.records.runs import Check, Shard
+from greenproof.support.errors import CommandError
 
 POOL = (
     '[pools.h100]\nlabels = ["gpu"]\ntarget = "cpu"\nprofile = "quick"\nshards = 3\ntimeout = 900\n'
@@ -73,3 +74,13 @@ def test_and_an_unsharded_job_its_shards(shell, save, whole_run, split):
     receipt.write(shard := shell.folder / "greenproof-run/h100/shard-1", "h100", "")
     save(shard, run=split(whole_run(), 1)[0])
     assert shell("fleet", "run", "h100").code == shell("merge", shard, "--out", "m").code == 4
+
+
+def test_no_shard_is_the_pools_baseline(pool, result, split, save, tmp_path):
+    for number, shard in enumerate(split(result(share=3), 3), 1):
+        save(tmp_path / f"shard-{number}", run=shard)
+    for number in 1, 2, 3:
+        pool.baseline = str(tmp_path / f"shard-{number}")
+        assert "its own baseline" in gate.judge(pool, tmp_path).reasons[0]
+        with pytest.raises(CommandError, match="is the pool's baseline"):
+            job.run(pool, tmp_path, pool.parts, timed=False)

@@ -12,7 +12,7 @@ import pytest
 from greenproof import cli
 from greenproof.cli import judging
 from greenproof.dashboard import sources
-from greenproof.records import attempts, baseline, run_folder, runs
+from greenproof.records import attempts, baseline, provenance, run_folder, runs
 from greenproof.records.runs import Check, SettledNeed
 from greenproof.run import journal, runner
 from greenproof.run.schedule import FinishedCheck
@@ -238,12 +238,14 @@ def test_a_check_keeps_the_card_of_its_sitting(tmp_path, whole_run):
 
 
 @pytest.mark.parametrize("is_a_crash", [False, True])
-@pytest.mark.parametrize(("card", "kept"), [("1", 0), ("0", 1)])
-def test_only_a_retry_discards_an_attempts_failure(tmp_path, make_run, is_a_crash, card, kept):
+@pytest.mark.parametrize(("card", "seconds", "kept"), [("1", 1, 0), ("0", 1, 1), ("1", 60, 1)])
+def test_only_a_retry_discards_a_failure(tmp_path, make_run, is_a_crash, card, seconds, kept):
+    """A run that began before the failure is none."""
     with journal.opened(tmp_path, {}, None, resume=False) as log:
         check = Check("a.b", "1.2", "pass" if is_a_crash else "fail")
         log.add(FinishedCheck(check), make_run(environment={"visible_cards": ["1"]}))
         if is_a_crash:
             log.add_stray_crash("killed by signal 11")
-    journal.discard(tmp_path, {}, make_run(environment={"visible_cards": [card]}))
+    ended = make_run(environment={"visible_cards": [card]}, date=provenance.now(), seconds=seconds)
+    journal.discard(tmp_path, {}, ended)
     assert len([*tmp_path.rglob("checks.log")]) == kept

@@ -3,6 +3,7 @@
 import pytest
 
 from greenproof.records.selftests import HEALTHY
+from greenproof.selftest import trial
 from greenproof.selftest.catalogue import VARIANTS
 
 SLOWER = (
@@ -40,3 +41,10 @@ def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
     done = shell("run", *options, "-k", selection, GREENPROOF_VARIANT=name)
     assert (done.code, set(done.statuses.values())) == (4, {"pass"}), done.out
     assert len(done.statuses) > 20
+
+
+def test_a_lost_worker_catches_no_fault(monkeypatch, make_run):
+    run = make_run("error")
+    run.checks[-1].crashed = True
+    monkeypatch.setattr(trial, "_judge", lambda *_: run)
+    assert not trial.run(["no-refinement"], 1).trials[0].as_expected
