@@ -62,8 +62,9 @@ def describe(vendor: devices.Vendor | None = None) -> dict[str, Any]:
 
 
 def _checksum(name: str) -> str:
-    module = sys.modules[name]
-    folders = map(Path, getattr(module, "__path__", ()))
+    top = name.partition(".")[0]  # a module's libraries and kernels lie beside it
+    package = sys.modules[name if top in _DESCRIBED_ALREADY else top]
+    folders = map(Path, getattr(package, "__path__", ()))
     paths = [p for each in folders for p in sorted(each.rglob("*")) if _CODE & {*p.suffixes}]
     others = [n for n in _loaded_by.get(name, ()) if n.split(".")[0] not in _DESCRIBED_ALREADY]
     # From `vars`, since a lazy module imports something for any attribute that it lacks.

@@ -53,6 +53,11 @@ def _zeros(like: Tensor) -> tuple[Tensor, Tensor]:
     return zeros, copies.storage_of(zeros)
 
 
+def _set(view: Tensor, value: float) -> None:
+    """It may be broadcast."""
+    copies.filled(view, view.new_full(view.shape, value))
+
+
 def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
     return call.map(lambda t: values.get(id(t), t), HOST)
 
@@ -96,24 +101,22 @@ class _Sparse:
             count = math.ceil(len(buffer) * kept / terms)
             places = torch.randint(len(buffer), (count,), generator=self.generator)
             buffer[places] = self._fill(buffer.new_empty(count), scale)
+            # So few terms would seldom meet the end of a sum, which kernels most often lose.
+            buffer[-1] = 2 * scale
         return values
 
     def dense(self, like: Tensor) -> Tensor:
         return self.sparse(like, 1)
 
-    def with_a_tail(self, like: Tensor, terms: int | None = None, scale: float = 1) -> Tensor:
-        """So few terms would seldom meet the end of a sum, which kernels most often lose."""
-        values = self.sparse(like, terms, scale)
-        copies.storage_of(values)[-1] = scale
-        return values
-
     def of_attention(self) -> dict[int, Tensor]:
+        """The last key counts in each head. In float16, neither it nor a mean is subnormal."""
         query, key, value = self.floats[:3]
-        drawn = (
-            self.sparse(query, query.shape[-1]),
-            self.dense(key),
-            self.sparse(value, value.shape[-2]),
-        )
+        length, width = key.shape[-2:]
+        drawn = self.sparse(query, width), self.dense(key), self.sparse(value, length, scale=256)
+        _set(drawn[2][..., -1:, :], 256)
+        if length > LONG_SUM / 2:  # its score is raised by 6
+            _set(drawn[0][..., -1:], 2)
+            _set(drawn[1][..., -1:, -1:], 3 / (self.call.named.get("scale") or width**-0.5))
         return dict(zip(map(id, self.floats), drawn, strict=False))
 
     def of_an_lstm(self) -> dict[int, Tensor]:
@@ -126,14 +129,17 @@ class _Sparse:
 
     def among_zeros(self) -> dict[int, Tensor]:
         """They are large, or a mean would be subnormal in float16."""
-        first, *rest = self.floats
-        kept = {id(first), *(id(self.call.named.get(name)) for name in _PARAMETERS)}
-        drawn = {id(first): self.with_a_tail(first, scale=16)}
-        return drawn | {id(t): self.sparse(t, scale=16) for t in rest if id(t) not in kept}
+        first, named = self.floats[0], self.call.named
+        kept = {id(named.get(name)) for name in _PARAMETERS} - {id(first)}
+        drawn = {id(t): self.sparse(t, scale=16) for t in self.floats if id(t) not in kept}
+        if "bag" in self.call.name:  # whose sums end in the row that its last index picks
+            rows = named["indices"]
+            drawn[id(first)][rows[rows != named["padding_idx"]][-1:], -1] = 16
+        return drawn
 
     def among(self, neutral: float) -> dict[int, Tensor]:
         """As logits, or the probabilities that they stand for, they have a loss of about 8."""
-        buffer = copies.storage_of(few := self.with_a_tail(self.floats[0]))
+        buffer = copies.storage_of(few := self.sparse(self.floats[0]))
         is_neutral = buffer == 0
         (buffer.sub_(8).exp_() if neutral == 1 else buffer.sub_(8)).masked_fill_(
             is_neutral, neutral
@@ -153,9 +159,11 @@ class _Sparse:
         if self.longest_sum <= LONG_SUM:
             return {id(first): self.sparse(first)}
         share = _MORE_IN_FLOAT32 if first.element_size() >= 4 else 1
-        values = self.with_a_tail(first, self.longest_sum // share)
-        if self.call.name.startswith("nll_loss"):  # whichever class the last label picks
-            values.movedim(1, -1)[(-1,) * (first.ndim - 1)] = 1
+        values = self.sparse(first, self.longest_sum // share)
+        if self.call.name.startswith("nll_loss"):  # whose sum ends with the last label that counts
+            labels = self.call.named["target"]
+            for place in (labels != self.call.named["ignore_index"]).nonzero()[-1:].tolist():
+                values.movedim(1, -1)[(*place, labels[tuple(place)])] = 1
         return {id(first): values}
 
     def of_a_product(self) -> dict[int, Tensor]:

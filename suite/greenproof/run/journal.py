@@ -15,7 +15,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from greenproof.records import attempts, conditions, manifest, run_folder, runs, supersession
+from greenproof.records import (
+    attempts,
+    conditions,
+    manifest,
+    run_folder,
+    runs,
+    supersession,
+    waivers,
+)
 from greenproof.records.attempts import SCHEMA, START, Asked, Start, start_of
 from greenproof.records.runs import STRAY_CRASH, Check, Run, SettledNeed
 from greenproof.run.schedule import FinishedCheck
@@ -197,10 +205,8 @@ def salvaged(out: Path) -> Run | None:
 
 
 def _holds_a_failure_left_out(folder: Path, start: Start, ended: Run) -> bool:
-    attempt = _as_far_as_it_got(folder, start)
-    waived = {check.id for check in ended.checks if check.status == "waived"}
-    attempt.checks = [check for check in attempt.checks if check.id not in waived]
-    if ended.has_an_unexplained_fault:
+    attempt = waivers.apply([use.waiver for use in ended.waivers], _as_far_as_it_got(folder, start))
+    if ended.has_an_unexplained_fault and ended.card == attempt.card:
         attempt.stopped = None
     return supersession.leaves_out_a_failure(ended, attempt)
 

@@ -10,7 +10,7 @@ from greenproof.records import audit, findings, provenance, runs
 from greenproof.records.selftests import HEALTHY, Selftest, Trial
 from greenproof.selftest.catalogue import VARIANTS, Variant
 from greenproof.support import processes, resources
-from greenproof.support.errors import CommandError, Exit
+from greenproof.support.errors import CommandError, Exit, is_out_of_memory
 
 _LONGEST_RUN = 7200  # seconds
 
@@ -30,6 +30,11 @@ def _judge(variant: Variant, profile: str) -> runs.Run | str:
     return "unavailable" if refused else f"no run ({done.last_error})"
 
 
+def _is_an_accident(check: runs.Check) -> bool:
+    """No planted fault has one, so it catches none."""
+    return bool(check.crashed) or (check.failed and is_out_of_memory(check.detail or ""))
+
+
 def _trial(variant: Variant, profile: str = "quick") -> Trial:
     run = _judge(variant, profile)
     caught: list[runs.Check] = []
@@ -37,8 +42,8 @@ def _trial(variant: Variant, profile: str = "quick") -> Trial:
         if profile == "quick" and "selects no check" in run:
             return _trial(variant, "full")
         outcome = run
-    elif crashed := next((check for check in run.checks if check.crashed), None):
-        outcome = f"no verdict ({crashed.id} lost its worker)"  # which no planted fault does
+    elif accident := next(filter(_is_an_accident, run.checks), None):
+        outcome = f"no verdict ({accident.id} ran out of memory or lost its worker)"
     else:
         failed = [check for check in run.checks if check.failed]
         warned = [c for c in run.checks if c.status == "warn" and not c.rule.has_two_limits]

@@ -49,3 +49,15 @@ def test_a_module_that_comes_with_a_plug_in_counts(shell, monkeypatch):
         checksums.add(environment.of_plug_ins(["front"], devices.Vendor())["plug_ins"]["front"])
     del sys.modules["front"], sys.modules["back"]
     assert len(checksums) == 2
+
+
+def test_a_module_counts_with_the_libraries_of_its_package(shell, monkeypatch):
+    shell.write("torch_early/backend.py", "")
+    monkeypatch.syspath_prepend(shell.folder)
+    under_test.import_plug_in(name := "torch_early.backend")
+    checksums = set()
+    for build in "first", "second":
+        shell.write("torch_early/libkernels.so", build)
+        checksums.add(environment.of_plug_ins([name], devices.Vendor())["plug_ins"][name])
+    del sys.modules[name], sys.modules["torch_early"]
+    assert len(checksums) == 2

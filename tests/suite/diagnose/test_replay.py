@@ -212,7 +212,7 @@ def test_cudnns_batch_norm_is_replayed_on_a_sparse_gradient():
     arguments = x, gradient, one, None, None, one, one, 1e-5, torch.empty(0, dtype=torch.uint8)
     call = Call(torch.ops.aten.cudnn_batch_norm_backward.default, arguments)
     drawn = replay._with_sparse(call, x.numel(), torch.Generator()).named
-    assert (drawn["input"] is x, int(drawn["grad_output"].count_nonzero()) <= 4) == (True, True)
+    assert (drawn["input"] is x, int(drawn["grad_output"].count_nonzero()) <= 5) == (True, True)
 
 
 @pytest.mark.parametrize(
@@ -265,27 +265,51 @@ def long_rows(function):
     return lambda x: function(x.view(2, -1))
 
 
+def zeroing(op, first, *rest):
+    first = first.clone()
+    first.view(-1)[-8:] = 0
+    return op(first, *rest)
+
+
+def padded_loss(x):
+    labels = (torch.arange(len(x)) % 3).index_fill(0, torch.tensor(-1), -100)
+    functional.nll_loss(x.bfloat16(), labels)
+
+
+def attention(x):
+    functional.scaled_dot_product_attention(x[None, None, :1], x[None, None], x[None, None].cos())
+
+
+def bag(x):
+    functional.embedding_bag(torch.arange(len(x))[None] // 2, x)
+
+
 WITH_A_TAIL = {
-    "native_layer_norm_backward": normed,
-    "native_batch_norm_backward": batch_normed,
-    "nll_loss_forward": lambda x: functional.nll_loss(x, torch.arange(len(x)) % 3),
-    "_cdist_forward": long_rows(lambda x: torch.cdist(x, x.flip(0))),
-    "_pdist_forward": long_rows(torch.pdist),
+    "native_layer_norm_backward": (normed, zeroing),
+    "native_batch_norm_backward": (batch_normed, zeroing),
+    "nll_loss_forward": (padded_loss, zeroing),
+    "_cdist_forward": (long_rows(lambda x: torch.cdist(x, x.flip(0))), zeroing),
+    "_pdist_forward": (long_rows(torch.pdist), zeroing),
+    "prod": (lambda x: (1 + x[:, 0] / 1000).prod(), lambda op, x: op(x[:-1])),
+    "_embedding_bag_forward_only": (
+        bag,
+        lambda op, x, rows, *rest: op(x, torch.cat([rows[:-2], rows[:2]]), *rest),
+    ),
+    "_scaled_dot_product_flash_attention_for_cpu": (
+        attention,
+        lambda op, q, k, v, **options: op(q, k[..., :-1, :], v[..., :-1, :], **options),
+    ),
 }
 
 
 @pytest.mark.parametrize("name", WITH_A_TAIL)
 def test_a_replay_meets_the_last_term_of_a_long_sum(replaced, name):
-    def without_it(op, first, *rest):
-        first = first.clone()
-        first.view(-1)[-4:] = 0
-        return op(first, *rest)
-
+    work, without_it = WITH_A_TAIL[name]
     torch.manual_seed(0)
     x = torch.randn(2**17, 4)
     with Shadow("cpu") as healthy:
-        WITH_A_TAIL[name](x)
+        work(x)
     healthy.check()
     with replaced(name, without_it), Shadow("cpu") as seen:
-        WITH_A_TAIL[name](x)
+        work(x)
     assert [op.name for op in seen.result.having("wrong")] == [name]

@@ -5,6 +5,8 @@ import random
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from datetime import date, timedelta
 
 import jsonschema
 import pytest
@@ -12,7 +14,7 @@ import pytest
 from greenproof import cli
 from greenproof.cli import judging
 from greenproof.dashboard import sources
-from greenproof.records import attempts, baseline, provenance, run_folder, runs
+from greenproof.records import attempts, baseline, provenance, run_folder, runs, waivers
 from greenproof.records.runs import Check, SettledNeed
 from greenproof.run import journal, runner
 from greenproof.run.schedule import FinishedCheck
@@ -249,3 +251,22 @@ def test_only_a_retry_discards_a_failure(tmp_path, make_run, is_a_crash, card, s
     ended = make_run(environment={"visible_cards": [card]}, date=provenance.now(), seconds=seconds)
     journal.discard(tmp_path, {}, ended)
     assert len([*tmp_path.rglob("checks.log")]) == kept
+
+
+@pytest.mark.parametrize(
+    ("status", "card", "kept"), [("fail", "0", 0), ("fail", "1", 1), ("error", "0", 1)]
+)
+def test_a_waiver_discards_only_what_it_excuses(tmp_path, make_run, status, card, kept):
+    def on(card, **fields):
+        return make_run(environment={"torch": "2.13.0", "visible_cards": [card]}, **fields)
+
+    failed = Check("ops.accuracy[cos-values]", "1.2", "fail", 3, 1)
+    expires = date.today() + timedelta(30)
+    waiver = runs.Waiver(
+        check=failed.id, device="cpu", torch_version=">=2", reason="known", link="", expires=expires
+    )
+    with journal.opened(tmp_path, {}, None, resume=False) as log:
+        log.add(FinishedCheck(replace(failed, status=status)), on(card))
+    ended = waivers.apply([waiver], on("0", checks=[failed], date=provenance.now(), seconds=60))
+    journal.discard(tmp_path, {}, ended)
+    assert (ended.checks[0].status, len([*tmp_path.rglob("checks.log")])) == ("waived", kept)
