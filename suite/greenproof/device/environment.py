@@ -5,7 +5,8 @@ import platform
 import re
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,11 @@ from greenproof.records import provenance
 from greenproof.support.text import anonymous
 
 _CARD = re.compile(r"(?:^|[,:])((?:GPU-|MIG-)\w{4}|[\d.]+\b)")
-_KERNELS = ".cl .co .cu .cubin .fatbin .hip .hsaco .metal .metallib .ptx .spv"
-_CODE = {".py", ".so", ".pyd", ".dll", ".dylib", *_KERNELS.split()}
+_LIBRARIES = ".co .cubin .dll .dylib .fatbin .hsaco .metallib .ptx .pyd .so .spv"
+_SOURCES = (
+    ".c .cc .cl .comp .cpp .cu .cuh .cxx .glsl .h .hip .hlsl .hpp .inc .m .metal .mm .py .wgsl"
+)
+_CODE = {*_LIBRARIES.split(), *_SOURCES.split()}
 _DESCRIBED_ALREADY = {"greenfit", "greenproof", "numpy", "torch", *sys.stdlib_module_names}
 
 _loaded_by: dict[str, list[str]] = {}
@@ -61,11 +65,22 @@ def describe(vendor: devices.Vendor | None = None) -> dict[str, Any]:
     } | ({"image": built.image, "base_image": built.base_image} if built else {})
 
 
+def _code_in(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Through links too, as a development build has them."""
+    seen.add(folder.resolve())
+    with suppress(OSError):
+        for path in sorted(folder.iterdir()):
+            if path.is_dir():
+                yield from () if path.resolve() in seen else _code_in(path, seen)
+            elif _CODE & {*path.suffixes}:
+                yield path
+
+
 def _checksum(name: str) -> str:
     top = name.partition(".")[0]  # a module's libraries and kernels lie beside it
     package = sys.modules[name if top in _DESCRIBED_ALREADY else top]
     folders = map(Path, getattr(package, "__path__", ()))
-    paths = [p for each in folders for p in sorted(each.rglob("*")) if _CODE & {*p.suffixes}]
+    paths = [path for each in folders for path in _code_in(each, set())]
     others = [n for n in _loaded_by.get(name, ()) if n.split(".")[0] not in _DESCRIBED_ALREADY]
     # From `vars`, since a lazy module imports something for any attribute that it lacks.
     loaded = (getattr(sys.modules.get(each), "__dict__", {}) for each in [name, *others])

@@ -16,6 +16,8 @@ from torch import Tensor
 from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.judge import Judgement
+from greenproof.judge.policy import HYPOTHESES
+from greenproof.limits.arithmetic import Shortcut
 from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.formulas.sums import LONG_SUM
 from greenproof.limits.registry import Trait, definition
@@ -30,6 +32,7 @@ _COPIES = 5  # on the host at once: the program's, the recording's, the replay's
 _NO_ROOM = "its sums are long, and there is no room to replay it"
 _WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION
 _PARAMETERS = "weight", "bias", "running_mean", "running_var", "g", "per_sample_weights"
+_NARROW_SUMS = HYPOTHESES[Shortcut.NARROW_SUMS]
 _LSTM = "mkldnn_rnn_layer_backward"
 
 
@@ -132,6 +135,8 @@ class _Sparse:
         first, named = self.floats[0], self.call.named
         kept = {id(named.get(name)) for name in _PARAMETERS} - {id(first)}
         drawn = {id(t): self.sparse(t, scale=16) for t in self.floats if id(t) not in kept}
+        for other in (drawn[key] for key in drawn if key != id(first)):
+            copies.storage_of(other).neg_()  # or a difference would end in zero
         if "bag" in self.call.name:  # whose sums end in the row that its last index picks
             rows = named["indices"]
             drawn[id(first)][rows[rows != named["padding_idx"]][-1:], -1] = 16
@@ -159,12 +164,16 @@ class _Sparse:
         if self.longest_sum <= LONG_SUM:
             return {id(first): self.sparse(first)}
         share = _MORE_IN_FLOAT32 if first.element_size() >= 4 else 1
-        values = self.sparse(first, self.longest_sum // share)
-        if self.call.name.startswith("nll_loss"):  # whose sum ends with the last label that counts
-            labels = self.call.named["target"]
-            for place in (labels != self.call.named["ignore_index"]).nonzero()[-1:].tolist():
-                values.movedim(1, -1)[(*place, labels[tuple(place)])] = 1
-        return {id(first): values}
+        return {id(first): self.sparse(first, self.longest_sum // share)}
+
+    def of_few_labels(self) -> dict[int, Tensor]:
+        """The others are ignored, so that the sum of their weights is short too."""
+        x, labels, ignored = (self.call.named[name] for name in ("self", "target", "ignore_index"))
+        counted = (labels.flatten() != ignored).nonzero().flatten()
+        kept = counted[self.sparse(torch.empty(len(counted))) != 0]
+        few = labels.new_full([labels.numel()], ignored).index_copy(0, kept, labels.flatten()[kept])
+        copies.storage_of(values := self.dense(x)).abs_().neg_()  # so that none cancel
+        return {id(x): values, id(labels): copies.laid_out(few.view(labels.shape), labels)}
 
     def of_a_product(self) -> dict[int, Tensor]:
         """Of its two factors one stays dense, or hardly any of its terms would be left."""
@@ -187,6 +196,8 @@ class _Sparse:
             return self.among(neutral)
         if call.name in ("cumprod", "prod"):
             return self.among_ones()
+        if call.name.startswith("nll_loss") and call.named["target"].dtype == torch.int64:
+            return self.of_few_labels()
         if not call.has(Trait.LINEAR):
             return self.of_the_first()
         if call.name == "mean":  # which of a few terms would be subnormal in float16
@@ -275,6 +286,7 @@ def worst(
         return None, replace(real, status="unjudged", reason=_NO_ROOM)
     if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")
-    if chosen[1].is_unsettled and (dense := _without_broadcasts(real, again)):
+    may_hide_a_fault = chosen[1].is_unsettled or chosen[1].shortcut == _NARROW_SUMS
+    if may_hide_a_fault and (dense := _without_broadcasts(real, again)):
         return worst(dense, again, generator)
     return chosen

@@ -39,6 +39,7 @@ class Variant:
     expected: ExpectedOutcome = "not-conformant"
     selection: str | None = None  # spares checks that cannot meet the fault
     suite: str = "core"
+    raises: bool = False  # if not, an error is an accident of the machine, and catches nothing
 
     def install(self) -> None:
         if self.device == PLAIN:
@@ -66,6 +67,10 @@ def _in_op(
 def _advisory(variant: Variant) -> Variant:
     checks = "nonfinite or subnormals or cholesky_refuses or claims or no_host_fallback"
     return replace(variant, expected="warn", op=None, selection=checks)
+
+
+def _raising(variant: Variant) -> Variant:
+    return replace(variant, raises=True)
 
 
 def _in_subject(
@@ -134,8 +139,9 @@ _REPORTED = (
                 "Asynchronous copy", "140296"),
     _in_subject(subject_faults.tf32_left_on, "TF32 is left on after a fit",
                 "Precision state", "facebookresearch/fairchem 2108"),
-    _in_subject(subject_faults.reads_the_old_flag, "allow_tf32 is read after the new flag is set",
-                "Precision state", "179445"),
+    _raising(_in_subject(subject_faults.reads_the_old_flag,
+                         "allow_tf32 is read after the new flag is set",
+                         "Precision state", "179445")),
     _in_op("always-tf32", "Hidden precision loss", "100145", "TF32 whatever the flag says",
            "mm addmm", kernels.short_operands(10)),
     _in_op("bfloat16-operands", "Hidden precision loss", "pytorch/xla 3553",
@@ -198,10 +204,11 @@ _SAME_KINDS_ELSEWHERE = (
     _in_op("frozen-input", "Gradient mask", "183825",
            "Layer norm's parameter gradients are 0 when its input needs none",
            "native_layer_norm_backward", kernels.needs_the_input_gradient),
-    _in_op("solver-crashes", "Broken, not absent", "", "Every Cholesky raises an error",
-           "linalg_cholesky_ex", kernels.solver_crashes, device=PLAIN),
-    _in_op("refuses-once", "Broken, not absent", "", "The first Cholesky is not implemented",
-           "linalg_cholesky_ex", kernels.refuses_once(), device=PLAIN),
+    _raising(_in_op("solver-crashes", "Broken, not absent", "", "Every Cholesky raises an error",
+                    "linalg_cholesky_ex", kernels.solver_crashes, device=PLAIN)),
+    _raising(_in_op("refuses-once", "Broken, not absent", "",
+                    "The first Cholesky is not implemented",
+                    "linalg_cholesky_ex", kernels.refuses_once(), device=PLAIN)),
     _in_op("float64-zeros", "Broken, not absent", "", "A float64 subtraction gives zeros",
            "sub", kernels.float64_zeros, device=PLAIN),
 )

@@ -175,4 +175,4 @@ def extra_random_draw() -> None:
 
 
 def default_lstsq_driver() -> None:
-    _wrap(torch.linalg, "lstsq", lambda lstsq, a, b, driver: lstsq(a, b))
+    _wrap(torch.linalg, "lstsq", lambda lstsq, a, b, **_: lstsq(a, b))

@@ -10,7 +10,7 @@ from greenproof.records import audit, findings, provenance, runs
 from greenproof.records.selftests import HEALTHY, Selftest, Trial
 from greenproof.selftest.catalogue import VARIANTS, Variant
 from greenproof.support import processes, resources
-from greenproof.support.errors import CommandError, Exit, is_out_of_memory
+from greenproof.support.errors import CommandError, Exit
 
 _LONGEST_RUN = 7200  # seconds
 
@@ -30,9 +30,12 @@ def _judge(variant: Variant, profile: str) -> runs.Run | str:
     return "unavailable" if refused else f"no run ({done.last_error})"
 
 
-def _is_an_accident(check: runs.Check) -> bool:
-    """No planted fault has one, so it catches none."""
-    return bool(check.crashed) or (check.failed and is_out_of_memory(check.detail or ""))
+def _accident(variant: Variant, run: runs.Run) -> runs.Check | None:
+    """An error that the variant has not planted, if nothing else has failed."""
+    if any(check.status == "fail" for check in run.checks):
+        return None
+    errors = (check for check in run.checks if check.status == "error")
+    return next((check for check in errors if check.crashed or not variant.raises), None)
 
 
 def _trial(variant: Variant, profile: str = "quick") -> Trial:
@@ -42,8 +45,8 @@ def _trial(variant: Variant, profile: str = "quick") -> Trial:
         if profile == "quick" and "selects no check" in run:
             return _trial(variant, "full")
         outcome = run
-    elif accident := next(filter(_is_an_accident, run.checks), None):
-        outcome = f"no verdict ({accident.id} ran out of memory or lost its worker)"
+    elif accident := _accident(variant, run):
+        outcome = f"no verdict ({accident.id} ended in an error)"
     else:
         failed = [check for check in run.checks if check.failed]
         warned = [c for c in run.checks if c.status == "warn" and not c.rule.has_two_limits]

@@ -51,13 +51,15 @@ def test_a_module_that_comes_with_a_plug_in_counts(shell, monkeypatch):
     assert len(checksums) == 2
 
 
-def test_a_module_counts_with_the_libraries_of_its_package(shell, monkeypatch):
-    shell.write("torch_early/backend.py", "")
+@pytest.mark.parametrize("file", ["torch_early/libkernels.so", "torch_early/cos.cpp", "build/a.so"])
+def test_a_module_counts_with_the_code_of_its_package(shell, monkeypatch, file):
+    package = shell.write("torch_early/backend.py", "").parent
+    (package / "lib").symlink_to("../build"), (package / "itself").symlink_to(".")
     monkeypatch.syspath_prepend(shell.folder)
     under_test.import_plug_in(name := "torch_early.backend")
     checksums = set()
     for build in "first", "second":
-        shell.write("torch_early/libkernels.so", build)
+        shell.write(file, build)
         checksums.add(environment.of_plug_ins([name], devices.Vendor())["plug_ins"][name])
     del sys.modules[name], sys.modules["torch_early"]
     assert len(checksums) == 2

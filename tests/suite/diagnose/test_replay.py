@@ -31,7 +31,25 @@ def normal(*shape):
     return torch.randn(shape).bfloat16()
 
 
+def weighted_loss():
+    functional.nll_loss(
+        normal(1, 9, 32, 32).abs(), torch.arange(1024).view(1, 32, 32) % 9, normal(9).abs()
+    )
+
+
+def neighbours_mean():
+    index = (torch.arange(800) % 100)[:, None].expand(800, 4)
+    normal(100, 4).scatter_reduce(0, index, normal(800, 4), "mean", include_self=False)
+
+
+def with_a_broadcast_gradient():
+    functional.conv2d(normal(4, 3, 32, 32), normal(4, 3, 3, 3).requires_grad_()).sum().backward()
+
+
 PROGRAMS = {
+    "nll_loss2d_forward": weighted_loss,
+    "scatter_reduce": neighbours_mean,
+    "convolution_backward": with_a_broadcast_gradient,
     "nll_loss_forward": lambda: functional.cross_entropy(normal(512, 99), torch.arange(512) % 99),
     "_adaptive_avg_pool2d": lambda: functional.adaptive_avg_pool2d(normal(1, 4, 64, 64).abs(), 4),
     "sum": lambda: normal(4096).abs().sum(),
@@ -43,7 +61,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_factor_on_a_long_sum_is_wrong(scaled, name):
     statuses = []
-    for factor in 1, 0, 0.5, 1.04:
+    for factor in 1, 0, 0.5, 1.08 if name == "nll_loss2d_forward" else 1.04:  # of two sums
         torch.manual_seed(0)
         with scaled(name, factor), Shadow("cpu") as seen:
             PROGRAMS[name]()
@@ -290,6 +308,10 @@ WITH_A_TAIL = {
     "nll_loss_forward": (padded_loss, zeroing),
     "_cdist_forward": (long_rows(lambda x: torch.cdist(x, x.flip(0))), zeroing),
     "_pdist_forward": (long_rows(torch.pdist), zeroing),
+    "mse_loss": (
+        lambda x: functional.mse_loss(x, x.cos(), reduction="sum"),
+        lambda op, x, target, *rest: op(x[:-1], target[:-1], *rest),
+    ),
     "prod": (lambda x: (1 + x[:, 0] / 1000).prod(), lambda op, x: op(x[:-1])),
     "_embedding_bag_forward_only": (
         bag,

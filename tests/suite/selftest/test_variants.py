@@ -43,8 +43,16 @@ def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
     assert len(done.statuses) > 20
 
 
-def test_a_lost_worker_catches_no_fault(monkeypatch, make_run):
+@pytest.mark.parametrize(
+    ("name", "crashed", "is_caught"),
+    [
+        ("no-refinement", None, False),
+        ("reads-the-old-flag", None, True),
+        ("reads-the-old-flag", True, False),
+    ],
+)
+def test_only_a_planted_error_catches_a_fault(monkeypatch, make_run, name, crashed, is_caught):
     run = make_run("error")
-    run.checks[-1].crashed = True
+    run.checks[-1].crashed = crashed
     monkeypatch.setattr(trial, "_judge", lambda *_: run)
-    assert not trial.run(["no-refinement"], 1).trials[0].as_expected
+    assert trial.run([name], 1).trials[0].as_expected == is_caught

@@ -296,8 +296,15 @@ def _reduce_into(op: Any, named: Named) -> Ball:
     y, carried = of(lambda x: x.mid), of(lambda x: x.radius)
     if reduce != "mean":
         return Ball(y, _on_parts(op, named | {"reduce": "amax"})(lambda x: x.radius))
-    index = torch.atleast_1d(named["index"])
-    terms = torch.tensor(1 + index.shape[named["dim"] % index.ndim])
+    # index_reduce has no "sum", so terms are counted by a product.
+    product, step = _on_parts(op, named | {"reduce": "prod"}), 2.0**-30
+
+    def count(is_counted: Callable[[Tensor], Tensor]) -> Tensor:
+        return product(lambda x: 1 + step * is_counted(x.mid).double()).log().div(step).round()
+
+    every, not_zero = count(torch.ones_like), count(Tensor.bool)
+    # Kernels sum the divisor in the op's type too, which is exact for few terms.
+    terms = 1 + every.where(every * unit_roundoff(arithmetic.dtype) > 1, not_zero)
     each = ELEMENTARY * arithmetic.unit + arithmetic.coarse
     size = of(lambda x: x.mid.abs()) + carried
     return rounded(y, carried + summation_error(size, terms, exact=False, each=each))
