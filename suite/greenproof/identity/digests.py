@@ -141,10 +141,8 @@ def _write(fresh: BuildDigests, reason: str, path: Path) -> str:
 def record(reason: str, own_folder: Path | None, timeout: float = TIMEOUT) -> str:
     if not reason.strip():
         raise CommandError("--record needs a reason, which is stored beside the digests.")
-    fresh, path = (
-        held_to_the_baseline(timeout),
-        Path(own_folder, STORE.name) if own_folder else STORE,
-    )
+    fresh = held_to_the_baseline(timeout)
+    path = Path(own_folder, STORE.name) if own_folder else STORE
     with files.locked(path.parent):
         return _write(fresh, reason.strip(), path)
 
