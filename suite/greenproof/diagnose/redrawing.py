@@ -134,9 +134,8 @@ class _Sparse:
     def of_the_first(self) -> dict[int, Tensor]:
         """No replay on integers has met every term, so a wide type gets as many as it can tell."""
         first = self.call.named.get("grad_output", self.floats[0])  # cuDNN's ops take it second
-        if self.longest_sum <= LONG_SUM:
-            return {id(first): self.sparse(first)}
-        share = _MORE_IN_FLOAT32 if first.element_size() >= 4 else 1
+        is_long_and_wide = self.longest_sum > LONG_SUM and first.element_size() >= 4
+        share = _MORE_IN_FLOAT32 if is_long_and_wide else 1
         return {id(first): self.sparse(first, self.longest_sum // share)}
 
     def of_few_labels(self) -> dict[int, Tensor]:

@@ -40,6 +40,12 @@ def test_a_run_is_not_its_own_baseline(tmp_path, save, failed_run):
     assert main(["show", str(save(tmp_path, run=failed_run)), f"--baseline={tmp_path}"]) == 2
 
 
+def test_a_shard_is_not_its_own_baseline(tmp_path, save, failed_run, split):
+    shards = [str(save(tmp_path / str(n), run=each)) for n, each in enumerate(split(failed_run, 2))]
+    words = ["merge", *shards, f"--out={tmp_path}/merged"]
+    assert [main([*words, f"--baseline={each}"]) for each in shards] == [2, 2]
+
+
 def test_a_wrong_answer_in_the_timings_counts(tmp_path, save, whole_run, wrong_timings, report):
     out, archive = (
         save(tmp_path / "out", run=whole_run(), timings=wrong_timings),
@@ -273,12 +279,6 @@ def test_merge_keeps_a_shards_wrong_timings(tmp_path, save, whole_run, split, wr
     shard = save(tmp_path / "shard", run=split(whole_run(), 1)[0], timings=wrong_timings)
     out = str(tmp_path / "merged")
     assert main(["merge", str(shard), f"--out={out}"]) == main(["show", out]) == 1
-
-
-def test_a_shard_is_not_its_own_baseline(tmp_path, save, failed_run, split):
-    shards = [str(save(tmp_path / str(n), run=each)) for n, each in enumerate(split(failed_run, 2))]
-    words = ["merge", *shards, f"--out={tmp_path}/merged"]
-    assert [main([*words, f"--baseline={each}"]) for each in shards] == [2, 2]
 
 
 def test_and_a_later_failure_of_its_own_folder(
