@@ -58,6 +58,27 @@ def replaced():
     return Replaced
 
 
+class Faulty(TorchDispatchMode):
+    """Changes an op's first output, in any type but the oracle's."""
+
+    def __init__(self, **faults):
+        super().__init__()
+        self.faults = faults
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        first = next(iter(tensors_in(result)), None) if isinstance(result, tuple) else result
+        is_plain = type(first) is torch.Tensor and first.dtype != torch.float64
+        if is_plain and (fault := self.faults.get(base_name(op))):
+            first.copy_(fault(first))
+        return result
+
+
+@pytest.fixture
+def faulty():
+    return Faulty
+
+
 @pytest.fixture
 def make_run():
     def make(status="pass", requirement="1.2", name="Test device", **fields):

@@ -15,13 +15,12 @@ from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.limits.budgets import EXACT_INTEGERS
 from greenproof.limits.formulas.sums import LONG_SUM
-from greenproof.limits.registry import Trait, definition
+from greenproof.limits.registry import Sparsity, Trait, definition
 from greenproof.limits.schema import tensors_in
 
 _TERMS, _WHOLE_TERMS = 4, 32  # in the longest sum, with sparse operands
 _MORE_IN_FLOAT32 = 64  # times as many terms, whose limit is still under 1% of one of them
 _PARAMETERS = "weight", "bias", "running_mean", "running_var", "g", "per_sample_weights"
-LSTM = "mkldnn_rnn_layer_backward"
 
 
 def _zeros(like: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,7 +110,7 @@ class _Sparse:
         drawn = {id(t): self.sparse(t, scale=16) for t in self.floats if id(t) not in kept}
         for other in (drawn[key] for key in drawn if key != id(first)):
             copies.storage_of(other).neg_()  # or a difference would end in zero
-        if "bag" in self.call.name:  # whose sums end in the row that its last index picks
+        if definition(self.call.op).sparsity is Sparsity.BAGS:
             rows = named["indices"]
             drawn[id(first)][rows[rows != named["padding_idx"]][-1:], -1] = 16
         return drawn
@@ -157,18 +156,18 @@ class _Sparse:
         return {id(t): self.dense(t) if id(t) in stay_dense else self.sparse(t) for t in floats}
 
     def operands(self) -> dict[int, Tensor]:
-        call = self.call
+        call, known = self.call, definition(self.call.op)
         if call.has(Trait.ATTENTION) and "backward" not in call.name:
             return self.of_attention()
-        if call.name == LSTM and call.named["grad_output"] is not None:
+        if known.sparsity is Sparsity.STEPS and call.named["grad_output"] is not None:
             return self.of_an_lstm()
         if call.has(Trait.ZEROS_ADD_NOTHING):
             return self.among_zeros()
-        if neutral := definition(call.op).neutral:
-            return self.among(neutral)
-        if call.name in ("cumprod", "prod"):
+        if known.neutral:
+            return self.among(known.neutral)
+        if known.sparsity is Sparsity.FACTORS:
             return self.among_ones()
-        if call.name.startswith("nll_loss") and call.named["target"].dtype == torch.int64:
+        if known.sparsity is Sparsity.LABELS and call.named["target"].dtype == torch.int64:
             return self.of_few_labels()
         if not call.has(Trait.LINEAR):
             return self.of_the_first()
@@ -182,8 +181,8 @@ def with_sparse(
     call: Call, longest_sum: int, generator: torch.Generator, *, whole: bool = False
 ) -> Call:
     drawn = _redrawn(call, _Sparse(call, longest_sum, generator, whole).operands())
-    # Rows with so few terms would not reach a large maximum, and their norms would not count.
-    return drawn.with_arguments(maxnorm=1) if call.name == "renorm" else drawn
+    has_a_maximum = definition(call.op).sparsity is Sparsity.ROWS
+    return drawn.with_arguments(maxnorm=1) if has_a_maximum else drawn
 
 
 def with_sparse_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:

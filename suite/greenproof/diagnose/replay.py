@@ -11,8 +11,6 @@ from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.diagnose import redrawing
 from greenproof.judge import Judgement
-from greenproof.judge.policy import HYPOTHESES
-from greenproof.limits.arithmetic import Shortcut
 from greenproof.limits.formulas.sums import LONG_SUM
 from greenproof.limits.registry import Trait, definition
 from greenproof.limits.schema import tensors_in
@@ -23,7 +21,6 @@ _LARGEST = 2**30  # elements in an operand
 _COPIES = 5  # on the host at once: the program's, the recording's, the replay's, and two results
 _NO_ROOM = "its sums are long, and there is no room to replay it"
 _WITH_SUMS = Trait.LINEAR | Trait.LINEAR_IN_FIRST | Trait.ATTENTION
-_NARROW_SUMS = HYPOTHESES[Shortcut.NARROW_SUMS]
 
 
 def _needs_a_replay(real: Judgement) -> bool:
@@ -32,7 +29,7 @@ def _needs_a_replay(real: Judgement) -> bool:
         return False
     if call.has(Trait.ZEROS_ADD_NOTHING) or definition(call.op).neutral:
         return real.status != "right" or real.longest_sum > LONG_SUM
-    return call.has(_WITH_SUMS) or call.name == redrawing.LSTM
+    return call.has(_WITH_SUMS) or definition(call.op).sparsity is not None
 
 
 def _fits(call: Call) -> bool:
@@ -100,7 +97,6 @@ def worst(
         return None, replace(real, status="unjudged", reason=_NO_ROOM)
     if chosen[1].is_unsettled and is_judged and shortcuts[chosen[1].shortcut] > 1:
         return chosen[0], replace(chosen[1], status="imprecise", reason="")
-    may_hide_a_fault = chosen[1].is_unsettled or chosen[1].shortcut == _NARROW_SUMS
-    if may_hide_a_fault and (dense := _without_broadcasts(real, again)):
+    if chosen[1].may_hide_a_fault and (dense := _without_broadcasts(real, again)):
         return worst(dense, again, generator)
     return chosen

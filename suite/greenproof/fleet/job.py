@@ -5,12 +5,14 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 from greenproof.containers import matrix, torch_builds
 from greenproof.containers.relay import relay
 from greenproof.fleet.pools import Pool, job_folder
 from greenproof.records import provenance, receipt
+from greenproof.records.baseline import require_apart
 from greenproof.records.run_folder import folder_of
 from greenproof.records.runs import Shard
 from greenproof.support import processes
@@ -78,10 +80,9 @@ def run(
 ) -> None:
     """Leaves the results in `out`. What they amount to is for the gate to say."""
     folders = [job_folder(out, shard) for shard in shards]
-    if pool.baseline and Path(pool.baseline).resolve() in map(Path.resolve, [out, *folders]):
-        raise CommandError(
-            f"{pool.baseline} is the pool's baseline, and would be replaced. Change --out."
-        )
+    if pool.baseline:
+        for folder, suite in product([out, *folders], pool.suites):
+            require_apart(folder_of(Path(pool.baseline), suite), folder_of(folder, suite))
     # What a job that was split otherwise, or a merge, has left there is outdated too.
     folders += [each.parent for each in out.glob(f"shard-*/{receipt.FILE}") if not any(shards)]
     folders += [out] * any((folder_of(out, suite) / "run.json").exists() for suite in pool.suites)

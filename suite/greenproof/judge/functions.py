@@ -267,9 +267,11 @@ def _imprecise(miss: Judgement, shortcut: str) -> Judgement:
     return replace(miss, status="imprecise", shortcut=shortcut).described(detail)
 
 
-def _explained(trial: _Trial, miss: Judgement, policy: Policy) -> Judgement:
-    """For a result beyond the precise limit."""
-    if flushed := _on_flushed_inputs(trial, policy):
+def _explained(
+    trial: _Trial, miss: Judgement, policy: Policy, flushed: Judgement | None
+) -> Judgement:
+    """For a result beyond the precise limit. It may be right on `flushed` inputs."""
+    if flushed:
         if flushed.lookalikes.get(miss.output) == ZEROS:
             return replace(miss, status="unjudged", reason=UNSETTLED)
         is_intended = Shortcut.FLUSHED_OPERANDS in policy.intended
@@ -294,11 +296,12 @@ def judge(recording: Recording, policy: Policy) -> Judgement:
     if first.status == "wrong":
         if recording.call.has(Trait.NOT_UNIQUE):
             raise NoLimit("it differs, as the signs or pivots of its factorisation rightly may")
-        found = _explained(trial, first, policy)
+        flushed = _on_flushed_inputs(trial, policy)
+        found = _explained(trial, first, policy, flushed)
         # What explains the worst output must not excuse a factor in another.
         for alone in (trial.of_one(y) for y in trial.outputs if y.number != first.output):
             if found.status != "wrong" and (miss := alone.under(policy.precise)).status == "wrong":
-                other = _explained(alone, miss, policy)
+                other = _explained(alone, miss, policy, flushed)
                 found = other if other.status == "wrong" or other.is_unsettled else found
     found.left_out = [n for n in range(len(recording.outputs)) if n not in trial.values]
     return found

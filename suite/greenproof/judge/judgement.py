@@ -7,7 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from greenproof.capture.recording import Recording
-from greenproof.judge.policy import DEFAULT, Policy
+from greenproof.judge.policy import DEFAULT, HYPOTHESES, Policy
+from greenproof.limits.arithmetic import Shortcut
 from greenproof.numerics.measure import Measurement
 from greenproof.support.statuses import SEVERITY, CallStatus
 
@@ -83,6 +84,11 @@ class Judgement:
     @property
     def is_unsettled(self) -> bool:
         return self.reason == UNSETTLED
+
+    @property
+    def may_hide_a_fault(self) -> bool:
+        """The shortcut that explains it has a limit that grows with the length of its sums."""
+        return self.is_unsettled or self.shortcut == HYPOTHESES[Shortcut.NARROW_SUMS]
 
     @property
     def is_unbounded(self) -> bool:

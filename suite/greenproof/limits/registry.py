@@ -79,6 +79,16 @@ class Trait(enum.Flag):
     CARRIES_MASKS = enum.auto()  # a mask's −∞ is meant to pass through it
 
 
+class Sparsity(enum.Enum):
+    """How a replay keeps an op's sums short, where zeros among its operands are not enough."""
+
+    BAGS = enum.auto()  # which end in the row that the last index picks
+    FACTORS = enum.auto()  # most are 1
+    LABELS = enum.auto()  # most are ignored
+    ROWS = enum.auto()  # whose small norms must still pass the maximum
+    STEPS = enum.auto()  # few get a gradient
+
+
 @dataclass(slots=True)
 class Definition:
     traits: Trait = Trait.NONE
@@ -89,6 +99,7 @@ class Definition:
     ties: Ties | None = None  # where an exact op may rightly differ from the host's
     distribution: Callable[[Any, Named, Outputs], Distribution | None] | None = None
     neutral: float | None = None  # an input that adds nothing to its sums, with a target of 1
+    sparsity: Sparsity | None = None
 
 
 _DEFINITIONS: dict[str, Definition] = defaultdict(Definition)  # by base name

@@ -370,6 +370,12 @@ def verdict(run: Run) -> Verdict:
     return "conformant-with-waivers" if waived else "conformant"
 
 
+def concluded(run: Run) -> Run:
+    """With what follows from the checks that it has run, on its own card or on others."""
+    run = replace(run, checks=with_cards(run.checks, run.card, run.card))
+    return replace(run, missing_ops=missing_ops(run), verdict=verdict(run))
+
+
 def parse_run(path: Path) -> Run:
     """The run as it is stored. Whatever acts on its verdict uses `audit.read_run`."""
     run = files.read_record(Run, path, SCHEMA)

@@ -198,9 +198,7 @@ def salvaged(out: Path) -> Run | None:
             planned = manifest.load(run.specification, run.covers).of_profile(run.profile)
             finished = {check.id for check in run.checks}
             run.not_run = [each for each in planned if each not in finished]
-            run.checks = runs.with_cards(run.checks, run.card, run.card)
-            run.missing_ops = runs.missing_ops(run)
-            return replace(run, verdict=runs.verdict(run))
+            return runs.concluded(run)
     return None
 
 

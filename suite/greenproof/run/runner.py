@@ -25,7 +25,7 @@ from greenproof.records import (
 )
 from greenproof.records.attempts import Asked
 from greenproof.records.baseline import Baseline
-from greenproof.records.runs import Check, Run, Shard, Suite, Waiver
+from greenproof.records.runs import Check, Run, Shard, Status, Suite, Waiver
 from greenproof.run import journal
 from greenproof.run.journal import Journal
 from greenproof.run.schedule import FinishedCheck
@@ -275,9 +275,10 @@ def _keep_digests(supervisor: Supervisor, log: Journal, folder: Path, shard: Sha
     except CommandError as error:
         text.note(f"Note: {error}")
         if error.code != Exit.USAGE:  # as a folder that cannot be written gives
-            lacking.status = "fail" if error.code == Exit.NOT_CONFORMANT else "error"
-            lacking.detail = text.anonymous(str(error))
-            log.add(FinishedCheck(lacking))
+            status: Status = "fail" if error.code == Exit.NOT_CONFORMANT else "error"
+            missed = replace(lacking, status=status, detail=text.anonymous(str(error)))
+            supervisor.checks[missed.id] = missed
+            log.add(FinishedCheck(missed))
 
 
 def can_go_on(run: Run) -> bool:
@@ -307,9 +308,8 @@ def run(settings: Settings, options: Options) -> Run:
         with processes.on_stop_signals(signal.SIG_IGN):
             kept_calls.choose(supervisor.checks.values(), [scratch], options.keep_calls)
             record = _record(supervisor, options, suite, log.seconds)
-            record.checks = runs.with_cards(record.checks, record.card, record.card)
             record = known_faults.annotate(replace(record, resumed_from=first_sitting))
-            record = audit.judged(replace(record, verdict=runs.verdict(record)))
+            record = audit.judged(runs.concluded(record))
             _store(record, scratch, options.out)
         if can_go_on(record) and log.start:
             text.note("To go on from the finished checks, repeat the command with --resume.")

@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -120,22 +121,27 @@ class Supervisor:
         return is_in_time and not self.stopped and not (self._schedule and not self._schedule.first)
 
     def run(self) -> None:
-        try:
+        with ExitStack() as ending:
+            ending.callback(self._dismiss_all)
+            ending.callback(self._record_the_rest)  # first, as a second signal may end the other
             while self._has_work():
                 self._hand_out_work()
                 self._arrivals.wait(0.2)
                 self._arrivals.clear()
                 for job in list(self._pool):
                     self._follow(job)
-        finally:
-            self.cut_off = [job.check.id for job in self._pool if job.check]
-            # Any other stop falls at a place in the planned order, whatever the number of jobs.
-            if self._schedule and (not self.stopped or self.stopped.startswith(_DEVICE_LOST)):
-                while result := self._schedule.release(past_gaps=True):
-                    self._record(result)
-            for job in list(self._pool):
-                self._dismiss(job)
         self.stopped = self.stopped or self._unexplained_fault()
+
+    def _record_the_rest(self) -> None:
+        self.cut_off = [job.check.id for job in self._pool if job.check]
+        # Any other stop falls at a place in the planned order, whatever the number of jobs.
+        if self._schedule and (not self.stopped or self.stopped.startswith(_DEVICE_LOST)):
+            while result := self._schedule.release(past_gaps=True):
+                self._record(result)
+
+    def _dismiss_all(self) -> None:
+        for job in list(self._pool):
+            self._dismiss(job)
 
     def _unexplained_fault(self) -> str | None:
         """One that the run has seen, and that no check answers for."""

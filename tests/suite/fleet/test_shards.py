@@ -82,5 +82,5 @@ def test_no_shard_is_the_pools_baseline(pool, result, split, save, tmp_path):
     for number in 1, 2, 3:
         pool.baseline = str(tmp_path / f"shard-{number}")
         assert "its own baseline" in gate.judge(pool, tmp_path).reasons[0]
-        with pytest.raises(CommandError, match="is the pool's baseline"):
+        with pytest.raises(CommandError, match="its own baseline"):
             job.run(pool, tmp_path, pool.parts, timed=False)

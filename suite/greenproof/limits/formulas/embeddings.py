@@ -9,7 +9,7 @@ from greenproof.limits.arithmetic import IN_FORCE, finfo
 from greenproof.limits.axes import Axis
 from greenproof.limits.ball import as_ball
 from greenproof.limits.formulas.sums import additive
-from greenproof.limits.registry import NoLimit, Trait, formula, primitive
+from greenproof.limits.registry import NoLimit, Sparsity, Trait, formula, primitive
 from greenproof.limits.schema import Named
 
 _MEAN, _MAXIMUM = 1, 2  # as torch numbers a bag's modes
@@ -73,7 +73,9 @@ def _maximum_indices(table: Tensor, indices: Tensor, bags: Tensor, maxima: Tenso
 
 
 @primitive(
-    "_embedding_bag _embedding_bag_forward_only", Trait.TRUSTS_POSITIONS | Trait.ZEROS_ADD_NOTHING
+    "_embedding_bag _embedding_bag_forward_only",
+    Trait.TRUSTS_POSITIONS | Trait.ZEROS_ADD_NOTHING,
+    sparsity=Sparsity.BAGS,
 )
 def _embedding_bag(op: Any, named: Named) -> list[Tensor | None]:
     indices, scales = named["indices"], named["per_sample_weights"]

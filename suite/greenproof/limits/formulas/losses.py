@@ -15,7 +15,7 @@ from greenproof.limits.formulas.activations import log_sigmoid
 from greenproof.limits.formulas.linalg import exact_operands
 from greenproof.limits.formulas.softmax import FAR
 from greenproof.limits.formulas.sums import sum_of
-from greenproof.limits.registry import Trait, define, formula, primitive
+from greenproof.limits.registry import Sparsity, Trait, define, formula, primitive
 from greenproof.limits.schema import Named
 
 _MEAN = 1  # as torch numbers its reductions
@@ -75,7 +75,7 @@ def _as_index(x: Tensor, per_row: Tensor) -> Tensor:
     return per_row.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :])
 
 
-@primitive("nll_loss_forward nll_loss2d_forward", Trait.LINEAR_IN_FIRST)
+@primitive("nll_loss_forward nll_loss2d_forward", Trait.LINEAR_IN_FIRST, sparsity=Sparsity.LABELS)
 def _nll_loss(op: Any, named: Named) -> list[Tensor]:
     """The total weight is a private note to the backward op, for which XLA leaves a placeholder."""
     x, labels = named["self"], named["target"]

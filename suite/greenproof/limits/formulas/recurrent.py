@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from greenproof.limits.ball import observed
-from greenproof.limits.registry import NoLimit, Trait, formula, primitive
+from greenproof.limits.registry import NoLimit, Sparsity, Trait, formula, primitive
 from greenproof.limits.schema import Named, either
 
 _LSTM = 2  # the `mode` of cuDNN, MIOpen and oneDNN
@@ -146,7 +146,7 @@ def _layer(op: Any, named: Named) -> list[Tensor]:
     return [layer.y, *(each.reshape(named["hx_"].shape) for each in layer.end)]
 
 
-@primitive("mkldnn_rnn_layer_backward", Trait.RNN | Trait.TRUSTS_POSITIONS)
+@primitive("mkldnn_rnn_layer_backward", Trait.RNN | Trait.TRUSTS_POSITIONS, sparsity=Sparsity.STEPS)
 def _layer_backward(op: Any, named: Named) -> list[Tensor | None]:
     by_y, *by_ends = (named[name] for name in ("grad_output", "grad_hy", "grad_cy"))
     by_ends = [None if each is None else each.reshape(each.shape[-2:]) for each in by_ends]

@@ -24,7 +24,7 @@ from greenproof.limits.budgets import (
     unit_roundoff,
 )
 from greenproof.limits.formulas import moves
-from greenproof.limits.registry import NoLimit, Trait, define, formula, primitive
+from greenproof.limits.registry import NoLimit, Sparsity, Trait, define, formula, primitive
 from greenproof.limits.schema import Named
 
 Dims = Sequence[int] | None
@@ -181,6 +181,7 @@ def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool, **_: object) -> Any
 define("_unsafe_masked_index_put_accumulate nansum", Trait.LINEAR)
 define("norm renorm", Trait.MULTIPLIES_OUT)
 define("dist linalg_vector_norm norm renorm", Trait.ZEROS_ADD_NOTHING)
+define("renorm", sparsity=Sparsity.ROWS)
 define("logsumexp", Trait.CARRIES_MASKS, axes=axes.unreduced)
 
 
@@ -278,7 +279,7 @@ def _multiplied(function: OnParts) -> Ball:
     return rounded(y, arithmetic.overflowing(grown - size + (gain * least).minimum(size), gain))
 
 
-@primitive("cumprod prod", Trait.LINEAR_IN_FIRST)
+@primitive("cumprod prod", Trait.LINEAR_IN_FIRST, sparsity=Sparsity.FACTORS)
 def _prod(op: Any, named: Named) -> Ball:
     x, dim, arithmetic = named["self"], named.get("dim"), IN_FORCE.get()
     factors = x.numel() if dim is None or not x.ndim else x.shape[dim]

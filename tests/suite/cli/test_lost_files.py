@@ -1,0 +1,115 @@
+"""No command replaces a file with one that says less."""
+
+import zipfile
+from dataclasses import replace
+
+import pytest
+
+from greenproof.cli import main
+from greenproof.records import receipt, run_folder, supersession
+from greenproof.records.runs import parse_run
+from greenproof.records.selftests import read_selftest
+from greenproof.records.timings import read_timings
+from greenproof.report import store
+from greenproof.support.errors import CommandError
+
+
+def test_an_older_pass_replaces_no_later_failure(tmp_path, save, whole_run, failed_run, report):
+    report(save(tmp_path / "a", run=failed_run))
+    for date, verdict in ("2025-01-01", "not-conformant"), ("2026-02-01", "conformant"):
+        report(save(tmp_path / "b", run=whole_run(date=f"{date}T00:00:00Z")))
+        assert [run.verdict for run in store.load(tmp_path / "results").runs] == [verdict]
+
+
+@pytest.mark.parametrize("older", ["whole_run", "failed_run"])
+def test_an_older_result_replaces_no_later_pass(tmp_path, save, whole_run, report, request, older):
+    run = whole_run() if older == "whole_run" else request.getfixturevalue(older)
+    report(save(tmp_path / "later", run=whole_run(date="2026-02-01T00:00:00Z")))
+    report(save(tmp_path / "older", run=run))
+    stored = {(e.run.date[:7], e.run.verdict) for e in store.load(tmp_path / "results").entries}
+    assert ("2026-02", "conformant") in stored
+    assert (("2026-01", "not-conformant") in stored) == (older == "failed_run")
+
+
+def test_trimmed_timings_cost_no_whole_ones(tmp_path, make_timings):
+    whole = make_timings(solve={"32": 2, "64": 2})
+    for timings in whole, replace(make_timings(), omitted=["solve 64"]):
+        run_folder.store(timings, tmp_path, "timings.json")
+    assert read_timings(tmp_path / "last-whole-run/timings.json") == whole
+
+
+def test_a_job_replaces_no_file_of_the_users(tmp_path):
+    (tmp_path / "job.json").write_text('{"owner": "us"}')
+    with pytest.raises(CommandError, match="Move it"):
+        receipt.write(tmp_path, "a", "1")
+
+
+def test_trimmed_or_quicker_timings_erase_no_wrong_answer(
+    tmp_path, save, whole_run, make_timings, wrong_timings, report
+):
+    report(save(tmp_path / "a", run=whole_run(), timings=wrong_timings))
+    for omitted in [], ["solve 32"]:
+        other = replace(make_timings(whole_run(), solve={"64": 2}), omitted=omitted)
+        report(save(tmp_path / "b", timings=other))
+        assert any(timings.faults for _, timings in store.load(tmp_path / "results").timed)
+
+
+def test_runs_of_other_devices_cost_no_run(tmp_path, whole_run):
+    made = [whole_run(name=name) for name in "abca"]
+    for run in made:
+        run_folder.store(run, tmp_path, "run.json")
+    assert sorted(parse_run(p).device.name for p in tmp_path.rglob("run.json")) == ["a", "b", "c"]
+    kept = run_folder.kept(tmp_path, "run.json")[0].parent
+    assert main(["run", f"--baseline={kept}", f"--out={tmp_path}"]) == 2
+
+
+def test_adding_costs_no_file_that_cannot_be_read(tmp_path, save, whole_run, report):
+    report(out := save(tmp_path / "out", run=whole_run()))
+    [stored] = tmp_path.glob("results/*/run.json")
+    stored.write_text('{"schema": 2}')
+    report(out)
+    assert stored.with_name("run.json.~1~").read_text() == '{"schema": 2}'
+    notes = "# Notes\n" + (tmp_path / "REPORT.md").read_text()
+    (tmp_path / "REPORT.md").write_text(notes)
+    assert (report(out), (tmp_path / "REPORT.md").read_text()) == (2, notes)
+
+
+def test_an_older_selftest_replaces_no_failed_one(tmp_path, root, save, report):
+    passed = read_selftest(root / "results/selftest.json")
+    trials = [replace(passed.trials[0], as_expected=False)]
+    for each in replace(passed, trials=trials, date="2099-01-01T00:00:00Z"), passed:
+        report(save(tmp_path / "out", selftest=each))
+    assert store.load(tmp_path / "results").selftest.trials == trials
+
+
+def test_an_older_selftest_leaves_no_folder_behind(tmp_path, root, save, report):
+    passed = read_selftest(root / "results/selftest.json")
+    trials = [replace(passed.trials[0], as_expected=False)]
+    failed = replace(passed, date="2020-01-01T00:00:00Z", trials=trials)
+    for name, each in ("a", passed), ("b", failed), ("c", passed):
+        report(save(tmp_path / name, selftest=each))
+    assert [each.name for each in (tmp_path / "results").iterdir()] == ["selftest.json"]
+
+
+def test_timings_without_the_failed_variant_do_not_replace_it(tmp_path, whole_run, make_timings):
+    right = make_timings(whole_run())
+    wrong = replace(right, cases=[replace(case, wrong=["lstsq"]) for case in right.cases])
+    for each in wrong, right:
+        run_folder.store(each, tmp_path, "timings.json")
+    assert len(run_folder.kept(tmp_path, "timings.json")) == 1
+
+
+def test_pack_keeps_a_submission_to_which_a_file_was_added(tmp_path, save, whole_run):
+    pack = ["pack", str(save(tmp_path / "run", run=whole_run())), f"--out={tmp_path}/a.zip"]
+    assert main(pack) == main(pack) == 0
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as packed:
+        packed.writestr("NOTES.txt", "")
+    assert main(pack) == 2
+
+
+def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):
+    waived = whole_run()
+    waived.checks[-1].status = "waived"
+    later = {"date": "2026-02-01T00:00:00Z"}
+    assert supersession.supersedes(whole_run(**later), waived)
+    assert not supersession.supersedes(replace(whole_run(**later), seed=1), waived)
