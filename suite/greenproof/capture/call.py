@@ -1,8 +1,8 @@
 """One call of an op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -20,10 +20,10 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@cache
-def _writable(op: Any) -> list[tuple[int, str]]:
-    names = enumerate(schema.bind(op, (), {}))
-    return [(i, name) for i, name in names if name in registry.writable_names(op)]
+@lru_cache(2**12)
+def _tensor_name(dtype: torch.dtype, shape: torch.Size, strides: Sequence[int], offset: int) -> str:
+    layout = f" strides {list(strides)}" * bool(strides) + f" offset {offset}" * bool(offset)
+    return f"{type_name(dtype)}{list(shape)}{layout}"
 
 
 @cache
@@ -36,6 +36,12 @@ def _new_returns(op: Any) -> list[int]:
     """The positions of those that are not arguments which it has written to."""
     returns = enumerate(op._schema.returns)
     return [i for i, each in returns if not (each.alias_info and each.alias_info.is_write)]
+
+
+@cache
+def _gives_one_new_tensor(op: Any) -> bool:
+    is_plain = not registry.writable_names(op) and output_mask_position(op) is None
+    return is_plain and schema.count_of_returns(op) == 1
 
 
 @cache
@@ -55,6 +61,7 @@ class Call:
     label: str = ""  # the original, in words
     _named: schema.Named | None = field(default=None, init=False, repr=False, compare=False)
     _tensors: list[Tensor] | None = field(default=None, init=False, repr=False, compare=False)
+    _written: list[Tensor] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -93,15 +100,15 @@ class Call:
     @property
     def written(self) -> list[Tensor]:
         """The arguments that the op may change."""
-        if not (writable := _writable(self.op)):
-            return []
-        args, kwargs = self.args, self.kwargs
-        return tensors_in([args[i] if i < len(args) else kwargs.get(name) for i, name in writable])
+        if self._written is None:
+            names = registry.writable_names(self.op)
+            self._written = tensors_in([self.named[name] for name in names]) if names else []
+        return self._written
 
     @property
     def outs(self) -> list[Tensor]:
         """The `out=` tensors, under whatever names."""
-        return tensors_in([self.kwargs.get(name) for name in _out_names(self.op)])
+        return tensors_in([*map(self.kwargs.get, _out_names(self.op))]) if self.kwargs else []
 
     @property
     def read(self) -> list[Tensor]:
@@ -124,7 +131,7 @@ class Call:
             return []
         # A move or a draw replaces what it writes. With beta = 0, a product ignores what it adds.
         ignored = self.written if self.moves or self.is_random else []
-        ignored += self.tensors[:1] if self.named.get("beta") == 0 else []
+        ignored = ignored + (self.tensors[:1] if self.named.get("beta") == 0 else [])
         return [t for t in self.read if t.numel() and not any(t is each for each in ignored)]
 
     @property
@@ -141,9 +148,9 @@ class Call:
 
     def map(self, convert: Callable[[Tensor], Tensor], device: torch.device) -> "Call":
         """The call on converted tensors, and with `device` wherever it names one."""
-        kwargs = {name: mapped(convert, value) for name, value in self.kwargs.items()}
-        if "device" in kwargs:
-            kwargs["device"] = device
+        kwargs = self.kwargs.copy()
+        for name, value in self.kwargs.items():
+            kwargs[name] = device if name == "device" else mapped(convert, value)
         return Call(self.op, tuple(mapped(convert, self.args)), kwargs, self.on_host, self.label)
 
     def map_once(self, convert: Callable[[Tensor], Tensor], device: torch.device) -> "Call":
@@ -172,6 +179,8 @@ class Call:
         if isinstance(result, (bool, int, float)) and self.tensors:
             dtype = torch.bool if isinstance(result, bool) else self.tensors[0].dtype
             return [torch.tensor(result, dtype=dtype, device=HOST)]
+        if isinstance(result, Tensor) and _gives_one_new_tensor(self.op):  # as most do
+            return [result]
         values: Any = result if schema.count_of_returns(self.op) > 1 else [result]
         if self.op.namespace != "aten":  # ATen's numbers beside tensors are private notes
             values = [*map(self._as_tensor, values)]
@@ -195,10 +204,9 @@ class Call:
         ]
 
     def __str__(self) -> str:
-        def show(tensor: Tensor) -> str:
-            strides = "" if tensor.is_contiguous() else f" strides {list(tensor.stride())}"
-            offset = f" offset {tensor.storage_offset()}" if tensor.storage_offset() else ""
-            return f"{type_name(tensor.dtype)}{list(tensor.shape)}{strides}{offset}"
+        def show(x: Tensor) -> str:
+            strides = () if x.is_contiguous() else x.stride()
+            return _tensor_name(x.dtype, x.shape, strides, x.storage_offset())
 
         if self.label:
             return self.label

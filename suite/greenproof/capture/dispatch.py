@@ -172,13 +172,24 @@ def has_own_kernel(op: Any, device_type: str) -> bool:
     return bool(_has_kernel(op.name(), _C._dispatch_key_for_device(device_type)))
 
 
-@contextmanager
-def without_modes() -> Iterator[None]:
+def without_modes() -> AbstractContextManager[None]:
     """Plain torch. A backend made of Python modes takes over host ops as well."""
+    plain: AbstractContextManager[None] = _C.DisableTorchFunction()
+    return _with_modes_popped(plain) if _C._len_torch_dispatch_stack() else plain
+
+
+@contextmanager
+def _with_modes_popped(guard: AbstractContextManager[None]) -> Iterator[None]:
     modes = [_pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
     try:
-        with _C.DisableTorchFunction():
+        with guard:
             yield
     finally:
         for mode in reversed(modes):
             _push_mode(mode)
+
+
+def without_autograd() -> AbstractContextManager[None]:
+    """Inference mode, without torch's wrapper, which costs as much as a small op."""
+    guard: AbstractContextManager[None] = _C._InferenceMode(True)
+    return guard

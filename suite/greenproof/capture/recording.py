@@ -1,6 +1,6 @@
 """What a device made of one call. It is all that the judge sees."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
@@ -21,4 +21,5 @@ class Recording:
 
     def kept(self) -> "Recording":
         """With outputs of its own: where the host is the device, the program may change them."""
-        return replace(self, outputs=[y if y is None else y.clone() for y in self.outputs])
+        outputs = [y if y is None else y.clone() for y in self.outputs]
+        return Recording(self.call, outputs, self.conventions, self.side_effect, self.default_dtype)

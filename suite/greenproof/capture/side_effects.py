@@ -88,9 +88,9 @@ def changed_input(call: Call, before: Call, written: list[Tensor]) -> int | None
 
 def _storage(x: Tensor) -> int | None:
     """Equal for two that wrap the same memory."""
-    if not (x.numel() and copies.capacity(x)):
+    if not x.numel():
         return None
-    return _addresses(x).start or x.untyped_storage()._cdata
+    return _addresses(x).start or (x.untyped_storage()._cdata if copies.capacity(x) else None)
 
 
 def _sharing(call: Call, result: object) -> set[tuple[int, ...]]:
@@ -98,7 +98,8 @@ def _sharing(call: Call, result: object) -> set[tuple[int, ...]]:
 
     Beside the first, integers do not count, since backends keep their own notes in them.
     """
-    inputs, by_storage = {*map(_storage, call.tensors)}, dict[int, list[tuple[int, Tensor]]]()
+    inputs = {*map(_storage, call.tensors)}
+    by_storage: dict[int, list[tuple[int, Tensor]]] = {}
     for number, y in enumerate(tensors_in(result)):
         if (not number or is_inexact(y)) and (storage := _storage(y)):
             by_storage.setdefault(storage, []).append((number, y))

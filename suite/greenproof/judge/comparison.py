@@ -28,16 +28,17 @@ _LEAST = 2.0**-1000  # in place of a limit of 0, which a share divides by
 
 def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
     """Whether the limit would refuse zeros for at least half of the elements that are not zero."""
-    value = as_real(expected.value)
-    if value.dtype == torch.float64 and value.numel() <= _ENOUGH:  # which mostly settles it
-        refused = np.count_nonzero(expected.allowed.numpy() < np.abs(value.numpy()))
-        if 2 * refused > value.numel() and math.isfinite(value.sum()):
+    value, allowed = as_real(expected.value).double().numpy(), expected.allowed.numpy()
+    if value.size <= _ENOUGH:  # which mostly settles it
+        size = np.abs(value)
+        if 2 * np.count_nonzero((allowed < size) & (size < math.inf)) > size.size:
             return True
-    step = 1 + value.numel() // _ENOUGH * 2  # odd, so as not to follow a column
-    size = value.flatten()[::step].abs()
-    allowed = expected.allowed.expand_as(value).flatten()[::step]
-    counted = ((size.to(dtype).to(size.dtype) > 0) & size.isfinite()) | allowed.isinf()
-    return 2 * int((counted & (allowed < size)).sum()) >= int(counted.sum())
+    step = 1 + value.size // _ENOUGH * 2  # odd, so as not to follow a column
+    value, allowed = (each.reshape(-1)[::step] for each in np.broadcast_arrays(value, allowed))
+    size = np.abs(value)
+    is_nonzero = torch.from_numpy(size).to(dtype).double().numpy() > 0
+    counted = (is_nonzero & (size < math.inf)) | np.isinf(allowed)
+    return 2 * np.count_nonzero(counted & (allowed < size)) >= np.count_nonzero(counted)
 
 
 def _if_within(
@@ -172,7 +173,8 @@ def compare(
     """
     comparison = _Comparison(recording, block, arithmetic, exact)
     expectations = expectation.of(block.call, block.outputs, arithmetic, exact=exact)
-    worst, outputs = None, list[Output]()
+    worst, call_name = None, str(recording.call)
+    outputs: list[Output] = []
     # A mask says what is wanted, and a norm's statistics serve only its backward op.
     is_a_norm = block.call.has(Trait.MULTIPLIES_OUT) and "backward" not in block.call.name
     may_omit = is_a_norm or block.call.output_mask
@@ -182,7 +184,7 @@ def compare(
             return Judgement.of_fault(recording, f"gives no output {position}")
         if output is None or expected is None:
             continue
-        what = f"{recording.call}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
+        what = f"{call_name}: output{f' {position}' if len(recording.outputs) > 1 else ''}"
         outputs.append(Output(what, index, as_real(output), expected))
         found = comparison.of_output(*outputs[-1])
         found.output = position

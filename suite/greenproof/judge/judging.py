@@ -9,7 +9,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from greenproof.capture.dispatch import without_modes
+from greenproof.capture.dispatch import without_autograd, without_modes
 from greenproof.capture.function import Function
 from greenproof.capture.recording import Recording
 from greenproof.judge import blocks, draws, expectation, forms, functions
@@ -47,7 +47,7 @@ class _Trial:
         self.precise.products = {} if call.has(Trait.LINEAR) else None
 
     def under(self, further: Shortcut, *, sharp: bool = True) -> Judgement:
-        arithmetic = replace(self.precise, shortcuts=self.policy.precise | further)
+        arithmetic = self.precise.admitting(further)
         return compare(self.recording, self.block, arithmetic, exact=self.is_exact, sharp=sharp)
 
     def _shrinks(self, miss: Judgement) -> bool:
@@ -199,7 +199,7 @@ def _judged(recording: Recording, policy: Policy) -> Judgement:
         if recording.default_dtype != default_dtype:
             torch.set_default_dtype(recording.default_dtype)
         # Without autograd in the way, a composite op reaches its own rule before it is decomposed.
-        with without_modes(), torch.inference_mode(), torch._C._DisableAutocast():
+        with without_modes(), without_autograd(), torch._C._DisableAutocast():
             found = _of_call(recording, policy)
     except WrongCount:
         return Judgement.of_fault(recording, f"gives {len(recording.outputs)} outputs")

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,13 @@ class Arithmetic:
     relevant: set[Shortcut] = field(default_factory=set)  # those that could make a difference
     undefined: set[str] = field(default_factory=set)  # functions given an operand that has no value
     has_ties: bool = False  # rounding could decide a comparison, so that a result may jump
+
+    def admitting(self, further: Shortcut) -> "Arithmetic":
+        """A copy. This is several times as fast as `dataclasses.replace`."""
+        copy = Arithmetic(*_FIELDS(self))
+        if further is not Shortcut.NONE:
+            copy.shortcuts |= further
+        return copy
 
     def admits(self, shortcut: Shortcut) -> bool:
         self.relevant.add(shortcut)
@@ -164,6 +172,7 @@ class Arithmetic:
             self.has_wide_steps, self.is_linear = before
 
 
+_FIELDS = attrgetter(*Arithmetic.__slots__)
 IN_FORCE: ContextVar[Arithmetic] = ContextVar("arithmetic")
 
 

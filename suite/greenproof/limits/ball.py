@@ -1,6 +1,7 @@
 """Values with an error bound, and the evaluation of ops on them."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -99,6 +100,13 @@ def _may_be_flushed(values: Tensor, arithmetic: Arithmetic) -> bool:
     return any(((each > 0) & (each < finfo(arithmetic.dtype).tiny)).any() for each in sizes)
 
 
+@lru_cache(2**10)
+def _rounding_of(constant: float, dtype: torch.dtype) -> float:
+    """One that is too large for the type is kept wider."""
+    mid = torch.scalar_tensor(constant, dtype=torch.float64)
+    return float((mid.to(dtype) - mid).abs().nan_to_num(0, 0))
+
+
 def as_ball(value: Tensor | float) -> Ball:
     """An operand or a constant, which the device may first convert to the op's type."""
     if isinstance(value, Ball):
@@ -118,9 +126,11 @@ def as_ball(value: Tensor | float) -> Ball:
         fits = abs(value) <= _EXACT_IN_EVERY_TYPE and value == int(value)
     ball = Ball(values, None)
     if not fits or _may_be_flushed(values, arithmetic):
-        # A tensor that is too large for the type may become infinite. A scalar is kept wider.
-        mid, if_too_large = ball.mid, math.inf if isinstance(value, Tensor) else 0
-        radius = (mid.to(arithmetic.dtype) - mid).abs_().nan_to_num_(0, if_too_large)
+        mid = ball.mid
+        if isinstance(value, Tensor):  # which may become infinite, if it is too large for the type
+            radius = (mid.to(arithmetic.dtype) - mid).abs_().nan_to_num_(0, math.inf)
+        else:
+            radius = mid.new_full((), _rounding_of(value, arithmetic.dtype))
         if arithmetic.is_systematic and arithmetic.is_short:
             radius = radius.where(radius.isinf(), radius.minimum(arithmetic.unit * mid.abs()))
         ball = Ball(mid.clone() if mid is value else mid, arithmetic.flushing(mid, radius))
@@ -147,10 +157,11 @@ def exact(mid: Tensor) -> Ball:
 
 def are_small_integers(*balls: Ball) -> bool:
     """And so exact in every type, bfloat16 included."""
-    arrays = [x.mid.numpy() for x in balls]
-    # Two elements settle most cases at once.
-    if not all(each.item(0) % 1 == 0 == each.item(-1) % 1 for each in arrays if each.size):
-        return False
+    arrays = []
+    for x in balls:
+        arrays.append(each := x.mid.numpy())
+        if each.size and not each.item(0) % 1 == 0 == each.item(-1) % 1:  # which settles most cases
+            return False
     most = _EXACT_IN_EVERY_TYPE
     return all((each == each.clip(-most, most).round()).all() for each in arrays) and all(
         x.is_exact for x in balls

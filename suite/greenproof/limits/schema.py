@@ -69,7 +69,9 @@ def either(named: Named, *names: str) -> Any:
 
 
 def unbind(op: Any, named: Named) -> tuple[list[Any], Named]:
-    keywords = {name: named[name] for name in _keywords(op)}
+    if not (names := _keywords(op)):
+        return [*named.values()], {}
+    keywords = {name: named[name] for name in names}
     return [value for name, value in named.items() if name not in keywords], keywords
 
 

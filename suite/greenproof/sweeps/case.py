@@ -12,7 +12,7 @@ from greenproof.sweeps.draws import Draw, Shape
 from greenproof.sweeps.placement import Placement
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Case:
     placement: Placement
     draw: Draw

@@ -1,6 +1,6 @@
 """Ways to lay a tensor out in a larger buffer. Host and device take the same view."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,10 @@ from greenproof.sweeps.draws import Shape
 
 # Fills the cells around a view, so that reading one shows and writing one is noticed.
 GUARD = 77
+
+
+def guards(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.full(shape, GUARD, dtype=dtype)
 
 
 class Layout(NamedTuple):
@@ -25,7 +29,7 @@ class Layout(NamedTuple):
             return values.contiguous()
         if self.repeats:
             return values[tuple(map(slice, self.buffer_shape(shape)))].contiguous()
-        buffer = torch.full(self.buffer_shape(shape), GUARD).to(values.dtype)
+        buffer = guards(self.buffer_shape(shape), values.dtype)
         self.view(buffer, shape).copy_(values)
         return buffer
 

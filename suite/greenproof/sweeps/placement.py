@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from greenproof.capture.call import HOST, Call
 from greenproof.numerics.measure import same_bits
 from greenproof.sweeps.draws import Draw, Shape
-from greenproof.sweeps.layouts import CONTIGUOUS, GUARD, LAYOUTS, SHARED, Layout
+from greenproof.sweeps.layouts import CONTIGUOUS, LAYOUTS, SHARED, Layout, guards
 
 View = Callable[[Tensor], Tensor]
 
@@ -45,7 +45,7 @@ class Placement:
         is_structured: bool = False,
         is_aligned: bool = False,
     ) -> None:
-        self._call, self._mirrors = call, draw.mirrors
+        self._call, self._mirrors, self._host_ids = call, draw.mirrors, draw.host_ids
         self.layouts, self.is_aligned = layouts, is_aligned
         self._views: dict[int, tuple[int, View]] = {}  # by an operand's id
         self._staying: set[int] = set()  # the buffers that are not uploaded
@@ -72,9 +72,13 @@ class Placement:
         for (name, _), tensors in shared.items():
             self._share(tensors, is_flat=name == "packed", gap=_ALIGNMENT if is_aligned else 1)
 
-        self.on_host = self.call_on(self.buffers, HOST)
-        stay = (i for i, t in enumerate(call.tensors) if id(t) in draw.host_ids)
-        self.on_host.on_host = frozenset(stay)
+    @cached_property
+    def on_host(self) -> Call:
+        call = self.call_on(self.buffers, HOST)
+        call.on_host = frozenset(
+            i for i, t in enumerate(self._call.tensors) if id(t) in self._host_ids
+        )
+        return call
 
     def _place(self, tensor: Tensor, name: str) -> bool:
         layout = LAYOUTS[name] if tensor.ndim >= LAYOUTS[name].least_dims else CONTIGUOUS
@@ -82,7 +86,7 @@ class Placement:
         view: View = partial(_laid_out, layout, shape, None)
         if id(tensor) in self._written and layout is not CONTIGUOUS and buffer.numel() <= _SMALL:
             # A kernel that mistakes the strides must not reach the rest of the process's memory.
-            guard = torch.full((_SLACK * buffer.numel(),), GUARD).to(buffer.dtype)
+            guard = guards([_SLACK * buffer.numel()], buffer.dtype)
             view = partial(_laid_out, layout, shape, buffer.shape)
             buffer = torch.cat([buffer.flatten(), guard])
         self._views[id(tensor)] = len(self.buffers), view
@@ -91,7 +95,7 @@ class Placement:
 
     def _share(self, tensors: list[Tensor], *, is_flat: bool, gap: int) -> None:
         leading = () if is_flat else tensors[0].shape[:-1]
-        guard = torch.full((*leading, 1), GUARD).to(tensors[0].dtype)
+        guard = guards((*leading, 1), tensors[0].dtype)
         pieces, start = [guard] * gap, gap
         for tensor in tensors:
             pieces.append(tensor.flatten() if is_flat else tensor)

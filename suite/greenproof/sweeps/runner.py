@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -70,6 +71,10 @@ class Sweep:
     _moved: Transport = field(init=False)
     _repeats: int = 1
     _is_in_backward: bool = False
+
+    @cached_property
+    def _watcher(self) -> RecordingMode:
+        return RecordingMode(self.recorder, self._is_wanted)
 
     @property
     def error(self) -> Raised | None:
@@ -163,12 +168,13 @@ class Sweep:
         return is_new or not self._is_in_backward or call.name not in self.swept
 
     def _judgements(self, case: Case) -> Iterator[Judgement]:
-        placement, device, accepted = case.placement, self.recorder.device, list[Tensor]()
+        placement, device = case.placement, self.recorder.device
         if case.used_allocator:
             _dirty_the_allocator(placement.buffers, device)
-        inside = RecordingMode(self.recorder, self._is_wanted)
-        has_parts, writes = is_composite(case.call.op, device.type), bool(case.call.written)
-        earlier = list[Tensor]()
+        inside, writes = self._watcher, bool(case.call.written)
+        has_parts, inside.recordings = is_composite(case.call.op, device.type), []
+        earlier: list[Tensor] = []
+        accepted: list[Tensor] = []
         for self._repeats in range(1, case.repeats + 1):
             if self._repeats == 1 or writes:
                 buffers = self._moved.buffers = placement.upload(device)
@@ -194,9 +200,9 @@ class Sweep:
             if side_effect or not accepted or not all(map(same_bits, outputs_here, accepted)):
                 yield from self._of_forward(case, recording, inside.recordings, has_parts)
                 accepted = outputs_here
-        backward, self._is_in_backward = RecordingMode(self.recorder, self._is_wanted), True
-        case.backward(call, results, device, backward)
-        yield from map(self._judge, backward.recordings)
+        inside.recordings, self._is_in_backward = [], True
+        case.backward(call, results, device, inside)
+        yield from map(self._judge, inside.recordings)
 
     def _of_forward(
         self, case: Case, whole: Recording, parts: list[Recording], has_parts: bool

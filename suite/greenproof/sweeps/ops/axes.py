@@ -145,11 +145,12 @@ class Cases:
                 if which == "others" and form != "out":
                     yield a, b
 
-    def _is_wanted(self, *values: Value) -> bool:
-        is_left_out = not self._in_pairs and _IN_ANY_TYPE.isdisjoint(axis for axis, _ in values)
-        if is_left_out or not self._special.isdisjoint(values):
+    def _is_wanted(self, a: Value, b: Value) -> bool:
+        may_meet = self._in_pairs or a[0] in _IN_ANY_TYPE or b[0] in _IN_ANY_TYPE
+        if not may_meet or a in self._special or b in self._special:
             return False
-        pair, shapes = {axis: self.axes[axis][index] for axis, index in values}, self.entry.shapes
+        pair = {a[0]: self.axes[a[0]][a[1]], b[0]: self.axes[b[0]][b[1]]}
+        shapes = self.entry.shapes
         shape = pair.get("shape", shapes.usual[0])
         if "shape" in pair and len(shape) < _LEAST_RANKS.get(pair.get("layout"), 0):
             return False

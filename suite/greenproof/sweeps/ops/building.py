@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.call import HOST, Call
+from greenproof.capture.dispatch import without_autograd
 from greenproof.diagnose.missing import is_refusal
 from greenproof.limits import schema
 from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.sweeps.case import Case
-from greenproof.sweeps.layouts import GUARD
+from greenproof.sweeps.layouts import guards
 from greenproof.sweeps.ops.entry import Entry
 from greenproof.sweeps.ops.operands import Operands
 from greenproof.sweeps.placement import Placement
@@ -29,14 +30,15 @@ def _learners(call: Call, draw: Operands, which: str) -> list[int]:
 
 def _call(entry: Entry, draw: Operands, form: str) -> Call:
     op, plain = entry.forms[form], entry.op
-    declared = [each for each in plain._schema.arguments if each.name in draw.chosen]
-    named = {each.name: draw[each.name] for each in declared}
-    keywords = {each.name: named[each.name] for each in declared if each.kwarg_only}
-    call = Call(plain, tuple(schema.unbind(plain, schema.bind(plain, (), named))[0]), keywords)
+    named = schema.bind(plain, (), {})
+    named |= {name: draw[name] for name in named if name in draw.chosen}
+    args, keywords = schema.unbind(plain, named)
+    keywords = {name: value for name, value in keywords.items() if name in draw.chosen}
     if form != "out":
-        return Call(op, call.args, keywords)
+        return Call(op, tuple(args), keywords)
+    call = Call(plain, tuple(args), keywords)
     outputs = tensors_in(call.map_once(torch.clone, HOST).run())
-    stale: Iterable[Tensor] = (torch.full(each.shape, GUARD).to(each.dtype) for each in outputs)
+    stale: Iterable[Tensor] = (guards(each.shape, each.dtype) for each in outputs)
     stale = map(draw.dense, stale) if "claimed" in entry.traits else stale
     keywords = {k: v for k, v in keywords.items() if k in schema.bind(op, (), {})}
     return Call(op, call.args, keywords | dict(zip(schema.written_names(op), stale, strict=False)))
@@ -98,10 +100,10 @@ def _tried_on_the_host(entry: Entry, case: Case, lacking: set[torch.dtype]) -> C
         dtypes.add(torch.float64)  # in which torch itself allocates an empty batch's statistics
     if dtypes & lacking:
         return None
-    return case if any(map(is_inexact, outputs)) else replace(case, learners=[])
+    is_differentiable = any(map(is_inexact, outputs))
+    return replace(case, learners=[]) if case.learners and not is_differentiable else case
 
 
-@torch.inference_mode()  # in which each small op takes less time
 def build(
     entry: Entry,
     picked: dict[str, Any],
@@ -114,11 +116,12 @@ def build(
     A case that is not wanted is never run, as it may crash the host too.
     """
     try:
-        case = _case(entry, picked, generator)
-        if not (case and is_wanted(case)):
-            return None
-        # The table vouches for these, on which the host's 16-bit kernels may take seconds.
-        is_vouched_for = picked["shape"] in entry.shapes.real
-        return case if is_vouched_for else _tried_on_the_host(entry, case, lacking)
+        with without_autograd():  # in which each small op takes less time
+            case = _case(entry, picked, generator)
+            if not (case and is_wanted(case)):
+                return None
+            # The table vouches for these, on which the host's 16-bit kernels may take seconds.
+            is_vouched_for = picked["shape"] in entry.shapes.real
+            return case if is_vouched_for else _tried_on_the_host(entry, case, lacking)
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return None

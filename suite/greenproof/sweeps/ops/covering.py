@@ -1,23 +1,16 @@
 """Chooses few cases that between them hold every wanted value, and every wanted pair of values."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import combinations_with_replacement, takewhile
 from random import Random
 
 Value = tuple[str, int]  # an axis, and a position on it
 Pair = tuple[Value, Value]  # a value on its own is paired with itself.
 Choice = dict[str, int]  # a position on each axis
+Bits = int  # a set of values, with one bit for each
 
 # An op refuses many combinations, such as an axis that a shape lacks.
 _TRIES_FOR_A_VALUE, _TRIES_FOR_A_PAIR = 12, 3
-
-
-def _partners(values: Collection[Value], pairs: Collection[Pair]) -> dict[Value, set[Value]]:
-    found: dict[Value, set[Value]] = {value: set() for value in values}
-    for a, b in pairs:
-        found[a].add(b)
-        found[b].add(a)
-    return found
 
 
 class Covering:
@@ -44,36 +37,48 @@ class Covering:
         random.shuffle(pairs)
         self._targets = sorted(pairs, key=lambda pair: (pair[0] != pair[1], pair[0] in rare))
         self._rare, self._random = rare, random
-        self._unmet, self._clashes = _partners(values, pairs), _partners(values, clashes)
+        self._bit = {value: 1 << number for number, value in enumerate(values)}
+        self._unmet, self._clashes = self._partners(pairs), self._partners(clashes)
         self._usual = {a: [v for v in values if v[0] == a and v not in rare] for a in axes}
-        self._valid: list[Choice] = []
+        self._valid: list[tuple[Choice, Bits]] = []
         self.impossible: list[Value] = []  # no valid case was found with them
 
+    def _bits(self, values: Iterable[Value]) -> Bits:
+        return sum(map(self._bit.__getitem__, values))
+
+    def _partners(self, pairs: Collection[Pair]) -> dict[Value, Bits]:
+        found = dict.fromkeys(self._bit, 0)
+        for a, b in pairs:
+            found[a] |= self._bit[b]
+            found[b] |= self._bit[a]
+        return found
+
     def _greedy(self, target: Pair) -> Choice:
-        chosen = set(target)
-
-        draw, clashes, unmet = self._random.random, self._clashes, self._unmet
-
-        def gain(value: Value) -> float:
-            if not clashes[value].isdisjoint(chosen):
-                return -draw()
-            return len(unmet[value] & chosen) + (value in unmet[value]) + draw()
-
-        axes = [axis for axis in self._usual if axis not in (target[0][0], target[1][0])]
-        for axis in sorted(axes, key=lambda _: draw()):
-            chosen.add(max(self._usual[axis], key=gain))
-        return dict(sorted(chosen))
+        choice, chosen = dict(target), self._bits({*target})
+        draw, bit, clashes, unmet = self._random.random, self._bit, self._clashes, self._unmet
+        for axis in sorted(
+            (each for each in self._usual if each not in choice), key=lambda _: draw()
+        ):
+            gains = [
+                -draw()
+                if clashes[v] & chosen
+                else (unmet[v] & (chosen | bit[v])).bit_count() + draw()
+                for v in self._usual[axis]
+            ]
+            best = self._usual[axis][gains.index(max(gains))]
+            choice[axis], chosen = best[1], chosen | bit[best]
+        return dict(sorted(choice.items()))
 
     def _candidates(self, target: Pair) -> Iterator[Choice]:
         yield self._greedy(target)
         is_single = target[0] == target[1]
         clashes = self._clashes[target[0]] | self._clashes[target[1]]
-        valid = [each for each in self._valid if clashes.isdisjoint(each.items())] or self._valid
+        valid = [each for each in self._valid if not clashes & each[1]] or self._valid
         for attempt in range(1, _TRIES_FOR_A_VALUE if is_single else _TRIES_FOR_A_PAIR):
             if attempt == 3 or not valid:  # the first value of each axis is its plainest
                 other = dict.fromkeys(self._usual, 0)
             else:
-                other = self._random.choice(valid)
+                other, _ = self._random.choice(valid)
             if attempt > 3:
                 axis = self._random.choice(list(self._usual))
                 other = other | dict([self._random.choice(self._usual[axis])])
@@ -86,7 +91,7 @@ class Covering:
         for target in takewhile(lambda _: not self._valid, singles):
             self._seek(target, attempt)
         for a, b in self._targets:
-            if b not in self._unmet[a] or a in self.impossible or b in self.impossible:
+            if not self._unmet[a] & self._bit[b] or a in self.impossible or b in self.impossible:
                 continue
             if not self._seek((a, b), attempt) and a == b:
                 self.impossible.append(a)
@@ -96,13 +101,12 @@ class Covering:
 
     def _seek(self, target: Pair, attempt: Callable[[Choice], bool]) -> bool:
         if choice := next(filter(attempt, self._candidates(target)), None):
-            rare = self._rare.intersection(choice.items())
-            self._meet(rare or choice.items(), choice.items())
-            self._valid += [] if rare else [choice]
+            rare = self._rare.intersection(values := [*choice.items()])
+            self._meet(rare or values, values)
+            self._valid += [] if rare else [(choice, self._bits(values))]
         return bool(choice)
 
     def _meet(self, values: Collection[Value], others: Collection[Value]) -> None:
-        for value in values:
-            self._unmet[value].difference_update(others)
-        for other in others:
-            self._unmet[other].difference_update(values)
+        for ours, theirs in (values, self._bits(others)), (others, self._bits(values)):
+            for value in ours:
+                self._unmet[value] &= ~theirs

@@ -59,7 +59,7 @@ class Operands(Draw):
         return self.uniform(0, 1, *shape) < share
 
     def one_of(self, values: tuple[float, ...], shape: Shape, dtype: torch.dtype) -> Tensor:
-        return torch.tensor(values, dtype=dtype)[self.integers(len(values), *shape)]
+        return torch.tensor(values, dtype=dtype).take(self.integers(len(values), *shape))
 
 
 def _as_in_core(name: str) -> Regime:
