@@ -61,6 +61,7 @@ class Call:
     label: str = ""  # the original, in words
     _named: schema.Named | None = field(default=None, init=False, repr=False, compare=False)
     _tensors: list[Tensor] | None = field(default=None, init=False, repr=False, compare=False)
+    _traits: int | None = field(default=None, init=False, repr=False, compare=False)
     _written: list[Tensor] | None = field(default=None, init=False, repr=False, compare=False)
 
     @property
@@ -80,7 +81,9 @@ class Call:
         return self._tensors
 
     def has(self, trait: Trait) -> bool:
-        return registry.has(self.op, trait)
+        if self._traits is None:
+            self._traits = registry.definition(self.op).traits._value_
+        return bool(self._traits & trait._value_)  # the operator of flags is slow
 
     @property
     def moves(self) -> bool:

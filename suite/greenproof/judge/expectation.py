@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.judge.judgement import WrongCount
 from greenproof.limits import ball, registry, schema, stepwise
@@ -72,15 +74,8 @@ def has_subnormals(call: Call) -> bool:
 
 
 def on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] | None = None) -> Outputs:
-    """On dense and aligned operands, since torch's own kernels are not safe in every layout."""
-    must_copy = bool(call.written)
-
-    def dense(x: Tensor) -> Tensor:
-        x = prepare(x) if prepare else x
-        is_dense = x.is_contiguous() and not x.storage_offset() and 1 not in x.shape
-        return x if is_dense and not must_copy else x.clone(memory_format=torch.contiguous_format)
-
-    copy = call.map(dense, HOST)
+    dense = partial(copies.dense, must_copy=bool(call.written))
+    copy = (call.map(prepare, HOST) if prepare else call).map(dense, HOST)
     return (copy.with_arguments(pin_memory=False) if "pin_memory" in copy.kwargs else copy).run()
 
 

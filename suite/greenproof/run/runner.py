@@ -87,19 +87,21 @@ class Progress:
         self.last_shown = time.monotonic()
 
     def __call__(self, supervisor: Supervisor) -> None:
-        checks, planned = list(supervisor.checks.values()), supervisor.planned or []
+        checks, planned = supervisor.checks.values(), supervisor.planned or []
         if not checks and planned and supervisor.device:
             if supervisor.notice:
                 text.note(f"Note: {supervisor.notice}.")
             count = text.counted(len(planned), "check")
             text.note(f"{count} on {view.describe_device(supervisor.device)}")
-        if not checks:
+        is_terminal = text.is_terminal(sys.stderr)
+        if not checks or not (is_terminal or time.monotonic() - self.last_shown > 5):
             return
         line = f"[{len(checks)}/{len(planned)}] {sum(c.failed for c in checks)} failed"
-        if text.is_terminal(sys.stderr):
-            ending = "" if len(checks) == len(planned) else f"{line}  {checks[-1].id}"[:78]
+        if is_terminal:
+            latest = next(reversed(supervisor.checks))
+            ending = "" if len(checks) == len(planned) else f"{line}  {latest}"[:78]
             print(f"\r{'':78}\r{ending}", end="", file=sys.stderr, flush=True)
-        elif time.monotonic() - self.last_shown > 5:
+        else:
             self.last_shown = time.monotonic()
             text.note(line)
 

@@ -191,7 +191,8 @@ def _carried(function: Callable[..., Tensor], y: Tensor, operands: dict[str, Bal
         if not each.is_exact:
             # In float64 a small radius would vanish in the sum.
             reach = each.radius.add(each.mid.abs(), alpha=2.0**-52).where(each.radius > 0, 0)
-            low, high = (function(**middle | {name: each.mid + s * reach}) for s in (-1, 1))
+            ends = each.mid - reach, each.mid + reach
+            low, high = (function(**middle | {name: end}) for end in ends)
             radius += (low - y).abs_().maximum((high - y).abs_())
     return radius
 
@@ -241,7 +242,7 @@ def _inside_the_domain(name: str, x: Tensor, y: Tensor) -> Tensor | None:
     no limit. None if there is no need, or if the formula itself passes that edge.
     """
     arithmetic = IN_FORCE.get()
-    if not (is_outside := y.isnan() & ~x.isnan()).any():
+    if math.isfinite(y.sum()) or not (is_outside := y.isnan() & ~x.isnan()).any():
         return None
     if not arithmetic.noise or arithmetic.magnification == 0:
         arithmetic.undefined.add(name)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from greenproof.capture import copies
 from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import without_autograd
 from greenproof.diagnose.missing import is_refusal
@@ -84,9 +86,8 @@ def _case(entry: Entry, picked: dict[str, Any], generator: torch.Generator) -> C
 
 
 def _tried_on_the_host(entry: Entry, case: Case, lacking: set[torch.dtype]) -> Case | None:
-    """Dense, since torch's own kernels are not safe in every layout."""
     call = case.call
-    trial = call.map_once(lambda t: t.clone(memory_format=torch.contiguous_format), HOST)
+    trial = call.map_once(partial(copies.dense, must_copy=bool(call.written)), HOST)
     try:
         outputs = tensors_in(trial.run())
     except Exception as error:
