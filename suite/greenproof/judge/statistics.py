@@ -171,6 +171,8 @@ class Errors:
         return x.reshape(self.output.actual.shape)
 
     def _leave_out_the_rest(self) -> None:
+        if self._counts.all():
+            return
         parts = self._value, self._error, self._negligible, self._weight, self._systematic
         kept = (part.where(self._counts, 0) for part in parts)
         self._value, self._error, self._negligible, self._weight, self._systematic = kept

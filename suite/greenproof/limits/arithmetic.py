@@ -99,6 +99,11 @@ class Arithmetic:
         return self.magnification is not None
 
     @property
+    def samples_an_op(self) -> bool:
+        """Whose formula has run with bounds before."""
+        return self.noise is not None and self.magnification is None
+
+    @property
     def is_a_function(self) -> bool:
         """A whole one, and none of its steps. It works in no type of its own, as an op does."""
         return self.is_estimate and not self.is_in_a_formula

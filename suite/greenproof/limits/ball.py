@@ -26,7 +26,8 @@ class Ball(Tensor):
     outcome of a comparison that rounding could change is a ball too: bool, with a radius of 1.
 
     An operand that the op only reads has no `error`, and cannot be written to. A large one keeps
-    its `numbers` in their own type, so that a sum can widen them a block at a time.
+    its `numbers` in their own type, so that a sum can widen them a block at a time. The steps of an
+    op's sample have no `error` either, which saves the arithmetic on zeros.
     """
 
     numbers: Tensor
@@ -195,9 +196,10 @@ def bounded(mid: Tensor, radius: Tensor) -> Ball:
         if arithmetic.traces_overflow:
             mid = mid.masked_fill(radius.isnan() & mid.isfinite(), math.nan)
         radius = torch.where(mid.isfinite(), radius.nan_to_num(math.inf, math.inf), 0)
-    return (
-        exact(noise.of_a_step(mid, radius, arithmetic)) if arithmetic.noise else Ball(mid, radius)
-    )
+    if not arithmetic.noise:
+        return Ball(mid, radius)
+    sample = noise.of_a_step(mid, radius, arithmetic)
+    return Ball(sample, None) if arithmetic.samples_an_op else exact(sample)
 
 
 def observed(index: int, own: Tensor) -> Tensor:
@@ -264,15 +266,16 @@ def _write(op: Any, named: Named) -> Any:
     names, pure = schema.written_names(op), schema.functional(op)
     defaults = schema.bind(pure, (), {})
     result = evaluate(pure, {name: named.get(name, value) for name, value in defaults.items()})
+    is_a_sample = IN_FORCE.get().samples_an_op
     for name, value in zip(names, result if len(names) > 1 else [result], strict=True):
         target, value = named[name], writable(value)  # the value may be a view of the target
-        if not isinstance(target, Ball) or target.error is None:
+        if not isinstance(target, Ball) or (target.error is None and not is_a_sample):
             raise NoLimit("its formula writes to a tensor that carries no bound")
         if target.shape != value.shape and name not in defaults:
             named[name] = value  # an `out=` tensor is resized
         else:
             target.mid.copy_(value.mid)
-            target.error.copy_(value.radius)
+            target.radius.copy_(value.radius)
     return tuple(named[name] for name in names) if len(names) > 1 else named[names[0]]
 
 
