@@ -38,19 +38,7 @@ def _says_much(expected: Expected, dtype: torch.dtype) -> bool:
     size = np.abs(value)
     is_nonzero = torch.from_numpy(size).to(dtype).double().numpy() > 0
     counted = (is_nonzero & (size < math.inf)) | np.isinf(allowed)
-    return 2 * np.count_nonzero(counted & (allowed < size)) >= np.count_nonzero(counted)
-
-
-def _if_within(
-    what: str, actual: Tensor, expected: Expected, kept: dict[int, Tensor] | None
-) -> Measurement | None:
-    """The usual case, in few passes: every element is finite and within its limit."""
-    values = actual.double().numpy(), expected.value.double().numpy(), expected.allowed.numpy()
-    with np.errstate(all="ignore"):
-        shares = np.abs(values[0] - values[1]) / np.maximum(values[2], _LEAST)
-    flat = int(shares.argmax())  # which finds a NaN first
-    share = shares.item(flat)
-    return measure.at_element(what, flat, share, values, kept) if share <= 1 else None
+    return bool(2 * np.count_nonzero(counted & (allowed < size)) >= np.count_nonzero(counted))
 
 
 @dataclass(slots=True)
@@ -79,11 +67,7 @@ class _Comparison:
         if not actual.is_floating_point():
             wrong = (actual != value) & (allowed < 1)
             worst = measure.compare_exactly(what, actual.where(wrong, value), value, kept)
-        elif (
-            not self.is_exact
-            and actual.numel()
-            and (usual := _if_within(what, actual, Expected(value, allowed), kept))
-        ):
+        elif usual := self._if_within(what, index, actual, Expected(value, allowed)):
             return Judgement(recording, "right", usual)
         else:
             require_memory(actual.numel())
@@ -95,6 +79,27 @@ class _Comparison:
         if worst.within:
             return Judgement(recording, "right", worst)
         return Judgement(recording, "wrong", worst, wrong=wrong, expected=value, allowed=allowed)
+
+    def _if_within(
+        self, what: str, index: int, actual: Tensor, expected: Expected
+    ) -> Measurement | None:
+        """The usual case, in few passes: each element is within its limit, or the same NaN or ∞."""
+        if self.is_exact or not actual.numel():
+            return None
+        found, right, allowed = (each.double().numpy() for each in (actual, *expected))
+        with np.errstate(all="ignore"):
+            shares = np.abs(found - right) / np.maximum(allowed, _LEAST)
+        flat, is_lost = int(shares.argmax()), False  # which finds a NaN first
+        if math.isnan(shares.item(flat)):
+            are_alike = (np.isinf(found) & (found == right)) | (np.isnan(found) & np.isnan(right))
+            flat = int((shares := np.where(are_alike, 0, shares)).argmax())
+            is_lost = bool((are_alike & ~(np.isinf(allowed) & bool(index))).any())
+        if not (share := shares.item(flat)) <= 1:
+            return None
+        if is_lost and self.lost_value is None:
+            self.lost_value = math.nan
+        values = found, right, allowed
+        return measure.at_element(what, flat, share, values, self.block.kept.get(index))
 
     def _with_nonfinite(self, index: int, actual: Tensor, expected: Expected) -> Expected:
         arithmetic, dtype, actual, value = (

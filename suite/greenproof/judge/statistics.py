@@ -99,7 +99,7 @@ def _sums(x: Tensor, tile: Tile) -> Tensor:
 
 def _typical(sizes: Tensor) -> Tensor:
     """The median, without zeros and a mask's fill value: a large one that many elements share."""
-    has_zeros, sizes = not sizes.all(), sizes[(sizes > 0) & sizes.isfinite()]
+    has_zeros, sizes = not sizes.all(), sizes.masked_select((sizes > 0) & (sizes < math.inf))
     for _ in range(_MASKS):
         if len(sizes) and (largest := sizes.max()) >= _LEAST_FILL:
             rest = sizes[sizes < largest * 15 / 16]
@@ -125,7 +125,8 @@ def _worst_tile(
     tile, whole = max(shares, key=lambda each: float(shares[each].max())), next(iter(shares))
     if shares[whole] > max(1, float(shares[tile].max()) / 2):  # which then describes it better
         tile = whole
-    found, limit = (each[tile][_largest(shares[tile])].item() for each in (statistics, limits))
+    worst = shares[tile].argmax()
+    found, limit = (each[tile].take(worst).item() for each in (statistics, limits))
     return tile, shares[tile], found, limit
 
 
@@ -213,6 +214,8 @@ class Errors:
         return {tile: _sums(squares, tile).sqrt() for tile in self._tiles}
 
     def _by_element(self, by_tile: Tensor, tile: Tile) -> Tensor:
+        if all(t in (1, n) for n, t in zip(self._value.shape, tile, strict=True)):
+            return by_tile.expand_as(self._value)
         rows, columns = (torch.arange(n) // t for n, t in zip(self._value.shape, tile, strict=True))
         return by_tile[rows][:, columns]
 

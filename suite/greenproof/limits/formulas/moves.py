@@ -1,6 +1,7 @@
 """Ops that move or fill in values and round nothing, and those that give no values at all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -75,6 +76,16 @@ def _view(op: Any, named: Named) -> Any:
     if isinstance(view, Tensor):
         return Ball(view, error)
     return list(map(Ball, view, error or [None] * len(view)))
+
+
+def _rearranged(x: Ball, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ball:
+    error = None if x.error is None else method(x.error, *args, **kwargs)
+    return Ball(method(x.numbers, *args, **kwargs), error)
+
+
+# Formulas call these often, so they skip torch's dispatcher.
+for _name in "flatten", "reshape", "transpose", "unsqueeze":
+    setattr(Ball, _name, partialmethod(_rearranged, getattr(Tensor, _name)))
 
 
 @primitive(
