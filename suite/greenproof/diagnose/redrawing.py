@@ -38,13 +38,19 @@ def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
     return call.map(lambda t: values.get(id(t), t), HOST)
 
 
+def _multiplies(call: Call) -> bool:
+    is_told_to = call.named.get("reduce") in ("multiply", "prod")
+    return is_told_to or definition(call.op).sparsity is Sparsity.FACTORS
+
+
 def with_integers(call: Call, longest_sum: int, generator: torch.Generator) -> Call | None:
     def draw(like: Tensor) -> Tensor:
         values, buffer = _zeros(like)
         buffer.random_(-2, 3, generator=generator)
         return values
 
-    if not call.has(Trait.LINEAR) or longest_sum > EXACT_INTEGERS:  # whose sums would round
+    is_linear = call.has(Trait.LINEAR) and not _multiplies(call)
+    if not is_linear or longest_sum > EXACT_INTEGERS:  # whose sums would round
         return None
     return _redrawn(call, {id(t): draw(t) for t in call.tensors if t.is_floating_point()})
 
@@ -126,9 +132,10 @@ class _Sparse:
         return ones | {id(self.floats[0]): few}
 
     def among_ones(self) -> dict[int, Tensor]:
-        buffer = copies.storage_of(few := self.sparse(self.floats[0]))
-        buffer.masked_fill_(buffer == 0, 1)
-        return {id(self.floats[0]): few}
+        drawn = {id(t): self.sparse(t) for t in self.floats}
+        for buffer in map(copies.storage_of, drawn.values()):
+            buffer.masked_fill_(buffer == 0, 1)
+        return drawn
 
     def of_the_first(self) -> dict[int, Tensor]:
         """No replay on integers has met every term, so a wide type gets as many as it can tell."""
@@ -165,7 +172,7 @@ class _Sparse:
             return self.among_zeros()
         if known.neutral:
             return self.among(known.neutral)
-        if known.sparsity is Sparsity.FACTORS:
+        if _multiplies(call):
             return self.among_ones()
         if known.sparsity is Sparsity.LABELS and call.named["target"].dtype == torch.int64:
             return self.of_few_labels()

@@ -13,7 +13,7 @@ from greenproof.diagnose import redrawing
 from greenproof.judge import Judgement
 from greenproof.limits.formulas.sums import LONG_SUM
 from greenproof.limits.registry import Trait, definition
-from greenproof.limits.schema import tensors_in
+from greenproof.limits.schema import as_real, tensors_in
 from greenproof.numerics.measure import same_bits
 from greenproof.support import signals
 
@@ -58,6 +58,12 @@ def _without_broadcasts(real: Judgement, again: Callable[[Call], Judgement]) -> 
     return None
 
 
+def _shows_something(found: Judgement) -> bool:
+    """A factor changes no zero, NaN or infinity."""
+    first = (as_real(y).double() for y in tensors_in(found.recording.outputs)[:1])
+    return any(y.nan_to_num(0, 0, 0).any() for y in first)
+
+
 def worst(
     real: Judgement, again: Callable[[Call], Judgement], generator: torch.Generator
 ) -> tuple[str | None, Judgement]:
@@ -88,8 +94,7 @@ def worst(
         if found.status == "wrong":
             return operands, found
         longest_sum = max(longest_sum, found.longest_sum)
-        shows_something = any(map(Tensor.any, tensors_in(found.recording.outputs)[:1]))
-        is_judged |= found.status != "unjudged" and shows_something
+        is_judged |= found.status != "unjudged" and _shows_something(found)
         shortcuts[found.shortcut] += 1
         chosen = (operands, found) if found.rank[0] > chosen[1].rank[0] else chosen
         del drawn, found  # before the next is drawn

@@ -18,7 +18,7 @@ from greenproof.records import junit, kept_calls, runs, selftests, shadows
 from greenproof.records.runs import Run
 from greenproof.records.selftests import read_selftest
 from greenproof.records.shadows import Shadowed
-from greenproof.records.supersession import Result, is_partial, supersedes, work
+from greenproof.records.supersession import Result, is_empty, is_partial, supersedes
 from greenproof.records.timings import read_timings
 from greenproof.support import files
 from greenproof.support.errors import CommandError
@@ -193,7 +193,7 @@ def _own_place(out: Path, earlier: Result, content: bytes) -> Path:
 def _keep_earlier(out: Path, name: str, new: Result | None) -> None:
     """Without its junit.xml, which a search for such files would take for the latest."""
     earlier = _read(out / name)
-    if not earlier or not work(earlier) or (new and supersedes(new, earlier)):
+    if not earlier or is_empty(earlier) or (new and supersedes(new, earlier)):
         return
     content, place = (out / name).read_bytes(), out / LAST_WHOLE_RUN
     if is_partial(earlier) or (place / name).exists():

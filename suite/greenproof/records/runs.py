@@ -1,6 +1,7 @@
 """A run's record, as `run.json` holds it, and the verdict that follows from it."""
 
 import datetime
+import math
 import re
 import sys
 from collections.abc import Iterable
@@ -118,6 +119,12 @@ class Check:
         if self.measured is None or self.limit is None:
             return None
         return share_of_limit(self.measured, self.limit)
+
+    @property
+    def times_limit(self) -> float:
+        """Of a failure. One of unknown size may be of any size."""
+        is_known = self.exceeds and self.measured != UNBOUNDED and not self.further_failure
+        return (is_known and self.share) or math.inf
 
 
 @dataclass

@@ -28,6 +28,11 @@ def work(result: Result) -> set[tuple[object, ...]]:
     return {each for check in judged for each in _work_of(result, check)}
 
 
+def is_empty(result: Result) -> bool:
+    """It has judged nothing, and seen no fault."""
+    return not (work(result) or (isinstance(result, Run) and result.has_an_unexplained_fault))
+
+
 def _work_of(run: Run, check: Check) -> set[tuple[object, ...]]:
     # The ops suite's checks have one id in both profiles, and try more in the full one.
     profiles = {"quick", run.profile if run.covers == "ops" else "quick"}
@@ -80,7 +85,8 @@ def _leaves_out_a_miss(new: Run, earlier: Run) -> bool:
 
     if earlier.has_an_unexplained_fault:  # which any of its checks may have set off
         is_repeated = _work_by_card(earlier, earlier.checks) <= _work_by_card(new, new.checks)
-        if not (is_later and is_repeated):
+        is_alike = _scope(new) == _scope(earlier) and (earlier.checks or new.card == earlier.card)
+        if not (is_later and is_repeated and is_alike):
             return True
     missed = _work_by_card(earlier, (check for check in earlier.checks if check.has_missed))
     return not missed <= _work_by_card(new, filter(is_a_retry, new.checks))

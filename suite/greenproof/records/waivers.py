@@ -15,7 +15,6 @@ from typing import Literal
 from greenproof.records import manifest, specification
 from greenproof.records.manifest import Manifest
 from greenproof.records.runs import (
-    UNBOUNDED,
     Check,
     Run,
     Status,
@@ -179,11 +178,7 @@ def covered_checks(waivers: Sequence[Waiver], known: Manifest) -> int:
 
 
 def _is_under_the_ceiling(waiver: Waiver, check: Check) -> bool:
-    """A failure of unknown size may be of any size."""
-    if waiver.max_times_limit is None:
-        return True
-    is_known = check.exceeds and check.measured != UNBOUNDED and not check.further_failure
-    return is_known and (check.share or 0) <= waiver.max_times_limit
+    return waiver.max_times_limit is None or check.times_limit <= waiver.max_times_limit
 
 
 def _use(waiver: Waiver, run: Run) -> WaiverUse:

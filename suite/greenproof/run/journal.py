@@ -157,7 +157,7 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
 
 
 def _badness(check: Check) -> tuple[bool, bool, float]:
-    return check.failed, not check.waivable, check.share or 0
+    return check.failed, not check.waivable, check.times_limit
 
 
 def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:

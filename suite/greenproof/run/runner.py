@@ -70,7 +70,7 @@ def _as_typed(settings: Settings, options: Options) -> Asked:
         **{f"--{name}": getattr(settings, name) for name in _SETTINGS},
         **{f"--{name.replace('_', '-')}": getattr(options, name) for name in _OPTIONS},
         "-k": options.selection,
-        "--digests": bool(settings.digests),
+        "--digests": settings.digests,
         "--waivers": waivers.digest(waivers.for_suite(options.waivers, settings.suite)),
     }
     return {

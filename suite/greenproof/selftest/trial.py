@@ -10,7 +10,7 @@ from greenproof.records import audit, findings, provenance, runs
 from greenproof.records.selftests import HEALTHY, Selftest, Trial
 from greenproof.selftest.catalogue import VARIANTS, Variant
 from greenproof.support import processes, resources
-from greenproof.support.errors import CommandError, Exit
+from greenproof.support.errors import CommandError, Exit, is_out_of_memory
 
 _LONGEST_RUN = 7200  # seconds
 
@@ -35,7 +35,8 @@ def _accident(variant: Variant, run: runs.Run) -> runs.Check | None:
     if any(check.status == "fail" for check in run.checks):
         return None
     errors = (check for check in run.checks if check.status == "error")
-    return next((check for check in errors if check.crashed or not variant.raises), None)
+    lost = (each for each in errors if each.crashed or is_out_of_memory(each.detail or ""))
+    return next(lost if variant.raises else errors, None)
 
 
 def _trial(variant: Variant, profile: str = "quick") -> Trial:

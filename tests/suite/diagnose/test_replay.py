@@ -148,3 +148,32 @@ def test_16_bit_accumulation_excuses_no_factor_in_a_long_softmax_or_loss(scaled,
             WITH_A_NEUTRAL_INPUT[name](normal(2**15))
         statuses += [op.status for op in seen.result.ops if op.name == name]
     assert statuses == ["right", "wrong"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(in beta|deprecated)")
+@pytest.mark.parametrize(
+    ("name", "reduce"),
+    [
+        ("index_reduce", "prod"),
+        ("scatter", "add"),
+        ("scatter", "multiply"),
+        ("scatter_reduce", "prod"),
+    ],
+)
+def test_a_scattered_sum_or_product_is_replayed(scaled, name, reduce):
+    torch.manual_seed(0)
+    x, index, source = torch.ones(2).bfloat16(), torch.arange(800) % 2, 1 + normal(800) / 50
+    for factor in 1, 0.8:
+        with scaled(name, factor), Shadow("cpu") as seen:
+            getattr(x, name)(0, index, source, reduce=reduce)
+        assert (bool(seen.result.having("wrong")), seen.result.having("unjudged")) == (
+            factor != 1,
+            [],
+        )
+
+
+def test_a_replay_that_gives_nan_settles_nothing(scaled):
+    x, labels = normal(5000, 7).log_softmax(1), torch.tensor([3]).expand(5000)
+    with scaled("nll_loss_forward", 0.7), Shadow("cpu") as seen:
+        functional.nll_loss(x, labels)
+    assert [op.name for op in seen.result.having("wrong")] == ["nll_loss_forward"]

@@ -386,3 +386,10 @@ def test_an_unreadable_run_keeps_the_reproducers_that_it_may_cite(tmp_path, whol
     (tmp_path / "run.json.~1~").unlink()
     publish(whole_run(), tmp_path)
     assert not script.exists()
+
+
+@pytest.mark.parametrize(("name", "is_kept"), [("Test device", False), ("Another", True)])
+def test_a_crash_before_any_check_yields_only_to_its_own_device(tmp_path, make_run, name, is_kept):
+    publish(make_run(checks=[], stopped=f"{runs.STRAY_CRASH}it was killed"), tmp_path)
+    publish(make_run(name=name, date="2026-01-02T00:00:00Z"), tmp_path)
+    assert bool(run_folder.kept(tmp_path, "run.json")) == is_kept

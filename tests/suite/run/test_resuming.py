@@ -19,6 +19,7 @@ from greenproof.records.runs import Check, SettledNeed
 from greenproof.run import journal, runner
 from greenproof.run.schedule import FinishedCheck
 from greenproof.support.errors import CommandError
+from greenproof.support.settings import Settings
 
 SOME = " or ".join(f"accuracy[{op}-values]" for op in ("abs", "cos", "exp", "neg", "sin"))
 COMMAND = ["run", "--device", "sim-cuda", "--import", "flaky", "--jobs", "1", "-k", SOME]
@@ -270,3 +271,26 @@ def test_a_waiver_discards_only_what_it_excuses(tmp_path, make_run, status, card
     ended = waivers.apply([waiver], on("0", checks=[failed], date=provenance.now(), seconds=60))
     journal.discard(tmp_path, {}, ended)
     assert (ended.checks[0].status, len([*tmp_path.rglob("checks.log")])) == ("waived", kept)
+
+
+def test_another_attempts_failure_of_unknown_size_outranks_a_measured_one(tmp_path, make_run):
+    unknown, measured = Check("a", "1.2", "fail"), Check("a", "1.2", "fail", 42, 1)
+    for checks in [unknown], [measured, Check("b", "1.2", "pass")]:
+        with journal.opened(tmp_path, {}, None, resume=False) as log:
+            for check in checks:
+                log.add(FinishedCheck(check), make_run())
+    with journal.opened(tmp_path, {}, None, resume=True) as log:
+        assert (len(log.finished), log.finished["a"].check.measured) == (2, None)
+
+
+def test_a_run_goes_on_only_with_its_own_digests(tmp_path, make_run):
+    first, other = (
+        runner._as_typed(Settings("cpu", digests=name), runner.Options(tmp_path)) for name in "ab"
+    )
+    with journal.opened(tmp_path, first, None, resume=False) as log:
+        log.add(FinishedCheck(Check("a", "1.2", "pass")), make_run())
+    with (
+        pytest.raises(CommandError, match="--digests"),
+        journal.opened(tmp_path, other, None, resume=True),
+    ):
+        pass

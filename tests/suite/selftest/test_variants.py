@@ -44,15 +44,16 @@ def test_a_healthy_variant_passes_the_checks_that_it_strains(shell, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "crashed", "is_caught"),
+    ("name", "error", "is_caught"),
     [
-        ("no-refinement", None, False),
-        ("reads-the-old-flag", None, True),
-        ("reads-the-old-flag", True, False),
+        ("no-refinement", {}, False),
+        ("reads-the-old-flag", {}, True),
+        ("reads-the-old-flag", {"crashed": True}, False),
+        ("reads-the-old-flag", {"detail": "RuntimeError: can't allocate memory"}, False),
     ],
 )
-def test_only_a_planted_error_catches_a_fault(monkeypatch, make_run, name, crashed, is_caught):
+def test_only_a_planted_error_catches_a_fault(monkeypatch, make_run, name, error, is_caught):
     run = make_run("error")
-    run.checks[-1].crashed = crashed
+    vars(run.checks[-1]).update(error)
     monkeypatch.setattr(trial, "_judge", lambda *_: run)
     assert trial.run([name], 1).trials[0].as_expected == is_caught

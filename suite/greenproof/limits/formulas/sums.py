@@ -251,7 +251,7 @@ def _put(op: Any, named: Named) -> Any:
     return (additive if named["accumulate"] else moves.move)(op, named)
 
 
-@primitive("scatter", Trait.MAY_ACCUMULATE, ties=moves.repeated_writes)
+@primitive("scatter", Trait.MAY_ACCUMULATE | Trait.LINEAR, ties=moves.repeated_writes)
 def _scatter(op: Any, named: Named) -> Any:
     if "reduce" not in named:
         return moves.move(op, named)
@@ -287,23 +287,25 @@ def _prod(op: Any, named: Named) -> Ball:
     return _multiplied(_on_parts(op, moves.data_as_balls(named)))
 
 
+def _count(op: Any, named: Named, is_counted: Callable[[Tensor], Tensor]) -> Tensor:
+    """Of each output's terms. index_reduce has no "sum", so they are counted by a product."""
+    product, step = _on_parts(op, named | {"reduce": "prod"}), 2.0**-30
+    return product(lambda x: 1 + step * is_counted(x.mid).double()).log().div(step).round()
+
+
 @primitive("index_reduce scatter_reduce", Trait.LINEAR)
 def _reduce_into(op: Any, named: Named) -> Ball:
     of, reduce, arithmetic = _on_parts(op, named), named["reduce"], IN_FORCE.get()
     if reduce == "prod":
+        factors = _count(op, named, torch.ones_like).numpy().max(initial=0)
+        arithmetic.longest_sum = max(arithmetic.longest_sum, int(factors))
         return _multiplied(of)
     if reduce == "sum":
         return additive(op, named)
     y, carried = of(lambda x: x.mid), of(lambda x: x.radius)
     if reduce != "mean":
         return Ball(y, _on_parts(op, named | {"reduce": "amax"})(lambda x: x.radius))
-    # index_reduce has no "sum", so terms are counted by a product.
-    product, step = _on_parts(op, named | {"reduce": "prod"}), 2.0**-30
-
-    def count(is_counted: Callable[[Tensor], Tensor]) -> Tensor:
-        return product(lambda x: 1 + step * is_counted(x.mid).double()).log().div(step).round()
-
-    every, not_zero = count(torch.ones_like), count(Tensor.bool)
+    every, not_zero = _count(op, named, torch.ones_like), _count(op, named, Tensor.bool)
     # Kernels sum the divisor in the op's type too, which is exact for few terms.
     terms = 1 + every.where(every * unit_roundoff(arithmetic.dtype) > 1, not_zero)
     each = ELEMENTARY * arithmetic.unit + arithmetic.coarse
