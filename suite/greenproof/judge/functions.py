@@ -43,7 +43,6 @@ from greenproof.numerics.measure import Measurement
 _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
 _DOUBTFUL = 0.8  # of the limit that more samples are expected to give
-_ENOUGH_FOR_A_FACTOR = 32  # elements
 _NOTABLE_GAIN = 0.02  # the least fault that should show in bfloat16
 _SHORTCUTS = {each: COMBINABLE[each] for each in (Shortcut.CUT_OPERANDS, Shortcut.FLUSHED_OPERANDS)}
 _SHORTCUTS |= HYPOTHESES
@@ -60,7 +59,7 @@ def _candidates(output: Output) -> Shortcut:
     value, error = _value_and_error(output)
     if (error.abs() > budgets.GROSS * value.abs().maximum(value.square().mean().sqrt())).any():
         return Shortcut.NONE
-    if len(value) >= _ENOUGH_FOR_A_FACTOR and (gain := measure.common_gain(value, error)):
+    if len(value) >= measure.ENOUGH_FOR_A_GAIN and (gain := measure.common_gain(value, error)):
         return _TRUNCATING if gain < 0 else Shortcut.TRUNCATION  # of a divisor, say
     return ~Shortcut.NONE
 
@@ -69,7 +68,8 @@ def _may_be_a_factor(output: Output) -> bool:
     """Among few elements, a shortcut's errors can look like one."""
     value, error = _value_and_error(output)
     return (
-        len(value) < _ENOUGH_FOR_A_FACTOR and abs(measure.common_gain(value, error)) > _NOTABLE_GAIN
+        len(value) < measure.ENOUGH_FOR_A_GAIN
+        and abs(measure.common_gain(value, error)) > _NOTABLE_GAIN
     )
 
 

@@ -28,7 +28,7 @@ from greenproof.limits.registry import (
     has_formula,
 )
 from greenproof.limits.schema import as_real, tensors_in
-from greenproof.numerics.measure import Measurement
+from greenproof.numerics.measure import ENOUGH_FOR_A_GAIN, Measurement, common_gain
 from greenproof.support import signals
 
 
@@ -50,17 +50,31 @@ class _Trial:
         arithmetic = self.precise.admitting(further)
         return compare(self.recording, self.block, arithmetic, exact=self.is_exact, sharp=sharp)
 
-    def _shrinks(self, miss: Judgement) -> bool:
-        """As a truncated result does."""
+    def _wrong_elements(self, miss: Judgement) -> tuple[Tensor, Tensor] | None:
+        """As they were found, and as they were expected."""
         actual = self.block.outputs[self.block.positions.index(miss.output)]
         if actual is None or miss.expected is None or miss.wrong is None:
+            return None
+        return as_real(actual).double()[miss.wrong], miss.expected.double()[miss.wrong]
+
+    def _shrinks(self, miss: Judgement) -> bool:
+        """As a truncated result does."""
+        wrong = self._wrong_elements(miss)
+        return wrong is not None and not (wrong[0].abs() > wrong[1].abs()).any()
+
+    def _rules_out_flushing(self, miss: Judgement) -> bool:
+        """Its limit would pass any factor below 2 on a subnormal result."""
+        if not (self.block.call.has(Trait.ONE_PRODUCT) and (wrong := self._wrong_elements(miss))):
             return False
-        found, expected = (each.double().abs() for each in (as_real(actual), miss.expected))
-        return not (found > expected)[miss.wrong].any()
+        found, expected = wrong
+        is_widespread = len(found) >= ENOUGH_FOR_A_GAIN and bool(found.all())
+        return is_widespread and bool(common_gain(expected, found - expected))
 
     def explained(self, miss: Judgement) -> Judgement:
         """For a result beyond the precise limit: the shortcut that explains it, or else wrong."""
         further = self.policy.legal & ~self.policy.precise
+        if self._rules_out_flushing(miss):
+            further &= ~Shortcut.FLUSHED_OPERANDS
         if (outer := self.under(further, sharp=False)).status == "wrong":
             return outer
         special, misses = further & reduce(or_, COMBINABLE), [miss] if miss.statistic else []

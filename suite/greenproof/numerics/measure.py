@@ -14,6 +14,7 @@ from greenproof.support.statuses import share_of_limit
 
 Array = np.typing.NDArray[Any]
 
+ENOUGH_FOR_A_GAIN = 32  # elements, among fewer of which any errors can look like a common factor
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 

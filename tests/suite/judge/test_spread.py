@@ -183,6 +183,17 @@ def test_an_imprecise_result_names_its_shortcut():
     assert [f.shortcut for f in found] == shortcuts
 
 
+@pytest.mark.parametrize("op", [aten.mse_loss_backward.default, aten.mul.Tensor])
+def test_flushing_explains_zeros_among_subnormal_products_and_no_factor(op):
+    torch.manual_seed(0)
+    x, target = torch.randn(2, 2**17).half()
+    operands = (x, target * 1e-5) if op is aten.mul.Tensor else (x.new_ones(()), x, target, 1)
+    y = (call := Call(op, operands)).run()[0]
+    flushed = y.masked_fill(y.abs() < torch.finfo(F16).tiny, 0)
+    statuses = [judged(call, each).status for each in (y, flushed, 0.9 * y, 1.5 * y)]
+    assert statuses == ["right", "imprecise", "wrong", "wrong"]
+
+
 def test_what_only_a_limitless_shortcut_explains_is_not_judged():
     x = torch.rand(4096).bfloat16()
     found = judged(Call(aten.sum.default, (x,)), torch.zeros((), dtype=BF16))
