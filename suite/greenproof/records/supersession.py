@@ -28,9 +28,15 @@ def work(result: Result) -> set[tuple[object, ...]]:
     return {each for check in judged for each in _work_of(result, check)}
 
 
+def _has_a_fault_outside_checks(run: Run) -> bool:
+    """A run that ended early may not have reached the checks that bear a failed probe out."""
+    has_a_failed_probe = any(need.is_broken for need in run.capabilities)
+    return run.has_an_unexplained_fault or bool(run.stopped and has_a_failed_probe)
+
+
 def is_empty(result: Result) -> bool:
     """It has judged nothing, and seen no fault."""
-    return not (work(result) or (isinstance(result, Run) and result.has_an_unexplained_fault))
+    return not (work(result) or (isinstance(result, Run) and _has_a_fault_outside_checks(result)))
 
 
 def _work_of(run: Run, check: Check) -> set[tuple[object, ...]]:
@@ -83,7 +89,7 @@ def _leaves_out_a_miss(new: Run, earlier: Run) -> bool:
         was_tried = not check.was_left_out or check.id in left_out
         return was_tried and (is_as_bad or (is_later and check.status != "unsupported"))
 
-    if earlier.has_an_unexplained_fault:  # which any of its checks may have set off
+    if _has_a_fault_outside_checks(earlier):  # which any of its checks may have set off
         is_repeated = _work_by_card(earlier, earlier.checks) <= _work_by_card(new, new.checks)
         is_alike = _scope(new) == _scope(earlier) and (earlier.checks or new.card == earlier.card)
         if not (is_later and is_repeated and is_alike):

@@ -156,8 +156,18 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
     return Journal(folder, options, start, stray_crash=start.stray_crash)
 
 
-def _badness(check: Check) -> tuple[bool, bool, float]:
-    return check.failed, not check.waivable, check.times_limit
+def _badness(check: Check) -> tuple[bool, bool, bool, float]:
+    kind = bool(check.crashed), check.status == "fail", not check.waivable
+    return *kind, check.times_limit
+
+
+def _together(own: Check, other: Check) -> Check:
+    """Of two failures. A wrong result names the other, lest a waiver or a baseline excuse both."""
+    worse, lesser = sorted((own, other), key=_badness, reverse=True)
+    if worse.status != "fail" or lesser.status == "fail" or worse.further_error:
+        return worse
+    further = f"in another attempt: {lesser.detail or lesser.status}"
+    return replace(worse, further_failure=further, further_error=lesser.status == "error" or None)
 
 
 def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
@@ -173,10 +183,12 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
         (other := Journal(folder, start.options)).load()
         for name, each in other.finished.items():
             known = journal.finished.get(name)
-            if each.check.failed and not (known and _badness(known.check) >= _badness(each.check)):
-                each.check = replace(each.check, reproducer=None, kept=None)  # which stay there
-                journal.finished[name] = each
-                journal.add(each)
+            failure = replace(each.check, reproducer=None, kept=None)  # which stay there
+            if failure.failed and known and known.check.failed:
+                failure = _together(known.check, failure)
+            if failure.failed and not (known and known.check == failure):
+                journal.finished[name] = adopted = replace(each, check=failure)
+                journal.add(adopted)
 
 
 def _as_far_as_it_got(folder: Path, start: Start) -> Run:

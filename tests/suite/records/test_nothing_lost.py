@@ -393,3 +393,10 @@ def test_a_crash_before_any_check_yields_only_to_its_own_device(tmp_path, make_r
     publish(make_run(checks=[], stopped=f"{runs.STRAY_CRASH}it was killed"), tmp_path)
     publish(make_run(name=name, date="2026-01-02T00:00:00Z"), tmp_path)
     assert bool(run_folder.kept(tmp_path, "run.json")) == is_kept
+
+
+def test_a_failed_probe_is_kept_however_its_run_ended(tmp_path, make_run):
+    probe = runs.SettledNeed("fused_adamw", "error", "it was killed")
+    publish(make_run(checks=[], stopped="it was interrupted", capabilities=[probe]), tmp_path)
+    publish(make_run(name="Another", date="2026-01-02T00:00:00Z"), tmp_path)
+    assert run_folder.kept(tmp_path, "run.json")

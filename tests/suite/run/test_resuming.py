@@ -1,6 +1,7 @@
 """A run that is cut off and resumed, or split and merged, is the run that was never broken."""
 
 import json
+import math
 import random
 import subprocess
 import sys
@@ -194,15 +195,6 @@ def test_the_failures_of_every_attempt_are_resumed(tmp_path, make_run):
         assert [each.check.failed for each in log.finished.values()] == [True, True, False, False]
 
 
-def test_an_error_in_one_attempt_outweighs_a_miss_in_another(tmp_path, make_run):
-    for statuses in ["error"], ["fail", "pass"]:
-        with journal.opened(tmp_path, {}, None, resume=False) as log:
-            for number, status in enumerate(statuses):
-                log.add(FinishedCheck(Check(str(number), "1.2", status)), make_run())
-    with journal.opened(tmp_path, {}, None, resume=True) as log:
-        assert [each.check.status for each in log.finished.values()] == ["error", "pass"]
-
-
 def test_a_users_file_outlasts_the_attempt_that_holds_it(tmp_path, make_run):
     with journal.opened(tmp_path, {}, None, resume=False) as log:
         log.add(FinishedCheck(Check("a", "1.2", "pass")), make_run())
@@ -273,14 +265,35 @@ def test_a_waiver_discards_only_what_it_excuses(tmp_path, make_run, status, card
     assert (ended.checks[0].status, len([*tmp_path.rglob("checks.log")])) == ("waived", kept)
 
 
-def test_another_attempts_failure_of_unknown_size_outranks_a_measured_one(tmp_path, make_run):
-    unknown, measured = Check("a", "1.2", "fail"), Check("a", "1.2", "fail", 42, 1)
-    for checks in [unknown], [measured, Check("b", "1.2", "pass")]:
+FAILURES = {
+    "measured": Check("a", "1.2", "fail", 42, 1),
+    "unmeasured": Check("a", "1.2", "fail"),
+    "missing": Check("a", "1.2", "missing", missing=True),
+    "error": Check("a", "1.2", "error"),
+    "crash": Check("a", "1.2", "error", crashed=True),
+}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("kinds", "status", "is_waivable"),
+    [
+        ("measured unmeasured", "fail", True),
+        ("measured missing", "fail", True),
+        ("measured error", "fail", False),
+        ("error missing", "error", False),
+        ("crash error", "error", False),
+    ],
+)
+def test_no_attempts_failure_hides_anothers(tmp_path, make_run, kinds, status, is_waivable, order):
+    for passed, kind in enumerate(kinds.split()[::order]):
         with journal.opened(tmp_path, {}, None, resume=False) as log:
-            for check in checks:
+            for check in FAILURES[kind], *[Check("b", "1.2", "pass")] * passed:
                 log.add(FinishedCheck(check), make_run())
     with journal.opened(tmp_path, {}, None, resume=True) as log:
-        assert (len(log.finished), log.finished["a"].check.measured) == (2, None)
+        found = log.finished["a"].check
+    assert (found.status, found.waivable, found.times_limit) == (status, is_waivable, math.inf)
+    assert bool(found.crashed) == ("crash" in kinds)
 
 
 def test_a_run_goes_on_only_with_its_own_digests(tmp_path, make_run):
