@@ -188,6 +188,8 @@ def with_sparse(
     call: Call, longest_sum: int, generator: torch.Generator, *, whole: bool = False
 ) -> Call:
     drawn = _redrawn(call, _Sparse(call, longest_sum, generator, whole).operands())
+    if _multiplies(call) and "value" in call.named:  # which is every factor, and must not round
+        return drawn.with_arguments(value=-1)
     has_a_maximum = definition(call.op).sparsity is Sparsity.ROWS
     return drawn.with_arguments(maxnorm=1) if has_a_maximum else drawn
 

@@ -50,30 +50,33 @@ class _Trial:
         arithmetic = self.precise.admitting(further)
         return compare(self.recording, self.block, arithmetic, exact=self.is_exact, sharp=sharp)
 
-    def _wrong_elements(self, miss: Judgement) -> tuple[Tensor, Tensor] | None:
-        """As they were found, and as they were expected."""
-        actual = self.block.outputs[self.block.positions.index(miss.output)]
-        if actual is None or miss.expected is None or miss.wrong is None:
-            return None
-        return as_real(actual).double()[miss.wrong], miss.expected.double()[miss.wrong]
+    def _actual(self, miss: Judgement) -> Tensor | None:
+        return self.block.outputs[self.block.positions.index(miss.output)]
 
     def _shrinks(self, miss: Judgement) -> bool:
         """As a truncated result does."""
-        wrong = self._wrong_elements(miss)
-        return wrong is not None and not (wrong[0].abs() > wrong[1].abs()).any()
+        if (actual := self._actual(miss)) is None or miss.expected is None or miss.wrong is None:
+            return False
+        found, expected = (each.double().abs() for each in (as_real(actual), miss.expected))
+        return not (found > expected)[miss.wrong].any()
 
     def _rules_out_flushing(self, miss: Judgement) -> bool:
         """Its limit would pass any factor below 2 on a subnormal result."""
-        if not (self.block.call.has(Trait.ONE_PRODUCT) and (wrong := self._wrong_elements(miss))):
+        call, actual = self.block.call, self._actual(miss)
+        if actual is None or miss.expected is None or miss.wrong is None:
             return False
-        found, expected = wrong
-        is_widespread = len(found) >= ENOUGH_FOR_A_GAIN and bool(found.all())
-        return is_widespread and bool(common_gain(expected, found - expected))
+        found = as_real(actual).double()
+        unexplained = miss.wrong & (found != 0)
+        if "target" in call.named:  # a difference shifts where one of its terms is flushed
+            for x in filter(Tensor.is_floating_point, (call.named["self"], call.named["target"])):
+                unexplained &= expectation.flushed(x) == x
+        found, expected = found[unexplained], miss.expected.double()[unexplained]
+        return len(found) >= ENOUGH_FOR_A_GAIN and bool(common_gain(expected, found - expected))
 
     def explained(self, miss: Judgement) -> Judgement:
         """For a result beyond the precise limit: the shortcut that explains it, or else wrong."""
         further = self.policy.legal & ~self.policy.precise
-        if self._rules_out_flushing(miss):
+        if self.block.call.has(Trait.ONE_PRODUCT) and self._rules_out_flushing(miss):
             further &= ~Shortcut.FLUSHED_OPERANDS
         if (outer := self.under(further, sharp=False)).status == "wrong":
             return outer

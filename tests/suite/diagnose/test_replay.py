@@ -172,6 +172,12 @@ def test_a_scattered_sum_or_product_is_replayed(scaled, name, reduce):
         )
 
 
+def test_so_is_a_scattered_product_of_one_number(scaled):
+    with scaled("scatter", 0.7), Shadow("cpu") as seen:
+        torch.ones(2).half().scatter(0, torch.arange(2000) % 2, 1.001, reduce="multiply")
+    assert [op.name for op in seen.result.having("wrong")] == ["scatter"]
+
+
 def test_a_replay_that_gives_nan_settles_nothing(scaled):
     x, labels = normal(5000, 7).log_softmax(1), torch.tensor([3]).expand(5000)
     with scaled("nll_loss_forward", 0.7), Shadow("cpu") as seen:

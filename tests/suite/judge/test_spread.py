@@ -190,8 +190,14 @@ def test_flushing_explains_zeros_among_subnormal_products_and_no_factor(op):
     operands = (x, target * 1e-5) if op is aten.mul.Tensor else (x.new_ones(()), x, target, 1)
     y = (call := Call(op, operands)).run()[0]
     flushed = y.masked_fill(y.abs() < torch.finfo(F16).tiny, 0)
-    statuses = [judged(call, each).status for each in (y, flushed, 0.9 * y, 1.5 * y)]
-    assert statuses == ["right", "imprecise", "wrong", "wrong"]
+    statuses = [judged(call, each).status for each in (y, flushed, y / 8, 0.9 * y, 1.5 * y)]
+    assert statuses == ["right", "imprecise", "wrong", "wrong", "wrong"]
+
+
+def test_a_flushed_target_may_look_like_a_factor():
+    x, target = (1 + torch.rand(2, 1000) / 4) * torch.tensor([[2e-4], [4e-5]])
+    call = Call(aten.mse_loss_backward.default, (x.new_ones(()).half(), x.half(), target.half(), 2))
+    assert judged(call, 2 * x.half()).shortcut == "flushing of subnormals"
 
 
 def test_what_only_a_limitless_shortcut_explains_is_not_judged():
