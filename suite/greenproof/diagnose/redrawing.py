@@ -35,7 +35,9 @@ def _set(view: Tensor, value: float) -> None:
 
 
 def _redrawn(call: Call, values: dict[int, Tensor]) -> Call:
-    return call.map(lambda t: values.get(id(t), t), HOST)
+    """A scalar that is scattered is every term or factor, and so must not round."""
+    drawn = call.map(lambda t: values.get(id(t), t), HOST)
+    return drawn.with_arguments(value=-1) if {"reduce", "value"} <= call.named.keys() else drawn
 
 
 def _multiplies(call: Call) -> bool:
@@ -188,8 +190,6 @@ def with_sparse(
     call: Call, longest_sum: int, generator: torch.Generator, *, whole: bool = False
 ) -> Call:
     drawn = _redrawn(call, _Sparse(call, longest_sum, generator, whole).operands())
-    if _multiplies(call) and "value" in call.named:  # which is every factor, and must not round
-        return drawn.with_arguments(value=-1)
     has_a_maximum = definition(call.op).sparsity is Sparsity.ROWS
     return drawn.with_arguments(maxnorm=1) if has_a_maximum else drawn
 

@@ -31,6 +31,9 @@ from greenproof.limits.schema import as_real, tensors_in
 from greenproof.numerics.measure import ENOUGH_FOR_A_GAIN, Measurement, common_gain
 from greenproof.support import signals
 
+# A factor beyond both is no fast function's or truncation's, which flushing may accompany.
+_LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN = 0.01, 16
+
 
 class _Trial:
     """Compares one block with the limits of a policy."""
@@ -67,11 +70,16 @@ class _Trial:
             return False
         found = as_real(actual).double()
         unexplained = miss.wrong & (found != 0)
-        if "target" in call.named:  # a difference shifts where one of its terms is flushed
-            for x in filter(Tensor.is_floating_point, (call.named["self"], call.named["target"])):
-                unexplained &= expectation.flushed(x) == x
+        # A gradient also depends on operands that are no factors of it, as a loss's target.
+        for x in filter(Tensor.is_floating_point, call.read[1:] * ("backward" in call.name)):
+            is_kept = expectation.flushed(x) == x
+            unexplained &= is_kept if x.shape == found.shape else is_kept.all()
         found, expected = found[unexplained], miss.expected.double()[unexplained]
-        return len(found) >= ENOUGH_FOR_A_GAIN and bool(common_gain(expected, found - expected))
+        of_other_shortcuts = max(
+            _LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN * unit_roundoff(self.precise.dtype)
+        )
+        gain = common_gain(expected, found - expected) if len(found) >= ENOUGH_FOR_A_GAIN else 0
+        return abs(gain) > of_other_shortcuts
 
     def explained(self, miss: Judgement) -> Judgement:
         """For a result beyond the precise limit: the shortcut that explains it, or else wrong."""

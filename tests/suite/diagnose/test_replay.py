@@ -172,9 +172,10 @@ def test_a_scattered_sum_or_product_is_replayed(scaled, name, reduce):
         )
 
 
-def test_so_is_a_scattered_product_of_one_number(scaled):
+@pytest.mark.parametrize(("value", "reduce"), [(1.001, "multiply"), (0.1, "add")])
+def test_so_is_one_of_a_single_number(scaled, value, reduce):
     with scaled("scatter", 0.7), Shadow("cpu") as seen:
-        torch.ones(2).half().scatter(0, torch.arange(2000) % 2, 1.001, reduce="multiply")
+        torch.ones(2).half().scatter(0, torch.arange(4000) % 2, value, reduce=reduce)
     assert [op.name for op in seen.result.having("wrong")] == ["scatter"]
 
 
