@@ -111,6 +111,13 @@ class Gate:
         self.changes = changes.between(baseline.run, run)
         self.worse = sum(change.kind in REGRESSIONS for change in self.changes)
 
+    def _newly_broken_probe(self) -> str | None:
+        """With no check of its own, which would be compared as any other is."""
+        known = {(need.name, need.outcome) for need in self.baseline.run.capabilities}
+        checks = {check.id for check in self.run.checks}
+        new = (n for n in self.run.capabilities if n.is_broken and (n.name, n.outcome) not in known)
+        return next((n.name for n in new if f"probes.feature[{n.name}]" not in checks), None)
+
     def _gap(self) -> str | None:
         """Why it cannot be said that nothing got worse."""
         before = self.baseline.run
@@ -120,6 +127,8 @@ class Gate:
             return "no check was judged"
         if self.run.objections:
             return "the run departs from its manifest"
+        if probe := self._newly_broken_probe():
+            return f"the probe of {probe} has failed, and the baseline's had not"
         if skipped := {check.id for check in before.checks} & set(self.run.not_run):
             return f"{counted(len(skipped), 'check')} of the baseline did not run"
         if self.run.require_digests and any(map(runs.lacks_digests, self.run.checks)):

@@ -39,11 +39,14 @@ def _may_have_ended_early(check: Check) -> bool:
     return not check.exceeds or check.measured == runs.UNBOUNDED
 
 
+def _fails_further(old: Check, new: Check) -> bool:
+    could_not_show = _may_have_ended_early(old) and not _may_have_ended_early(new)
+    return bool(new.further_failure) and not (old.further_failure or could_not_show)
+
+
 def _has_grown(old: Check, new: Check) -> bool:
     if old.share is None or old.measured == runs.UNBOUNDED:
         return False
-    if new.further_failure and not old.further_failure:
-        return True
     if old.relative_error == 1 and old.share >= STRAY:
         return False
     if new.share is None or new.measured == runs.UNBOUNDED:
@@ -91,7 +94,7 @@ class _Baseline:
         elif old and _is_faulty(old) and _is_wrong(old) == _is_wrong(new):
             if _hides_a_worse_op(old, new):
                 return "new failure"
-            if _is_wrong(new) and _has_grown(old, new):
+            if _fails_further(old, new) or (_is_wrong(new) and _has_grown(old, new)):
                 return "error grew"
             if new.cause == old.cause:
                 return None

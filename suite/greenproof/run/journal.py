@@ -157,17 +157,21 @@ def _to_resume(out: Path, options: Asked, code: str | None) -> Journal | None:
 
 
 def _badness(check: Check) -> tuple[bool, bool, bool, float]:
-    kind = bool(check.crashed), check.status == "fail", not check.waivable
+    kind = check.status == "fail", bool(check.crashed), not check.waivable
     return *kind, check.times_limit
 
 
 def _together(own: Check, other: Check) -> Check:
-    """Of two failures. A wrong result names the other, lest a waiver or a baseline excuse both."""
+    """Of two failures. The worse names the other, lest a waiver or a baseline excuse both."""
     worse, lesser = sorted((own, other), key=_badness, reverse=True)
-    if worse.status != "fail" or lesser.status == "fail" or worse.further_error:
+    if (worse.status, worse.cause) == (lesser.status, lesser.cause):
         return worse
-    further = f"in another attempt: {lesser.detail or lesser.status}"
-    return replace(worse, further_failure=further, further_error=lesser.status == "error" or None)
+    return replace(
+        worse,
+        further_failure=f"in another attempt: {lesser.detail or lesser.status}",
+        further_error=worse.further_error or lesser.status == "error" or None,
+        crashed=worse.crashed or lesser.crashed,
+    )
 
 
 def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:

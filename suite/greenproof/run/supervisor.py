@@ -150,13 +150,18 @@ class Supervisor:
         broken = [need for need in self.capabilities.values() if need.is_broken]
         if not (broken and self.answers_for_probes):
             return None
-        missed = {check.id for check in self.checks.values() if check.has_missed}
+        missed = {check.id: check for check in self.checks.values() if check.has_missed}
         listed = manifest.load(specification.VERSION, self.settings.suite).checks
-        borne_out = {need for each in listed if each.id in missed for need in each.needs or ()}
         # The core suite has a check of each feature's probe, which may lie in another shard.
-        counted_on = missed if self.selection else {each.id for each in listed}
-        borne_out |= {each.name for each in broken if f"probes.feature[{each.name}]" in counted_on}
-        if need := next((each for each in broken if each.name not in borne_out), None):
+        counted_on = missed.keys() if self.selection else {each.id for each in listed}
+
+        def is_borne_out(need: SettledNeed) -> bool:
+            """An error is only by another, which no waiver excuses."""
+            own = (missed[c.id] for c in listed if c.id in missed and need.name in (c.needs or ()))
+            shows = any(need.outcome == "wrong" or not check.waivable for check in own)
+            return shows or f"probes.feature[{need.name}]" in counted_on
+
+        if need := next((each for each in broken if not is_borne_out(each)), None):
             return f"{FAILED_PROBE}{need.name} failed, and no check of it did: {need.evidence}"
         return None
 

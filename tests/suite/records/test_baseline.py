@@ -58,6 +58,8 @@ def run_of(make_run):
             ]
         ),
         (WRONG, check("fail", 5.9), None),
+        (check("fail", UNBOUNDED), check("fail", UNBOUNDED, further_failure="x"), "error grew"),
+        (check("fail", UNBOUNDED), check("fail", 3, further_failure="x"), None),
         (WRONG, check("fail", 6.1), "error grew"),
         (WRONG, check("fail", UNBOUNDED), "error grew"),
         (WRONG, check("fail"), "error grew"),
@@ -190,3 +192,9 @@ def test_a_waived_nan_that_becomes_an_error_is_a_regression(make_run):
     new = runs.Check(old.id, "1.2", "error", cause="cos")
     [change] = changes.between(make_run(checks=[old]), make_run(checks=[new]))
     assert change.kind == "new failure"
+
+
+def test_a_known_miss_excuses_no_newly_failed_probe(run_of):
+    broken = run_of(WRONG, capabilities=[runs.SettledNeed("float16", "wrong", "")])
+    codes = [Gate(Baseline(each, Path()), broken).code for each in (run_of(WRONG), broken)]
+    assert codes == [4, 0]

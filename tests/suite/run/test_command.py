@@ -227,12 +227,18 @@ def test_resuming_retries_no_such_crash_away(tmp_path, whole_run):
 
 
 @pytest.mark.parametrize(
-    ("check", "status", "is_explained"),
-    [("float16", "pass", False), ("float16", "waived", True), ("float32", "fail", False)],
+    ("outcome", "check", "status", "is_explained"),
+    [
+        ("error", "float16", "pass", False),
+        ("error", "float16", "waived", False),
+        ("error", "float16", "error", True),
+        ("wrong", "float16", "waived", True),
+        ("wrong", "float32", "fail", False),
+    ],
 )
-def test_a_failed_probe_needs_a_check_that_bears_it_out(check, status, is_explained):
+def test_a_failed_probe_needs_a_check_that_bears_it_out(outcome, check, status, is_explained):
     supervisor = Supervisor(Settings(suite="ops"), 1, print)
-    supervisor.capabilities = {"float16": SettledNeed("float16", "error", "it crashed")}
+    supervisor.capabilities = {"float16": SettledNeed("float16", outcome, "")}
     supervisor.checks = {"a": Check(f"aten.accuracy[cos-{check}]", "6.2", status)}
     assert (supervisor._unexplained_fault() is None) == is_explained
 

@@ -283,6 +283,7 @@ FAILURES = {
         ("measured error", "fail", False),
         ("error missing", "error", False),
         ("crash error", "error", False),
+        ("crash measured", "fail", False),
     ],
 )
 def test_no_attempts_failure_hides_anothers(tmp_path, make_run, kinds, status, is_waivable, order):
