@@ -75,8 +75,8 @@ def laid_out(values: Tensor, like: Tensor) -> Tensor:
     return filled(zeros_like(like, values.shape), values)
 
 
-def dense(x: Tensor, *, must_copy: bool) -> Tensor:
-    """Contiguous and aligned, since torch's own kernels are not safe in every layout."""
+def contiguous(x: Tensor, *, must_copy: bool) -> Tensor:
+    """And aligned, since torch's own kernels are not safe in every layout."""
     is_ready = x.is_contiguous() and not x.storage_offset() and 1 not in x.shape
     return x if is_ready and not must_copy else x.clone(memory_format=torch.contiguous_format)
 

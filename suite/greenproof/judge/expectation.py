@@ -74,8 +74,8 @@ def has_subnormals(call: Call) -> bool:
 
 
 def on_the_host(call: Call, prepare: Callable[[Tensor], Tensor] | None = None) -> Outputs:
-    dense = partial(copies.dense, must_copy=bool(call.written))
-    copy = (call.map(prepare, HOST) if prepare else call).map(dense, HOST)
+    contiguous = partial(copies.contiguous, must_copy=bool(call.written))
+    copy = (call.map(prepare, HOST) if prepare else call).map(contiguous, HOST)
     return (copy.with_arguments(pin_memory=False) if "pin_memory" in copy.kwargs else copy).run()
 
 

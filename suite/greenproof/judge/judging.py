@@ -31,7 +31,7 @@ from greenproof.limits.schema import as_real, tensors_in
 from greenproof.numerics.measure import ENOUGH_FOR_A_GAIN, Measurement, common_gain
 from greenproof.support import signals
 
-# A factor beyond both is no fast function's or truncation's, which flushing may accompany.
+# Flushing may accompany truncation or a fast function, whose common factors stay below both.
 _LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN = 0.01, 16
 
 

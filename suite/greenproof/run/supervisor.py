@@ -156,7 +156,7 @@ class Supervisor:
         counted_on = missed.keys() if self.selection else {each.id for each in listed}
 
         def is_borne_out(need: SettledNeed) -> bool:
-            """An error is only by another, which no waiver excuses."""
+            """A probe that raised or crashed needs a check that did so too."""
             own = (missed[c.id] for c in listed if c.id in missed and need.name in (c.needs or ()))
             shows = any(need.outcome == "wrong" or not check.waivable for check in own)
             return shows or f"probes.feature[{need.name}]" in counted_on

@@ -75,9 +75,8 @@ class Placement:
     @cached_property
     def on_host(self) -> Call:
         call = self.call_on(self.buffers, HOST)
-        call.on_host = frozenset(
-            i for i, t in enumerate(self._call.tensors) if id(t) in self._host_ids
-        )
+        stay = (i for i, t in enumerate(self._call.tensors) if id(t) in self._host_ids)
+        call.on_host = frozenset(stay)
         return call
 
     def _place(self, tensor: Tensor, name: str) -> bool:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -71,10 +70,6 @@ class Sweep:
     _moved: Transport = field(init=False)
     _repeats: int = 1
     _is_in_backward: bool = False
-
-    @cached_property
-    def _watcher(self) -> RecordingMode:
-        return RecordingMode(self.recorder, self._is_wanted)
 
     @property
     def error(self) -> Raised | None:
@@ -171,8 +166,8 @@ class Sweep:
         placement, device = case.placement, self.recorder.device
         if case.used_allocator:
             _dirty_the_allocator(placement.buffers, device)
-        inside, writes = self._watcher, bool(case.call.written)
-        has_parts, inside.recordings = is_composite(case.call.op, device.type), []
+        inside = RecordingMode(self.recorder, self._is_wanted)
+        has_parts, writes = is_composite(case.call.op, device.type), bool(case.call.written)
         earlier: list[Tensor] = []
         accepted: list[Tensor] = []
         for self._repeats in range(1, case.repeats + 1):

@@ -30,8 +30,8 @@ def _learners(call: Call, draw: Operands, which: str) -> list[int]:
     return {"none": [], "first": floats[:1], "others": floats[1:] or floats}.get(which, floats)
 
 
-def _as_dense(call: Call) -> Call:
-    return call.map_once(partial(copies.dense, must_copy=bool(call.written)), HOST)
+def _contiguous(call: Call) -> Call:
+    return call.map_once(partial(copies.contiguous, must_copy=bool(call.written)), HOST)
 
 
 def _call(entry: Entry, draw: Operands, form: str) -> Call:
@@ -43,7 +43,7 @@ def _call(entry: Entry, draw: Operands, form: str) -> Call:
     if form != "out":
         return Call(op, tuple(args), keywords)
     call = Call(plain, tuple(args), keywords)
-    outputs = tensors_in(_as_dense(call).run())
+    outputs = tensors_in(_contiguous(call).run())
     stale: Iterable[Tensor] = (guards(each.shape, each.dtype) for each in outputs)
     stale = map(draw.dense, stale) if "claimed" in entry.traits else stale
     keywords = {k: v for k, v in keywords.items() if k in schema.bind(op, (), {})}
@@ -91,7 +91,7 @@ def _case(entry: Entry, picked: dict[str, Any], generator: torch.Generator) -> C
 
 def _tried_on_the_host(entry: Entry, case: Case, lacking: set[torch.dtype]) -> Case | None:
     call = case.call
-    trial = _as_dense(call)
+    trial = _contiguous(call)
     try:
         outputs = tensors_in(trial.run())
     except Exception as error:

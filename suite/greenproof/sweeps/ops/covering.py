@@ -56,16 +56,15 @@ class Covering:
     def _greedy(self, target: Pair) -> Choice:
         choice, chosen = dict(target), self._bits({*target})
         draw, bit, clashes, unmet = self._random.random, self._bit, self._clashes, self._unmet
-        for axis in sorted(
-            (each for each in self._usual if each not in choice), key=lambda _: draw()
-        ):
-            gains = [
-                -draw()
-                if clashes[v] & chosen
-                else (unmet[v] & (chosen | bit[v])).bit_count() + draw()
-                for v in self._usual[axis]
-            ]
-            best = self._usual[axis][gains.index(max(gains))]
+
+        def gain(value: Value) -> float:
+            if clashes[value] & chosen:
+                return -draw()
+            return (unmet[value] & (chosen | bit[value])).bit_count() + draw()
+
+        axes = [axis for axis in self._usual if axis not in choice]
+        for axis in sorted(axes, key=lambda _: draw()):
+            best = max(self._usual[axis], key=gain)
             choice[axis], chosen = best[1], chosen | bit[best]
         return dict(sorted(choice.items()))
 
