@@ -42,7 +42,7 @@ def first_run(folder, shard):
     check, journalled = Check("identity.committed_digests", "5.3", "unsupported"), []
     supervisor = SimpleNamespace(checks={check.id: check}, stopped=None)
     runner._keep_digests(supervisor, SimpleNamespace(add=journalled.append), folder, shard)
-    return check, supervisor.stopped, journalled
+    return supervisor.checks[check.id], supervisor.stopped, journalled
 
 
 @pytest.mark.parametrize("shard", [None, Shard(1, 2)])
