@@ -12,7 +12,7 @@ from torch import Tensor
 from greenproof.capture.dispatch import without_autograd, without_modes
 from greenproof.capture.function import Function
 from greenproof.capture.recording import Recording
-from greenproof.judge import blocks, draws, expectation, forms, functions
+from greenproof.judge import blocks, draws, expectation, flushing, forms, functions
 from greenproof.judge.blocks import Block
 from greenproof.judge.comparison import compare
 from greenproof.judge.judgement import UNSETTLED, VACUOUS, Judgement, WrongCount
@@ -28,11 +28,8 @@ from greenproof.limits.registry import (
     has_formula,
 )
 from greenproof.limits.schema import as_real, tensors_in
-from greenproof.numerics.measure import ENOUGH_FOR_A_GAIN, Measurement, common_gain
+from greenproof.numerics.measure import Measurement
 from greenproof.support import signals
-
-# Flushing may accompany truncation or a fast function, whose common factors stay below both.
-_LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN = 0.01, 16
 
 
 class _Trial:
@@ -53,38 +50,18 @@ class _Trial:
         arithmetic = self.precise.admitting(further)
         return compare(self.recording, self.block, arithmetic, exact=self.is_exact, sharp=sharp)
 
-    def _actual(self, miss: Judgement) -> Tensor | None:
-        return self.block.outputs[self.block.positions.index(miss.output)]
-
     def _shrinks(self, miss: Judgement) -> bool:
         """As a truncated result does."""
-        if (actual := self._actual(miss)) is None or miss.expected is None or miss.wrong is None:
+        actual = self.block.outputs[self.block.positions.index(miss.output)]
+        if actual is None or miss.expected is None or miss.wrong is None:
             return False
         found, expected = (each.double().abs() for each in (as_real(actual), miss.expected))
         return not (found > expected)[miss.wrong].any()
 
-    def _rules_out_flushing(self, miss: Judgement) -> bool:
-        """Its limit would pass any factor below 2 on a subnormal result."""
-        call, actual = self.block.call, self._actual(miss)
-        if actual is None or miss.expected is None or miss.wrong is None:
-            return False
-        found = as_real(actual).double()
-        unexplained = miss.wrong & (found != 0)
-        # A gradient also depends on operands that are no factors of it, as a loss's target.
-        for x in filter(Tensor.is_floating_point, call.read[1:] * ("backward" in call.name)):
-            is_kept = expectation.flushed(x) == x
-            unexplained &= is_kept if x.shape == found.shape else is_kept.all()
-        found, expected = found[unexplained], miss.expected.double()[unexplained]
-        of_other_shortcuts = max(
-            _LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN * unit_roundoff(self.precise.dtype)
-        )
-        gain = common_gain(expected, found - expected) if len(found) >= ENOUGH_FOR_A_GAIN else 0
-        return abs(gain) > of_other_shortcuts
-
     def explained(self, miss: Judgement) -> Judgement:
         """For a result beyond the precise limit: the shortcut that explains it, or else wrong."""
         further = self.policy.legal & ~self.policy.precise
-        if self.block.call.has(Trait.ONE_PRODUCT) and self._rules_out_flushing(miss):
+        if flushing.is_ruled_out(self.block, miss, self.precise):
             further &= ~Shortcut.FLUSHED_OPERANDS
         if (outer := self.under(further, sharp=False)).status == "wrong":
             return outer

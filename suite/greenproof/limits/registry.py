@@ -70,7 +70,6 @@ class Trait(enum.Flag):
     HOLDS_PRODUCTS = enum.auto()  # its kernel calls them as ops, so that autocast reaches them
     ATTENTION = enum.auto()  # a fused kernel, whose products do not go through BLAS
     MULTIPLIES_OUT = enum.auto()  # as norms take (x − μ)·r as x·r − μ·r, which is never exact
-    ONE_PRODUCT = enum.auto()  # gives each result, so that flushing makes zeros, and no factor
     ROUNDS_ONCE = enum.auto()  # it works in float32, whatever the type of its result
     COMPLEX = enum.auto()  # its formula holds for complex operands too
     REORDERS = enum.auto()  # its factors may come in another order than in its formula

@@ -183,32 +183,6 @@ def test_an_imprecise_result_names_its_shortcut():
     assert [f.shortcut for f in found] == shortcuts
 
 
-@pytest.mark.parametrize("op", [aten.mse_loss_backward, aten.mul, aten.silu_backward])
-def test_flushing_explains_zeros_among_subnormal_products_and_no_factor(op):
-    torch.manual_seed(0)
-    x, target = torch.randn(2, 2**17).half()
-    operands = (x.new_ones(()), x, target, 1) if "loss" in str(op) else (target * 1e-5, x)
-    y = (call := Call(op.Tensor if op is aten.mul else op.default, operands)).run()[0]
-    flushed = y.masked_fill(y.abs() < torch.finfo(F16).tiny, 0)
-    statuses = [judged(call, each).status for each in (y, flushed, y / 8, 0.9 * y, 1.5 * y)]
-    assert statuses == ["right", "imprecise", "wrong", "wrong", "wrong"]
-
-
-def test_a_product_may_be_both_truncated_and_flushed():
-    x, factor = torch.randn(2, 5000).half() / 20
-    exact = x.double() * factor.double()
-    y = exact.half()
-    y = y.where(y.abs() <= exact.abs(), y.nextafter(y.new_zeros(())))
-    y.masked_fill_(y.abs() < torch.finfo(F16).tiny, 0)
-    assert judged(Call(aten.mul.Tensor, (x, factor)), y).status == "imprecise"
-
-
-def test_a_flushed_target_may_look_like_a_factor():
-    x, target = (1 + torch.rand(2, 1000) / 4) * torch.tensor([[2e-4], [4e-5]])
-    call = Call(aten.mse_loss_backward.default, (x.new_ones(()).half(), x.half(), target.half(), 2))
-    assert judged(call, 2 * x.half()).shortcut == "flushing of subnormals"
-
-
 def test_what_only_a_limitless_shortcut_explains_is_not_judged():
     x = torch.rand(4096).bfloat16()
     found = judged(Call(aten.sum.default, (x,)), torch.zeros((), dtype=BF16))

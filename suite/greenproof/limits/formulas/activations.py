@@ -50,13 +50,3 @@ def _hardswish_backward(gradient: Tensor, x: Tensor) -> Tensor:
 @formula("hardshrink_backward softshrink_backward")
 def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return gradient.masked_fill(x.abs() <= threshold, 0)
-
-
-define(
-    """
-    elu_backward gelu_backward hardsigmoid_backward hardswish_backward leaky_relu_backward
-    log_sigmoid_backward logit_backward mish_backward native_dropout_backward sigmoid_backward
-    silu_backward softplus_backward tanh_backward
-    """,
-    Trait.ONE_PRODUCT,
-)

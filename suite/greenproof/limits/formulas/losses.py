@@ -163,10 +163,3 @@ define("nll_loss_backward", axes=_rows)
 define("huber_loss mse_loss smooth_l1_loss", Trait.ZEROS_ADD_NOTHING)
 define("binary_cross_entropy", neutral=1)
 define("binary_cross_entropy_with_logits soft_margin_loss", neutral=FAR)
-define(
-    """
-    binary_cross_entropy_backward huber_loss_backward mse_loss_backward nll_loss2d_backward
-    nll_loss_backward smooth_l1_loss_backward soft_margin_loss_backward
-    """,
-    Trait.ONE_PRODUCT,
-)

@@ -71,16 +71,15 @@ def _radii(named: Named) -> Named:
 def _view(op: Any, named: Named) -> Any:
     (x, *rest), options = schema.unbind(op, named)
     x = x if isinstance(x, Ball) else as_ball(x)
-    view = op(x.numbers, *rest, **options)
-    error = None if x.error is None else op(x.error, *rest, **options)
+    return _rearranged(x, op, *rest, **options)
+
+
+def _rearranged(x: Ball, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    view = method(x.numbers, *args, **kwargs)
+    error = None if x.error is None else method(x.error, *args, **kwargs)
     if isinstance(view, Tensor):
         return Ball(view, error)
     return list(map(Ball, view, error or [None] * len(view)))
-
-
-def _rearranged(x: Ball, method: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ball:
-    error = None if x.error is None else method(x.error, *args, **kwargs)
-    return Ball(method(x.numbers, *args, **kwargs), error)
 
 
 # Formulas call these often, so they skip torch's dispatcher.

@@ -116,7 +116,7 @@ def _rsub(a: TensorOrNumber, b: TensorOrNumber, alpha: float = 1) -> Ball:
     return _sub(b, a, alpha)
 
 
-@formula("mul", Trait.CARRIES_NAN | Trait.ONE_PRODUCT)
+@formula("mul", Trait.CARRIES_NAN)
 def _mul(a: TensorOrNumber, b: TensorOrNumber) -> Ball:
     a, b, arithmetic = as_ball(a), as_ball(b), IN_FORCE.get()
     y = a.mid * b.mid
@@ -129,7 +129,7 @@ def _mul(a: TensorOrNumber, b: TensorOrNumber) -> Ball:
     return rounded(y, radius)
 
 
-@formula("div", Trait.CARRIES_NAN | Trait.ONE_PRODUCT)
+@formula("div", Trait.CARRIES_NAN)
 def _div(a: TensorOrNumber, b: TensorOrNumber, rounding_mode: str | None = None) -> Tensor:
     a, b, arithmetic = as_ball(a), as_ball(b), IN_FORCE.get()
     y = a.mid / b.mid
