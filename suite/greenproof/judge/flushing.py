@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from torch import finfo
+import torch
+from torch import Tensor, finfo
 
 from greenproof.capture.call import HOST
 from greenproof.judge import expectation
@@ -15,6 +16,16 @@ from greenproof.numerics.measure import ENOUGH_FOR_A_GAIN, common_gain
 
 # Flushing may accompany truncation or a fast function, whose common factors stay below both.
 _LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN = 0.01, 16
+
+
+def _with_flushed_operands(
+    block: Block, index: int, precise: Arithmetic, kept: Tensor | None
+) -> Tensor:
+    call = block.call.map(lambda x: x if x is kept else expectation.flushed(x), HOST)
+    anew, is_exact = replace(precise, products=None), expectation.is_exact(call, block.outputs)
+    expected = expectation.of(call, block.outputs, anew, exact=is_exact)[index]
+    assert expected
+    return as_real(expected.value).double()
 
 
 def is_ruled_out(block: Block, miss: Judgement, precise: Arithmetic) -> bool:
@@ -33,16 +44,18 @@ def is_ruled_out(block: Block, miss: Judgement, precise: Arithmetic) -> bool:
     if abs(gain) <= max(_LEAST_GAIN, _ROUNDOFFS_OF_A_GAIN * unit_roundoff(precise.dtype)):
         return False
 
-    with_zeros = call.map(expectation.flushed, HOST)
-    anew, is_exact = replace(precise, products=None), expectation.is_exact(call, block.outputs)
-    expected = expectation.of(with_zeros, block.outputs, anew, exact=is_exact)[index]
-    assert expected
-    flushed = as_real(expected.value).double()
-    # A flushed step can give a factor, as in a softmax's sum. These elements show a device that
-    # keeps subnormals: they are subnormal, or flushed operands would give others.
-    missed &= (found.abs() < finfo(actual.dtype).tiny) | ((flushed - right).abs() > allowed)
+    flushed = _with_flushed_operands(block, index, precise, kept=None)
     missed &= (found - flushed).abs() > 2 * allowed
-    residual, *of_flushing = (
-        (found - each)[missed].norm() for each in ((1 + gain) * right, flushed, 0)
+    alternatives = [flushed, torch.zeros_like(found)]
+    if miss.longest_sum > 1:
+        # Flushed terms can give a factor, as in a softmax's sum. These elements show a device that
+        # keeps subnormals: they are subnormal, or flushed operands would give others.
+        missed &= (found.abs() < finfo(actual.dtype).tiny) | ((flushed - right).abs() > allowed)
+        if len(found[missed].unique()) < ENOUGH_FOR_A_GAIN:  # equal sums have equal errors
+            return False
+        # A matrix unit may flush its factors, and keep a bias.
+        alternatives += [_with_flushed_operands(block, index, precise, x) for x in call.read]
+    residual, *distances = (
+        (found - each)[missed].norm() for each in ((1 + gain) * right, *alternatives)
     )
-    return bool(missed.count_nonzero() >= ENOUGH_FOR_A_GAIN and 2 * residual < min(of_flushing))
+    return bool(missed.count_nonzero() >= ENOUGH_FOR_A_GAIN and 2 * residual < min(distances))

@@ -1,5 +1,7 @@
 """Flushing explains zeros among subnormal values, and no wrong factor."""
 
+from functools import reduce
+
 import pytest
 import torch
 
@@ -30,15 +32,17 @@ def with_subnormals(name):
         ),
         "mm": Call(aten.mm.default, (gradient, x)),
         "mul": Call(aten.mul.Tensor, (gradient, 100 * x)),
+        "unscaling": Call(aten.mul.Tensor, (4000 * x, 2.0**-16)),
         "softmax": Call(aten._softmax.default, (x.repeat(1, 800)[:2] / 4, 1, False)),
         "sum": Call(aten.sum.dim_IntList, (gradient.reshape(8, -1), [0])),
     }[name]
 
 
-@pytest.mark.parametrize("name", ["add", "exp", "loss", "mm", "mul", "softmax", "sum"])
+@pytest.mark.parametrize("name", ["add", "exp", "loss", "mm", "mul", "softmax", "sum", "unscaling"])
 def test_flushing_explains_zeros_among_subnormals_and_no_factor(name):
     call = with_subnormals(name)
-    y, of_zeros = call.run()[0], call.map(flushed, HOST).run()[0]
+    y = call.run()[0]
+    of_zeros = 0 * y if name == "unscaling" else call.map(flushed, HOST).run()[0]
     statuses = [
         judged(call, each).status for each in (y, flushed(of_zeros), y / 8, 0.9 * y, 1.5 * y)
     ]
@@ -51,9 +55,22 @@ def test_flushed_terms_may_leave_a_multiple_of_their_sum():
     assert judged(call, call.map(flushed, HOST).run()[0]).shortcut == "flushing of subnormals"
 
 
-def test_a_bias_may_outlast_a_flushed_product():
-    bias, a, b = torch.randn(3, 64, 64).half() * torch.tensor([1e-5, 1e-5, 1]).half()[:, None, None]
-    assert judged(Call(aten.addmm.default, (bias, a, b)), bias).status == "imprecise"
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_a_bias_may_outlast_a_flushed_product(draw):
+    torch.manual_seed(0)
+    bias, a, b = (
+        x.half() for x in (draw(64) * 2e-5 + 3e-5, draw(64, 32) * 1e-4, draw(32, 64) / 20)
+    )
+    y = (bias.float() + flushed(a).float() @ flushed(b).float()).half()
+    assert judged(Call(aten.addmm.default, (bias, a, b)), y).status == "imprecise"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_equal_sums_may_be_both_flushed_and_accumulated_in_16_bits(seed):
+    torch.manual_seed(seed)
+    terms = (torch.randn(32, 1) * 1e-4).half().repeat(1, 64)
+    y = reduce(lambda total, term: flushed(total + term), flushed(terms))
+    assert judged(Call(aten.sum.dim_IntList, (terms, [0])), y).status != "wrong"
 
 
 def test_a_product_may_be_both_truncated_and_flushed():
