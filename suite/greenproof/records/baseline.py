@@ -112,11 +112,11 @@ class Gate:
         self.worse = sum(change.kind in REGRESSIONS for change in self.changes)
 
     def _newly_broken_probe(self) -> str | None:
-        """With no check of its own, which would be compared as any other is."""
+        """Unless its own check is waived."""
         known = {(need.name, need.outcome) for need in self.baseline.run.capabilities}
-        checks = {check.id for check in self.run.checks}
+        waived = {check.id for check in self.run.checks if check.status == "waived"}
         new = (n for n in self.run.capabilities if n.is_broken and (n.name, n.outcome) not in known)
-        return next((n.name for n in new if f"probes.feature[{n.name}]" not in checks), None)
+        return next((n.name for n in new if f"probes.feature[{n.name}]" not in waived), None)
 
     def _gap(self) -> str | None:
         """Why it cannot be said that nothing got worse."""
@@ -128,7 +128,7 @@ class Gate:
         if self.run.objections:
             return "the run departs from its manifest"
         if probe := self._newly_broken_probe():
-            return f"the probe of {probe} has failed, and the baseline's had not"
+            return f"the probe of {probe} fails in a way that the baseline's did not"
         if skipped := {check.id for check in before.checks} & set(self.run.not_run):
             return f"{counted(len(skipped), 'check')} of the baseline did not run"
         if self.run.require_digests and any(map(runs.lacks_digests, self.run.checks)):

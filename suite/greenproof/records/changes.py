@@ -41,7 +41,8 @@ def _may_have_ended_early(check: Check) -> bool:
 
 def _fails_further(old: Check, new: Check) -> bool:
     could_not_show = _may_have_ended_early(old) and not _may_have_ended_early(new)
-    return bool(new.further_failure) and not (old.further_failure or could_not_show)
+    was_known = old.further_error if new.further_error else old.further_failure
+    return bool(new.further_failure) and not (was_known or could_not_show)
 
 
 def _has_grown(old: Check, new: Check) -> bool:

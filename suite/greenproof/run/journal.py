@@ -220,7 +220,9 @@ def salvaged(out: Path) -> Run | None:
 
 def _holds_a_failure_left_out(folder: Path, start: Start, ended: Run) -> bool:
     attempt = waivers.apply([use.waiver for use in ended.waivers], _as_far_as_it_got(folder, start))
-    if ended.has_an_unexplained_fault and ended.card == attempt.card:
+    has_its_probes = all(each in ended.capabilities for each in start.run.capabilities)
+    is_recorded = ended.has_an_unexplained_fault or (has_its_probes and not start.stray_crash)
+    if is_recorded and ended.card == attempt.card:
         attempt.stopped = None
     return supersession.leaves_out_a_failure(ended, attempt)
 

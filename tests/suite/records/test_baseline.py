@@ -64,6 +64,11 @@ def run_of(make_run):
         (WRONG, check("fail", UNBOUNDED), "error grew"),
         (WRONG, check("fail"), "error grew"),
         (WRONG, check("fail", 3, further_failure="it changed its input"), "error grew"),
+        (
+            check("fail", 3, further_failure="it refused a view"),
+            check("fail", 3, further_failure="it raised", further_error=True),
+            "error grew",
+        ),
         (check("fail", 1e6), check("fail", 1e9), None),
         (check("fail", 1e6), check("fail", 2e9), "error grew"),
         *(
@@ -198,3 +203,13 @@ def test_a_known_miss_excuses_no_newly_failed_probe(run_of):
     broken = run_of(WRONG, capabilities=[runs.SettledNeed("float16", "wrong", "")])
     codes = [Gate(Baseline(each, Path()), broken).code for each in (run_of(WRONG), broken)]
     assert codes == [4, 0]
+
+
+def test_a_probe_that_was_wrong_may_not_begin_to_crash(run_of):
+    def probed(status, outcome):
+        own = replace(check(status), id="probes.feature[float16]")
+        return run_of(own, capabilities=[runs.SettledNeed("float16", outcome, "")])
+
+    baseline = Baseline(probed("fail", "wrong"), Path())
+    runs_after = probed("fail", "wrong"), probed("error", "error")
+    assert [Gate(baseline, each).code for each in runs_after] == [0, 4]

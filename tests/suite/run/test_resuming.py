@@ -297,6 +297,17 @@ def test_no_attempts_failure_hides_anothers(tmp_path, make_run, kinds, status, i
     assert bool(found.crashed) == ("crash" in kinds)
 
 
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_an_attempt_is_kept_only_for_a_failed_probe_that_the_run_lacks(
+    tmp_path, make_run, is_recorded
+):
+    check, probes = Check("a", "1.2", "fail"), [SettledNeed("float16", "wrong", "")]
+    with journal.opened(tmp_path, {}, None, resume=False) as log:
+        log.add(FinishedCheck(check), make_run(capabilities=probes))
+    journal.discard(tmp_path, {}, make_run(checks=[check], capabilities=probes * is_recorded))
+    assert (tmp_path / attempts.FOLDER).exists() != is_recorded
+
+
 def test_a_run_goes_on_only_with_its_own_digests(tmp_path, make_run):
     first, other = (
         runner._as_typed(Settings("cpu", digests=name), runner.Options(tmp_path)) for name in "ab"
