@@ -1,5 +1,6 @@
 """Tells flushing from a wrong factor. Its limit alone passes any factor on a subnormal value."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -25,7 +26,7 @@ def _with_flushed_operands(
     anew, is_exact = replace(precise, products=None), expectation.is_exact(call, block.outputs)
     expected = expectation.of(call, block.outputs, anew, exact=is_exact)[index]
     assert expected
-    return as_real(expected.value).double()
+    return as_real(expected.value).double().nan_to_num(math.inf)  # far from any number
 
 
 def is_ruled_out(block: Block, miss: Judgement, precise: Arithmetic) -> bool:
@@ -46,11 +47,13 @@ def is_ruled_out(block: Block, miss: Judgement, precise: Arithmetic) -> bool:
 
     flushed = _with_flushed_operands(block, index, precise, kept=None)
     missed &= (found - flushed).abs() > 2 * allowed
-    alternatives = [flushed, torch.zeros_like(found)]
-    if miss.longest_sum > 1:
-        # Flushed terms can give a factor, as in a softmax's sum. These elements show a device that
-        # keeps subnormals: they are subnormal, or flushed operands would give others.
-        missed &= (found.abs() < finfo(actual.dtype).tiny) | ((flushed - right).abs() > allowed)
+    alternatives, tiny = [flushed, torch.zeros_like(found)], finfo(actual.dtype).tiny
+    # A flushed term can look like a factor. These elements show a device that keeps subnormals.
+    shows_them_kept = (found.abs() < tiny) | ((flushed - right).abs() > allowed)
+    if miss.longest_sum <= 1:  # which loses a subnormal term or two, or else all of its value
+        missed &= shows_them_kept | ((found - right).abs() > 2 * tiny)
+    else:
+        missed &= shows_them_kept
         if len(found[missed].unique()) < ENOUGH_FOR_A_GAIN:  # equal sums have equal errors
             return False
         # A matrix unit may flush its factors, and keep a bias.

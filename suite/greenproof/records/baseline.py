@@ -113,9 +113,9 @@ class Gate:
 
     def _newly_broken_probe(self) -> str | None:
         """Unless its own check is waived."""
-        known = {(need.name, need.outcome) for need in self.baseline.run.capabilities}
+        known = {need.name: need.severity for need in self.baseline.run.capabilities}
         waived = {check.id for check in self.run.checks if check.status == "waived"}
-        new = (n for n in self.run.capabilities if n.is_broken and (n.name, n.outcome) not in known)
+        new = (n for n in self.run.capabilities if n.is_broken and n.severity != known.get(n.name))
         return next((n.name for n in new if f"probes.feature[{n.name}]" not in waived), None)
 
     def _gap(self) -> str | None:

@@ -77,7 +77,12 @@ class _Baseline:
     def __init__(self, run: Run) -> None:
         self.missing = {op.name for op in run.missing_ops}
         self.wrong = {c.cause for c in run.checks if _is_wrong(c) and c.cause}
+        self.also_wrong = self.wrong.union(*(c.also_wrong or () for c in run.checks))
         self.raising = {c.cause for c in run.checks if c.status == "error" and c.cause}
+
+    def _knows_the_rest(self, new: Check) -> bool:
+        """What went wrong beside the op that it blames."""
+        return self.also_wrong.issuperset(new.also_wrong or ()) and not new.further_error
 
     def _of_a_fault(self, old: Check | None, new: Check) -> ChangeKind | None:
         is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
@@ -90,7 +95,7 @@ class _Baseline:
             return "changed" if was_there else "new failure"
         if old and (old.missing or (old.status == "error" and old.cause != new.cause)):
             # What blocked it is gone. It may now get as far as a fault that others had met.
-            if is_known and new.cause != old.cause:
+            if is_known and new.cause != old.cause and self._knows_the_rest(new):
                 return "changed"
         elif old and _is_faulty(old) and _is_wrong(old) == _is_wrong(new):
             if _hides_a_worse_op(old, new):

@@ -162,10 +162,16 @@ class SettledNeed:
     name: str
     outcome: Outcome
     evidence: str
+    crashed: bool | None = None  # the probe ended its worker, or hung it
 
     @property
     def is_broken(self) -> bool:
         return self.outcome in ("wrong", "error")
+
+    @property
+    def severity(self) -> int:
+        """It rises from a sound probe, through a wrong one and one that raised, to a crash."""
+        return self.is_broken + (self.outcome == "error") + bool(self.crashed)
 
     @property
     def is_lacking(self) -> bool:

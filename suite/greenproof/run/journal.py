@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -112,10 +113,14 @@ class Journal:
                 self._begin(start)
             self._append(result)
 
-    def adopt_probes(self, broken: dict[str, SettledNeed]) -> None:
+    def adopt_probes(self, broken: list[SettledNeed]) -> None:
+        """Where they are worse than its own."""
         assert self.start
         run = self.start.run
-        run.capabilities = [*({need.name: need for need in run.capabilities} | broken).values()]
+        worst = {need.name: need for need in run.capabilities}
+        for need in broken:
+            worst[need.name] = max(worst.get(need.name, need), need, key=attrgetter("severity"))
+        run.capabilities = [*worst.values()]
         with self._writing():
             self._begin(run)
 
@@ -180,7 +185,7 @@ def _adopt_failures(journal: Journal, out: Path, own: Start) -> None:
         start = start_of(folder)
         if not start or start.options != own.options or conditions.differences(own.run, start.run):
             continue
-        if broken := {need.name: need for need in start.run.capabilities if need.is_broken}:
+        if broken := [need for need in start.run.capabilities if need.is_broken]:
             journal.adopt_probes(broken)
         if start.stray_crash and not journal.stray_crash:
             journal.add_stray_crash(start.stray_crash)

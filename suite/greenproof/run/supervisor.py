@@ -371,7 +371,7 @@ class Supervisor:
         elif job.check:
             self._schedule.put_back(job.check)
         if job.probing:
-            self.capabilities[job.probing] = SettledNeed(job.probing, "error", how)
+            self.capabilities[job.probing] = SettledNeed(job.probing, "error", how, crashed=True)
         elif not self.stray_crash:
             self.stray_crash = how
             if self.on_stray_crash:

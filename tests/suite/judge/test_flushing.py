@@ -55,6 +55,16 @@ def test_flushed_terms_may_leave_a_multiple_of_their_sum():
     assert judged(call, call.map(flushed, HOST).run()[0]).shortcut == "flushing of subnormals"
 
 
+def test_a_quotient_of_subnormals_is_no_multiple_of_itself():
+    a, b = (1 + torch.rand(2, 256)).half() * 1e-5
+    assert judged(Call(aten.div.Tensor, (a, b)), a / b / 2).status == "wrong"
+
+
+def test_a_flushed_constant_may_look_like_a_factor():
+    variance = (1 + torch.rand(256) / 2).half() * 1e-4
+    assert judged(Call(aten.add.Tensor, (variance, 1e-5)), variance).status == "imprecise"
+
+
 @pytest.mark.parametrize("draw", [torch.randn, torch.rand])
 def test_a_bias_may_outlast_a_flushed_product(draw):
     torch.manual_seed(0)

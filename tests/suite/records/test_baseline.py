@@ -117,6 +117,21 @@ def test_a_check_that_gets_as_far_as_a_known_fault_is_no_regression(run_of):
         assert [change.kind for change in found] == ["changed"]
 
 
+@pytest.mark.parametrize(
+    ("beside", "kind"),
+    [
+        ({"also_wrong": {"log": 3}}, "changed"),
+        ({"also_wrong": {"sin": 3}}, "new failure"),
+        ({"further_failure": "it raised", "further_error": True}, "new failure"),
+    ],
+)
+def test_a_known_fault_hides_no_other_in_a_check_that_was_blocked(run_of, beside, kind):
+    known = replace(WRONG, id="ops.b", cause="mul", also_wrong={"log": 3})
+    unblocked = replace(WRONG, cause="mul", **beside)
+    [change] = changes.between(run_of(MISSING, known), run_of(unblocked, known))
+    assert change.kind == kind
+
+
 def test_no_run_is_worse_than_itself_and_no_lost_pass_goes_unseen(run_of):
     draw = random.Random(0)
     for _ in range(200):
@@ -205,11 +220,12 @@ def test_a_known_miss_excuses_no_newly_failed_probe(run_of):
     assert codes == [4, 0]
 
 
-def test_a_probe_that_was_wrong_may_not_begin_to_crash(run_of):
-    def probed(status, outcome):
+@pytest.mark.parametrize(("status", "outcome"), [("fail", "wrong"), ("error", "error")])
+def test_a_probe_that_failed_may_not_begin_to_crash(run_of, status, outcome):
+    def probed(status, outcome, crashed=None):
         own = replace(check(status), id="probes.feature[float16]")
-        return run_of(own, capabilities=[runs.SettledNeed("float16", outcome, "")])
+        return run_of(own, capabilities=[runs.SettledNeed("float16", outcome, "", crashed)])
 
-    baseline = Baseline(probed("fail", "wrong"), Path())
-    runs_after = probed("fail", "wrong"), probed("error", "error")
-    assert [Gate(baseline, each).code for each in runs_after] == [0, 4]
+    baseline = Baseline(probed(status, outcome), Path())
+    later = probed(status, outcome), probed("error", "error", crashed=True)
+    assert [Gate(baseline, each).code for each in later] == [0, 4]

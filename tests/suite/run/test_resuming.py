@@ -297,6 +297,16 @@ def test_no_attempts_failure_hides_anothers(tmp_path, make_run, kinds, status, i
     assert bool(found.crashed) == ("crash" in kinds)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_attempts_the_worse_probe_is_kept(tmp_path, make_run, order):
+    probes = [SettledNeed("float16", "wrong", ""), SettledNeed("float16", "error", "", True)]
+    for probe in probes[::order]:
+        with journal.opened(tmp_path, {}, None, resume=False) as log:
+            log.add(FinishedCheck(Check("a", "1.2", "pass")), make_run(capabilities=[probe]))
+    with journal.opened(tmp_path, {}, None, resume=True) as log:
+        assert log.start.run.capabilities == probes[1:]
+
+
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_an_attempt_is_kept_only_for_a_failed_probe_that_the_run_lacks(
     tmp_path, make_run, is_recorded
