@@ -9,7 +9,7 @@ from pathlib import Path
 from greenproof.records import changes, findings, run_folder, runs, view
 from greenproof.records.changes import REGRESSIONS, Change
 from greenproof.records.run_folder import RUN
-from greenproof.records.runs import Device, Run
+from greenproof.records.runs import Device, Run, SettledNeed
 from greenproof.records.timings import Timings, read_timings, timings_in
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
@@ -113,9 +113,14 @@ class Gate:
 
     def _newly_broken_probe(self) -> str | None:
         """Unless its own check is waived."""
-        known = {need.name: need.severity for need in self.baseline.run.capabilities}
+        known = {need.name: need for need in self.baseline.run.capabilities}
         waived = {check.id for check in self.run.checks if check.status == "waived"}
-        new = (n for n in self.run.capabilities if n.is_broken and n.severity != known.get(n.name))
+
+        def is_known(need: SettledNeed) -> bool:
+            old = known.get(need.name)
+            return bool(old and (old.severity == need.severity or old.evidence == need.evidence))
+
+        new = (need for need in self.run.capabilities if need.is_broken and not is_known(need))
         return next((n.name for n in new if f"probes.feature[{n.name}]" not in waived), None)
 
     def _gap(self) -> str | None:

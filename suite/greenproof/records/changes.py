@@ -78,6 +78,7 @@ class _Baseline:
         self.missing = {op.name for op in run.missing_ops}
         self.wrong = {c.cause for c in run.checks if _is_wrong(c) and c.cause}
         self.also_wrong = self.wrong.union(*(c.also_wrong or () for c in run.checks))
+        self.crashing = {c.cause for c in run.checks if c.crashed and c.cause}
         self.raising = {c.cause for c in run.checks if c.status == "error" and c.cause}
 
     def _knows_the_rest(self, new: Check) -> bool:
@@ -88,7 +89,8 @@ class _Baseline:
         is_known = new.cause in (self.raising if new.status == "error" else self.wrong)
         if old and old.status == "waived" and new.status in ("fail", "error"):
             return "new failure"
-        if old and new.crashed and not old.crashed and not old.missing:
+        has_met_a_known_crash = old and old.missing and new.cause in self.crashing
+        if old and new.crashed and not (old.crashed or has_met_a_known_crash):
             return "new failure"
         if old and _is_wrong(old) and (new.status, new.cause) == ("error", old.cause):
             was_there = old.further_error or _may_have_ended_early(old)

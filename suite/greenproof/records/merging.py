@@ -62,6 +62,7 @@ def _capabilities(shards: list[Run]) -> list[SettledNeed]:
                     f"the shards' devices differ: {need.name} is {first.outcome!r} in one, and "
                     f"{need.outcome!r} in shard {run.shard}. Run all on like devices."
                 )
+            found[need.name] = runs.worse_probe(first, need)
     return [*found.values()]
 
 

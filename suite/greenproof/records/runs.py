@@ -179,6 +179,10 @@ class SettledNeed:
         return self.outcome in ("absent", "narrowed")
 
 
+def worse_probe(first: SettledNeed, second: SettledNeed) -> SettledNeed:
+    return second if second.severity > first.severity else first
+
+
 @dataclass
 class MissingOp:
     name: str

@@ -12,7 +12,6 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +118,7 @@ class Journal:
         run = self.start.run
         worst = {need.name: need for need in run.capabilities}
         for need in broken:
-            worst[need.name] = max(worst.get(need.name, need), need, key=attrgetter("severity"))
+            worst[need.name] = runs.worse_probe(worst.get(need.name, need), need)
         run.capabilities = [*worst.values()]
         with self._writing():
             self._begin(run)

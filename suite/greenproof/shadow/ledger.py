@@ -131,7 +131,7 @@ class Ledger:
         reason = self._count(history.name, found.recording.call, origin, found, found, None)
         # Behind a layer that starts at zero, as LoRA's does, the first gradients are zero.
         blank = map(nonfinite.shows_nothing, tensors_in(found.recording.outputs))
-        self.conclude(history, reason, is_blank=origin.backward and any(blank))
+        self.conclude(history, reason, is_blank=any(blank) if origin.backward else all(blank))
         if suspect := self.suspects.get(history.name):
             self.suspects[history.name] = replace(suspect, compiler=compiler)
 

@@ -132,6 +132,14 @@ def test_a_known_fault_hides_no_other_in_a_check_that_was_blocked(run_of, beside
     assert change.kind == kind
 
 
+@pytest.mark.parametrize(("crashed", "kind"), [(True, "changed"), (None, "new failure")])
+def test_a_known_error_excuses_no_crash_in_a_check_that_was_blocked(run_of, crashed, kind):
+    known = replace(ERROR, id="ops.b", cause="sin", crashed=crashed)
+    unblocked = replace(ERROR, cause="sin", crashed=True)
+    [change] = changes.between(run_of(MISSING, known), run_of(unblocked, known))
+    assert change.kind == kind
+
+
 def test_no_run_is_worse_than_itself_and_no_lost_pass_goes_unseen(run_of):
     draw = random.Random(0)
     for _ in range(200):
@@ -224,8 +232,15 @@ def test_a_known_miss_excuses_no_newly_failed_probe(run_of):
 def test_a_probe_that_failed_may_not_begin_to_crash(run_of, status, outcome):
     def probed(status, outcome, crashed=None):
         own = replace(check(status), id="probes.feature[float16]")
-        return run_of(own, capabilities=[runs.SettledNeed("float16", outcome, "", crashed)])
+        evidence = "the worker was killed" if crashed else outcome
+        return run_of(own, capabilities=[runs.SettledNeed("float16", outcome, evidence, crashed)])
 
     baseline = Baseline(probed(status, outcome), Path())
     later = probed(status, outcome), probed("error", "error", crashed=True)
     assert [Gate(baseline, each).code for each in later] == [0, 4]
+
+
+def test_a_crash_that_a_release_stored_without_its_mark_is_known(run_of):
+    old = runs.SettledNeed("float16", "error", "the worker was killed")
+    before, after = (run_of(WRONG, capabilities=[n]) for n in (old, replace(old, crashed=True)))
+    assert Gate(Baseline(before, Path()), after).code == 0

@@ -73,6 +73,14 @@ def test_a_mismatched_shard_is_refused(whole_run, split, change, reason):
         merging.merged({"a": first, "b": replace(second, **change(second))})
 
 
+@pytest.mark.parametrize("crashing", [0, 1])
+def test_a_probes_crash_in_any_shard_is_kept(whole_run, split, crashing):
+    raised = SettledNeed("float16", "error", "")
+    shards = dict(enumerate(split(whole_run(capabilities=[raised]), 2)))
+    shards[crashing].capabilities = [replace(raised, crashed=True)]
+    assert [need.crashed for need in merging.merged(shards).capabilities] == [True]
+
+
 @pytest.mark.parametrize(
     ("code", "leaves", "succeeds"),
     [(4, "", True), (1, "", True), (4, "unfinished", False), (3, "", False)],

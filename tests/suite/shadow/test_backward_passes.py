@@ -110,6 +110,11 @@ def test_a_first_gradient_of_zeros_hides_no_fault(shadowed, kind):
     assert shadowed(work).result.having("wrong")
 
 
+def test_a_region_that_is_warmed_up_on_zeros_hides_no_fault(shadowed):
+    region = torch.compile(lambda x: x.sin(), backend=aot_autograd(fw_compiler=doubling))
+    assert shadowed(lambda: [region(step * X) for step in range(4)]).result.having("wrong")
+
+
 @pytest.mark.parametrize(
     ("forward", "backward", "is_wrong"),
     [
