@@ -14,7 +14,7 @@ from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import Watcher, computes, proceed, without_modes
 from greenproof.limits import registry, stepwise
 from greenproof.limits.registry import Definition, NoLimit, Trait
-from greenproof.limits.schema import mapped, outputs_in, tensors_in
+from greenproof.limits.schema import Outputs, mapped, outputs_in, tensors_in
 
 aten = torch.ops.aten
 Form = tuple[torch.dtype, list[int]]
@@ -71,6 +71,7 @@ class Function:
     elements: int = 0  # that its steps compute
     reads_memory: bool = False  # by strides of its own, so that values alone do not define it
     firsts: list[int] = field(default_factory=list)  # the number of each step's first output
+    saved: list[int] = field(default_factory=list)  # the results that only its backward pass sees
 
     namespace, tags, is_view, _overloadname = "function", (), False, "default"
 
@@ -217,3 +218,15 @@ class Tracer(Watcher):
 def trace(function: Callable[..., Any], inputs: Sequence[Tensor], name: str) -> Function:
     """Runs it on these very tensors, and undoes what it writes to any others."""
     return Tracer(inputs).trace(function, name)
+
+
+def of_one_step(call: Call, outputs: Outputs) -> Call:
+    """The call of a function that runs this op alone, and returns even what that writes to."""
+    inputs = [*{id(x): x for x in call.tensors}.values()]
+    references: dict[int, Any] = {id(x): Reference(n) for n, x in enumerate(inputs)}
+    results = [Reference(len(inputs) + n) for n in range(len(outputs) - len(call.written))]
+    results += [references[id(x)] for x in call.written]
+    forms = [(torch.float32, []) if y is None else (y.dtype, [*y.shape]) for y in outputs]
+    step = call.map(lambda x: references[id(x)], HOST)
+    function = Function(call.name, [step], results, [False] * len(inputs), forms)
+    return Call(function, tuple(inputs), label=str(call))

@@ -173,6 +173,10 @@ def _merge(arguments: Arguments) -> int:
         for shard in arguments.folders:
             baseline.require_apart(against, shard)
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}
+    for folder, (run, _) in merged.items():
+        if earlier := known[folder]:
+            earlier.require_settings(run.settings)
+            earlier.require_device(run.device)
     timings = _worst_timings(arguments.folders, out, against)
     if any(map(unreached.lacks_timings, arguments.folders)):
         found = timings.get("timings.json") or _no_timings(next(iter(merged.values()))[0])

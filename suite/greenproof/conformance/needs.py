@@ -85,8 +85,9 @@ def _triton(dut: DeviceUnderTest) -> Probe:
 def _complex64(dut: DeviceUnderTest) -> Probe:
     def trial(device: torch.device) -> Probe:
         values = torch.tensor([1 + 2j])
-        arrives = transport.round_trip(values, device).equal(values)
-        return Probe("works" if arrives else "wrong", "1 + 2i, copied there and back")
+        if (returned := transport.round_trip(values, device)).equal(values):
+            return Probe("works", "1 + 2i, copied there and back")
+        return Probe("wrong", f"1 + 2i, copied there and back, is {returned.tolist()}")
 
     return probes.probe("complex", trial, dut.vendor, dut.device)
 

@@ -41,6 +41,7 @@ from greenproof.numerics import measure
 from greenproof.numerics.measure import Measurement
 
 _NO_BOUND = torch.tensor(math.inf, dtype=torch.float64, device="cpu")
+OTHER_PLACES = 2  # times the limit, for code that may round in other places than its reference
 _WIDESPREAD = 1 / 8  # of an output's elements: no jump that a few samples missed moves so many
 _DOUBTFUL = 0.8  # of the limit that more samples are expected to give
 _NOTABLE_GAIN = 0.02  # the least fault that should show in bfloat16
@@ -238,8 +239,9 @@ class _Trial:
             return replace(miss, allowed=_NO_BOUND, statistic=excess.statistic)
         found = Judgement.of(self.recording, excess.measurement)
         found.lookalikes = lookalikes | self._lookalikes(floats)
-        informative = (each.output for each in floats if each.output.expected.value.any())
-        verdicts = {found.lookalikes.get(each.number) == ZEROS for each in informative}
+        informative = {each.output.number for each in floats if each.output.expected.value.any()}
+        decisive = informative - {*self.recording.call.op.saved} or informative
+        verdicts = {found.lookalikes.get(number) == ZEROS for number in decisive}
         return replace(found, status="unjudged", reason=VACUOUS) if verdicts == {True} else found
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from greenproof.capture.dispatch import without_autograd, without_modes
-from greenproof.capture.function import Function
+from greenproof.capture.function import Function, of_one_step
 from greenproof.capture.recording import Recording
 from greenproof.judge import blocks, draws, expectation, flushing, forms, functions
 from greenproof.judge.blocks import Block
@@ -20,6 +20,7 @@ from greenproof.judge.policy import COMBINABLE, DEFAULT, HYPOTHESES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.budgets import GROSS, NEGLIGIBLE_IN_FLOAT32, unit_roundoff
+from greenproof.limits.formulas.sums import LONG_SUM
 from greenproof.limits.registry import (
     BrokenFormula,
     NoLimit,
@@ -30,6 +31,8 @@ from greenproof.limits.registry import (
 from greenproof.limits.schema import as_real, tensors_in
 from greenproof.numerics.measure import Measurement
 from greenproof.support import signals
+
+_SHORT_SUM = 2**10  # terms, whose bound in float32 is about 0.1% of a random sum
 
 
 class _Trial:
@@ -223,8 +226,26 @@ def _judged(recording: Recording, policy: Policy) -> Judgement:
     return found
 
 
+def _sharpened(found: Judgement, policy: Policy) -> Judgement:
+    """The bound of a long sum can hide a factor, and a user's op is not safe to replay.
+
+    So it is also judged as a whole function, by samples of its rounding.
+    """
+    recording = found.recording
+    if found.status == "wrong" or not (found.shortcut or found.longest_sum > _SHORT_SUM):
+        return found
+    whole = _judged(replace(recording, call=of_one_step(recording.call, recording.outputs)), policy)
+    if whole.status == "wrong" and whole.measurement.share > functions.OTHER_PLACES:
+        return replace(whole, recording=recording)
+    if whole.status == "unjudged" and (found.may_hide_a_fault or found.longest_sum > LONG_SUM):
+        return replace(found, status="unjudged", reason=whole.reason)
+    return found
+
+
 def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:
     """Raises nothing of its own, since no call may crash the program that made it."""
     found = _judged(recording, policy)
+    if recording.call.has(Trait.USERS_OWN):
+        found = _sharpened(found, policy)
     found.policy = policy
     return found

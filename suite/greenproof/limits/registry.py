@@ -75,6 +75,7 @@ class Trait(enum.Flag):
     REORDERS = enum.auto()  # its factors may come in another order than in its formula
     JUMPS = enum.auto()  # it is no continuous function of its operands
     NOT_UNIQUE = enum.auto()  # its factors may have other signs or pivots on another device
+    USERS_OWN = enum.auto()  # a user gave its formula, and it may do more than that says
     CARRIES_NAN = enum.auto()  # loss scaling relies on it, so no shortcut may lose one
     CARRIES_MASKS = enum.auto()  # a mask's −∞ is meant to pass through it
 

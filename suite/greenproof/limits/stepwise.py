@@ -122,7 +122,7 @@ def _step(op: Any, named: Named) -> Any:
     outer.longest_sum, outer.has_overflowed = own.longest_sum, own.has_overflowed
     gives_integers = any(not y.is_floating_point() for y in tensors_in(result))
     outer.has_ties = own.has_ties or (outer.is_estimate and gives_integers)
-    if len(written) == 1 and isinstance(result, Tensor):
+    if len(written) == 1 and isinstance(result, Tensor) and op._schema.returns[0].alias_info:
         return written[0]
     typed = mapped(lambda x: _typed(x, dtype), result)
     return tuple(typed) if isinstance(result, tuple) else typed

@@ -91,10 +91,14 @@ def _lacks(run: Run, need: str) -> bool | None:
 
 
 def _capabilities(run: Run) -> Iterator[str]:
-    passed = {check.id for check in run.checks if check.status == "pass"}
+    """Another attempt may have met a worse fault in a probe than its check did."""
+    statuses = {check.id: check.status for check in run.checks}
     for each in run.capabilities:
-        if each.is_broken and f"probes.feature[{each.name}]" in passed:
+        status = statuses.get(f"probes.feature[{each.name}]")
+        if each.is_broken and status == "pass":
             yield f"the probe of {each.name:.40} failed, and its check is marked as passed"
+        if each.outcome == "error" and status == "waived":
+            yield f"the probe of {each.name:.40} raised or crashed, and its check is waived"
 
 
 def _completeness(run: Run, expected: dict[str, ListedCheck]) -> Iterator[str]:

@@ -117,8 +117,10 @@ class Gate:
         waived = {check.id for check in self.run.checks if check.status == "waived"}
 
         def is_known(need: SettledNeed) -> bool:
-            old = known.get(need.name)
-            return bool(old and (old.severity == need.severity or old.evidence == need.evidence))
+            """By its evidence too, since releases stored a crash without marking it."""
+            if not (old := known.get(need.name)) or old.outcome != need.outcome:
+                return False
+            return old.severity == need.severity or old.evidence == need.evidence
 
         new = (need for need in self.run.capabilities if need.is_broken and not is_known(need))
         return next((n.name for n in new if f"probes.feature[{n.name}]" not in waived), None)

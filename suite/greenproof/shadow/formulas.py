@@ -9,7 +9,7 @@ import torch
 from greenfit.devices.vendor import describe
 from greenproof.capture.dispatch import is_composite
 from greenproof.limits import registry, stepwise
-from greenproof.limits.registry import BrokenFormula, Decorated, NoLimit
+from greenproof.limits.registry import BrokenFormula, Decorated, NoLimit, Trait
 from greenproof.records.shadows import NO_SUCH_OP
 from greenproof.support import files, signals
 
@@ -47,7 +47,7 @@ def formula(op: Any) -> Callable[[Decorated], Decorated]:
                 signals.pass_on(error)
                 raise BrokenFormula(f"its formula raised {describe(error)}") from error
 
-        registry.define(" ".join(names), rule=stepwise.rule(guarded))
+        registry.define(" ".join(names), Trait.USERS_OWN, rule=stepwise.rule(guarded))
         _unchecked.update((n, bool(torch._C._jit_get_schemas_for_operator(n))) for n in names)
         return function
 

@@ -84,6 +84,14 @@ def test_an_older_run_cannot_pass_on_blanket_waivers(stored):
     assert (blanket.verdict, "its waivers cover" in blanket.objections[0]) == ("incomplete", True)
 
 
+@pytest.mark.parametrize("outcome", ["wrong", "error"])
+def test_no_waiver_hides_a_probes_error_in_another_attempt(whole_run, outcome):
+    own = "probes.feature[float16]"
+    run = whole_run({own: {"status": "waived"}}, capabilities=[SettledNeed("float16", outcome, "")])
+    found = any("raised or crashed" in each for each in audit.objections_to(run))
+    assert found == (outcome == "error")
+
+
 NO_COMPILER = "RuntimeError: Failed to find C compiler. Please specify via CC"
 
 

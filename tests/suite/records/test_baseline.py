@@ -244,3 +244,11 @@ def test_a_crash_that_a_release_stored_without_its_mark_is_known(run_of):
     old = runs.SettledNeed("float16", "error", "the worker was killed")
     before, after = (run_of(WRONG, capabilities=[n]) for n in (old, replace(old, crashed=True)))
     assert Gate(Baseline(before, Path()), after).code == 0
+
+
+def test_a_probe_that_worked_excuses_no_wrong_one_with_the_same_evidence(run_of):
+    before, after = (
+        run_of(WRONG, capabilities=[runs.SettledNeed("complex64", outcome, "a copy")])
+        for outcome in ("works", "wrong")
+    )
+    assert Gate(Baseline(before, Path()), after).code == 4

@@ -133,6 +133,14 @@ def test_merged_shards_must_have_the_suites_of_their_baseline(shell, whole_run, 
     assert shell("merge", 0, 1, "--baseline", "known").code == 4
 
 
+def test_a_merge_that_its_baseline_refuses_stores_nothing(shell, whole_run, split):
+    for number, shard in enumerate(split(run := whole_run(), 2)):
+        run_folder.publish(shard, [], shell.folder / str(number))
+    run_folder.publish(replace(run, profile="full"), [], shell.folder / "known")
+    assert shell("merge", 0, 1, "--baseline", "known", "--out", "merged").code == 2
+    assert not (shell.folder / "merged").exists()
+
+
 def test_a_merged_run_began_with_its_longest_shard(whole_run, split):
     first, second = split(whole_run(), 2)
     merged = merging.merged({1: replace(first, seconds=121), 2: second})

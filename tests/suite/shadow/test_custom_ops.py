@@ -65,3 +65,47 @@ def test_a_formula_that_torch_would_bypass_is_an_error():
     formula("bypassed::twice")(lambda x: x * 2)
     with pytest.raises(AssertionError, match="its formula cannot apply"):
         shadowed(lambda: torch.ops.bypassed.twice(X)).check()
+
+
+@torch.library.custom_op("own::linear", mutates_args=())
+def linear(x: torch.Tensor, weight: torch.Tensor, gain: float) -> torch.Tensor:
+    return (x.float() @ weight.float().T * gain).to(x.dtype)
+
+
+@torch.library.custom_op("own::linear_into", mutates_args=["out"])
+def linear_into(
+    x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, gain: float
+) -> torch.Tensor:
+    out.copy_(x.float() @ weight.float().T * gain)
+    return x.neg()
+
+
+@formula(linear_into)
+def _(x, weight, out, gain):
+    out.copy_(x @ weight.T)
+    return x.neg()
+
+
+formula(linear)(lambda x, weight, gain: x @ weight.T)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [linear, lambda x, weight, gain: linear_into(x, weight, x.new_zeros(len(x), 16), gain)],
+    ids=["returned", "written"],
+)
+@pytest.mark.parametrize(
+    ("dtype", "terms", "gain"),
+    [
+        (torch.bfloat16, 128256, 0.5),
+        (torch.bfloat16, 28672, 1.05),
+        (torch.bfloat16, 14336, 0.8),
+        (torch.bfloat16, 4096, 0.9),
+        (torch.float32, 14336, 1.01),
+    ],
+)
+def test_a_long_sum_hides_no_factor(op, dtype, terms, gain):
+    x, weight = torch.randn(4, terms).to(dtype), (torch.randn(16, terms) / 50).to(dtype)
+    shadowed(lambda: op(x, weight, 1.0)).check()
+    [wrong] = (e for e in shadowed(lambda: op(x, weight, gain)).result.ops if e.status == "wrong")
+    assert wrong.name.startswith("own::linear")

@@ -67,6 +67,30 @@ def test_right_kernels_do_not_settle_a_doubt_about_their_graph(shadowed, lowerin
         seen.check()
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_neither_kernels_nor_saved_tensors_pass_a_lost_loss(shadowed, lowerings, learns):
+    def zeroes_the_loss(graph):
+        end = graph.output_node()
+        with graph.inserting_before(end):
+            zero = graph.call_function(aten.mul.Tensor, (loss := end.args[0][0], 0.0))
+        zero.meta.update(loss.meta)
+        end.replace_input_with(loss, zero)
+
+    def divergence(student, teacher):  # which in bfloat16 could all be rounding
+        return (teacher.softmax(-1) * (teacher.log_softmax(-1) - student.log_softmax(-1))).sum()
+
+    def work():
+        torch.compile(divergence)(student, teacher)
+
+    teacher = torch.randn(4, 8192).bfloat16()
+    student = (teacher + torch.randn_like(teacher) / 32).requires_grad_(learns)
+    shadowed(work).check()
+    with torch._inductor.config.patch(post_grad_custom_post_pass=zeroes_the_loss):
+        seen = shadowed(work)
+    with pytest.raises(AssertionError, match="as large as its result"):
+        seen.check()
+
+
 @pytest.mark.compiled
 @pytest.mark.parametrize("planted", FAULTS, ids=lambda each: each.fault.__name__)
 def test_faults_in_inductors_lowerings(shadowed, lowerings, planted):

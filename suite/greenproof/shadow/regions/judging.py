@@ -17,7 +17,7 @@ from greenproof.capture.call import HOST, Call
 from greenproof.capture.dispatch import computes, without_modes
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.recording import Recording
-from greenproof.judge import VACUOUS, Judgement, judge
+from greenproof.judge import NO_SAMPLES, UNSETTLED, VACUOUS, Judgement, judge
 from greenproof.limits.registry import NoLimit
 from greenproof.shadow import origins
 from greenproof.shadow.regions.compilers import Boxed, Region
@@ -102,8 +102,9 @@ class Sample:
         wanted = [node for node, _ in results]
         call = graphs.as_call(region.graph, self._inputs, wanted, region.name)
         returned = graphs.results(region.graph, self._result, region.returned)
+        call.op.saved = [] if region.is_backward else [*range(len(returned), len(results))]
         for number, (node, y) in enumerate(results):
-            if number >= len(returned) and _is_a_statistic(node, y) and not region.is_backward:
+            if number in call.op.saved and _is_a_statistic(node, y):
                 call.op.forms[number] = y.dtype, call.op.forms[number][1]
         on_host = dict(zip(map(id, self._args), self._copies, strict=True))
         before = call.map(lambda x: on_host[id(x)] if id(x) in on_host else self._download(x), HOST)
@@ -163,7 +164,10 @@ class Sample:
                 kernels.append(Judgement(whole.recording, "unjudged", reason=str(why)))
             if kernels[-1].status == "wrong":
                 return kernels[-1]
-        if whole.status != "unjudged" or whole.is_unsettled:
+        # Right kernels settle no doubt about the whole, since a pass may have changed their graph.
+        if whole.reason in (VACUOUS, UNSETTLED, NO_SAMPLES):
+            return whole
+        if whole.status != "unjudged":
             return max([whole, *kernels], key=lambda each: each.rank)
         gaps = [each for each in kernels if each.status == "unjudged" and each.reason != VACUOUS]
         if gaps or not kernels or whole.recording.call.written:

@@ -17,6 +17,7 @@ from greenproof.capture.function import Function
 from greenproof.capture.recorder import Recorder
 from greenproof.capture.side_effects import share_elements, views_among
 from greenproof.judge import Judgement, judge
+from greenproof.judge.functions import OTHER_PLACES
 from greenproof.limits.registry import NoLimit
 from greenproof.limits.schema import tensors_in
 from greenproof.shadow.regions.compilers import Region
@@ -25,7 +26,6 @@ from greenproof.support import signals
 WORDS = ", against the graph that the compiler was given"
 _MOST_ELEMENTS = 2**24  # that its steps may compute
 _WITHOUT_EFFECTS = "_operator", "builtins", "einops", "math", "torch"
-_OTHER_PLACES = 2  # times the limit, since a decomposition rounds in other places
 
 
 class _ToTheEnd(torch.fx.Interpreter):
@@ -144,5 +144,5 @@ class Source:
         found = judge(recording)
         if found.status == "unjudged":
             raise NoLimit(found.reason)
-        is_wrong = found.status == "wrong" and found.measurement.share > _OTHER_PLACES
+        is_wrong = found.status == "wrong" and found.measurement.share > OTHER_PLACES
         return found.described(found.measurement.detail + WORDS) if is_wrong else None
