@@ -74,6 +74,11 @@ def _may_be_a_factor(output: Output) -> bool:
     )
 
 
+def _is_notably_off(output: Output) -> bool:
+    value, error = _value_and_error(output)
+    return bool(error.norm() > _NOTABLE_GAIN * value.norm())
+
+
 def _is_near(x: Tensor, value: Tensor) -> bool:
     distance, size = (y.where(value.isfinite(), 0).norm() for y in (x.double() - value, value))
     return bool(distance <= size / 2)
@@ -285,6 +290,8 @@ def _explained(
         if not (shortcut := _explanation(trial, granted, further & ~granted)):
             return miss
         found = _imprecise(miss, shortcut)
+        if found.may_hide_a_fault and _is_notably_off(output):  # as if terms were missing
+            return replace(found, status="unjudged", reason=UNSETTLED)
     return replace(miss, status="unjudged", reason=UNSETTLED) if _may_be_a_factor(output) else found
 
 

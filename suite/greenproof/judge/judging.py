@@ -20,7 +20,6 @@ from greenproof.judge.policy import COMBINABLE, DEFAULT, HYPOTHESES, Policy
 from greenproof.limits import axes
 from greenproof.limits.arithmetic import Arithmetic, Shortcut
 from greenproof.limits.budgets import GROSS, NEGLIGIBLE_IN_FLOAT32, unit_roundoff
-from greenproof.limits.formulas.sums import LONG_SUM
 from greenproof.limits.registry import (
     BrokenFormula,
     NoLimit,
@@ -235,11 +234,11 @@ def _sharpened(found: Judgement, policy: Policy) -> Judgement:
     if found.status == "wrong" or not (found.shortcut or found.longest_sum > _SHORT_SUM):
         return found
     whole = _judged(replace(recording, call=of_one_step(recording.call, recording.outputs)), policy)
-    if whole.status == "wrong" and whole.measurement.share > functions.OTHER_PLACES:
-        return replace(whole, recording=recording)
-    if whole.status == "unjudged" and (found.may_hide_a_fault or found.longest_sum > LONG_SUM):
+    if whole.status == "unjudged" and not whole.is_unsettled:
         return replace(found, status="unjudged", reason=whole.reason)
-    return found
+    if whole.status == "right" or whole.measurement.share <= functions.OTHER_PLACES:
+        return found
+    return replace(whole, recording=recording, lost_value=found.lost_value)
 
 
 def judge(recording: Recording, policy: Policy = DEFAULT) -> Judgement:

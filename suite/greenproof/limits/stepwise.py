@@ -122,6 +122,8 @@ def _step(op: Any, named: Named) -> Any:
     outer.longest_sum, outer.has_overflowed = own.longest_sum, own.has_overflowed
     gives_integers = any(not y.is_floating_point() for y in tensors_in(result))
     outer.has_ties = own.has_ties or (outer.is_estimate and gives_integers)
+    if not op._schema.returns:  # whatever its formula does
+        return None
     if len(written) == 1 and isinstance(result, Tensor) and op._schema.returns[0].alias_info:
         return written[0]
     typed = mapped(lambda x: _typed(x, dtype), result)

@@ -112,6 +112,11 @@ class _Baseline:
 
     def kind(self, old: Check | None, new: Check) -> ChangeKind | None:
         was_bad = bool(old and (old.missing or _is_faulty(old)))
+        if old and was_bad and old.seed not in (None, new.seed):  # a soak found it
+            if new.status == "pass":  # perhaps only since that seed was not tried
+                return "changed"
+            if new.seed is None:  # the run's own, on which it had passed
+                return self.kind(Check(old.id, old.requirement, "pass"), new)
         if _is_faulty(new):
             return self._of_a_fault(old, new)
         if new.missing:

@@ -100,6 +100,20 @@ def run_of(make_run):
         (check("fail", UNBOUNDED), ERROR, "changed"),
         (check("fail", UNBOUNDED), check("fail", 3, further_failure="it raised"), None),
         *((each, PASS, "fixed") for each in (WRONG, ERROR, MISSING)),
+        *(
+            (replace(known, seed=1000), after, kind)
+            for known, regression in [
+                (WRONG, "new failure"),
+                (ERROR, "new failure"),
+                (MISSING, "newly missing"),
+            ]
+            for after, kind in [
+                (known, regression),
+                (replace(known, seed=2000), None),
+                (PASS, "changed"),
+                (replace(PASS, seed=1000), "fixed"),
+            ]
+        ),
     ],
 )
 def test_the_kind_of_a_change(run_of, before, after, kind):

@@ -86,13 +86,29 @@ def _(x, weight, out, gain):
     return x.neg()
 
 
+@torch.library.custom_op("own::linear_in_place", mutates_args=["out"])
+def linear_in_place(x: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, gain: float) -> None:
+    out.copy_(x.float() @ weight.float().T * gain)
+
+
+@torch.library.custom_op("own::gate", mutates_args=())
+def gate(x: torch.Tensor, weight: torch.Tensor, gain: float, terms: int) -> torch.Tensor:
+    return (x[:, :terms].float() @ weight[:, :terms].float().T * gain).sigmoid().to(x.dtype)
+
+
 formula(linear)(lambda x, weight, gain: x @ weight.T)
+formula(linear_in_place)(lambda x, weight, out, gain: out.copy_(x @ weight.T))
+formula(gate)(lambda x, weight, gain, terms: (x @ weight.T).sigmoid())
 
 
 @pytest.mark.parametrize(
     "op",
-    [linear, lambda x, weight, gain: linear_into(x, weight, x.new_zeros(len(x), 16), gain)],
-    ids=["returned", "written"],
+    [
+        linear,
+        lambda x, weight, gain: linear_into(x, weight, x.new_zeros(len(x), 16), gain),
+        lambda x, weight, gain: linear_in_place(x, weight, x.new_zeros(len(x), 16), gain),
+    ],
+    ids=["returned", "written", "written alone"],
 )
 @pytest.mark.parametrize(
     ("dtype", "terms", "gain"),
@@ -109,3 +125,21 @@ def test_a_long_sum_hides_no_factor(op, dtype, terms, gain):
     shadowed(lambda: op(x, weight, 1.0)).check()
     [wrong] = (e for e in shadowed(lambda: op(x, weight, gain)).result.ops if e.status == "wrong")
     assert wrong.name.startswith("own::linear")
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "terms", "fault"),
+    [
+        (16, 32, 50257, lambda x, weight: gate(x, weight, 1.0, 50176)),
+        (4, 16, 7168, lambda x, weight: gate(x, weight, 0.8, 7168)),
+        (1, 1, 16384, lambda x, weight: linear(x, weight, 0.9)),
+        (1, 8, 16384, lambda x, weight: linear(x, weight, 0.95)),
+    ],
+    ids=["missing tail", "inner factor", "one result", "few results"],
+)
+def test_16_bit_accumulation_excuses_no_notable_error(rows, columns, terms, fault):
+    x = torch.randn(rows, terms).bfloat16()
+    weight = (torch.randn(columns, terms) * 4 / terms**0.5).bfloat16()
+    shadowed(lambda: (linear(x, weight, 1.0), gate(x, weight, 1.0, terms))).check()
+    with pytest.raises(AssertionError, match="own::"):
+        shadowed(lambda: fault(x, weight)).check()
