@@ -7,13 +7,13 @@ from dataclasses import replace
 from greenproof.cli import options
 from greenproof.fleet import gate, job, pools, summary
 from greenproof.records import history
-from greenproof.support.commands import AddCommand, Arguments, Once, add_out, path, word
+from greenproof.support.commands import ONE_FOLDER, AddCommand, Arguments, add_out, once, path, word
 from greenproof.support.errors import CommandError, require_libraries
 from greenproof.support.text import as_lines, counted, note, printable, say
 
 
 def _pools(arguments: Arguments) -> list[pools.Pool]:
-    return pools.load(arguments.pools, arguments.targets)
+    return pools.load(arguments.pools, " ".join(arguments.targets))
 
 
 def _plan(arguments: Arguments) -> int:
@@ -97,8 +97,16 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
         step = steps.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         step.set_defaults(handler=handler, parser=step)
         add = step.add_argument
-        add("--pools", metavar="FILE", type=path, default=pools.FILE, help=f"default: {pools.FILE}")
-        add("--targets", default="", help="further pools, from greenproof's matrix: 'cpu cuda'")
+        add(
+            "--pools",
+            metavar="FILE",
+            type=path,
+            action=once("Put all pools in one file"),
+            default=pools.FILE,
+            help=f"default: {pools.FILE}",
+        )
+        further = "further pools, from greenproof's matrix: 'cpu cuda'"
+        add("--targets", action="append", default=[], help=further)
         if name == "run":
             add("pool", metavar="POOL", type=word, help="its results go to DIR/POOL")
             add("--shard", metavar="K/N", type=options.shard, help="default: each in turn")
@@ -117,13 +125,17 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
 def _add_dashboard(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
-        "--history", metavar="DIR", type=path, action=Once, help="as `fleet gate --record` fills it"
+        "--history",
+        metavar="DIR",
+        type=path,
+        action=ONE_FOLDER,
+        help="as `fleet gate --record` fills it",
     )
     add(
         "--results",
         metavar="DIR",
         type=path,
-        action=Once,
+        action=ONE_FOLDER,
         help="a run's folder, or one with several",
     )
     add("--asv", metavar="FILE", type=path, help="an asv.conf.json, to add asv's pages")

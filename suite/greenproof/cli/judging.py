@@ -18,6 +18,7 @@ from greenproof.support.commands import (
     add_device,
     add_digests,
     add_out,
+    once,
     path,
     seconds,
     whole_number,
@@ -184,7 +185,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--vendor", metavar="NAME", type=word, help="exit 3 if the device is another vendor's")
     purpose = "judge igl, or module:attribute"
     add("--subject", metavar="NAME", type=word, default="greenfit", help=purpose)
-    add("--suite", choices=[*SUITES, "all"], default="core", help="default: core")
+    one_suite = once("Pass --suite all, or run each suite with an --out of its own")
+    add("--suite", choices=[*SUITES, "all"], action=one_suite, default="core", help="default: core")
     add("--profile", choices=PROFILES, default="quick", help="default: quick")
     add("--seed", metavar="N", type=whole_number, default=0, help="default: 0")
     timeout = runner.Options.timeout
@@ -192,7 +194,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     add("--timeout", metavar="SECONDS", type=seconds, default=timeout, help=purpose)
     purpose = "worker processes; default: one per core, up to 8, as memory allows"
     add("--jobs", metavar="N", type=_jobs, default=0, help=purpose)
-    add("--soak", metavar="SECONDS", type=seconds, default=0, help="then rerun, on new seeds")
+    purpose = "then rerun what passed, on new seeds"
+    add("--soak", metavar="SECONDS", type=seconds, default=0, help=purpose)
     add("--fail-fast", action="store_true", help="stop at the first faulty op or requirement")
     add("--require-digests", action="store_true", help="exit 4 if this torch has no digests")
     add_digests(parser)
@@ -207,7 +210,8 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
 
 def _add_selftest(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--only", metavar="NAME", nargs="+", default=[], help="these faults or healthy variants")
+    purpose = "these faults or healthy variants"
+    add("--only", metavar="NAME", nargs="+", action="extend", default=[], help=purpose)
     add("--jobs", metavar="N", type=_jobs, default=0, help="default: one per core, up to 8")
     add_out(parser)
 

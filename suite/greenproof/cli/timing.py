@@ -11,9 +11,9 @@ from greenproof.records import provenance, receipt, run_folder, unreached
 from greenproof.report import comparison, shadow_comparison, store
 from greenproof.submission import hardware
 from greenproof.support.commands import (
+    ONE_FOLDER,
     AddCommand,
     Arguments,
-    Once,
     add_device,
     add_out,
     path,
@@ -153,7 +153,12 @@ def _add_report(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     results = Path("results")
     add(
-        "--results", metavar="DIR", type=path, action=Once, default=results, help="default: results"
+        "--results",
+        metavar="DIR",
+        type=path,
+        action=ONE_FOLDER,
+        default=results,
+        help="default: results",
     )
     add("--out", metavar="FILE", type=path, default=Path("REPORT.md"), help="default: REPORT.md")
     add(

@@ -64,7 +64,8 @@ def cast(x: Ball, dtype: torch.dtype, arithmetic: Arithmetic) -> Ball:
             return ball.rounded(x.mid.clone(), x.radius)
     if arithmetic.is_estimate:
         half_a_step = x.reach.clamp(min=finfo(dtype).tiny) * unit_roundoff(dtype)
-        return ball.bounded(x.mid.clone(), half_a_step * (x.mid != 0))
+        with in_force(arithmetic):
+            return ball.bounded(x.mid.clone(), half_a_step * (x.mid != 0))
     ends = ((x.mid + sign * x.radius).to(dtype).double() for sign in (-1, 1))
     radius = torch.stack([x.radius, *((end - x.mid).abs() for end in ends)]).amax(0)
     kind, size = finfo(dtype), x.reach
@@ -99,8 +100,11 @@ def _step(op: Any, named: Named) -> Any:
         raise NoLimit("its formula reads the bits of a float")
     if ball.has_complex(named) or schema.base_name(op) in ("_fft_r2c", "polar"):
         raise NoLimit("complex numbers in a formula have no limit")
+    states_its_types = registry.has(op, Trait.USERS_OWN)
     if dtype.is_floating_point and dtype.itemsize == 1 and not registry.moves(op, named):
-        raise NoLimit("arithmetic in float8 has no limit")
+        if not states_its_types:
+            raise NoLimit("arithmetic in float8 has no limit")
+        dtype = torch.float32
     written = tensors_in([named[name] for name in schema.written_names(op)])
 
     chooses = registry.definition(op).ties and not registry.has(op, _PLACES)
@@ -111,7 +115,8 @@ def _step(op: Any, named: Named) -> Any:
         is_other = x.is_floating_point() and dtype.is_floating_point and x.dtype != dtype
         if may_tie and isinstance(x, _Typed) and x.is_floating_point():
             return ball.exact(noise.on_a_grid(x.ball.mid, x.dtype, outer))
-        if not is_other or x.element_size() < dtype.itemsize or any(x is w for w in written):
+        is_kept = states_its_types or any(x is w for w in written)
+        if is_kept or not is_other or x.element_size() < dtype.itemsize:
             return _untyped(x)
         return cast(as_ball(_untyped(x)), dtype, outer)
 
@@ -126,7 +131,14 @@ def _step(op: Any, named: Named) -> Any:
         return None
     if len(written) == 1 and isinstance(result, Tensor) and op._schema.returns[0].alias_info:
         return written[0]
-    typed = mapped(lambda x: _typed(x, dtype), result)
+
+    def output(y: Tensor) -> Tensor:
+        """A formula may leave out a last cast, so only a narrower type is taken from it."""
+        if states_its_types and isinstance(y, Ball) and y.stored_as.itemsize < dtype.itemsize:
+            return _typed(y, y.stored_as)
+        return _typed(y, dtype)
+
+    typed = mapped(output, result)
     return tuple(typed) if isinstance(result, tuple) else typed
 
 

@@ -62,15 +62,19 @@ def add_imports(parser: argparse.ArgumentParser) -> None:
     )
 
 
-class Once(argparse.Action):
-    """For a folder that is judged, where the usual last one would hide the others' failures."""
+def once(remedy: str) -> type[argparse.Action]:
+    """For an option that names what is judged, where the usual last one would hide the others."""
 
-    def __call__(
-        self, parser: argparse.ArgumentParser, namespace: Any, value: Any, *_: Any
-    ) -> None:
-        if getattr(namespace, self.dest) is not self.default:
-            raise argparse.ArgumentError(self, "it takes one folder. Name one that holds them all")
-        setattr(namespace, self.dest, value)
+    class Once(argparse.Action):
+        def __call__(self, _: object, namespace: Any, value: Any, *__: Any) -> None:
+            if vars(namespace).setdefault(f"_first_{self.dest}", value) != value:
+                raise argparse.ArgumentError(self, f"it was given twice. {remedy}")
+            setattr(namespace, self.dest, value)
+
+    return Once
+
+
+ONE_FOLDER = once("Name one folder that holds them all")
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

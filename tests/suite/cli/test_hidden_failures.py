@@ -202,3 +202,16 @@ def test_no_named_folder_is_passed_over(tmp_path, save, whole_run, failed_run, m
     assert main(["report", "--results=..", "--require=cpu"]) == 1
     with pytest.raises(SystemExit, match="2"):
         main(["report", "--results=.", "--results=../good", "--require=cpu"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run --suite core --suite ops", "given twice"),
+        ("fleet gate --pools a.toml --pools b.toml", "given twice"),
+        ("selftest --only nonsense --only always-tf32", "nonsense"),
+    ],
+)
+def test_a_repeated_option_drops_nothing_that_was_to_be_judged(shell, words, message):
+    done = shell(*words.split())
+    assert (done.code, message in done.err) == (2, True), done.err

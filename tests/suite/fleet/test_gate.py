@@ -304,6 +304,11 @@ def test_targets_of_the_matrix_are_pools_too(shell):
     assert skipped == "cuda cuda126"
 
 
+def test_repeated_targets_add_up(shell):
+    together = shell("fleet", "plan", "--targets", "cuda cpu")
+    assert shell("fleet", "plan", "--targets", "cuda", "--targets", "cpu").out == together.out
+
+
 def test_the_example_is_a_valid_fleet(shell, root):
     done = shell("fleet", "plan", "--pools", root / "examples/greenproof-pools.toml")
     assert (done.code, done.out.count('"shard"')) == (0, 3)

@@ -143,3 +143,47 @@ def test_16_bit_accumulation_excuses_no_notable_error(rows, columns, terms, faul
     shadowed(lambda: (linear(x, weight, 1.0), gate(x, weight, 1.0, terms))).check()
     with pytest.raises(AssertionError, match="own::"):
         shadowed(lambda: fault(x, weight)).check()
+
+
+def normalised(x, gain):
+    return x.float() * x.float().square().mean(-1, keepdim=True).rsqrt() * gain
+
+
+FLOAT8 = torch.float8_e4m3fn
+MIXED_TYPES = {
+    "float8_product": (FLOAT8, lambda x, gain: x.float() @ x.float().T * gain, torch.bfloat16),
+    "quantising_norm": (torch.bfloat16, normalised, FLOAT8),
+    "narrowing_product": (torch.float64, lambda x, gain: x @ x.T * gain, torch.float32),
+    "widening_product": (
+        torch.bfloat16,
+        lambda x, gain: x.float() @ x.float().T * gain,
+        torch.float32,
+    ),
+}
+
+
+@pytest.mark.parametrize("has_last_cast", [True, False])
+@pytest.mark.parametrize("name", MIXED_TYPES)
+def test_a_long_sum_is_judged_whatever_its_types(name, has_last_cast):
+    dtype, compute, result_type = MIXED_TYPES[name]
+
+    @torch.library.custom_op(f"own::{name}_{has_last_cast}", mutates_args=())
+    def op(x: torch.Tensor, gain: float) -> torch.Tensor:
+        return compute(x, gain).to(result_type)
+
+    formula(op)(lambda x, gain: compute(x, 1.0).to(dtype=result_type if has_last_cast else None))
+    x = torch.randn(8, 4096).to(dtype)
+    shadowed(lambda: op(x, 1.0)).check()
+    assert "wrong" in {each.status for each in shadowed(lambda: op(x, 0.8)).result.ops}
+
+
+def test_a_long_sum_may_be_written_to_float8():
+    @torch.library.custom_op("own::quantise_into", mutates_args=["out"])
+    def quantise_into(out: torch.Tensor, x: torch.Tensor, gain: float) -> None:
+        out.copy_(normalised(x, gain))
+
+    formula(quantise_into)(lambda out, x, gain: out.copy_(normalised(x, 1.0).to(FLOAT8)))
+    x, out = torch.randn(8, 4096).bfloat16(), torch.zeros(8, 4096, dtype=FLOAT8)
+    shadowed(lambda: quantise_into(out, x, 1.0)).check()
+    with pytest.raises(AssertionError, match="Wrong"):
+        shadowed(lambda: quantise_into(out, x, 0.8)).check()
