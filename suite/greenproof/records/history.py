@@ -287,6 +287,8 @@ def _in_order(points: list[Point]) -> list[Point]:
     for point in sorted(points, key=place):
         is_silent = point.outcome in ("no result", "skipped")
         is_old = not is_silent and ordered and ordered[-1].date != point.date
+        if is_old and point.outcome != "passed":  # an older pass may have been recorded late
+            is_old = point.time < ordered[-1].time
         if point not in (seen[point.date] if is_old else ordered[-1:]):
             later = sum(1 for _ in takewhile(partial(_ran_before, point), reversed(ordered)))
             ordered.insert(len(ordered) - later, point)

@@ -66,12 +66,14 @@ def _of_a_miss(found: Judgement) -> list[str]:
 
 
 def of_a_failure(name: str, found: Judgement) -> str:
-    if found.status == "unjudged":
+    # An imprecise result fails here too, so a doubt about its shortcut changes nothing.
+    status = "imprecise" if found.shortcut else found.status
+    if status == "unjudged":
         remedy = _REMEDIES.get(found.reason, "State the reference in other ops.")
         miss = _of_a_miss(found) if found.is_unsettled else []
         return "\n".join([f"{name} cannot be judged: {found.reason}.", *miss, remedy])
     lines = [] if found.is_of_form else _of_a_miss(found)
-    return "\n".join([f"{name} is {found.status}: {found.measurement.detail}", *lines])
+    return "\n".join([f"{name} is {status}: {found.measurement.detail}", *lines])
 
 
 def of_tame_inputs(name: str, output: str, position: int | None) -> str:

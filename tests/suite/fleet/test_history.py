@@ -50,6 +50,16 @@ def test_an_old_pass_that_is_recorded_again_hides_no_failure(tmp_path):
     assert [each.outcome for each in read(tmp_path)] == ["passed", "failed"]
 
 
+def test_a_repeated_failure_counts_only_after_an_older_pass(tmp_path):
+    failed = point("failed", 2)
+    for each in (failed, point("passed", 3), failed):
+        history.add(tmp_path, each)
+    assert read(tmp_path)[-1] == failed
+    for each in (point("passed", 1), failed):
+        history.add(tmp_path, each)
+    assert read(tmp_path)[-1].outcome == "passed"
+
+
 def test_the_last_judgement_of_one_result_counts(tmp_path):
     failed = point("failed")
     for each in (failed, replace(failed, outcome="passed"), failed):

@@ -198,6 +198,32 @@ def test_children_are_followed_however_they_start_or_are_gaps(shell):
     assert len([*done.folder.glob("process-*")]) >= 4
 
 
+THREADS_IN_A_CHILD = """
+import multiprocessing, sys, threading
+import planting, torch
+
+def work(queue):
+    planting.plant("tanh")
+    (thread := threading.Thread(target=torch.linspace(-2, 2, 9).tanh)).start()
+    thread.join()
+    queue.put("arrived")  # through a thread of the queue's own
+
+if __name__ == "__main__":
+    torch.ones(3).sum()
+    context = multiprocessing.get_context("fork")
+    (child := context.Process(target=work, args=[queue := context.Queue()])).start()
+    child.join()
+    print(queue.get(timeout=10))
+"""
+
+
+def test_the_threads_of_a_fork_run_and_are_judged(shell):
+    shell.write("planting.py", PLANTING)
+    done = shell("shadow", "--device", "cpu", shell.write("child.py", THREADS_IN_A_CHILD))
+    record = shadows.read(done.folder / "shadow.json")
+    assert ("arrived" in done.out, [op.name for op in record.having("wrong")]) == (True, ["tanh"])
+
+
 ENDINGS = """
 import multiprocessing, subprocess, sys, time, torch
 

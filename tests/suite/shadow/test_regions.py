@@ -325,3 +325,27 @@ def test_compiled_code_in_a_fork_is_a_gap(shadowed):
         child.join()
 
     assert [gap.name for gap in shadows.gaps(shadowed(work).result)] == ["child-processes"]
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.jacfwd])
+def test_a_region_may_take_a_derivative(shadowed, transform, learns):
+    derivative = transform(lambda x: x.sin().sum())
+    with torch.set_grad_enabled(learns):
+        seen = shadowed(lambda: torch.compile(derivative, backend="aot_eager")(X))
+    assert not seen.result.having("wrong"), str(seen)
+
+
+def test_a_whole_training_step_may_be_compiled(shadowed):
+    model = torch.nn.Linear(12, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @torch.compile(backend="aot_eager")
+    def step():
+        optimizer.zero_grad()
+        model(X).square().mean().backward()
+        optimizer.step()
+
+    seen = shadowed(step)
+    seen.check()
+    assert regions(seen)[True].status == "right"

@@ -3,6 +3,7 @@
 import io
 import json
 import signal
+import threading
 from functools import partial
 
 import pytest
@@ -310,3 +311,10 @@ def test_a_shell_that_adds_to_an_empty_python_path_still_has_the_current_folder_
     options = "--device", "cpu", "--allow-unjudged", "child-processes"
     done = shell("shadow", *options, program, PYTHONPATH="")
     assert done.code == 0, done.err
+
+
+def test_a_thread_runs_under_nested_shadows():
+    with Shadow("cpu") as outer, Shadow("cpu") as inner:
+        (thread := threading.Thread(target=torch.ones(3).erf)).start()
+        thread.join()
+    assert all("erf" in {op.name for op in each.result.ops} for each in (outer, inner))

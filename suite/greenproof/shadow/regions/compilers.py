@@ -131,6 +131,8 @@ class Compilers:
             for kind in "fw_compiler", "bw_compiler", "inference_compiler":
                 is_backward = kind == "bw_compiler"
                 options[kind] = partial(_compile, options[kind], whole, is_backward=is_backward)
+            # It is called at the first backward pass, which may itself be in compiled code.
+            options["bw_compiler"] = torch.compiler.disable(options["bw_compiler"])
         with overridden(self, "_compiling", None):  # a compiler's own use of it is no part
             return simplified(*args, **options)
 

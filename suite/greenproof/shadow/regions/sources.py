@@ -98,7 +98,11 @@ def _traced(region: Region, args: list[Any], tensors: list[Tensor]) -> tuple[Fun
         views.update(views_among(tensors_in(result), inputs))
         return result
 
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+    # The graph may take a derivative, and switches gradients on only if they were off.
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+    ):
         forms = ((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
         inputs = [torch.empty_strided(*form, dtype=t, device=d) for *form, t, d in forms]
         traced = _OnFakes(inputs).trace(run, region.name)

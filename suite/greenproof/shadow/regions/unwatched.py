@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import CodeType
 from typing import Any
-from weakref import WeakSet
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import COMPILED
@@ -18,14 +18,19 @@ from greenproof.shadow.unseen import NoteGap, before_each_call
 _C: Any = torch._C
 _FUSED = "prim::TensorExprGroup", "prim::oneDNNFusionGroup", "prim::FusionGroup"
 
-_watched: WeakSet[CodeType] = WeakSet()  # what an earlier shadow has compiled
+# What an earlier shadow has compiled. Dynamo's code objects may hold constants with no hash.
+_watched = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
-def _unwatched() -> dict[CodeType, str]:
+def _unwatched() -> list[tuple[CodeType, str]]:
     """torch.compile's other code, with each function's name. It is never imported just to ask."""
     codes = getattr(sys.modules.get("torch._dynamo.utils"), "orig_code_map", None)
     compiled = [each() for each in list(codes.refs.values())] if codes else []
-    return {c: name_of(codes[c]) for c in compiled if codes and c and c not in _watched}
+    return [(c, name_of(codes[c])) for c in compiled if codes and c and c not in _watched]
+
+
+def _unwatched_names() -> set[str]:
+    return {name for _, name in _unwatched()}
 
 
 def _graphs() -> int:
@@ -62,7 +67,7 @@ class CompiledCode:
         found = self._compilers.unwatched | (self._earlier if self._was_called else set())
         has_missed_one = _graphs() - self._graphs > self._compilers.graphs
         if has_missed_one or self._has_run_inductor or (_has_code() and not self._sees_inductor):
-            return found | ({*_unwatched().values()} or {"of unknown source"})
+            return found | (_unwatched_names() or {"of unknown source"})
         return found
 
     def _on_frame_hook(self, set_hook: Callable[[Any], Any], hook: Any) -> Any:
@@ -85,7 +90,7 @@ class CompiledCode:
     @contextmanager
     def watching(self, applies: Callable[[], bool], runner: Runner) -> Iterator[None]:
         """`runner` gets each call of a region that is compiled from now on."""
-        self._earlier, self._graphs = {*_unwatched().values()}, _graphs() - self._compilers.graphs
+        self._earlier, self._graphs = _unwatched_names(), _graphs() - self._compilers.graphs
         self._was_called = self._sees_inductor = False
         launches = [(torch.cuda.CUDAGraph, "replay", "a CUDA graph was replayed")]
         launches += [
@@ -111,4 +116,6 @@ class CompiledCode:
                 undo.enter_context(overridden(frames, "_maybe_set_eval_frame", set_hook))
             yield
             missed = self._earlier | self.regions()
-            _watched.update(code for code, name in _unwatched().items() if name not in missed)
+            for code, name in _unwatched():
+                if name not in missed:
+                    _watched[code] = name

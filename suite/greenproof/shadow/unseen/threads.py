@@ -94,7 +94,7 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
         run = thread.run
 
         def run_watched() -> None:
-            del thread.run
+            vars(thread).pop("run", None)  # an enclosing shadow's wrapper may have done so
             try:
                 with under(mode):
                     run()
