@@ -19,7 +19,7 @@ _C: Any = torch._C
 _FUSED = "prim::TensorExprGroup", "prim::oneDNNFusionGroup", "prim::FusionGroup"
 
 # What an earlier shadow has compiled. Dynamo's code objects may hold constants with no hash.
-_watched = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_watched = WeakIdKeyDictionary()
 
 
 def _unwatched() -> list[tuple[CodeType, str]]:
