@@ -97,10 +97,10 @@ def publish(configuration: Path, out: Path, flags: Sequence[str] = ()) -> bool:
             "repo": str(beside / settings.get("repo", ".")),
             "project_url": "../index.html",
             "results_dir": "results",
-            "html_dir": str(out),
         }
         (scratch / "asv.conf.json").write_text(json.dumps(settings))
-        command = processes.python("asv", "publish", "--no-pull", *flags)
+        # asv empties that folder, so no flag may name another.
+        command = processes.python("asv", "publish", "--no-pull", *flags, f"--html-dir={out}")
         if (done := processes.run(command, timeout=1800, folder=scratch)).code:
             said = done.last_error or done.text.rpartition("\n")[2]
             raise CommandError(

@@ -116,11 +116,23 @@ def _lost_children(result: Result) -> set[str]:
     return {gap.reason for gap in gaps if gap.name == shadows.CHILD_PROCESSES}
 
 
+def _has_finished(result: Result) -> bool:
+    """As a narrowed run may have, a shard, or timings that their budget trimmed."""
+    return not (result.stopped if isinstance(result, Run) else result.partial)
+
+
+def _is_as_usable(new: Result, earlier: Result) -> bool:
+    if not _has_finished(earlier):
+        return True
+    if isinstance(earlier, Run) and isinstance(new, Run) and new.partial:
+        return _has_finished(new) and earlier.shard in (None, new.shard)  # which `merge` needs
+    return _has_finished(new)
+
+
 def supersedes(new: Result, earlier: Result) -> bool:
     """A whole result yields to a whole one of its scope, and a partial one to a repeat of it."""
     if is_partial(earlier):
-        # Timings that their budget trimmed have still finished.
-        is_comparable = work(earlier) <= work(new) and bool(earlier.partial or not new.partial)
+        is_comparable = work(earlier) <= work(new) and _is_as_usable(new, earlier)
     else:
         is_whole = not (is_partial(new) or _lost_children(new) - _lost_children(earlier))
         is_comparable = is_whole and _scope(new) == _scope(earlier)

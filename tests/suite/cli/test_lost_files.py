@@ -7,7 +7,7 @@ import pytest
 
 from greenproof.cli import main
 from greenproof.records import receipt, run_folder, supersession
-from greenproof.records.runs import parse_run
+from greenproof.records.runs import Shard, parse_run
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import read_timings
 from greenproof.report import store
@@ -36,6 +36,18 @@ def test_trimmed_timings_cost_no_whole_ones(tmp_path, make_timings):
     for timings in whole, replace(make_timings(), omitted=["solve 64"]):
         run_folder.store(timings, tmp_path, "timings.json")
     assert read_timings(tmp_path / "last-whole-run/timings.json") == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "yields"),
+    [({}, True), ({"stopped": "it was interrupted"}, False), ({"shard": Shard(1, 2)}, False)],
+)
+def test_a_finished_shard_yields_only_to_one_that_can_be_merged_in_its_place(
+    whole_run, change, yields
+):
+    shard = replace(whole_run(), shard=Shard(1, 4), verdict="incomplete")
+    assert supersession.supersedes(replace(shard, **change), shard) == yields
+    assert supersession.supersedes(whole_run(), shard)
 
 
 def test_a_job_replaces_no_file_of_the_users(tmp_path):

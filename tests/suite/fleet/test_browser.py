@@ -217,8 +217,11 @@ def test_a_site_that_is_never_rebuilt_loses_its_green(shell, result, visit, days
 
 
 def test_the_site_of_the_committed_results_with_asvs_pages(shell, root, visit):
-    done = shell("dashboard", "--results", root / "results", "--asv", root / "asv.conf.json")
-    assert (done.code, done.err) == (0, "")
+    (own := shell.folder / "public/CNAME").parent.mkdir()
+    own.touch()
+    asv = "--asv", root / "asv.conf.json", f"--asv-flag=--html-dir={own.parent}"
+    done = shell("dashboard", "--results", root / "results", *asv)
+    assert (done.code, done.err, own.exists()) == (0, "", True)
     visited = visit(shell.folder / "greenproof-site")
     visited.our_pages()
 

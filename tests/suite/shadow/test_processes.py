@@ -159,6 +159,33 @@ def test_a_rank_that_dies_hangs_nothing_and_is_named(torchrun):
     assert (done.code, "rank 1 died" in done.out) == (4, True), done.out
 
 
+TWO_GROUPS = """
+import datetime, threading, time, torch
+from torch import distributed as d
+
+patience = datetime.timedelta(seconds=20)
+d.init_process_group("gloo", timeout=patience)
+groups = [d.group.WORLD, d.new_group(timeout=patience)]
+
+def reduce(number):
+    time.sleep(number == d.get_rank())  # so that each rank first waits in another group
+    d.all_reduce(torch.ones(2), group=groups[number])
+
+(thread := threading.Thread(target=reduce, args=[1])).start()
+reduce(0)
+thread.join()
+d.destroy_process_group()
+"""
+
+
+def test_a_thread_that_waits_for_a_collective_holds_up_no_other(shell):
+    launcher = ["torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    words = [*launcher, shell.write("job.py", TWO_GROUPS)]
+    shell.seconds = 200
+    done = shell.installed("shadow", "--device", "cpu", *words, GLOO_SOCKET_IFNAME="lo")
+    assert done.code == 0, done.out + done.err
+
+
 CHILDREN = """
 import multiprocessing, os, subprocess, sys
 import planting, torch

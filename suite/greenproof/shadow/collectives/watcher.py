@@ -70,10 +70,13 @@ class _Pending:
                 now = plans.of(self.call.op._opname, self.call.named, exchange.rank, exchange.ranks)
                 self.results = {ranks: exchange.sample(y) for ranks, y in now.received.items()}
 
-    def judgements(self) -> Iterator[Judgement]:
+    def wait(self) -> None:
         if self.work:
             self.work.wait()
         self.read_results()
+
+    def judgements(self) -> Iterator[Judgement]:
+        self.wait()
         if self.results is None:
             raise NoLimit("its memory was freed before it could be read")
         if self.reduction not in _REDUCTIONS:
@@ -216,8 +219,13 @@ class Collectives:
 
     def settle(self, touched: list[Tensor]) -> None:
         """Judges those whose results are there, or are about to be used."""
+        with without_modes():
+            due = [each for each in [*self.pending] if each.is_due(touched)]
+        for each in due:  # without the lock, as another rank may be waiting for another thread
+            with signals.suppress(Exception):  # which comes again below
+                each.wait()
         with self._lock, without_modes():
-            for each in [each for each in self.pending if each.is_due(touched)]:
+            for each in (each for each in due if each in self.pending):
                 self.pending.remove(each)
                 self._enter(each)
 
