@@ -17,9 +17,11 @@ class Recording:
     outputs: Outputs
     conventions: Conventions = field(default_factory=Conventions)
     side_effect: str | None = None  # that no call may have, such as "changed its input 0"
-    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    # Only of one that is judged later. To set torch's default changes it for every thread.
+    default_dtype: torch.dtype | None = None
 
     def kept(self) -> "Recording":
         """With outputs of its own: where the host is the device, the program may change them."""
         outputs = [y if y is None else y.clone() for y in self.outputs]
-        return Recording(self.call, outputs, self.conventions, self.side_effect, self.default_dtype)
+        default_dtype = self.default_dtype or torch.get_default_dtype()
+        return Recording(self.call, outputs, self.conventions, self.side_effect, default_dtype)

@@ -84,7 +84,7 @@ def save(recording: Recording, path: Path) -> None:
     description = _Description(
         call=encoded(recording.call),
         outputs=encoded(recording.outputs),
-        default_dtype=encoded(recording.default_dtype),
+        default_dtype=encoded(recording.default_dtype or torch.get_default_dtype()),
         conventions=recording.conventions,
         side_effect=recording.side_effect,
         tensors=[*map(layout, tensors.values())],

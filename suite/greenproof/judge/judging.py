@@ -199,9 +199,10 @@ def _of_call(recording: Recording, policy: Policy) -> Judgement:
 
 def _judged(recording: Recording, policy: Policy) -> Judgement:
     default_dtype = torch.get_default_dtype()
+    recorded_dtype = recording.default_dtype or default_dtype
     try:
-        if recording.default_dtype != default_dtype:
-            torch.set_default_dtype(recording.default_dtype)
+        if recorded_dtype != default_dtype:
+            torch.set_default_dtype(recorded_dtype)
         # Without autograd in the way, a composite op reaches its own rule before it is decomposed.
         with without_modes(), without_autograd(), torch._C._DisableAutocast():
             found = _of_call(recording, policy)
@@ -218,7 +219,7 @@ def _judged(recording: Recording, policy: Policy) -> Judgement:
         reason = f"its limit could not be derived ({type(error).__name__}: {message})"
         found = Judgement(recording, "unjudged", reason=reason)
     finally:
-        if recording.default_dtype != default_dtype:
+        if recorded_dtype != default_dtype:
             torch.set_default_dtype(default_dtype)
     if recording.side_effect and not found.is_unbounded:
         return Judgement.of_fault(recording, recording.side_effect)

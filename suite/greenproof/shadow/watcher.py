@@ -67,7 +67,8 @@ class ProgramWatcher(Watcher):
         self._every_call = ledger.record.every_call
         self._treatments: dict[int, tuple[Treatment, list[int]]] = {}
         self._histories, self._origins, self._lock = Histories(), Origins(), threading.RLock()
-        self.children, self._compiled = Children(self._note_gap), CompiledCode(self._note_gap)
+        self.children = Children(self._note_gap, self._lock)
+        self._compiled = CompiledCode(self._note_gap)
         self._backward_passes = BackwardPasses(
             ledger, self._lock, self._can_read, self._origins.current
         )
@@ -87,7 +88,7 @@ class ProgramWatcher(Watcher):
             # First, since a gap that the others note at once asks it what has run.
             self._compiled.watching(self._takes_compiled_code, self._regions.run),
             threads.watching(self, self._note_gap),
-            handlers.watching(self),
+            handlers.watching(self, self._lock),
             self.children.watching(),
             self._backward_passes.watching(),
             self._collectives.watching(),

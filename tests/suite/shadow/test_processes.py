@@ -251,6 +251,30 @@ def test_the_threads_of_a_fork_run_and_are_judged(shell):
     assert ("arrived" in done.out, [op.name for op in record.having("wrong")]) == (True, ["tanh"])
 
 
+POOLS = """
+import multiprocessing, time, torch
+
+def work(seconds):
+    torch.ones(3).cos()
+    time.sleep(seconds)
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(work, [0] * 4)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.map(work, [0])
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(work, [0])
+        pool.apply_async(work, [600])
+"""
+
+
+def test_only_a_pool_that_is_terminated_at_work_is_a_gap(shell):
+    done = shell("shadow", "--device", "cpu", shell.write("pools.py", POOLS))
+    [gap] = shadows.gaps(shadows.read(done.folder / "shadow.json"))
+    assert "died" in gap.reason
+
+
 ENDINGS = """
 import multiprocessing, subprocess, sys, time, torch
 

@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import signal
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -12,6 +14,7 @@ import torch
 from greenproof.judge import blocks
 from greenproof.records import shadows
 from greenproof.shadow import Shadow
+from greenproof.shadow.ledger import Ledger
 
 
 class Preempted(RuntimeError):
@@ -318,3 +321,59 @@ def test_a_thread_runs_under_nested_shadows():
         (thread := threading.Thread(target=torch.ones(3).erf)).start()
         thread.join()
     assert all("erf" in {op.name for op in each.result.ops} for each in (outer, inner))
+
+
+def test_a_signal_handler_may_wait_for_a_thread_that_computes(monkeypatch):
+    ended, of = [], blocks.of
+
+    def save(*_):
+        monkeypatch.undo()
+        (thread := threading.Thread(target=lambda: torch.ones(3).erf())).start()
+        thread.join(10)
+        ended.append(not thread.is_alive())
+
+    monkeypatch.setattr(blocks, "of", lambda *a: signal.raise_signal(signal.SIGUSR1) or of(*a))
+    earlier = signal.signal(signal.SIGUSR1, save)
+    try:
+        with Shadow("cpu") as seen:
+            torch.ones(3).cos()
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    seen.check()
+    assert ended == [True]
+
+
+def test_a_judgement_leaves_the_default_type_to_other_threads(monkeypatch):
+    def review(self, *args, original=Ledger.review, **options):
+        torch.set_default_dtype(torch.float64)  # as another thread may, just then
+        return original(self, *args, **options)
+
+    x, seen, of = torch.ones(3), [], blocks.of
+    monkeypatch.setattr(Ledger, "review", review)
+    monkeypatch.setattr(blocks, "of", lambda *a: seen.append(torch.get_default_dtype()) or of(*a))
+    try:
+        with Shadow("cpu"):
+            x.cos()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert set(seen) == {torch.float64}
+
+
+def test_a_fork_waits_for_another_threads_judgement(monkeypatch):
+    has_begun, has_ended, of = threading.Event(), threading.Event(), blocks.of
+
+    def slowly(*args):
+        has_begun.set()
+        time.sleep(0.2)
+        has_ended.set()
+        return of(*args)
+
+    x = torch.ones(3)
+    monkeypatch.setattr(blocks, "of", slowly)
+    with Shadow("cpu"):
+        (thread := threading.Thread(target=x.cos)).start()
+        has_begun.wait()
+        if not (child := os.fork()):
+            os._exit(not has_ended.is_set())
+        thread.join()
+        assert os.waitpid(child, 0)[1] == 0

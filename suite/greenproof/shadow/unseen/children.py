@@ -8,9 +8,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from multiprocessing import popen_fork
+from functools import partial
+from multiprocessing import pool, popen_fork
 from multiprocessing.managers import SyncManager
 from multiprocessing.process import BaseProcess
 from pathlib import Path, PurePath
@@ -19,6 +22,7 @@ from unittest import mock
 
 from torch.utils.data import get_worker_info
 
+from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import CHILD_PROCESSES
 from greenproof.shadow.unseen import (
     NoteGap,
@@ -38,6 +42,7 @@ _UTILITIES = """
 """
 _PATHS = str, bytes, os.PathLike
 _COMPILERS = ("torch._inductor", "torch.utils.cpp_extension", "triton")
+_POOL_PATIENCE = 30  # seconds, in which idle workers store their results
 
 _FORKS: list[None] = []
 if hasattr(os, "register_at_fork"):
@@ -120,13 +125,25 @@ def _is_python(path: Any, folder: Any) -> bool:
     return False
 
 
+def _close_first(terminate: Callable[..., None], *parts: Any) -> None:
+    """A pool's `with` block terminates its workers, and a followed one would lose its result."""
+    *_, workers, notifier, worker_handler, _, _, unfinished = parts
+    if not unfinished and all(isinstance(each, BaseProcess) for each in workers):
+        worker_handler._state = pool.CLOSE
+        notifier.put(None)
+        deadline = time.monotonic() + _POOL_PATIENCE
+        for each in [*workers]:
+            each.join(max(deadline - time.monotonic(), 0))
+    terminate(*parts)
+
+
 class Children:
     following: Following | None = None
     follow_a_fork: Callable[[], None] | None = None
     is_retired = False
 
-    def __init__(self, note: NoteGap) -> None:
-        self._note, self._forks = note, len(_FORKS)
+    def __init__(self, note: NoteGap, lock: threading.RLock) -> None:
+        self._note, self._lock, self._forks = note, lock, len(_FORKS)
         self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
         self._forked: set[int | None] = set()  # ids, as an object would hold the program's globals
         self._bare_forks: list[int] = []
@@ -236,7 +253,9 @@ class Children:
             self.follow_a_fork()
 
     def _fork(self, fork: Callable[[], int]) -> int:
-        if (child := fork()) and not is_called_from("multiprocessing"):
+        with self._lock:  # a judgement in another thread may hold locks, such as an import's
+            child = fork()
+        if child and not is_called_from("multiprocessing"):
             self._bare_forks = [*filter(_exists, self._bare_forks), child]
             self._fork_has_worked[0] |= self.is_in_a_fork and not self.is_retired  # a daemon
         return child
@@ -250,6 +269,11 @@ class Children:
             undo.enter_context(around_each_call(BaseProcess, "start", self._start))
             undo.enter_context(before_each_call(BaseProcess, "_bootstrap", self._on_bootstrap))
             undo.enter_context(around_each_call(os, "system", self._system))
+            if self.following:
+                terminate = partial(_close_first, pool.Pool._terminate_pool)  # type: ignore[attr-defined]
+                undo.enter_context(
+                    overridden(pool.Pool, "_terminate_pool", staticmethod(terminate))
+                )
             for kind in subprocess.Popen, popen_fork.Popen:
                 watched = mock.patch.object(kind, "returncode", self._exit_code(), create=True)
                 # The command's stays, since Python joins the last children after the shadow's end.

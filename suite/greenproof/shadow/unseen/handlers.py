@@ -32,8 +32,10 @@ def _unwrapped(handler: object) -> Any:
 
 
 @contextmanager
-def _as_in_the_program(mode: TorchDispatchMode, keys: tuple[Any, Any]) -> Iterator[None]:
+def _as_in_the_program(mode: TorchDispatchMode, keys: tuple[Any, Any], lock: Any) -> Iterator[None]:
     with ExitStack() as contexts:
+        if lock._is_owned():  # the handler may wait for a thread, as to save a checkpoint
+            contexts.callback(lock._acquire_restore, lock._release_save())
         if not threads.is_watched_by(mode):
             contexts.enter_context(torch.inference_mode(False))
             contexts.enter_context(_C._ForceDispatchKeyGuard(*keys))
@@ -42,10 +44,10 @@ def _as_in_the_program(mode: TorchDispatchMode, keys: tuple[Any, Any]) -> Iterat
 
 
 @contextmanager
-def watching(mode: TorchDispatchMode) -> Iterator[None]:
+def watching(mode: TorchDispatchMode, lock: threading.RLock) -> Iterator[None]:
     """Gives the handlers this mode, and torch's state as it is now. The program sees no wrapper."""
     keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
-    context = partial(_as_in_the_program, mode, keys)
+    context = partial(_as_in_the_program, mode, keys, lock)
 
     def install(original: Any, number: int, handler: Any) -> Any:
         is_the_programs = callable(handler) and handler is not signal.default_int_handler
