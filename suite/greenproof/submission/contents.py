@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Literal
 
@@ -156,7 +156,7 @@ def _loses_timings(members: dict[str, bytes], folder: Path) -> bool:
     return not supersession.repeats(read_timings(folder / TIMINGS), earlier)
 
 
-def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> None:
+def _require_replaceable(out: Path, new: dict[str, bytes], folder: Path) -> None:
     """A checkpoint of torch's is a ZIP file too."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
@@ -170,11 +170,19 @@ def _require_replaceable(out: Path, result: Run | Shadowed, folder: Path) -> Non
         ) from None
     if index.sha256 != {name: checksum(each) for name, each in members.items() if name != INDEX}:
         raise CommandError(f"{out} was changed after it was packed. Give --out a new name.")
-    if type(earlier) is not type(result):
+    if type(result := result_in(new, folder)) is not type(earlier):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
     if _loses_timings(members, folder) or not supersession.repeats(result, earlier):
         raise CommandError(
             f"{out} holds a result that this one does not repeat. Give --out a new name."
+        )
+    if result.date < earlier.date:
+        raise CommandError(f"{out} holds a later result. Give --out a new name.")
+    attached = [*chain(*reproducers(result)), *calls(result)] if result == earlier else []
+    if lost := [name for name in attached if members.get(name) not in (None, new.get(name))]:
+        raise CommandError(
+            f"{out} holds {lost[0]}, which is missing or changed in {folder}. "
+            "Give --out a new name."
         )
 
 
@@ -183,13 +191,13 @@ def pack(folder: Path, out: Path) -> None:
     if receipt.is_stale(folder / RUN):
         raise CommandError(f"the last job left no new {folder / RUN}. Repeat that job.")
     if (folder / RUN).is_file():
-        _require_replaceable(out, run := runs.parse_run(folder / RUN), folder)
-        archive.write(out, members_of(run, folder))
+        members = members_of(runs.parse_run(folder / RUN), folder)
     elif record := shadow_folder.whole(folder):
-        _require_replaceable(out, record, folder)
-        archive.write(out, _members_of_a_shadow(record, folder))
+        members = _members_of_a_shadow(record, folder)
     else:
         raise CommandError(
             f"{folder} holds no {RUN} and no {shadows.FILE}. Name the --out folder of "
             "`greenproof run` or `greenproof shadow`."
         )
+    _require_replaceable(out, members, folder)
+    archive.write(out, members)

@@ -11,6 +11,7 @@ from greenproof.records.runs import Shard, parse_run
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import read_timings
 from greenproof.report import store
+from greenproof.support import files
 from greenproof.support.errors import CommandError
 
 
@@ -117,6 +118,23 @@ def test_pack_keeps_a_submission_to_which_a_file_was_added(tmp_path, save, whole
     with zipfile.ZipFile(tmp_path / "a.zip", "a") as packed:
         packed.writestr("NOTES.txt", "")
     assert main(pack) == 2
+
+
+@pytest.mark.parametrize("loss", ["removed", "cut short", "an older run"])
+def test_pack_keeps_a_submission_that_holds_more(tmp_path, save, failed_run, loss):
+    run, script = failed_run, tmp_path / "run/reproducers/mm-0123abcd.py"
+    cited = {"reproducer": f"reproducers/{script.name}"}
+    run = replace(run, checks=[replace(c, **cited) if c.failed else c for c in run.checks])
+    pack = ["pack", str(save(tmp_path / "run", run=run)), f"--out={tmp_path}/a.zip"]
+    for each in script, script.with_suffix(".npz"):
+        files.write_atomically(each, "whole")
+    assert main(pack) == main(pack) == 0
+    whole = (tmp_path / "a.zip").read_bytes()
+    if loss == "an older run":
+        pack[1] = str(save(tmp_path / "old", run=replace(run, date="2020-01-01T00:00:00Z")))
+    else:
+        script.unlink() if loss == "removed" else script.write_text("wh")
+    assert (main(pack), (tmp_path / "a.zip").read_bytes()) == (2, whole)
 
 
 def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):
