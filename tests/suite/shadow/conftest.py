@@ -3,6 +3,18 @@ import torch
 
 from greenproof.shadow import Shadow
 
+PLANTING = """
+import numpy, torch
+
+aten = torch.library.Library("aten", "IMPL")
+
+def plant(op):
+    def kernel(x):
+        right = torch.from_numpy(getattr(numpy, op)(x.detach().numpy()))
+        return right * 1.01 if x.dtype == torch.float32 else right
+    aten.impl(op, kernel, "CPU")
+"""
+
 
 @pytest.fixture
 def shadowed():
@@ -13,3 +25,9 @@ def shadowed():
         return seen
 
     return run
+
+
+@pytest.fixture
+def write_planting(shell):
+    """Writes the module with which a program plants a fault in the host's kernels."""
+    return lambda code="": shell.write("planting.py", PLANTING + code)
