@@ -75,6 +75,17 @@ def served():
         pass
 
 
+def in_a_managed_pool():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        manager.Pool(1).terminate()
+
+
+def initialising_a_manager():
+    manager = SyncManager(ctx=multiprocessing.get_context("spawn"))
+    manager.start(os.getpid)
+    manager.shutdown()
+
+
 def wrapping_its_error():
     try:
         X @ X[0, :2]
@@ -135,6 +146,8 @@ UNJUDGED = {
     "a forked process": ("child-processes", lambda: in_a_process("fork", X.tanh)),
     "a fork's pointer": ("child-processes", lambda: in_a_process("fork", lambda: X.data_ptr())),
     "a manager of one's own": ("child-processes", served),
+    "a manager's pool": ("child-processes", in_a_managed_pool),
+    "a manager's initializer": ("child-processes", initialising_a_manager),
     "a copy of multiprocessing": ("child-processes", by_a_copy_of_multiprocessing),
     "os.fork": ("child-processes", in_a_fork),
     "subprocess": ("child-processes", lambda: subprocess.run([sys.executable, "-Sc", ""])),

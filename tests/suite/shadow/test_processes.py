@@ -101,6 +101,21 @@ def test_only_a_pool_that_is_terminated_at_work_is_a_gap(shell):
     assert "died" in gap.reason
 
 
+THREAD_POOLS = """
+import torch
+from multiprocessing.pool import ThreadPool
+
+with ThreadPool(2) as pool:
+    pool.map(torch.cos, torch.ones(3, 2))
+left_open = ThreadPool(1)
+"""
+
+
+def test_a_pool_of_threads_ends_as_it_does_unwatched(shell):
+    done = shell("shadow", "--device", "cpu", shell.write("threads.py", THREAD_POOLS))
+    assert (done.code, "Traceback" in done.out + done.err) == (0, False)
+
+
 ENDINGS = """
 import multiprocessing, subprocess, sys, time, torch
 

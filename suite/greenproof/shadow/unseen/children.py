@@ -22,7 +22,6 @@ from unittest import mock
 
 from torch.utils.data import get_worker_info
 
-from greenfit.devices.vendor import overridden
 from greenproof.records.shadows import CHILD_PROCESSES
 from greenproof.shadow.unseen import (
     NoteGap,
@@ -68,7 +67,8 @@ def _is_helper(process: BaseProcess) -> bool:
     """A data loader's worker, or a server of the standard library's own shared objects."""
     target = getattr(process, "_target", None)
     if getattr(target, "__qualname__", None) == "BaseManager._run_server":
-        return all(_is_standard(name, *each) for name, each in process._args[0].items())  # type: ignore[attr-defined]
+        registry, *_, initializer, _ = process._args  # type: ignore[attr-defined]
+        return not initializer and all(_is_standard(name, *each) for name, each in registry.items())
     return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
 
@@ -125,16 +125,16 @@ def _is_python(path: Any, folder: Any) -> bool:
     return False
 
 
-def _close_first(terminate: Callable[..., None], *parts: Any) -> None:
+def _close_first(terminate: Callable[..., None], kind: type[pool.Pool], *parts: Any) -> None:
     """A pool's `with` block terminates its workers, and a followed one would lose its result."""
     *_, workers, notifier, worker_handler, _, _, unfinished = parts
-    if not unfinished and all(isinstance(each, BaseProcess) for each in workers):
+    if not (unfinished or issubclass(kind, pool.ThreadPool)):
         worker_handler._state = pool.CLOSE
         notifier.put(None)
         deadline = time.monotonic() + _POOL_PATIENCE
         for each in [*workers]:
             each.join(max(deadline - time.monotonic(), 0))
-    terminate(*parts)
+    terminate(kind, *parts)
 
 
 class Children:
@@ -178,6 +178,10 @@ class Children:
     def _on_program(self, path: Any, *_: object, **__: object) -> None:
         for name in _foreign([path]) if not is_called_from("subprocess") else ():
             self.note_start(name)
+
+    def _on_managed_pool(self, *_: object, **__: object) -> None:
+        """The manager's server starts the workers, and a helper is not followed."""
+        self.note_start("a manager's pool")
 
     def _on_fork_exec(self, *_: object) -> None:
         """As a copy of `multiprocessing` starts its workers. The original's are followed."""
@@ -268,12 +272,12 @@ class Children:
             undo.enter_context(around_each_call(subprocess.Popen, "__init__", self._popen))
             undo.enter_context(around_each_call(BaseProcess, "start", self._start))
             undo.enter_context(before_each_call(BaseProcess, "_bootstrap", self._on_bootstrap))
+            undo.enter_context(before_each_call(SyncManager, "Pool", self._on_managed_pool))
             undo.enter_context(around_each_call(os, "system", self._system))
             if self.following:
-                terminate = partial(_close_first, pool.Pool._terminate_pool)  # type: ignore[attr-defined]
-                undo.enter_context(
-                    overridden(pool.Pool, "_terminate_pool", staticmethod(terminate))
-                )
+                terminate = partial(_close_first, vars(pool.Pool)["_terminate_pool"].__func__)
+                closing = mock.patch.object(pool.Pool, "_terminate_pool", classmethod(terminate))
+                undo.enter_context(closing)
             for kind in subprocess.Popen, popen_fork.Popen:
                 watched = mock.patch.object(kind, "returncode", self._exit_code(), create=True)
                 # The command's stays, since Python joins the last children after the shadow's end.
