@@ -49,6 +49,7 @@ def _powers(values: Sequence[float], base: float) -> list[float]:
     low = math.floor(math.log(min(values), base) + 1e-9)
     high = max(math.ceil(math.log(max(values), base) - 1e-9), low + 1)
     step = math.ceil((high - low) / 6)
+    low -= low % step  # so that a ratio of 1 has a tick
     return [base**power for power in range(low, high + step, step)]
 
 

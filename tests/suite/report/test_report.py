@@ -17,7 +17,7 @@ from greenproof.records import provenance
 from greenproof.records.runs import Suite
 from greenproof.records.sensitivity import OpSensitivity, Sensitivity, read_sensitivity
 from greenproof.records.timings import Tracked, read_timings
-from greenproof.report import page, store
+from greenproof.report import page, plot, store
 from greenproof.report.annex import Annex
 from greenproof.support.errors import CommandError
 
@@ -41,10 +41,10 @@ def test_it_files_results_and_repeats_itself(whole_run, make_timings, save, tmp_
     assert re.search(r"\| cuda, rocm, .* \| not run \|", written)
     assert report.is_current(folder, out)
 
-    [plot] = (tmp_path / "report-plots").iterdir()
-    assert f"(report-plots/{plot.name})" in written
-    assert len(ElementTree.parse(plot).findall(".//{*}polyline")) == 1
-    plot.write_text("")
+    [chart] = (tmp_path / "report-plots").iterdir()
+    assert f"(report-plots/{chart.name})" in written
+    assert len(ElementTree.parse(chart).findall(".//{*}polyline")) == 1
+    chart.write_text("")
     assert not report.is_current(folder, out)
 
     (folder / "cpu--evil/run.json").write_text("{")
@@ -256,3 +256,8 @@ def test_a_stored_sensitivity_opens(stored):
 def test_it_says_when_a_run_is_of_other_code(make_run):
     own, other = (make_run(suite=Suite("0.4.0", code=c)) for c in (provenance.code_digest(), "0"))
     assert ["another revision" in rendered(run=run) for run in (own, other)] == [False, True]
+
+
+@pytest.mark.parametrize("least", [0.1, 0.2, 0.3, 0.9])
+def test_a_ratio_of_one_has_a_tick(least):
+    assert 1 in plot._powers([least, 4], 2**0.5)
