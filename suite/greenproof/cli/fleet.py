@@ -116,7 +116,7 @@ def _add_fleet(parser: argparse.ArgumentParser) -> None:
             _add_switch(step, "--timings", "false", "the pools are also timed")
             purpose = "the CI run's own, so that no earlier run's result counts"
             add("--run-id", metavar="ID", type=word, help=purpose)
-            add_out(step)
+            add_out(step, action=ONE_FOLDER if name == "gate" else "store")
         if name == "gate":
             add("--record", metavar="DIR", type=path, help="add each pool's point to this history")
             add("--commit", type=word, help="to record; default: that of greenproof")

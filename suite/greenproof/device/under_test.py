@@ -96,7 +96,7 @@ def import_module(name: str) -> ModuleType:
             f"Answer it beforehand; `python -c 'import {name}'` shows the question.",
             Exit.UNAVAILABLE,
         ) from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             installed = [module.name for module in pkgutil.iter_modules([*sys.path, "."])]
             closest = files.nearest(name, installed) or "none"

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +15,6 @@ from greenproof.records import (
     runs,
     shadow_folder,
     shadows,
-    supersession,
     waivers,
 )
 from greenproof.records.runs import Run, Suite
@@ -114,7 +113,7 @@ def _with_index(members: dict[str, bytes]) -> dict[str, bytes]:
     return {INDEX: files.encoded(files.to_json(index))} | members
 
 
-def _has_timings(folder: Path) -> bool:
+def has_timings(folder: Path) -> bool:
     """That count: not those of an earlier job, unless they hold a failure."""
     return (path := folder / TIMINGS).exists() and receipt.counts(path, read_timings(path))
 
@@ -122,7 +121,7 @@ def _has_timings(folder: Path) -> bool:
 def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     """The submission of a run in its folder, with at most `room` bytes of attachments."""
     members, timings = {RUN: files.encoded(files.to_json(run))}, None
-    if _has_timings(folder):
+    if has_timings(folder):
         members[TIMINGS] = files.read_bytes(folder / TIMINGS, archive.LARGEST_TEXT)
         timings = parse_timings(members[TIMINGS], str(folder / TIMINGS))
         if not same_device(run, timings):
@@ -135,7 +134,7 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
     return _with_index(members | derived(run, timings, members))
 
 
-def _members_of_a_shadow(record: Shadowed, folder: Path) -> dict[str, bytes]:
+def members_of_a_shadow(record: Shadowed, folder: Path) -> dict[str, bytes]:
     members = {shadows.FILE: files.encoded(files.to_json(record))}
     _add_attachments(members, record, [*shadow_folder.results(folder)], _ROOM)
     return _with_index(members)
@@ -147,57 +146,3 @@ def result_in(members: dict[str, bytes], path: object) -> Run | Shadowed:
     if content := members.get(shadows.FILE):
         return files.parse_record(Shadowed, content, f"{shadows.FILE} in {path}", shadows.SCHEMA)
     raise CommandError(f"{path} has no {RUN}. Make a submission with `greenproof pack`.")
-
-
-def _loses_timings(members: dict[str, bytes], folder: Path) -> bool:
-    if TIMINGS not in members or not _has_timings(folder):
-        return TIMINGS in members
-    earlier = parse_timings(members[TIMINGS], TIMINGS)
-    return not supersession.repeats(read_timings(folder / TIMINGS), earlier)
-
-
-def _require_replaceable(out: Path, new: dict[str, bytes], folder: Path) -> None:
-    """A checkpoint of torch's is a ZIP file too."""
-    if not out.exists() or (out.is_file() and not out.stat().st_size):
-        return
-    try:
-        members = archive.read(out)
-        index = files.parse_record(Checksums, members.get(INDEX, b""), INDEX, SCHEMA)
-        earlier = result_in(members, out)
-    except CommandError:
-        raise CommandError(
-            f"{out} exists, and is not an archive that `pack` wrote. Give --out a new file's name."
-        ) from None
-    if index.sha256 != {name: checksum(each) for name, each in members.items() if name != INDEX}:
-        raise CommandError(f"{out} was changed after it was packed. Give --out a new name.")
-    if type(result := result_in(new, folder)) is not type(earlier):
-        raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
-    if _loses_timings(members, folder) or not supersession.repeats(result, earlier):
-        raise CommandError(
-            f"{out} holds a result that this one does not repeat. Give --out a new name."
-        )
-    if result.date < earlier.date:
-        raise CommandError(f"{out} holds a later result. Give --out a new name.")
-    attached = [*chain(*reproducers(result)), *calls(result)] if result == earlier else []
-    if lost := [name for name in attached if members.get(name) not in (None, new.get(name))]:
-        raise CommandError(
-            f"{out} holds {lost[0]}, which is missing or changed in {folder}. "
-            "Give --out a new name."
-        )
-
-
-def pack(folder: Path, out: Path) -> None:
-    """Of a folder that holds a run and a shadow's result, the run."""
-    if receipt.is_stale(folder / RUN):
-        raise CommandError(f"the last job left no new {folder / RUN}. Repeat that job.")
-    if (folder / RUN).is_file():
-        members = members_of(runs.parse_run(folder / RUN), folder)
-    elif record := shadow_folder.whole(folder):
-        members = _members_of_a_shadow(record, folder)
-    else:
-        raise CommandError(
-            f"{folder} holds no {RUN} and no {shadows.FILE}. Name the --out folder of "
-            "`greenproof run` or `greenproof shadow`."
-        )
-    _require_replaceable(out, members, folder)
-    archive.write(out, members)

@@ -93,8 +93,11 @@ def add_digests(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--digests", metavar="DIR", type=path, help=purpose)
 
 
-def add_out(parser: argparse.ArgumentParser, name: str = "greenproof-run") -> None:
-    parser.add_argument("--out", metavar="DIR", type=path, default=name, help=f"default: {name}")
+def add_out(
+    parser: argparse.ArgumentParser, name: str = "greenproof-run", action: Any = "store"
+) -> None:
+    add = parser.add_argument
+    add("--out", metavar="DIR", type=path, action=action, default=name, help=f"default: {name}")
 
 
 def _interrupter() -> Callable[..., None]:

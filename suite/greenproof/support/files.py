@@ -56,6 +56,8 @@ def write_durably(new_file: Path, content: bytes) -> None:
 def write_atomically(path: Path, content: str | bytes) -> None:
     staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
+        if path.is_symlink():  # which a rename would delete
+            raise OSError("it is a symbolic link, and not the file itself")
         if path.exists() and not path.is_file():  # such as /dev/null
             raise OSError("it is no regular file")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -209,9 +209,16 @@ def test_no_named_folder_is_passed_over(tmp_path, save, whole_run, failed_run, m
     [
         ("run --suite core --suite ops", "given twice"),
         ("fleet gate --pools a.toml --pools b.toml", "given twice"),
+        ("fleet gate --out failing --out passing", "given twice"),
         ("selftest --only nonsense --only always-tf32", "nonsense"),
     ],
 )
 def test_a_repeated_option_drops_nothing_that_was_to_be_judged(shell, words, message):
     done = shell(*words.split())
     assert (done.code, message in done.err) == (2, True), done.err
+
+
+def test_a_plug_in_that_exits_as_it_is_imported_gets_no_advice(shell):
+    shell.write("quits.py", "raise SystemExit(0)")
+    done = shell("advise", "--import=quits", "--device=cpu", "--rows=100", "--anchors=8")
+    assert (done.code, "fails to import" in done.err) == (3, True)

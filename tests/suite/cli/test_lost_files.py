@@ -137,6 +137,22 @@ def test_pack_keeps_a_submission_that_holds_more(tmp_path, save, failed_run, los
     assert (main(pack), (tmp_path / "a.zip").read_bytes()) == (2, whole)
 
 
+@pytest.mark.parametrize("part", ["timings", "run"])
+def test_pack_keeps_later_timings_and_a_later_merge(tmp_path, save, whole_run, make_timings, part):
+    run, later = whole_run(), "2099-01-01T00:00:00Z"
+    old = {"run": run, "timings": make_timings(run)}
+    new = {"run": replace(run, merged_until=later), "timings": replace(old["timings"], date=later)}
+    folders = save(tmp_path / "old", **old), save(tmp_path / "new", **old | {part: new[part]})
+    codes = [main(["pack", str(each), f"--out={tmp_path}/a.zip"]) for each in folders * 2]
+    assert codes == [0, 0, 2, 0]
+
+
+def test_a_link_is_not_replaced_by_a_file(tmp_path, save, whole_run):
+    (link := tmp_path / "latest.zip").symlink_to("a.zip")
+    code = main(["pack", str(save(tmp_path / "run", run=whole_run())), f"--out={link}"])
+    assert (code, link.is_symlink()) == (2, True)
+
+
 def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):
     waived = whole_run()
     waived.checks[-1].status = "waived"

@@ -18,6 +18,7 @@ from greenproof.records import kept_calls, runs
 from greenproof.records.kept_calls import KeptCall
 from greenproof.run import rejudging
 from greenproof.support import files
+from greenproof.support.errors import CommandError
 
 CHECK = "ops.accuracy[cos-values]"
 X = torch.linspace(-3, 3, 50)
@@ -81,8 +82,10 @@ def test_verify_says_what_share_it_checked_and_finds_a_forgery(kept, tmp_path):
     assert "judged again for 1 of " in (text := submission.verify(packed).render())
     assert "VERIFIED" in text
     kept(1.1, status="right", share=0.5)
-    submission.pack(tmp_path, packed)
-    assert "REJECTED" in submission.verify(packed).render()
+    submission.pack(tmp_path, forged := tmp_path / "b.zip")
+    assert "REJECTED" in submission.verify(forged).render()
+    with pytest.raises(CommandError, match="would be rejected"):
+        submission.pack(tmp_path, packed)
 
 
 def test_an_altered_absent_or_oversized_recording(kept, rejudge, tmp_path):
