@@ -42,6 +42,7 @@ def _is_ours(path: Path) -> bool:
 
 def _require_replaceable(paths: Iterable[Path]) -> None:
     for path in paths:
+        files.refuse_a_link(path)
         if path.exists() and (not path.is_file() or (path.stat().st_size and not _is_ours(path))):
             raise CommandError(
                 f"{path} was not written by `greenproof report`, and would be replaced. Move it, "

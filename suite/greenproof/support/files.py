@@ -53,11 +53,16 @@ def write_durably(new_file: Path, content: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def refuse_a_link(path: Path) -> None:
+    """A rename would delete the link, and leave its target as it was."""
+    if os.path.islink(path):  # noqa: PTH114 (Path's raises for a name that is too long)
+        raise CommandError(f"{path} is a symbolic link. Name its target instead, or remove it.")
+
+
 def write_atomically(path: Path, content: str | bytes) -> None:
+    refuse_a_link(path)
     staged = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        if path.is_symlink():  # which a rename would delete
-            raise OSError("it is a symbolic link, and not the file itself")
         if path.exists() and not path.is_file():  # such as /dev/null
             raise OSError("it is no regular file")
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -147,10 +147,12 @@ def test_pack_keeps_later_timings_and_a_later_merge(tmp_path, save, whole_run, m
     assert codes == [0, 0, 2, 0]
 
 
-def test_a_link_is_not_replaced_by_a_file(tmp_path, save, whole_run):
-    (link := tmp_path / "latest.zip").symlink_to("a.zip")
-    code = main(["pack", str(save(tmp_path / "run", run=whole_run())), f"--out={link}"])
-    assert (code, link.is_symlink()) == (2, True)
+@pytest.mark.parametrize("command", ["pack", "report --add"])
+def test_a_link_is_not_replaced_by_a_file(tmp_path, monkeypatch, save, whole_run, command):
+    monkeypatch.chdir(tmp_path)
+    (link := tmp_path / "latest.md").symlink_to("target")
+    code = main([*command.split(), str(save(tmp_path / "run", run=whole_run())), f"--out={link}"])
+    assert (code, link.is_symlink(), [*tmp_path.glob("re*/*")]) == (2, True, [])
 
 
 def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):

@@ -80,9 +80,9 @@ def in_a_managed_pool():
         manager.Pool(1).terminate()
 
 
-def initialising_a_manager():
+def initialising_a_manager(*call):
     manager = SyncManager(ctx=multiprocessing.get_context("spawn"))
-    manager.start(os.getpid)
+    manager.start(*call)
     manager.shutdown()
 
 
@@ -147,7 +147,10 @@ UNJUDGED = {
     "a fork's pointer": ("child-processes", lambda: in_a_process("fork", lambda: X.data_ptr())),
     "a manager of one's own": ("child-processes", served),
     "a manager's pool": ("child-processes", in_a_managed_pool),
-    "a manager's initializer": ("child-processes", initialising_a_manager),
+    "a manager's initializer": (
+        "child-processes",
+        lambda: initialising_a_manager(partial(torch.ones, 1)),
+    ),
     "a copy of multiprocessing": ("child-processes", by_a_copy_of_multiprocessing),
     "os.fork": ("child-processes", in_a_fork),
     "subprocess": ("child-processes", lambda: subprocess.run([sys.executable, "-Sc", ""])),
@@ -206,6 +209,7 @@ ORDINARY = {
     "utilities": lambda: (subprocess.run(["uname"]), os.system("echo a | cat >/dev/null 2>&1")),
     "a fork without torch": lambda: in_a_process("fork", os.getpid),
     "shared objects": lambda: multiprocessing.get_context("spawn").Manager().shutdown(),
+    "a manager's standard initializer": lambda: initialising_a_manager(os.getpid),
     "a manager's function": lambda: in_a_process("fork", BaseManager),
     "an ignored operand": lambda: torch.baddbmm(torch.empty(1, 4, 4), X[None], X[None], beta=0),
     "a late initialisation": lambda: torch.empty(4).double().normal_() + torch.empty(4).fill_(1),

@@ -57,10 +57,16 @@ def programs_in(command_line: str) -> list[str]:
     return [each[0] for each in words if each]
 
 
+def _is_pythons_own(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    module = str(getattr(function, "__module__", "builtins"))  # None for a method written in C
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
 def _is_standard(name: str, maker: object, *_: object) -> bool:
     """Of the kinds that a manager serves. A program may have added its own to SyncManager's."""
-    package = getattr(maker, "__module__", "builtins").partition(".")[0]
-    return name in SyncManager._registry and package in sys.stdlib_module_names  # type: ignore[attr-defined]
+    return name in SyncManager._registry and _is_pythons_own(maker)  # type: ignore[attr-defined]
 
 
 def _is_helper(process: BaseProcess) -> bool:
@@ -68,7 +74,8 @@ def _is_helper(process: BaseProcess) -> bool:
     target = getattr(process, "_target", None)
     if getattr(target, "__qualname__", None) == "BaseManager._run_server":
         registry, *_, initializer, _ = process._args  # type: ignore[attr-defined]
-        return not initializer and all(_is_standard(name, *each) for name, each in registry.items())
+        serves_standard = all(_is_standard(name, *each) for name, each in registry.items())
+        return serves_standard and _is_pythons_own(initializer)
     return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
 
