@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from greenproof.records import shadows
 from greenproof.shadow import Shadow
 
 PLANTING = """
@@ -31,3 +32,16 @@ def shadowed():
 def write_planting(shell):
     """Writes the module with which a program plants a fault in the host's kernels."""
     return lambda code="": shell.write("planting.py", PLANTING + code)
+
+
+@pytest.fixture
+def gaps_of():
+    x = torch.linspace(-1, 1, 16).view(4, 4)
+
+    def gaps_of(work, **options):
+        with Shadow("cpu", **options) as seen:
+            x + 1
+            work()
+        return {gap.name for gap in shadows.gaps(seen.result)}, seen
+
+    return gaps_of

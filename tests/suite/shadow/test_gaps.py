@@ -1,7 +1,6 @@
 """Work that is not judged never passes unless it is accepted by name, and ordinary work does."""
 
 import _thread
-import asyncio
 import copy
 import ctypes
 import io
@@ -10,11 +9,9 @@ import os
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing import util
 from multiprocessing.managers import BaseManager, SyncManager
-from multiprocessing.pool import ThreadPool
 from types import FunctionType, SimpleNamespace
 from unittest import mock
 
@@ -27,18 +24,11 @@ from torch.utils.data import DataLoader
 
 from greenproof.capture.dispatch import without_modes
 from greenproof.records import shadows
-from greenproof.shadow import Shadow, formula
+from greenproof.shadow import formula
 from greenproof.shadow.unseen import children
 from greenproof.shadow.unseen.children import programs_in
 
 X = torch.linspace(-1, 1, 16).view(4, 4)
-
-
-def gaps_of(work, **options):
-    with Shadow("cpu", **options) as seen:
-        X + 1
-        work()
-    return {gap.name for gap in shadows.gaps(seen.result)}, seen
 
 
 def in_a_process(method, target):
@@ -173,7 +163,7 @@ UNJUDGED = {
 
 
 @pytest.mark.parametrize("case", UNJUDGED)
-def test_unjudged_work_fails_until_it_is_accepted(case):
+def test_unjudged_work_fails_until_it_is_accepted(gaps_of, case):
     name, work = UNJUDGED[case]
     names, seen = gaps_of(work, allow_unjudged=["another"])
     assert (names, shadows.exit_code(seen.result)) == ({name}, 4)
@@ -221,20 +211,20 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("case", ORDINARY)
-def test_ordinary_work_leaves_no_gap(case):
+def test_ordinary_work_leaves_no_gap(gaps_of, case):
     names, seen = gaps_of(ORDINARY[case])
     assert names == set()
     seen.check()
 
 
-def test_a_region_compiled_earlier_counts_only_if_it_runs():
+def test_a_region_compiled_earlier_counts_only_if_it_runs(gaps_of):
     compiled = torch.compile(lambda x: x.sin() + 2, backend="eager")
     compiled(X)
     assert gaps_of(train_from_a_loader)[0] == set()
     assert gaps_of(lambda: compiled(X))[0] == {"compiled"}
 
 
-def test_a_region_that_was_compiled_again_between_two_shadows_is_a_gap():
+def test_a_region_that_was_compiled_again_between_two_shadows_is_a_gap(gaps_of):
     torch.compiler.reset()
     compiled = torch.compile(lambda x: x.sin() + 3, backend="aot_eager")
     assert [gaps_of(lambda: compiled(X[0]))[0] for _ in range(2)] == [set(), set()]
@@ -243,7 +233,7 @@ def test_a_region_that_was_compiled_again_between_two_shadows_is_a_gap():
     torch.compiler.reset()
 
 
-def test_inductor_code_from_before_is_a_gap(monkeypatch):
+def test_inductor_code_from_before_is_a_gap(gaps_of, monkeypatch):
     """A stand-in for its module, since compiling takes long."""
     graph = type("CompiledFxGraph", (), {"__call__": lambda self, inputs: inputs})
     module = SimpleNamespace(CompiledFxGraph=graph)
@@ -251,88 +241,7 @@ def test_inductor_code_from_before_is_a_gap(monkeypatch):
     assert [gaps_of(work)[0] for work in (list, lambda: graph()([X]))] == [set(), {"compiled"}]
 
 
-def test_a_fork_that_outlives_the_block_is_a_gap():
-    reader, writer = os.pipe()
-    forks = []
-
-    def fork():
-        if not (child := os.fork()):
-            os.read(reader, 1)
-            os._exit(0)
-        forks.append(child)
-
-    names = gaps_of(fork)[0]
-    os.write(writer, b".")
-    os.waitpid(forks[0], 0)
-    assert names == {"child-processes"}
-
-
-def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap():
-    with ThreadPoolExecutor(1) as executor:
-        executor.submit(int).result()
-        names, seen = gaps_of(lambda: executor.submit(X.erf).result())
-    assert (names, seen.result.ops[-1].name) == (set(), "erf")
-    has_started, may_end = threading.Event(), threading.Event()
-    (thread := threading.Thread(target=lambda: has_started.set() or may_end.wait())).start()
-    has_started.wait()
-    assert gaps_of(may_end.set)[0] == {"threads"}
-    thread.join()
-
-
-def test_an_event_loop_from_before_is_watched():
-    async def work():
-        X.erf()
-
-    loop = asyncio.new_event_loop()
-    (thread := threading.Thread(target=loop.run_forever)).start()
-    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
-    names, seen = gaps_of(lambda: asyncio.run_coroutine_threadsafe(work(), loop).result())
-    loop.call_soon_threadsafe(loop.stop), thread.join(), loop.close()
-    assert (names, seen.result.ops[-1].name) == (set(), "erf")
-
-
-def test_the_main_thread_is_a_gap_for_a_block_in_another():
-    with ThreadPoolExecutor(1) as executor:
-        assert executor.submit(gaps_of, int).result()[0] == {"threads"}
-
-
-def test_a_thread_that_runs_a_model_is_a_gap_though_none_of_its_code_is_the_users():
-    may_end, model = threading.Event(), torch.nn.Module()
-    model.forward = may_end.wait
-    (thread := threading.Thread(target=model)).start()
-    assert gaps_of(may_end.set)[0] == {"threads"}
-    thread.join()
-
-
-def test_shadows_that_overlap_do_not_pass(shell):
-    script = """
-        import torch
-        from greenproof.shadow import Shadow
-        blocks = Shadow("cpu").__enter__(), Shadow("cpu").__enter__()
-        for each in blocks:
-            torch.ones(3).exp(), each.__exit__(None, None, None)
-            print([gap.name for gap in each.result.unseen])
-    """
-    assert shell.python(shell.write("p.py", script)).out == "['threads']\n" * 2
-
-
-def test_workers_that_outlive_the_block_or_precede_it_are_gaps():
-    has_started, may_end = threading.Event(), multiprocessing.Event()
-    thread = threading.Thread(target=lambda: has_started.set() or may_end.wait())
-    (process := multiprocessing.get_context("fork").Process(target=may_end.wait)).start()
-    names, _ = gaps_of(lambda: (thread.start(), has_started.wait()))
-    may_end.set(), thread.join(), process.join()
-    assert names == {"threads", "child-processes"}
-
-
-def test_a_thread_pool_from_before_is_a_gap():
-    with ThreadPool(1) as pool:
-        pool.apply(int)
-        assert gaps_of(lambda: pool.apply(X.erf))[0] == {"threads"}
-    pool.join()
-
-
-def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged():
+def test_a_call_that_shows_nothing_is_no_gap_once_its_like_is_judged(gaps_of):
     def cancelling(*values):
         for value in values:
             torch.addcmul(X * value, X, torch.ones(4, 4), value=-1 - 1e-9)
@@ -398,17 +307,10 @@ def test_the_host_may_prepare_data_but_not_take_the_work(shell):
     assert done.out.splitlines() == ["0", *["4 cpu"] * 6], done.err
 
 
-def test_work_on_another_accelerator_is_a_gap():
+def test_work_on_another_accelerator_is_a_gap(gaps_of):
     _, seen = gaps_of(int)
     seen.result.other_devices["cuda:1"] = 1
     assert [gap.name for gap in shadows.open_gaps(seen.result)] == ["cuda:1"]
-
-
-def test_a_timer_from_before_is_a_gap():
-    (timer := threading.Timer(60, lambda: X + 1)).start()
-    names = gaps_of(timer.cancel)[0]
-    timer.join()
-    assert names == {"threads"}
 
 
 def test_a_kind_that_was_added_to_the_standard_manager_is_not_standard(monkeypatch):

@@ -1,0 +1,100 @@
+"""A thread or process that precedes or outlives the shadow is watched, or else a gap."""
+
+import asyncio
+import multiprocessing
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+
+import torch
+
+X = torch.linspace(-1, 1, 16).view(4, 4)
+
+
+def test_a_fork_that_outlives_the_block_is_a_gap(gaps_of):
+    reader, writer = os.pipe()
+    forks = []
+
+    def fork():
+        if not (child := os.fork()):
+            os.read(reader, 1)
+            os._exit(0)
+        forks.append(child)
+
+    names = gaps_of(fork)[0]
+    os.write(writer, b".")
+    os.waitpid(forks[0], 0)
+    assert names == {"child-processes"}
+
+
+def test_an_executor_from_before_is_watched_and_another_thread_is_a_gap(gaps_of):
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(int).result()
+        names, seen = gaps_of(lambda: executor.submit(X.erf).result())
+    assert (names, seen.result.ops[-1].name) == (set(), "erf")
+    has_started, may_end = threading.Event(), threading.Event()
+    (thread := threading.Thread(target=lambda: has_started.set() or may_end.wait())).start()
+    has_started.wait()
+    assert gaps_of(may_end.set)[0] == {"threads"}
+    thread.join()
+
+
+def test_an_event_loop_from_before_is_watched(gaps_of):
+    async def work():
+        X.erf()
+
+    loop = asyncio.new_event_loop()
+    (thread := threading.Thread(target=loop.run_forever)).start()
+    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()
+    names, seen = gaps_of(lambda: asyncio.run_coroutine_threadsafe(work(), loop).result())
+    loop.call_soon_threadsafe(loop.stop), thread.join(), loop.close()
+    assert (names, seen.result.ops[-1].name) == (set(), "erf")
+
+
+def test_the_main_thread_is_a_gap_for_a_block_in_another(gaps_of):
+    with ThreadPoolExecutor(1) as executor:
+        assert executor.submit(gaps_of, int).result()[0] == {"threads"}
+
+
+def test_a_thread_that_runs_a_model_is_a_gap_though_none_of_its_code_is_the_users(gaps_of):
+    may_end, model = threading.Event(), torch.nn.Module()
+    model.forward = may_end.wait
+    (thread := threading.Thread(target=model)).start()
+    assert gaps_of(may_end.set)[0] == {"threads"}
+    thread.join()
+
+
+def test_shadows_that_overlap_do_not_pass(shell):
+    script = """
+        import torch
+        from greenproof.shadow import Shadow
+        blocks = Shadow("cpu").__enter__(), Shadow("cpu").__enter__()
+        for each in blocks:
+            torch.ones(3).exp(), each.__exit__(None, None, None)
+            print([gap.name for gap in each.result.unseen])
+    """
+    assert shell.python(shell.write("p.py", script)).out == "['threads']\n" * 2
+
+
+def test_workers_that_outlive_the_block_or_precede_it_are_gaps(gaps_of):
+    has_started, may_end = threading.Event(), multiprocessing.Event()
+    thread = threading.Thread(target=lambda: has_started.set() or may_end.wait())
+    (process := multiprocessing.get_context("fork").Process(target=may_end.wait)).start()
+    names, _ = gaps_of(lambda: (thread.start(), has_started.wait()))
+    may_end.set(), thread.join(), process.join()
+    assert names == {"threads", "child-processes"}
+
+
+def test_a_thread_pool_from_before_is_a_gap(gaps_of):
+    with ThreadPool(1) as pool:
+        pool.apply(int)
+        assert gaps_of(lambda: pool.apply(X.erf))[0] == {"threads"}
+    pool.join()
+
+
+def test_a_timer_from_before_is_a_gap(gaps_of):
+    (timer := threading.Timer(60, lambda: X + 1)).start()
+    names = gaps_of(timer.cancel)[0]
+    timer.join()
+    assert names == {"threads"}
