@@ -16,16 +16,16 @@ exit codes:
 
 
 def _pack(arguments: Arguments) -> int:
-    submission.pack(arguments.folder, arguments.out)
+    found = submission.pack(arguments.folder, arguments.out)
     say(printable(f"Wrote {arguments.out}. This is what `greenproof verify` finds in it:") + "\n")
-    say(submission.verify(arguments.out).render())
+    say(found.render())
     for folder in run_folder.further_suites(arguments.folder).values():
         note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
     if (peer := arguments.folder / "peer.json").exists():
         note(f"Note: {peer} is not in it, nor any failure there. `greenproof show` lists those.")
     if (arguments.folder / run_folder.RUN).exists() and shadow_folder.results(arguments.folder):
         note("Note: the shadow's result is not in it. That needs a folder of its own to be packed.")
-    return 0
+    return found.code if found.objections else 0
 
 
 def _verify(arguments: Arguments) -> int:
@@ -67,7 +67,9 @@ def _manifest(arguments: Arguments) -> int:
 def register(command: AddCommand) -> None:
     purpose = "make a result's folder into one archive for others to check"
     pack = command("pack", _pack, purpose, "greenproof-run --out submission.zip")
-    pack.epilog = f"{pack.epilog}\n\nIt exits with 0 whatever the verdict; verify judges that."
+    pack.epilog = (
+        f"{pack.epilog}\n\nIt exits with 0 whatever the verdict, and 1 for a damaged result."
+    )
     add = pack.add_argument
     add(
         "folder",

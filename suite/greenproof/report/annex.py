@@ -17,7 +17,8 @@ class Annex:
 
     @property
     def folders(self) -> tuple[str, str]:
-        return f"{slug(self.stem)}-plots", f"{slug(self.stem)}-details"
+        name = slug(self.stem.encode("punycode").decode())  # or names in other scripts would clash
+        return f"{name}-plots", f"{name}-details"
 
     def plot(self, name: str, chart: plot.Chart) -> str:
         """The Markdown that shows it, or nothing if it has no point."""

@@ -6,9 +6,10 @@ from pathlib import Path
 from greenproof.records import receipt, runs, shadow_folder, shadows, supersession
 from greenproof.records.runs import Run
 from greenproof.records.shadows import Shadowed
-from greenproof.records.timings import parse_timings, read_timings
+from greenproof.records.timings import Timings, parse_timings
 from greenproof.submission import archive, contents, verification
 from greenproof.submission.contents import INDEX, RUN, SCHEMA, TIMINGS, Checksums
+from greenproof.submission.verification import Verification
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 
@@ -17,14 +18,16 @@ def _end(result: Run | Shadowed) -> str:
     return result.end if isinstance(result, Run) else result.date
 
 
-def _loses_timings(members: dict[str, bytes], folder: Path) -> bool:
-    if TIMINGS not in members or not contents.has_timings(folder):
-        return TIMINGS in members
-    new, earlier = read_timings(folder / TIMINGS), parse_timings(members[TIMINGS], TIMINGS)
-    return new.date < earlier.date or not supersession.repeats(new, earlier)
+def _loses_timings(new: Timings | None, members: dict[str, bytes]) -> bool:
+    if TIMINGS not in members:
+        return False
+    earlier = parse_timings(members[TIMINGS], TIMINGS)
+    return not new or new.date < earlier.date or not supersession.repeats(new, earlier)
 
 
-def _require_replaceable(out: Path, new: dict[str, bytes], folder: Path) -> None:
+def _require_replaceable(
+    out: Path, new: dict[str, bytes], found: Verification, folder: Path
+) -> None:
     """A checkpoint of torch's is a ZIP file too."""
     if not out.exists() or (out.is_file() and not out.stat().st_size):
         return
@@ -38,9 +41,9 @@ def _require_replaceable(out: Path, new: dict[str, bytes], folder: Path) -> None
         ) from None
     if any(verification.checksum_faults(index, members, INDEX)):
         raise CommandError(f"{out} was changed after it was packed. Give --out a new name.")
-    if type(result := contents.result_in(new, folder)) is not type(earlier):
+    if type(result := found.result) is not type(earlier):
         raise CommandError(f"{out} holds another kind of result. Give --out a new name.")
-    if _loses_timings(members, folder) or not supersession.repeats(result, earlier):
+    if _loses_timings(found.timings, members) or not supersession.repeats(result, earlier):
         raise CommandError(
             f"{out} holds a result that this one does not repeat. Give --out a new name."
         )
@@ -53,14 +56,14 @@ def _require_replaceable(out: Path, new: dict[str, bytes], folder: Path) -> None
             f"{out} holds {lost[0]}, which is missing or changed in {folder}. "
             "Give --out a new name."
         )
-    if objections := verification.of_members(new, str(folder)).objections:
+    if objections := found.objections:
         raise CommandError(
             f"{out} was kept, as the result in {folder} would be rejected: {objections[0]}. "
             "Restore that result, or give --out a new name."
         )
 
 
-def pack(folder: Path, out: Path) -> None:
+def pack(folder: Path, out: Path) -> Verification:
     """Of a folder that holds a run and a shadow's result, the run."""
     if receipt.is_stale(folder / RUN):
         raise CommandError(f"the last job left no new {folder / RUN}. Repeat that job.")
@@ -73,5 +76,7 @@ def pack(folder: Path, out: Path) -> None:
             f"{folder} holds no {RUN} and no {shadows.FILE}. Name the --out folder of "
             "`greenproof run` or `greenproof shadow`."
         )
-    _require_replaceable(out, members, folder)
+    found = verification.of_members(members, str(folder))
+    _require_replaceable(out, members, found, folder)
     archive.write(out, members)
+    return found

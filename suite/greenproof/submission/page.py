@@ -38,9 +38,12 @@ def _folded(title: str, content: str, is_open: bool = False) -> str:
     )
 
 
-def _top(run: Run, shown: RunView, flags: Sequence[str]) -> Iterator[str]:
+def _top(run: Run, timings: Timings | None, shown: RunView, flags: Sequence[str]) -> Iterator[str]:
     yield _element("h1", shown.device)
-    yield _element("p", run.verdict.replace("-", " "), f"verdict {run.verdict}")
+    if timings and timings.faults and run.verdict.startswith("conformant"):
+        yield _element("p", "timed work failed", "verdict")
+    else:
+        yield _element("p", run.verdict.replace("-", " "), f"verdict {run.verdict}")
     yield _element(
         "p",
         f"For {shown.covers}: {shown.tally}. Specification {run.specification}, "
@@ -149,7 +152,7 @@ def render(run: Run, timings: Timings | None, flags: Sequence[str] = ()) -> str:
             '<meta name="viewport" content="width=device-width, initial-scale=1">',
             _element("title", f"greenproof: {run.device.name}"),
             f"<style>\n{_STYLE.read_text('utf-8')}</style>",
-            *_top(run, shown, flags),
+            *_top(run, timings, shown, flags),
             *_scores(shown),
             *(part for each in shown.findings.items() for part in _by_cause(*each)),
             *_waivers(run),

@@ -1,5 +1,6 @@
 """No command passes a folder while a failure lies in it."""
 
+import zipfile
 from dataclasses import replace
 
 import pytest
@@ -35,6 +36,8 @@ def test_a_wrong_answer_in_the_timings_counts(tmp_path, save, whole_run, wrong_t
     )
     assert main(["pack", str(out), f"--out={archive}"]) == 0
     assert [main(["show", str(out)]), main(["verify", str(archive)]), report(out)] == [1, 1, 1]
+    with zipfile.ZipFile(archive) as packed:
+        assert b'<p class="verdict">timed work failed</p>' in packed.read("report.html")
 
 
 @pytest.mark.parametrize("partial", [None, True])

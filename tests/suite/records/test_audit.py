@@ -25,7 +25,7 @@ UNSUPPORTED = {"status": "unsupported", "measured": None, "limit": None}
 def test_a_run_cut_to_one_check_is_no_pass(shell, whole_run, save, words, code):
     run = whole_run()
     save(shell.folder / "cut", run=replace(run, checks=run.checks[:1]))
-    shell("pack", "cut", "--out", "cut.zip")
+    assert shell("pack", "cut", "--out", "cut.zip").code == 1
     done = shell(*words.split())
     page = "".join(path.read_text() for path in shell.folder.glob("REPORT.md"))
     assert (done.code, "missing checks" in done.out + done.err + page) == (code, True)

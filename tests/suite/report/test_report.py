@@ -63,6 +63,10 @@ def test_only_its_own_stale_plots_are_removed(make_timings, save, tmp_path):
     assert not (tmp_path / "report-details/timings.md").exists()
 
 
+def test_reports_named_in_another_script_share_no_plots():
+    assert len({Annex(stem).folders for stem in ("结果", "报告", "отчёт")}) == 3
+
+
 def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_path):
     names = ["昇腾 910", "寒武纪 910", "x" * 80 + "a", "x" * 80 + "b"]
     folders = [save(tmp_path / str(n), run=whole_run(name=name)) for n, name in enumerate(names)]
