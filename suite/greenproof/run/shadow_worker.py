@@ -91,6 +91,10 @@ def _run_program(request: Request) -> None:
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
+        # By these, an exit handler tells a crash from a clean end.
+        sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
+        if sys.version_info >= (3, 12):
+            sys.last_exc = error
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         sys.exit(1)
 
@@ -148,7 +152,6 @@ def _watch(
     def follow_a_fork() -> None:
         # If the device cannot be opened in a fork, the inherited shadow reports any work there.
         with signals.suppress(Exception), shadow.retiring():
-            sys.modules["torch"].set_num_threads(1)  # OpenMP's threads would be awaited for ever
             _watch(inherited, scratch, is_main=False)
 
     def conclude(status: int = 0) -> None:

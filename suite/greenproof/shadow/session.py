@@ -23,7 +23,7 @@ from greenproof.records import (
     shadows,
 )
 from greenproof.records.runs import Suite
-from greenproof.shadow import formulas
+from greenproof.shadow import formulas, openmp
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.unseen.children import Children
 from greenproof.shadow.watcher import ProgramWatcher
@@ -134,6 +134,7 @@ class Shadow:
         if self._out:
             run_folder.store(self.result, self._out, shadows.FILE)
         self._started = time.monotonic() - self.result.seconds
+        openmp.protect_forks()
         self._watching.enter_context(self._watcher.watching())
 
     def stop(self, ending: shadows.Ending) -> None:

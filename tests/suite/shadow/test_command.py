@@ -154,12 +154,17 @@ def test_each_rank_keeps_its_result_and_waits_for_the_others(shell, capsys):
 
 
 def test_a_module_that_raises_is_incomplete_with_its_own_traceback(shell):
-    shell.write(
-        "pack/__main__.py", "import sys, torch; torch.ones(2) + 1; raise KeyError(sys.argv[1])"
-    )
+    program = """
+    import atexit, sys, torch
+    atexit.register(lambda: print("ended by", sys.last_type.__name__))
+    torch.ones(2) + 1
+    raise KeyError(sys.argv[1])
+    """
+    shell.write("pack/__main__.py", program)
     done = shell.python("-m", "greenproof", "shadow", "--device", "cpu", "-m", "pack", "--why")
     assert (done.code, record(shell)["ending"]) == (4, "failed")
     assert ("KeyError: '--why'" in done.err, "greenproof" in done.err) == (True, False)
+    assert done.out.startswith("ended by KeyError")
 
 
 def test_a_crash_leaves_the_findings_so_far(shell):

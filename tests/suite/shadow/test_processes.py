@@ -248,3 +248,25 @@ def test_a_jobs_parts_last_as_long_as_its_result(tmp_path, program):
     shadow_folder.publish(later := replace(seen.result, program=program, job="2"), [], tmp_path)
     shadow_folder.remove_earlier_parts(later, tmp_path)
     assert (tmp_path / "rank-0").exists() == (program == "another.py")
+
+
+def test_a_fork_does_not_await_the_threads_that_judging_started(shell):
+    program = """
+    import os, signal, torch
+    from greenproof.shadow import Shadow
+
+    def compute_in_a_fork():
+        if not (child := os.fork()):
+            signal.alarm(60)
+            torch.set_num_threads(2)
+            os._exit(int(torch.ones(2**20).cos().sum() < 0))
+        print(os.waitpid(child, 0)[1])
+
+    with Shadow("cpu"):
+        torch.nn.Linear(784, 256)
+        compute_in_a_fork()
+    with Shadow("cpu"):
+        torch.nn.Linear(784, 256)
+    compute_in_a_fork()
+    """
+    assert shell.python(shell.write("p.py", program), OMP_NUM_THREADS="2").out.split() == ["0", "0"]
