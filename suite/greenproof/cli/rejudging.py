@@ -89,6 +89,7 @@ def _rejudge(arguments: Arguments) -> int:
         ]
         if not codes:
             raise CommandError(f"{given} holds no result. Name the --out folder of run or shadow.")
+        run_folder.note_other_runs(given)
         ranks = [*shadow_folder.ranks(given).values()]
         if why := ranks and shadow_folder.why_not_one_job(ranks):
             say(

@@ -107,6 +107,8 @@ def _show(arguments: Arguments) -> int:
     for suite, each in further.items():
         known = run_folder.further_suites(against).get(suite) if against else None
         codes.append(_show_run(each, _known(known, each), whole=arguments.all))
+        codes += *_show_shadows(each), _show_timings(each, known)
+    run_folder.note_other_runs(folder)
     codes += _behind_the_baseline(further, against)
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
@@ -123,7 +125,8 @@ def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[
         new = len(baseline.new_faults(timings, against))
         return new, bool(timings.partial), len(timings.faults), timings.date
 
-    found = [(path, read_timings(path)) for shard in shards for path in timings_in(shard)]
+    folders = (f for shard in shards for f in (shard, *run_folder.further_suites(shard).values()))
+    found = [(path, read_timings(path)) for folder in folders for path in timings_in(folder)]
     found = [(path, each) for path, each in found if receipt.counts(path, each)]
     if latest := max((each.date for _, each in found), default=None):
         found += [(p, own) for p in timings_in(out) if (own := read_timings(p)).date > latest]
@@ -152,13 +155,14 @@ def _merge(arguments: Arguments) -> int:
             raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
         if place == out.resolve() or places.count(place) > 1:
             raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
+        run_folder.note_other_runs(given)
     if len(ids := {receipt.read(receipt.top_of(each)).run_id for each in places} - {""}) > 1:
         raise CommandError(
             f"{listed('these shards are of different CI runs', sorted(ids))}. Repeat the one that "
             "is out of date."
         )
     for suite in SUITES:
-        folders = [run_folder.folder_of(each, suite) for each in arguments.folders]
+        folders = [f for each in arguments.folders for f in run_folder.places_of(each, suite)]
         shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
         if shards:
             merged[run_folder.folder_of(out, suite)] = merging.merged(shards), [*shards]

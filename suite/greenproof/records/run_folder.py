@@ -5,6 +5,7 @@ not supersede moves to a subfolder, which no command reads unless it is named.
 """
 
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -80,10 +81,20 @@ def folder_of(folder: Path, suite: str) -> Path:
     return folder if suite == "core" else folder / suite
 
 
+def places_of(folder: Path, suite: str) -> list[Path]:
+    """A loop over the suites gives the core a subfolder too."""
+    return [*dict.fromkeys([folder_of(folder, suite), folder / suite])]
+
+
 def further_suites(folder: Path) -> dict[str, Path]:
-    """The folders of the runs that lie beside the core's."""
-    found = {suite: folder_of(folder, suite) for suite in SUITES if suite != "core"}
-    return {suite: each for suite, each in found.items() if (each / RUN).is_file()}
+    """The subfolders that hold a suite's run."""
+    return {suite: folder / suite for suite in SUITES if (folder / suite / RUN).is_file()}
+
+
+def note_other_runs(folder: Path) -> None:
+    for path in sorted(folder.glob(f"*/{RUN}")):
+        if path.parent.name not in (*SUITES, *EARLIER):
+            note(f"Note: the run in {path.parent} does not count here. Name that folder for it.")
 
 
 def _read(path: Path) -> Result | None:
@@ -95,6 +106,8 @@ def _read(path: Path) -> Result | None:
 
 def _is_ours(path: Path) -> bool:
     """Whether greenproof wrote it, as it stands. A script's name has a digest of its text."""
+    if path.is_symlink():
+        return False
     if path.name in _READERS:
         return _read(path) is not None
     try:
@@ -156,9 +169,10 @@ def _remove_ours(*paths: Path) -> None:
 
 
 def back_up_foreign(*paths: Path) -> None:
-    for path in [path for path in paths if path.is_file() and not _is_ours(path)]:
+    present = (path for path in paths if path.is_file() or path.is_symlink())
+    for path in [path for path in present if not _is_ours(path)]:
         names = (path.with_name(f"{path.name}.~{number}~") for number in count(1))
-        backup = path.rename(next(name for name in names if not name.exists()))
+        backup = path.rename(next(name for name in names if not os.path.lexists(name)))
         note(f"Note: {path} was not as greenproof writes it, so it is kept as {backup.name}.")
 
 
@@ -255,7 +269,9 @@ def set_aside(out: Path, *names: str) -> None:
     for name in (name for name in names if (out / name).is_file()):
         with _changing(out):
             _keep_earlier(out, name, None)
-            _remove_ours(*([out / JUNIT] if name == RUN else []), out / name)
+            paths = [out / JUNIT, out / RUN] if name == RUN else [out / name]
+            _remove_ours(*paths)
+            back_up_foreign(*filter(Path.is_symlink, paths))
 
 
 def withdraw(folder: Path, name: str, *cited: str) -> None:

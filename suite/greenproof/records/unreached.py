@@ -15,6 +15,10 @@ def _was_begun(place: Path) -> bool:
     return is_absent and bool(run_folder.kept(place, RUN) or attempts.found_in(place))
 
 
+def _lacks_a_new_run(place: Path) -> bool:
+    return _was_begun(place) or receipt.is_stale(place / RUN)
+
+
 def suites(folder: Path) -> list[str]:
     """A result that a fleet's job found there is not that job's."""
     places, job = {s: run_folder.folder_of(folder, s) for s in SUITES}, receipt.read(folder)
@@ -22,8 +26,8 @@ def suites(folder: Path) -> list[str]:
     absent = {*asked} & {suite for suite, place in places.items() if not (place / RUN).exists()}
     return [
         suite
-        for suite, place in places.items()
-        if suite in absent or _was_begun(place) or receipt.is_stale(place / RUN)
+        for suite in SUITES
+        if suite in absent or any(map(_lacks_a_new_run, run_folder.places_of(folder, suite)))
     ]
 
 

@@ -107,6 +107,11 @@ def _distinct(text: object) -> str:
     return f"{slug(name)[:30]}-{zlib.crc32(files.encoded(name)):08x}"
 
 
+def _model(name: object) -> object:
+    """A Ryzen AI Max+ is no Ryzen AI Max, though a slug would make it one."""
+    return name.replace("+", " plus") if isinstance(name, str) else name
+
+
 def _joined(parts: Sequence[object]) -> str:
     return "--".join(_distinct(part) for part in parts if part is not None)
 
@@ -119,7 +124,7 @@ def _suite_of(result: Run | Timings) -> str | None:
 def _folder_name(result: Run | Timings) -> str:
     device, environment = result.device, result.environment
     hardware = environment.get("cpu") if device.emulated or device.on_host else device.name
-    parts = [device.target, hardware, environment.get("image"), _suite_of(result)]
+    parts = [device.target, _model(hardware), environment.get("image"), _suite_of(result)]
     if device.is_software_renderer:  # its driver is all there is to it
         parts[1] = device.facts.get("driver") or device.name
     subject = result.subject if isinstance(result, Run) else (result.peer or "").partition(" ")[0]
@@ -131,7 +136,8 @@ def _folder_name(result: Run | Timings) -> str:
 def _submitted_name(result: Run | Timings) -> str:
     """Filed apart, so that it replaces nothing that was measured here or on other software."""
     device, environment = result.device, result.environment
-    parts = [device.target, device.name, environment.get("torch"), device.facts.get("driver")]
+    software = environment.get("torch"), device.facts.get("driver")
+    parts = [device.target, _model(device.name), *software]
     if isinstance(result, Run) and result.subject != REFERENCE_SUBJECT:
         parts.append(result.subject)
     return _SUBMITTED + _joined([*parts, _suite_of(result)])
@@ -179,6 +185,7 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
         if (selftest := read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
         yield Path(selftests.FILE), selftest
+    run_folder.note_other_runs(folder)
     for each in further:
         yield from _from_folder(each)
 
@@ -247,9 +254,9 @@ def prepare(paths: Sequence[Path]) -> dict[Path, Result]:
             if earlier and _each_has_a_failure(result, earlier):
                 place, earlier = _apart(place, result), None
             # Two runners with one kind of card share a place, and nothing may hide a failure.
-            if not (keeps := earlier and _rank(earlier) < _rank(result)):
-                incoming[place] = result
+            pair = (result, earlier or result)
+            incoming[place] = min(sorted(pair, key=lambda r: r.date, reverse=True), key=_rank)
             if earlier and earlier != result:
-                kept = "the earlier one, whose verdict is worse," if keeps else f"that of {path}"
-                note(f"Note: two results share {place}, and {kept} is kept.")
+                kept = f"that of {path}" if incoming[place] is result else "the first"
+                note(f"Note: two results share {place}, and {kept} is kept, as the worse or later.")
     return incoming

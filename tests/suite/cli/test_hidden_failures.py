@@ -7,7 +7,7 @@ import pytest
 
 from greenproof.cli import main
 from greenproof.dashboard import sources
-from greenproof.records import receipt, run_folder
+from greenproof.records import attempts, receipt, run_folder
 from greenproof.records.selftests import read_selftest
 
 
@@ -17,6 +17,30 @@ def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
     save(out / "ops", run=failed_run)
     assert main(["show", str(out)]) == main(["show", str(out), f"--baseline={before}"]) == 1
     assert report(out) == 1
+
+
+@pytest.mark.parametrize("fault", ["run", "timings", "unfinished"])
+def test_the_core_counts_in_a_subfolder(
+    tmp_path, save, whole_run, failed_run, wrong_timings, report, fault
+):
+    out = save(tmp_path / "out", run=whole_run())
+    if fault == "unfinished":
+        attempts.new(out / "core")
+    else:
+        timed = {"timings": wrong_timings} if fault == "timings" else {}
+        save(out / "core", run=whole_run() if timed else failed_run, **timed)
+    assert main(["show", str(out)]) == report(out) == (4 if fault == "unfinished" else 1)
+
+
+def test_merge_finds_the_core_in_a_subfolder(tmp_path, save, failed_run, split):
+    shards = [save(tmp_path / f"{n}/core", run=run) for n, run in enumerate(split(failed_run, 2))]
+    assert main(["merge", *(str(each.parent) for each in shards), f"--out={tmp_path}/all"]) == 1
+
+
+def test_a_run_in_another_subfolder_is_mentioned(tmp_path, save, whole_run, failed_run, capsys):
+    save(tmp_path / "nightly", run=failed_run)
+    assert main(["show", str(save(tmp_path, run=whole_run()))]) == 0
+    assert "nightly does not count here" in capsys.readouterr().err
 
 
 def test_a_run_is_not_its_own_baseline(tmp_path, save, failed_run):

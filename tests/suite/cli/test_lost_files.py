@@ -161,3 +161,25 @@ def test_a_waived_failure_yields_only_to_a_run_that_retried_it(whole_run):
     later = {"date": "2026-02-01T00:00:00Z"}
     assert supersession.supersedes(whole_run(**later), waived)
     assert not supersession.supersedes(replace(whole_run(**later), seed=1), waived)
+
+
+@pytest.mark.parametrize("is_set_aside", [False, True])
+def test_a_link_in_a_result_folder_is_kept(tmp_path, whole_run, failed_run, is_set_aside):
+    run_folder.publish(whole_run(), [], target := tmp_path / "target")
+    (out := tmp_path / "out").mkdir()
+    for name in "run.json", "junit.xml":
+        (out / name).symlink_to(target / name)
+    if is_set_aside:
+        run_folder.set_aside(out, "run.json")
+    else:
+        run_folder.publish(failed_run, [], out)
+    links = {path.name for path in out.iterdir() if path.is_symlink()}
+    assert links == {"run.json.~1~", "junit.xml.~1~"}
+    assert parse_run(target / "run.json").verdict == "conformant"
+
+
+def test_of_two_passes_the_later_is_filed_in_any_order(tmp_path, save, whole_run):
+    dates = "2026-02-01T00:00:00Z", "2026-01-01T00:00:00Z"
+    folders = [save(tmp_path / date[:7], run=whole_run(date=date)) for date in dates]
+    for given in folders, folders[::-1]:
+        assert [run.date for run in store.prepare(given).values()] == [dates[0]]

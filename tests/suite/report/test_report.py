@@ -68,7 +68,7 @@ def test_reports_named_in_another_script_share_no_plots():
 
 
 def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_path):
-    names = ["昇腾 910", "寒武纪 910", "x" * 80 + "a", "x" * 80 + "b"]
+    names = ["昇腾 910", "寒武纪 910", "x" * 80 + "a", "x" * 80 + "b", "X1", "X1+"]
     folders = [save(tmp_path / str(n), run=whole_run(name=name)) for n, name in enumerate(names)]
     assert len(store.prepare(folders)) == len(names)
 
