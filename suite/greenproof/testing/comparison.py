@@ -34,6 +34,7 @@ Kernel = Callable[..., Any]
 _READS_WITH_NO_OP = "tolist", "__float__", "__int__", "__index__"  # the last inside torch.tensor
 _POISON = 112  # which every type holds
 _POISONED_BLOCKS = 8  # for each output
+_POISONINGS = 2  # since freed blocks merge with neighbours that were too small to be taken
 _SMALL = 2**16  # elements, of which an allocator keeps many more free blocks
 
 
@@ -176,12 +177,13 @@ class Comparison:
         was_collecting = gc.isenabled()
         gc.disable()  # or more such blocks could be freed meanwhile
         try:
-            blocks = [
-                torch.full(shape, _POISON, dtype=dtype, device=self.recorder.device)
-                for dtype, shape in traced.forms
-                for _ in range(_POISONED_BLOCKS * (8 if math.prod(shape) < _SMALL else 1))
-            ]
-            del blocks
+            for _ in range(_POISONINGS):
+                blocks = [
+                    torch.full(shape, _POISON, dtype=dtype, device=self.recorder.device)
+                    for dtype, shape in traced.forms
+                    for _ in range(_POISONED_BLOCKS * (8 if math.prod(shape) < _SMALL else 1))
+                ]
+                del blocks
             yield
         finally:
             if was_collecting:
