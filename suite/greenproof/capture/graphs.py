@@ -66,7 +66,12 @@ def _run(node: Node, values: Mapping[Node, Any]) -> Any:
         target = torch.ops.aten.reshape.default
     if target is torch.ops.prims.convert_element_type.default:
         return args[0].to(args[1], copy=True)
-    return target(*args, **{**kwargs, **({"device": _META} if "device" in kwargs else {})})
+    # On a real device, a draw would use up the program's random numbers.
+    args = [_META if isinstance(each, torch.device) else each for each in args]
+    declared = target._schema.arguments if isinstance(target, torch._ops.OpOverload) else ()
+    if "device" in kwargs or any(each.name == "device" and each.kwarg_only for each in declared):
+        kwargs = {**kwargs, "device": _META}
+    return target(*args, **kwargs)
 
 
 def as_call(

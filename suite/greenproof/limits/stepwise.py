@@ -94,6 +94,11 @@ def _result_type(op: Any, named: Named) -> torch.dtype:
     return max(dtypes, key=lambda dtype: dtype.itemsize, default=torch.get_default_dtype())
 
 
+def _changed_names(op: Any, named: Named) -> list[str]:
+    """A batch norm that trains updates its statistics, though its schema may not say so."""
+    return registry.writable_names(op) if named.get("training", True) else schema.written_names(op)
+
+
 def _step(op: Any, named: Named) -> Any:
     outer, dtype = IN_FORCE.get(), _result_type(op, named)
     if op._overloadname == "dtype" and op.is_view:
@@ -105,7 +110,7 @@ def _step(op: Any, named: Named) -> Any:
         if not states_its_types:
             raise NoLimit("arithmetic in float8 has no limit")
         dtype = torch.float32
-    written = tensors_in([named[name] for name in schema.written_names(op)])
+    written = tensors_in([named[name] for name in _changed_names(op, named)])
 
     chooses = registry.definition(op).ties and not registry.has(op, _PLACES)
     may_tie = chooses and outer.magnification
@@ -172,7 +177,7 @@ class _Stepwise(TorchDispatchMode):
                     return result
         named = schema.bind(op, args, kwargs)
         if any(isinstance(each, _Typed) for each in tensors_in(list(named.values()))):
-            for name in schema.written_names(op):
+            for name in _changed_names(op, named):
                 if type(x := named[name]) is Tensor and x.is_floating_point():
                     named[name] = _Typed(ball.writable(x), x.dtype)
                     self._variables.append((x, named[name]))

@@ -134,7 +134,7 @@ class Shadow:
         if self._out:
             run_folder.store(self.result, self._out, shadows.FILE)
         self._started = time.monotonic() - self.result.seconds
-        openmp.protect_forks()
+        openmp.protect_forks(torch.get_num_threads())
         self._watching.enter_context(self._watcher.watching())
 
     def stop(self, ending: shadows.Ending) -> None:

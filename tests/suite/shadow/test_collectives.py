@@ -22,21 +22,31 @@ def _group(monkeypatch):
 
 def test_another_layout_or_size_is_no_repeat(shadowed):
     def work():
-        for x in torch.ones(4), torch.ones(4), torch.ones(4, 3)[:, 0]:
+        for x in *[torch.ones(4)] * 5, torch.ones(4, 3)[:, 0]:
             distributed.all_reduce(x)
-        for size in 8, 8, 16:
+        for size in *[8] * 5, 16:
             distributed.all_to_all_single(torch.zeros(size), torch.ones(size))
 
     record = shadowed(work).result
     counts = {op.name: (op.judged, op.repeats) for op in record.ops}
-    assert (counts["all_reduce"], counts["all_to_all"]) == ((1, 1), (2, 1))
+    assert (counts["all_reduce"], counts["all_to_all"]) == ((4, 1), (5, 1))
     assert ["new layout" in gap.reason for gap in shadows.gaps(record)] == [True]
     shadowed(work, every_call=True).check()
 
 
+def test_the_calls_that_are_judged_do_not_depend_on_their_values(shadowed):
+    """Or ranks that get different results would wait for each other's samples."""
+
+    def judged(value):
+        seen = shadowed(lambda: [distributed.all_reduce(torch.full([4], value)) for _ in range(9)])
+        return {op.name: op.judged for op in seen.result.ops}["all_reduce"]
+
+    assert judged(0.0) == judged(1.0) == 5
+
+
 def test_one_strided_layout_vouches_for_no_other(shadowed):
     def work():
-        for x in torch.ones(2, 2).T, torch.ones(4, 3)[:, 0]:
+        for x in *[torch.ones(2, 2).T] * 4, torch.ones(4, 3)[:, 0]:
             distributed.all_reduce(x)
 
     assert ["new layout" in gap.reason for gap in shadows.gaps(shadowed(work).result)] == [True]

@@ -122,3 +122,15 @@ def test_the_suite(shell, device, code):
     shell.seconds = 3600
     done = shell("run", "--device", device, "--suite", "compiled")
     assert done.code == code, done.out
+
+
+def test_a_region_that_draws_leaves_the_program_its_random_numbers(shadowed):
+    def train():
+        torch.manual_seed(0)
+        step = torch.compile(lambda x: torch.dropout(x, 0.5, True) + torch.randn(12))
+        draws.append(torch.cat([step(X.clone().requires_grad_()), torch.rand(1, 12)]).detach())
+
+    draws = []
+    train()
+    [reason] = region(shadowed(train)).reasons
+    assert ("random numbers" in reason, draws[0].equal(draws[1])) == (True, True)

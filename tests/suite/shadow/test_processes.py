@@ -267,6 +267,7 @@ def test_a_fork_does_not_await_the_threads_that_judging_started(shell):
         compute_in_a_fork()
     with Shadow("cpu"):
         torch.nn.Linear(784, 256)
+    torch.set_num_threads(1)
     compute_in_a_fork()
     """
     assert shell.python(shell.write("p.py", program), OMP_NUM_THREADS="2").out.split() == ["0", "0"]

@@ -129,6 +129,12 @@ def test_the_type_of_a_saved_statistic_is_the_backends_choice(shadowed, norm):
     shadowed(lambda: compiled(X.bfloat16()).backward(X.cos().bfloat16())).check()
 
 
+def test_a_batch_norm_updates_wider_statistics_under_autocast(shadowed):
+    compiled = torch.compile(torch.nn.BatchNorm1d(12), backend="aot_eager")
+    with torch.autocast("cpu"):
+        shadowed(lambda: compiled(X.bfloat16())).check()
+
+
 def test_a_gradient_that_is_left_out_is_wrong(shadowed):
     class Product(torch.autograd.Function):
         forward = staticmethod(lambda _, x, w: x * w)

@@ -114,8 +114,8 @@ def _read_only(call: Call, plan: Plan) -> list[Tensor]:
 
 
 def _history(plan: Plan) -> History:
-    """Calls whose sizes the ranks do not share may all differ, so more of them are judged."""
-    return History(plan.name) if plan.size else History(plan.name, calls=Backoff(2, 4))
+    """At this rate a blank result cannot hasten the next sample, as it would on some ranks only."""
+    return History(plan.name, calls=Backoff(2, 4))
 
 
 def _reduction(call: Call) -> str:
