@@ -18,6 +18,7 @@ from greenproof.benchmarks.timer import (
 )
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
+from greenproof.support.text import note
 
 SLOWDOWN = 1.05  # halfway to the 10% that must be caught
 _FEWEST_PAIRS, _MOST_PAIRS = 2, 11
@@ -121,5 +122,7 @@ def compare(settings: Settings, old_code: Path, new_code: Path) -> list[GateCase
                     f"a benchmark fails ({failure}). `greenproof run` looks for the cause.",
                     Exit.NOT_CONFORMANT,
                 ) from None
+        for case in absent:
+            note(f"Note: the device lacks {case.name}, {case.size}, {case.variant}.")
         cases = [case for case in cases if case not in absent]
     return cases

@@ -19,7 +19,7 @@ from greenproof.records.timings import Timings, read_timings
 from greenproof.support import files, processes
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import Settings
-from greenproof.support.text import slug
+from greenproof.support.text import distinct_slug, with_plus_spelled
 
 # A key of our own in a result: what makes its figures incomparable with those of the same machine.
 CIRCUMSTANCES = "greenproof"
@@ -44,7 +44,9 @@ def _run_asv(config: dict[str, Any], scratch: Path, commit: str, variables: dict
 
 def _file(scratch: Path, timings: Timings, history: Path) -> None:
     device, environment = timings.device, timings.environment
-    machine = slug(environment["cpu"] if device.on_host else device.name)
+    machine = distinct_slug(
+        with_plus_spelled(environment["cpu"] if device.on_host else device.name)
+    )
     python = ".".join(environment["python"].split(".")[:2])
     requirements = {"numpy": "", "pytest": "", "torch": environment["torch"].partition("+")[0]}
     # As asv names the environment of asv.conf.json, so that `asv run A..B` extends one series.

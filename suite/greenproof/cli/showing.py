@@ -98,16 +98,18 @@ def _show(arguments: Arguments) -> int:
         if found := kinds.of(files.read_bytes(folder)):
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
-    codes = [*_show_shadows(folder), *_show_selftest(folder)]
-    further, timed = run_folder.further_suites(folder), timings_in(folder)
-    if (folder / "run.json").exists() or against or not (codes or further or timed):
+    places = folder, *run_folder.suite_folders(folder)
+    codes = [code for each in places for code in (*_show_shadows(each), *_show_selftest(each))]
+    further = run_folder.further_suites(folder)
+    timed = [path for each in places for path in timings_in(each)]
+    known = {"core": against} | run_folder.further_suites(against) if against else {}
+    is_expected = (against and "core" not in further) or not (codes or further or timed)
+    if (folder / "run.json").exists() or is_expected:
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     if code := unreached.note(folder):
         codes.append(code)
     for suite, each in further.items():
-        known = run_folder.further_suites(against).get(suite) if against else None
-        codes.append(_show_run(each, _known(known, each), whole=arguments.all))
-        codes += *_show_shadows(each), _show_timings(each, known)
+        codes.append(_show_run(each, _known(known.get(suite), each), whole=arguments.all))
     run_folder.note_other_runs(folder)
     codes += _behind_the_baseline(further, against)
     if not codes:
@@ -115,6 +117,7 @@ def _show(arguments: Arguments) -> int:
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
+    codes += (_show_timings(each, known.get(each.name)) for each in places[1:])
     return worst_of([*codes, _show_timings(folder, against)])
 
 
@@ -125,7 +128,7 @@ def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[
         new = len(baseline.new_faults(timings, against))
         return new, bool(timings.partial), len(timings.faults), timings.date
 
-    folders = (f for shard in shards for f in (shard, *run_folder.further_suites(shard).values()))
+    folders = (f for shard in shards for f in (shard, *run_folder.suite_folders(shard)))
     found = [(path, read_timings(path)) for folder in folders for path in timings_in(folder)]
     found = [(path, each) for path, each in found if receipt.counts(path, each)]
     if latest := max((each.date for _, each in found), default=None):

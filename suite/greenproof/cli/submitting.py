@@ -19,7 +19,7 @@ def _pack(arguments: Arguments) -> int:
     found = submission.pack(arguments.folder, arguments.out)
     say(printable(f"Wrote {arguments.out}. This is what `greenproof verify` finds in it:") + "\n")
     say(found.render())
-    for folder in run_folder.further_suites(arguments.folder).values():
+    for folder in run_folder.suite_folders(arguments.folder):
         note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
     if (peer := arguments.folder / "peer.json").exists():
         note(f"Note: {peer} is not in it, nor any failure there. `greenproof show` lists those.")

@@ -86,9 +86,14 @@ def places_of(folder: Path, suite: str) -> list[Path]:
     return [*dict.fromkeys([folder_of(folder, suite), folder / suite])]
 
 
+def suite_folders(folder: Path) -> list[Path]:
+    """The subfolders whose results count as the folder's own."""
+    return [folder / suite for suite in SUITES if (folder / suite).is_dir()]
+
+
 def further_suites(folder: Path) -> dict[str, Path]:
-    """The subfolders that hold a suite's run."""
-    return {suite: folder / suite for suite in SUITES if (folder / suite / RUN).is_file()}
+    """Those that hold a run."""
+    return {each.name: each for each in suite_folders(folder) if (each / RUN).is_file()}
 
 
 def note_other_runs(folder: Path) -> None:

@@ -29,7 +29,7 @@ def _require_folder(results: Path) -> None:
 
 def _rendered(stored: store.Results, out: Path) -> dict[Path, str]:
     """The page comes last, so that it never names a file that is not there yet."""
-    text = page.render(stored, annex := Annex(out.stem))
+    text = page.render(stored, annex := Annex(out.name))
     return {out.parent / name: content for name, content in annex.files.items()} | {out: text}
 
 
@@ -53,7 +53,7 @@ def _require_replaceable(paths: Iterable[Path]) -> None:
 def _linked(out: Path) -> list[Path]:
     """The plots and pages of the report that is there now. A user's copy of one is not linked."""
     text = out.read_text("utf-8", "replace") if out.is_file() else ""
-    found = (each for name in Annex(out.stem).folders for each in out.parent.glob(f"{name}/*"))
+    found = (each for name in Annex(out.name).folders for each in out.parent.glob(f"{name}/*"))
     return [p for p in found if f"({p.parent.name}/{p.name})" in text and _is_ours(p)]
 
 

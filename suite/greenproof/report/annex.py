@@ -1,10 +1,12 @@
 """The files that REPORT.md links to: its plots, and its pages of detail."""
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
 from greenproof.report import plot
+from greenproof.support.files import encoded
 from greenproof.support.text import slug
 
 NOTICE = "<!-- Written by greenproof report from the results folder. Do not edit. -->"
@@ -12,12 +14,14 @@ NOTICE = "<!-- Written by greenproof report from the results folder. Do not edit
 
 @dataclass
 class Annex:
-    stem: str  # of the report's file
+    report: str  # its file's name
     files: dict[str, str] = field(default_factory=dict)  # by their path from the report
 
     @property
     def folders(self) -> tuple[str, str]:
-        name = slug(self.stem.encode("punycode").decode())  # or names in other scripts would clash
+        name = slug(stem := self.report.removesuffix(".md"))
+        if name != stem.lower():  # or acme_x.md would get the pages of acme-x.md
+            name += f"-{zlib.crc32(encoded(self.report)):08x}"
         return f"{name}-plots", f"{name}-details"
 
     def plot(self, name: str, chart: plot.Chart) -> str:

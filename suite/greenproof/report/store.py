@@ -18,7 +18,7 @@ from greenproof.records.timings import Timings, read_timings
 from greenproof.submission import archive, hardware
 from greenproof.support import files
 from greenproof.support.errors import CommandError
-from greenproof.support.text import note, slug
+from greenproof.support.text import distinct_slug, note, with_plus_spelled
 
 _SUBMITTED = "submitted--"
 _PARTIAL = "--partial-"
@@ -99,21 +99,8 @@ def load(
     return Results([entries[place] for place in sorted(entries)], selftest, seen)
 
 
-def _distinct(text: object) -> str:
-    """A slug loses what is not ASCII and what is past its length, so those get a checksum."""
-    name = str(text)
-    if name.isascii() and len(slug(name)) <= _LONGEST_PART:
-        return slug(name)
-    return f"{slug(name)[:30]}-{zlib.crc32(files.encoded(name)):08x}"
-
-
-def _model(name: object) -> object:
-    """A Ryzen AI Max+ is no Ryzen AI Max, though a slug would make it one."""
-    return name.replace("+", " plus") if isinstance(name, str) else name
-
-
 def _joined(parts: Sequence[object]) -> str:
-    return "--".join(_distinct(part) for part in parts if part is not None)
+    return "--".join(distinct_slug(part, _LONGEST_PART) for part in parts if part is not None)
 
 
 def _suite_of(result: Run | Timings) -> str | None:
@@ -124,7 +111,12 @@ def _suite_of(result: Run | Timings) -> str | None:
 def _folder_name(result: Run | Timings) -> str:
     device, environment = result.device, result.environment
     hardware = environment.get("cpu") if device.emulated or device.on_host else device.name
-    parts = [device.target, _model(hardware), environment.get("image"), _suite_of(result)]
+    parts = [
+        device.target,
+        with_plus_spelled(hardware),
+        environment.get("image"),
+        _suite_of(result),
+    ]
     if device.is_software_renderer:  # its driver is all there is to it
         parts[1] = device.facts.get("driver") or device.name
     subject = result.subject if isinstance(result, Run) else (result.peer or "").partition(" ")[0]
@@ -137,7 +129,7 @@ def _submitted_name(result: Run | Timings) -> str:
     """Filed apart, so that it replaces nothing that was measured here or on other software."""
     device, environment = result.device, result.environment
     software = environment.get("torch"), device.facts.get("driver")
-    parts = [device.target, _model(device.name), *software]
+    parts = [device.target, with_plus_spelled(device.name), *software]
     if isinstance(result, Run) and result.subject != REFERENCE_SUBJECT:
         parts.append(result.subject)
     return _SUBMITTED + _joined([*parts, _suite_of(result)])
@@ -168,9 +160,13 @@ def _run_to_add(path: Path) -> Run:
     return run
 
 
+def _holds_results(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (*_READERS, selftests.FILE))
+
+
 def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
-    further = run_folder.further_suites(folder).values()
-    if not further and not any((folder / name).exists() for name in (*_READERS, selftests.FILE)):
+    further = [*filter(_holds_results, run_folder.suite_folders(folder))]
+    if not (further or _holds_results(folder)):
         raise CommandError(
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )

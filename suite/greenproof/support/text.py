@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import zlib
 from collections.abc import Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
@@ -131,6 +132,23 @@ def note(line: object) -> None:
     say(printable(line), sys.stderr)
 
 
+def _hyphenated(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
 def slug(text: object) -> str:
     """Fit for a file name on any system."""
-    return re.sub(r"[^a-z0-9]+", "-", str(text).lower()).strip("-")[:60] or "unnamed"
+    return _hyphenated(str(text))[:60] or "unnamed"
+
+
+def distinct_slug(text: object, longest: int = 60) -> str:
+    """A slug loses what is not ASCII and what is past its length, so those get a checksum."""
+    name = str(text)
+    if name.isascii() and len(_hyphenated(name)) <= longest:
+        return slug(name)
+    return f"{slug(name)[:30]}-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
+
+
+def with_plus_spelled(model: object) -> object:
+    """A Ryzen AI Max+ is no Ryzen AI Max, though a slug would make it one."""
+    return model.replace("+", " plus") if isinstance(model, str) else model

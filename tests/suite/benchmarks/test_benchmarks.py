@@ -167,6 +167,12 @@ def test_the_gates_rule_on_noisy_ratios(truth, least, most):
     assert least <= sum(decided(ratios).is_slower for _ in range(1000)) <= most
 
 
+def test_the_gate_names_a_case_that_the_device_lacks(root, monkeypatch, capsys):
+    monkeypatch.setattr(gate, "GATE", Plan((Benchmark("tf32", ("small",), ("on",)),)))
+    assert not gate.compare(Settings("cpu"), root / "reference", root / "reference")
+    assert "the device lacks tf32, small, on" in capsys.readouterr().err
+
+
 def test_the_gate_runs_each_sides_own_code(root, copy_source, tmp_path, monkeypatch):
     """The new code is told apart by a wrong answer, which needs no clock."""
     new = copy_source("reference", tmp_path / "reference")
@@ -282,7 +288,7 @@ def test_a_replayed_epoch_is_judged_and_one_that_falls_back_is_not_timed(shell):
     assert "RuntimeError: no graph is replayed" in done.err
 
 
-def test_asvs_description_of_a_machine_keeps_what_people_added(tmp_path, make_timings):
+def test_each_model_is_a_machine_to_asv_and_keeps_what_people_added(tmp_path, make_timings):
     timings = make_timings()
     timings.environment |= {"python": "3.11.2", "cpu": "Any", "system": "Linux"}
     files.write_atomically(tmp_path / "results/scratch/a-b.json", '{"commit_hash": "0123456789"}')
@@ -292,3 +298,7 @@ def test_asvs_description_of_a_machine_keeps_what_people_added(tmp_path, make_ti
     description.write_text('{"ram": "1 TB"}')
     history._file(tmp_path, timings, tmp_path / "history")
     assert description.read_text() == '{"ram": "1 TB"}'
+    for name in "Max", "Max+", "昇腾 Max":
+        timings.device = replace(timings.device, name=name, on_host=False)
+        history._file(tmp_path, timings, tmp_path / "models")
+    assert len([*tmp_path.glob("models/*/machine.json")]) == 3

@@ -19,17 +19,26 @@ def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
     assert report(out) == 1
 
 
-@pytest.mark.parametrize("fault", ["run", "timings", "unfinished"])
+@pytest.mark.parametrize("fault", ["run", "timings", "timings alone", "unfinished"])
 def test_the_core_counts_in_a_subfolder(
     tmp_path, save, whole_run, failed_run, wrong_timings, report, fault
 ):
     out = save(tmp_path / "out", run=whole_run())
     if fault == "unfinished":
         attempts.new(out / "core")
+    elif fault == "timings alone":
+        save(out / "core", timings=wrong_timings)
     else:
         timed = {"timings": wrong_timings} if fault == "timings" else {}
         save(out / "core", run=whole_run() if timed else failed_run, **timed)
     assert main(["show", str(out)]) == report(out) == (4 if fault == "unfinished" else 1)
+
+
+def test_the_core_in_a_subfolder_has_its_baseline(tmp_path, save, whole_run, failed_run):
+    now = save(tmp_path / "now/core", run=failed_run).parent
+    same, better = save(tmp_path / "a/core", run=failed_run), save(tmp_path / "b", run=whole_run())
+    codes = [main(["show", str(now), f"--baseline={each}"]) for each in (same.parent, same, better)]
+    assert codes == [0, 0, 1]
 
 
 def test_merge_finds_the_core_in_a_subfolder(tmp_path, save, failed_run, split):

@@ -63,8 +63,9 @@ def test_only_its_own_stale_plots_are_removed(make_timings, save, tmp_path):
     assert not (tmp_path / "report-details/timings.md").exists()
 
 
-def test_reports_named_in_another_script_share_no_plots():
-    assert len({Annex(stem).folders for stem in ("结果", "报告", "отчёт")}) == 3
+def test_reports_of_like_names_share_no_plots():
+    names = "结果.md 报告.md REPORT.md REPORT-日本.md REPORT.cuda REPORT.rocm a_b.md a-b.md"
+    assert len({Annex(name).folders for name in names.split()}) == len(names.split())
 
 
 def test_devices_whose_names_differ_never_share_a_place(whole_run, save, tmp_path):
