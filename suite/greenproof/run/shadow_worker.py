@@ -10,6 +10,7 @@ import os
 import pkgutil
 import runpy
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -177,6 +178,8 @@ def _watch(
 
 def follow(order: dict[str, Any], at_exit: Register, *, has_started_another: bool) -> None:
     """In a child of the program. If this raises, its parent reports a gap."""
+    if threading.current_thread() is not threading.main_thread():
+        raise RuntimeError("a dispatch mode must end in the thread that began it")
     request = files.convert(Request, order["request"])
     shadow = _watch(request, Path(order["scratch"]), at_exit, is_main=False)
     if has_started_another:

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -79,6 +80,7 @@ class Shadow:
         self._ledger = Ledger(self.result, self._dut.recorder)
         self._watcher = ProgramWatcher(self._dut, self._ledger, self._report)
         self._watching, self._claim = ExitStack(), ExitStack()
+        self._is_open = threading.Lock()
         self._earlier_ending = self.result.ending  # of the last block, if it is entered again
         self._started = self._stored = self._shown = time.monotonic()
 
@@ -103,7 +105,10 @@ class Shadow:
                 self._progress.write(f"{printable(line)}\n")
 
     def __enter__(self) -> "Shadow":
+        if not self._is_open.acquire(blocking=False):  # the first exit would end both blocks
+            raise RuntimeError("this Shadow is open already. Enter it once, around all the work.")
         with ExitStack() as claim:
+            claim.callback(self._is_open.release)
             if self._out:
                 claim.enter_context(shadow_folder.claimed(self._out))
             self.start()
@@ -134,7 +139,7 @@ class Shadow:
         if self._out:
             run_folder.store(self.result, self._out, shadows.FILE)
         self._started = time.monotonic() - self.result.seconds
-        openmp.protect_forks(torch.get_num_threads())
+        self._watching.enter_context(openmp.without_hangs())
         self._watching.enter_context(self._watcher.watching())
 
     def stop(self, ending: shadows.Ending) -> None:
@@ -145,7 +150,12 @@ class Shadow:
         self._update()
 
     def draft_attachments(self, folder: Path) -> None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast(), torch.no_grad():
+        with (
+            openmp.without_hangs(),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableAutocast(),
+            torch.no_grad(),
+        ):
             self._ledger.draft_attachments(folder, self._preamble)
 
     def suspect(self, op: str) -> Suspect | None:

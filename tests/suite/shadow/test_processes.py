@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 
 from greenproof.records import jobs, run_folder, shadow_folder, shadows
 from greenproof.shadow import Shadow
+from greenproof.shadow.unseen import children
 from greenproof.support import files
 
 CHILDREN = """
@@ -271,3 +273,43 @@ def test_a_fork_does_not_await_the_threads_that_judging_started(shell):
     compute_in_a_fork()
     """
     assert shell.python(shell.write("p.py", program), OMP_NUM_THREADS="2").out.split() == ["0", "0"]
+
+
+def test_a_shadow_does_not_await_the_threads_that_its_process_lost_in_a_fork(shell):
+    program = """
+    import os, signal, torch
+
+    torch.ones(2**20).cos()
+    if not os.fork():
+        from greenproof.shadow import Shadow
+
+        signal.alarm(60)
+        with Shadow("cpu"):
+            torch.randn(100)
+            if not os.fork():
+                os._exit(0)
+            os.wait()
+        os._exit(torch.get_num_threads())
+    print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert shell.python(shell.write("p.py", program), OMP_NUM_THREADS="2").out.split() == ["2"]
+
+
+def test_a_child_that_imports_torch_in_a_thread_is_a_gap(shell):
+    child = "import asyncio; asyncio.run(asyncio.to_thread(__import__, 'torch'))"
+    program = f"""
+    import subprocess, sys, torch
+    torch.ones(1) + 1
+    subprocess.run([sys.executable, "-c", {child!r}])
+    """
+    done = shell("shadow", "--device", "cpu", shell.write("p.py", program))
+    assert (done.code, "its work is not seen" in done.out) == (4, True)
+
+
+@pytest.mark.parametrize("path", ["scripts/test", "./scripts/test", "{}/scripts/test"])
+def test_a_projects_script_is_no_utility(shell, gaps_of, monkeypatch, path):
+    shell.write("scripts/test", "#!/bin/sh\n").chmod(0o755)
+    monkeypatch.chdir(shell.folder)
+    monkeypatch.setattr(children, "_PROJECT", shell.folder)
+    assert gaps_of(lambda: subprocess.run([path.format(shell.folder)]))[0] == {"child-processes"}
+    assert not gaps_of(lambda: subprocess.run([shutil.which("test")]))[0]

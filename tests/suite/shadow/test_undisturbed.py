@@ -316,6 +316,16 @@ def test_a_shell_that_adds_to_an_empty_python_path_still_has_the_current_folder_
     assert done.code == 0, done.err
 
 
+def test_an_open_shadow_is_not_entered_again():
+    with Shadow("cpu") as seen:
+        with pytest.raises(RuntimeError, match="open already"), seen:
+            pass
+        torch.zeros(2).cos()
+    with seen:
+        torch.zeros(2).sin()
+    assert {"cos", "sin"} <= {op.name for op in seen.result.ops}
+
+
 def test_a_thread_runs_under_nested_shadows():
     with Shadow("cpu") as outer, Shadow("cpu") as inner:
         (thread := threading.Thread(target=torch.ones(3).erf)).start()

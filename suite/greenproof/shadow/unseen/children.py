@@ -41,6 +41,7 @@ _UTILITIES = """
 """
 _PATHS = str, bytes, os.PathLike
 _COMPILERS = ("torch._inductor", "torch.utils.cpp_extension", "triton")
+_PROJECT = Path.cwd()
 _POOL_PATIENCE = 30  # seconds, in which idle workers store their results
 
 _FORKS: list[None] = []
@@ -112,13 +113,24 @@ def _exported(variables: dict[str, str]) -> Iterator[None]:
             os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
 
 
+def _is_the_projects(path: str) -> bool:
+    """As scripts/test is, whatever its name."""
+    if not (program := PurePath(path)).is_absolute():
+        return os.sep in path
+    is_inside = _PROJECT in program.parents[:-1]  # a container may start in the root
+    is_installed = program.is_relative_to(sys.prefix) or "site-packages" in program.parts
+    return is_inside and not is_installed
+
+
 def _foreign(paths: Iterable[Any]) -> list[str]:
     """The names of those programs that may run torch."""
-    names = (
-        PurePath(os.fsdecode(path)).name if isinstance(path, _PATHS) else "a program"
-        for path in paths
-    )
-    return [name for name in names if name not in _UTILITIES.split()]
+    programs = (os.fsdecode(path) if isinstance(path, _PATHS) else "a program" for path in paths)
+    utilities = _UTILITIES.split()
+    return [
+        name
+        for each in programs
+        if (name := PurePath(each).name) not in utilities or _is_the_projects(each)
+    ]
 
 
 def _is_python(path: Any, folder: Any) -> bool:
