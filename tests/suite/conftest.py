@@ -109,7 +109,7 @@ def whole_run(make_run):
     """A run on the CPU that its manifest bears out. `changes` replace fields of checks, by id."""
 
     def whole_run(changes=None, **fields):
-        known = manifest.load(specification.VERSION)
+        known = manifest.load(specification.VERSION, fields.get("covers", "core"))
         checks = []
         for entry in known.of_profile("quick").values():
             check = Check(entry.id, entry.requirement, "pass")

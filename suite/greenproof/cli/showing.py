@@ -65,9 +65,16 @@ def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = Fa
     return exit_code(run, known, whole=whole)
 
 
+def _suites_in(folder: Path | None) -> dict[str, Path]:
+    """The folders of its runs. The one at the top stands for the core, whatever it covers."""
+    if not folder:
+        return {}
+    top = {"core": folder} if (folder / run_folder.RUN).exists() else {}
+    return top | run_folder.further_suites(folder)
+
+
 def _behind_the_baseline(suites: Iterable[str], against: Path | None) -> Iterator[Exit]:
-    known = run_folder.further_suites(against) if against else {}
-    for suite in sorted(known.keys() - suites):
+    for suite in sorted(_suites_in(against).keys() - suites):
         note(f"greenproof: the baseline has the {suite} suite, and this result does not. Run it.")
         yield Exit.INCOMPLETE
 
@@ -102,7 +109,7 @@ def _show(arguments: Arguments) -> int:
     codes = [code for each in places for code in (*_show_shadows(each), *_show_selftest(each))]
     further = run_folder.further_suites(folder)
     timed = [path for each in places for path in timings_in(each)]
-    known = {"core": against} | run_folder.further_suites(against) if against else {}
+    known = {"core": against} | _suites_in(against)
     is_expected = (against and "core" not in further) or not (codes or further or timed)
     if (folder / "run.json").exists() or is_expected:
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
@@ -111,14 +118,18 @@ def _show(arguments: Arguments) -> int:
     for suite, each in further.items():
         codes.append(_show_run(each, _known(known.get(suite), each), whole=arguments.all))
     run_folder.note_other_runs(folder)
-    codes += _behind_the_baseline(further, against)
+    codes += _behind_the_baseline(_suites_in(folder), against)
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
+    has_passes = 0 in codes
     codes += (_show_timings(each, known.get(each.name)) for each in places[1:])
-    return worst_of([*codes, _show_timings(folder, against)])
+    code = worst_of([*codes, _show_timings(folder, against)])
+    if code and has_passes:  # or the last verdict that was printed would seem the folder's
+        note(f"greenproof: not every result in {folder} has passed.")
+    return code
 
 
 def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[str, Timings]:

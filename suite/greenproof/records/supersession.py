@@ -35,7 +35,9 @@ def _has_a_fault_outside_checks(run: Run) -> bool:
 
 
 def is_empty(result: Result) -> bool:
-    """It has judged nothing, and seen no fault."""
+    """It has judged nothing, and seen no fault. `merge` needs even such a shard."""
+    if isinstance(result, Run) and result.shard and not result.stopped:
+        return False
     return not (work(result) or (isinstance(result, Run) and _has_a_fault_outside_checks(result)))
 
 

@@ -165,11 +165,16 @@ def _holds_results(folder: Path) -> bool:
 
 
 def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
-    further = [*filter(_holds_results, run_folder.suite_folders(folder))]
-    if not (further or _holds_results(folder)):
+    if not (places := [*filter(_holds_results, (folder, *run_folder.suite_folders(folder)))]):
         raise CommandError(
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )
+    run_folder.note_other_runs(folder)
+    for each in places:
+        yield from _directly_in(each)
+
+
+def _directly_in(folder: Path) -> Iterator[tuple[Path, Result]]:
     for name, read in _READERS.items():
         if (path := folder / name).exists():
             result = _run_to_add(path) if name == "run.json" else read(path)
@@ -181,9 +186,6 @@ def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
         if (selftest := read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
         yield Path(selftests.FILE), selftest
-    run_folder.note_other_runs(folder)
-    for each in further:
-        yield from _from_folder(each)
 
 
 def _rank(result: object) -> int:

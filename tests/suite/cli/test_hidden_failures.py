@@ -4,11 +4,13 @@ import zipfile
 from dataclasses import replace
 
 import pytest
+import torch
 
 from greenproof.cli import main
 from greenproof.dashboard import sources
 from greenproof.records import attempts, receipt, run_folder
 from greenproof.records.selftests import read_selftest
+from greenproof.shadow import Shadow
 
 
 def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
@@ -39,6 +41,28 @@ def test_the_core_in_a_subfolder_has_its_baseline(tmp_path, save, whole_run, fai
     same, better = save(tmp_path / "a/core", run=failed_run), save(tmp_path / "b", run=whole_run())
     codes = [main(["show", str(now), f"--baseline={each}"]) for each in (same.parent, same, better)]
     assert codes == [0, 0, 1]
+
+
+def test_a_suite_counts_at_any_depth(tmp_path, save, whole_run, failed_run, report, capsys):
+    out = save(tmp_path / "out", run=whole_run())
+    save(out / "ops/ops", run=failed_run)
+    assert main(["show", str(out)]) == report(out) == 1
+    assert "not every result in" in capsys.readouterr().err
+
+
+def test_a_merge_without_the_core_is_behind_its_baseline(tmp_path, save, whole_run, split, capsys):
+    run = whole_run(covers="models")
+    save(save(tmp_path / "base", run=whole_run()) / "models", run=run)
+    shards = [save(tmp_path / f"{n}/models", run=s).parent for n, s in enumerate(split(run, 2))]
+    words = ["merge", *map(str, shards), f"--baseline={tmp_path}/base", f"--out={tmp_path}/all"]
+    assert (main(words), "has the core suite" in capsys.readouterr().err) == (4, True)
+
+
+def test_rejudge_reads_a_shadow_in_a_suites_subfolder(tmp_path, save, whole_run, capsys):
+    with Shadow("cpu", out=save(tmp_path, run=whole_run()) / "models"):
+        torch.ones(2).cos()
+    main(["rejudge", str(tmp_path)])
+    assert f"Calls in {tmp_path / 'models'}" in capsys.readouterr().out
 
 
 def test_merge_finds_the_core_in_a_subfolder(tmp_path, save, failed_run, split):

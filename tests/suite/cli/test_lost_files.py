@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from greenproof.cli import main
-from greenproof.records import receipt, run_folder, supersession
+from greenproof.records import receipt, run_folder, runs, supersession
 from greenproof.records.runs import Shard, parse_run
 from greenproof.records.selftests import read_selftest
 from greenproof.records.timings import read_timings
@@ -183,3 +183,12 @@ def test_of_two_passes_the_later_is_filed_in_any_order(tmp_path, save, whole_run
     folders = [save(tmp_path / date[:7], run=whole_run(date=date)) for date in dates]
     for given in folders, folders[::-1]:
         assert [run.date for run in store.prepare(given).values()] == [dates[0]]
+
+
+def test_a_shard_that_judged_nothing_is_kept_for_the_merge(tmp_path, whole_run):
+    run = whole_run()
+    checks = [check for check in run.checks if check.status == "unsupported"]
+    shard = replace(run, checks=checks, shard=Shard(2, 2))
+    run_folder.publish(replace(shard, verdict=runs.verdict(shard)), [], tmp_path)
+    run_folder.set_aside(tmp_path, "run.json")
+    assert len(run_folder.kept(tmp_path, "run.json")) == 1
