@@ -12,6 +12,7 @@ from greenproof.records import (
     runs,
     shadow_folder,
     shadows,
+    strays,
     unreached,
 )
 from greenproof.records.runs import Run
@@ -74,10 +75,10 @@ def _report(place: Path, result: Run | Shadowed, found: Rejudged, *, whole: bool
 
 
 def _results(folder: Path) -> Iterator[tuple[Path, Run | Shadowed]]:
-    for each in folder, *run_folder.suite_folders(folder):
+    for each in folder, *run_folder.further_suites(folder).values():
         if (each / run_folder.RUN).exists():  # not `read_run`, which refuses a false verdict
             yield each, files.read_record(Run, each / run_folder.RUN, runs.SCHEMA)
-        yield from shadow_folder.results(each).items()
+    yield from shadow_folder.results(folder).items()
 
 
 def _rejudge(arguments: Arguments) -> int:
@@ -89,14 +90,15 @@ def _rejudge(arguments: Arguments) -> int:
         ]
         if not codes:
             raise CommandError(f"{given} holds no result. Name the --out folder of run or shadow.")
-        run_folder.note_other_runs(given)
-        for each in given, *run_folder.suite_folders(given):
-            ranks = [*shadow_folder.ranks(each).values()]
-            if why := ranks and shadow_folder.why_not_one_job(ranks):
-                ending = printable(f"INCOMPLETE: this is not one whole job, as {why}")
-                say(highlighted(ending, good=False))
-                codes.append(Exit.INCOMPLETE)
-        return worst_of([*codes, unreached.note(given)])
+        ranks = [*shadow_folder.ranks(given).values()]
+        if why := ranks and shadow_folder.why_not_one_job(ranks):
+            say(
+                highlighted(
+                    printable(f"INCOMPLETE: this is not one whole job, as {why}"), good=False
+                )
+            )
+            codes.append(Exit.INCOMPLETE)
+        return worst_of([*codes, unreached.note(given), strays.note(given)])
     with given.open("rb") as file:
         is_packed = zipfile.is_zipfile(file) and file.seek(0) == 0 and kinds.of(file.read(100))
     if not is_packed:

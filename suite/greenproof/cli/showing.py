@@ -17,6 +17,7 @@ from greenproof.records import (
     shadow_folder,
     shadow_summary,
     shadows,
+    strays,
     terminal,
     unreached,
 )
@@ -65,16 +66,11 @@ def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = Fa
     return exit_code(run, known, whole=whole)
 
 
-def _suites_in(folder: Path | None) -> dict[str, Path]:
-    """The folders of its runs. The one at the top stands for the core, whatever it covers."""
-    if not folder:
-        return {}
-    top = {"core": folder} if (folder / run_folder.RUN).exists() else {}
-    return top | run_folder.further_suites(folder)
-
-
 def _behind_the_baseline(suites: Iterable[str], against: Path | None) -> Iterator[Exit]:
-    for suite in sorted(_suites_in(against).keys() - suites):
+    if not against:
+        return
+    core = ["core"] * (against / run_folder.RUN).exists()
+    for suite in sorted({*core, *run_folder.further_suites(against)}.difference(suites)):
         note(f"greenproof: the baseline has the {suite} suite, and this result does not. Run it.")
         yield Exit.INCOMPLETE
 
@@ -105,30 +101,28 @@ def _show(arguments: Arguments) -> int:
         if found := kinds.of(files.read_bytes(folder)):
             raise kinds.refusal(folder, found, "a folder")
         raise CommandError(f"{folder} is a file. Name the --out folder of a run.")
-    places = folder, *run_folder.suite_folders(folder)
-    codes = [code for each in places for code in (*_show_shadows(each), *_show_selftest(each))]
-    further = run_folder.further_suites(folder)
-    timed = [path for each in places for path in timings_in(each)]
-    known = {"core": against} | _suites_in(against)
-    is_expected = (against and "core" not in further) or not (codes or further or timed)
-    if (folder / "run.json").exists() or is_expected:
+    if against:
+        strays.refuse(against)
+    codes = [*_show_shadows(folder), *_show_selftest(folder)]
+    further, timed = run_folder.further_suites(folder), timings_in(folder)
+    if (folder / "run.json").exists() or against or not (codes or further or timed):
+        if not (folder / "run.json").exists():
+            strays.refuse(folder)
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
-    if code := unreached.note(folder):
+    if code := max(unreached.note(folder), strays.note(folder)):
         codes.append(code)
     for suite, each in further.items():
-        codes.append(_show_run(each, _known(known.get(suite), each), whole=arguments.all))
-    run_folder.note_other_runs(folder)
-    codes += _behind_the_baseline(_suites_in(folder), against)
+        known = run_folder.further_suites(against).get(suite) if against else None
+        codes.append(_show_run(each, _known(known, each), whole=arguments.all))
+    codes += _behind_the_baseline(["core", *further], against)
     if not codes:
         say("\n".join(harness.summary(read_timings(path)) for path in timed))
         raise CommandError(
             f"{folder} holds timings and no run, so it has no verdict. `greenproof run` gives one."
         )
-    has_passes = 0 in codes
-    codes += (_show_timings(each, known.get(each.name)) for each in places[1:])
     code = worst_of([*codes, _show_timings(folder, against)])
-    if code and has_passes:  # or the last verdict that was printed would seem the folder's
-        note(f"greenproof: not every result in {folder} has passed.")
+    if code and 0 in codes:  # or the last verdict that was printed would seem the folder's
+        note(f"greenproof: not everything in {folder} has passed.")
     return code
 
 
@@ -139,8 +133,7 @@ def _worst_timings(shards: list[Path], out: Path, against: Path | None) -> dict[
         new = len(baseline.new_faults(timings, against))
         return new, bool(timings.partial), len(timings.faults), timings.date
 
-    folders = (f for shard in shards for f in (shard, *run_folder.suite_folders(shard)))
-    found = [(path, read_timings(path)) for folder in folders for path in timings_in(folder)]
+    found = [(path, read_timings(path)) for shard in shards for path in timings_in(shard)]
     found = [(path, each) for path, each in found if receipt.counts(path, each)]
     if latest := max((each.date for _, each in found), default=None):
         found += [(p, own) for p in timings_in(out) if (own := read_timings(p)).date > latest]
@@ -169,14 +162,14 @@ def _merge(arguments: Arguments) -> int:
             raise CommandError(f"there is no folder {given}. Name the --out folder of each shard.")
         if place == out.resolve() or places.count(place) > 1:
             raise CommandError(f"{given} is named twice. Name each shard once, and a new --out.")
-        run_folder.note_other_runs(given)
+        strays.refuse(given)
     if len(ids := {receipt.read(receipt.top_of(each)).run_id for each in places} - {""}) > 1:
         raise CommandError(
             f"{listed('these shards are of different CI runs', sorted(ids))}. Repeat the one that "
             "is out of date."
         )
     for suite in SUITES:
-        folders = [f for each in arguments.folders for f in run_folder.places_of(each, suite)]
+        folders = [run_folder.folder_of(each, suite) for each in arguments.folders]
         shards = {f: merging.read_shard(f) for f in folders if (f / run_folder.RUN).exists()}
         if shards:
             merged[run_folder.folder_of(out, suite)] = merging.merged(shards), [*shards]
@@ -188,6 +181,7 @@ def _merge(arguments: Arguments) -> int:
     if not merged:
         raise CommandError("these folders hold no run. Name the --out folder of each shard.")
     if against := arguments.baseline:
+        strays.refuse(against)
         for shard in arguments.folders:
             baseline.require_apart(against, shard)
     known = {each: _known(against and against / each.relative_to(out), each) for each in merged}

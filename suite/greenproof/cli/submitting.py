@@ -1,7 +1,7 @@
 """`pack`, `verify` and `manifest`."""
 
 from greenproof import submission
-from greenproof.records import manifest, run_folder, shadow_folder, specification
+from greenproof.records import manifest, run_folder, shadow_folder, specification, strays
 from greenproof.submission import page
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
@@ -19,7 +19,8 @@ def _pack(arguments: Arguments) -> int:
     found = submission.pack(arguments.folder, arguments.out)
     say(printable(f"Wrote {arguments.out}. This is what `greenproof verify` finds in it:") + "\n")
     say(found.render())
-    for folder in run_folder.suite_folders(arguments.folder):
+    further = run_folder.further_suites(arguments.folder).values()
+    for folder in dict.fromkeys([*further, *strays.found_in(arguments.folder)]):
         note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
     if (peer := arguments.folder / "peer.json").exists():
         note(f"Note: {peer} is not in it, nor any failure there. `greenproof show` lists those.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from greenproof import report
 from greenproof.benchmarks import commits, gate, harness, history, plan
-from greenproof.records import provenance, receipt, run_folder, unreached
+from greenproof.records import provenance, receipt, run_folder, strays, unreached
 from greenproof.report import comparison, shadow_comparison, store
 from greenproof.submission import hardware
 from greenproof.support.commands import (
@@ -114,6 +114,7 @@ def _report(arguments: Arguments) -> int:
         say(printable(f"Wrote {arguments.out}."))
     elif not report.is_current(arguments.results, arguments.out):
         raise CommandError(f"{arguments.out} is out of date. Run `greenproof report`.", 1)
+    has_strays = any([*map(strays.note, arguments.add)])
     if arguments.require:
         entries = [] if arguments.add else store.load(arguments.results).entries
         stored = [
@@ -121,7 +122,7 @@ def _report(arguments: Arguments) -> int:
         ]
         report.require(arguments.require, added if arguments.add else stored)
         sources = arguments.add or _folders_of(arguments.require, arguments.results, entries)
-        return Exit.INCOMPLETE if any([*map(_lacks_a_result, sources)]) else 0
+        return Exit.INCOMPLETE if any([*map(_lacks_a_result, sources), has_strays]) else 0
     return 0
 
 

@@ -76,7 +76,8 @@ def write(
 
 def top_of(folder: Path, within: Path | None = None) -> Path:
     """The --out folder of the command that left results here. A pool may have a suite's name."""
-    is_a_suites = folder.name in SUITES and folder != within and not (folder / FILE).exists()
+    is_laid_out = folder.name in SUITES and folder_of(folder.parent, folder.name) == folder
+    is_a_suites = is_laid_out and folder != within and not (folder / FILE).exists()
     return folder.parent if is_a_suites else folder
 
 

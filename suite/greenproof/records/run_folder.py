@@ -81,28 +81,10 @@ def folder_of(folder: Path, suite: str) -> Path:
     return folder if suite == "core" else folder / suite
 
 
-def places_of(folder: Path, suite: str) -> list[Path]:
-    """A loop over the suites gives the core a subfolder too."""
-    return [*dict.fromkeys([folder_of(folder, suite), folder / suite])]
-
-
-def suite_folders(folder: Path) -> list[Path]:
-    """The subfolders whose results count as the folder's own, at any depth."""
-    found = (folder / suite for suite in SUITES if (folder / suite).is_dir())
-    return [each for child in found for each in (child, *suite_folders(child))]
-
-
 def further_suites(folder: Path) -> dict[str, Path]:
-    """Those that hold a run, by their path from the folder."""
-    found = (each for each in suite_folders(folder) if (each / RUN).is_file())
-    return {each.relative_to(folder).as_posix(): each for each in found}
-
-
-def note_other_runs(folder: Path) -> None:
-    for place in folder, *suite_folders(folder):
-        for other in sorted(path.parent for path in place.glob(f"*/{RUN}")):
-            if other.name not in (*SUITES, *EARLIER):
-                note(f"Note: the run in {other} does not count here. Name that folder for it.")
+    """The folders of the runs that lie beside the core's."""
+    found = {suite: folder_of(folder, suite) for suite in SUITES if suite != "core"}
+    return {suite: each for suite, each in found.items() if (each / RUN).is_file()}
 
 
 def _read(path: Path) -> Result | None:

@@ -15,10 +15,6 @@ def _was_begun(place: Path) -> bool:
     return is_absent and bool(run_folder.kept(place, RUN) or attempts.found_in(place))
 
 
-def _lacks_a_new_run(place: Path) -> bool:
-    return _was_begun(place) or receipt.is_stale(place / RUN)
-
-
 def suites(folder: Path) -> list[str]:
     """A result that a fleet's job found there is not that job's."""
     places, job = {s: run_folder.folder_of(folder, s) for s in SUITES}, receipt.read(folder)
@@ -26,8 +22,8 @@ def suites(folder: Path) -> list[str]:
     absent = {*asked} & {suite for suite, place in places.items() if not (place / RUN).exists()}
     return [
         suite
-        for suite in SUITES
-        if suite in absent or any(map(_lacks_a_new_run, run_folder.places_of(folder, suite)))
+        for suite, place in places.items()
+        if suite in absent or _was_begun(place) or receipt.is_stale(place / RUN)
     ]
 
 
@@ -49,7 +45,7 @@ def folders(results: Path) -> Iterator[Path]:
     """Those in `results` that hold no run at all, though a command or a job has begun one."""
     marks = receipt.FILE, attempts.FOLDER, *run_folder.EARLIER
     for folder in sorted({mark.parent for name in marks for mark in results.rglob(name)}):
-        is_a_suite = folder != results and folder.name in SUITES and (folder.parent / RUN).exists()
+        is_a_suite = (top := receipt.top_of(folder, results)) != folder and (top / RUN).exists()
         if (folder / RUN).exists() or is_a_suite or run_folder.further_suites(folder):
             continue
         if _was_begun(folder) or receipt.read(folder).pool:

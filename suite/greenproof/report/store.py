@@ -160,21 +160,12 @@ def _run_to_add(path: Path) -> Run:
     return run
 
 
-def _holds_results(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (*_READERS, selftests.FILE))
-
-
 def _from_folder(folder: Path) -> Iterator[tuple[Path, Result]]:
-    if not (places := [*filter(_holds_results, (folder, *run_folder.suite_folders(folder)))]):
+    further = run_folder.further_suites(folder).values()
+    if not further and not any((folder / name).exists() for name in (*_READERS, selftests.FILE)):
         raise CommandError(
             f"{folder} holds no results. Name the --out folder of a command, or a submission."
         )
-    run_folder.note_other_runs(folder)
-    for each in places:
-        yield from _directly_in(each)
-
-
-def _directly_in(folder: Path) -> Iterator[tuple[Path, Result]]:
     for name, read in _READERS.items():
         if (path := folder / name).exists():
             result = _run_to_add(path) if name == "run.json" else read(path)
@@ -186,6 +177,8 @@ def _directly_in(folder: Path) -> Iterator[tuple[Path, Result]]:
         if (selftest := read_selftest(path)).partial:
             raise CommandError(f"{path} was narrowed by --only. Add a whole one, or remove it.")
         yield Path(selftests.FILE), selftest
+    for each in further:
+        yield from _from_folder(each)
 
 
 def _rank(result: object) -> int:

@@ -4,13 +4,12 @@ import zipfile
 from dataclasses import replace
 
 import pytest
-import torch
 
 from greenproof.cli import main
 from greenproof.dashboard import sources
 from greenproof.records import attempts, receipt, run_folder
 from greenproof.records.selftests import read_selftest
-from greenproof.shadow import Shadow
+from greenproof.support import files
 
 
 def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
@@ -21,33 +20,33 @@ def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
     assert report(out) == 1
 
 
-@pytest.mark.parametrize("fault", ["run", "timings", "timings alone", "unfinished"])
-def test_the_core_counts_in_a_subfolder(
-    tmp_path, save, whole_run, failed_run, wrong_timings, report, fault
+STRAYS = "core/run.json core/unfinished core/ops/unfinished ops/ops/run.json ops/timings.json"
+
+
+@pytest.mark.parametrize("stray", [*STRAYS.split(), "ops/job.json", "models/shadow.json"])
+def test_work_under_a_suites_name_is_read_or_keeps_its_folder_from_passing(
+    tmp_path, save, whole_run, split, report, capsys, stray
 ):
-    out = save(tmp_path / "out", run=whole_run())
-    if fault == "unfinished":
-        attempts.new(out / "core")
-    elif fault == "timings alone":
-        save(out / "core", timings=wrong_timings)
-    else:
-        timed = {"timings": wrong_timings} if fault == "timings" else {}
-        save(out / "core", run=whole_run() if timed else failed_run, **timed)
-    assert main(["show", str(out)]) == report(out) == (4 if fault == "unfinished" else 1)
+    out, clean = (save(tmp_path / name, run=whole_run()) for name in ("out", "clean"))
+    shards = [save(tmp_path / str(n), run=run) for n, run in enumerate(split(whole_run(), 2))]
+    for folder in out, shards[1]:
+        files.write_atomically(folder / stray, "{}")
+    assert (main(["show", str(out)]), "not everything in" in capsys.readouterr().err) == (4, True)
+    assert report(out) == 4
+    assert main(["show", str(clean), f"--baseline={out}"]) == 2
+    assert main(["merge", *map(str, shards), f"--out={tmp_path}/all"]) == 2
 
 
-def test_the_core_in_a_subfolder_has_its_baseline(tmp_path, save, whole_run, failed_run):
-    now = save(tmp_path / "now/core", run=failed_run).parent
-    same, better = save(tmp_path / "a/core", run=failed_run), save(tmp_path / "b", run=whole_run())
-    codes = [main(["show", str(now), f"--baseline={each}"]) for each in (same.parent, same, better)]
-    assert codes == [0, 0, 1]
+def test_the_report_reads_a_results_folder_at_any_depth(tmp_path, save, whole_run):
+    save(tmp_path / "results/core", run=whole_run())
+    save(tmp_path / "results/models", run=whole_run(covers="models"))
+    places = f"--results={tmp_path}/results", f"--out={tmp_path}/R.md"
+    assert main(["report", *places, "--require=cpu"]) == 0
 
 
-def test_a_suite_counts_at_any_depth(tmp_path, save, whole_run, failed_run, report, capsys):
-    out = save(tmp_path / "out", run=whole_run())
-    save(out / "ops/ops", run=failed_run)
-    assert main(["show", str(out)]) == report(out) == 1
-    assert "not every result in" in capsys.readouterr().err
+def test_the_dashboard_misses_no_unfinished_suite_of_a_folder_named_core(tmp_path, save, whole_run):
+    attempts.new(save(tmp_path / "core", run=whole_run()) / "ops")
+    assert [points[-1].outcome for _, points, _ in sources.from_results(tmp_path)] == ["incomplete"]
 
 
 def test_a_merge_without_the_core_is_behind_its_baseline(tmp_path, save, whole_run, split, capsys):
@@ -56,18 +55,6 @@ def test_a_merge_without_the_core_is_behind_its_baseline(tmp_path, save, whole_r
     shards = [save(tmp_path / f"{n}/models", run=s).parent for n, s in enumerate(split(run, 2))]
     words = ["merge", *map(str, shards), f"--baseline={tmp_path}/base", f"--out={tmp_path}/all"]
     assert (main(words), "has the core suite" in capsys.readouterr().err) == (4, True)
-
-
-def test_rejudge_reads_a_shadow_in_a_suites_subfolder(tmp_path, save, whole_run, capsys):
-    with Shadow("cpu", out=save(tmp_path, run=whole_run()) / "models"):
-        torch.ones(2).cos()
-    main(["rejudge", str(tmp_path)])
-    assert f"Calls in {tmp_path / 'models'}" in capsys.readouterr().out
-
-
-def test_merge_finds_the_core_in_a_subfolder(tmp_path, save, failed_run, split):
-    shards = [save(tmp_path / f"{n}/core", run=run) for n, run in enumerate(split(failed_run, 2))]
-    assert main(["merge", *(str(each.parent) for each in shards), f"--out={tmp_path}/all"]) == 1
 
 
 def test_a_run_in_another_subfolder_is_mentioned(tmp_path, save, whole_run, failed_run, capsys):
@@ -282,3 +269,14 @@ def test_a_plug_in_that_exits_as_it_is_imported_gets_no_advice(shell):
     shell.write("quits.py", "raise SystemExit(0)")
     done = shell("advise", "--import=quits", "--device=cpu", "--rows=100", "--anchors=8")
     assert (done.code, "fails to import" in done.err) == (3, True)
+
+
+def test_a_kernel_that_exits_gets_no_advice(shell):
+    plug_in = """
+    import sys
+    from greenproof.emulator import interceptors
+    interceptors["linalg_cholesky_ex"] = lambda *_, **__: sys.exit(0)
+    """
+    shell.write("quits.py", plug_in)
+    done = shell("advise", "--import=quits", "--device=sim-cuda", "--rows=100", "--anchors=8")
+    assert (done.code, "called sys.exit" in done.err) == (4, True)

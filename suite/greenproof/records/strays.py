@@ -1,0 +1,45 @@
+"""Results in subfolders where `run --suite all` leaves none, and so no command looks for them."""
+
+from pathlib import Path
+
+from greenproof.records import attempts, receipt, selftests, shadows
+from greenproof.records.run_folder import EARLIER, RUN
+from greenproof.support import text
+from greenproof.support.errors import CommandError, Exit
+from greenproof.support.settings import SUITES
+
+_OF_A_RUN = RUN, attempts.FOLDER, *EARLIER
+_OF_OTHER_WORK = "timings.json", "peer.json", shadows.FILE, "rank-*", selftests.FILE, receipt.FILE
+
+
+def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:
+    marks = _OF_OTHER_WORK if but_for_a_run else _OF_OTHER_WORK + _OF_A_RUN
+    inner = (place / suite for suite in SUITES if (place / suite).is_dir())
+    return any(any(place.glob(mark)) for mark in marks) or any(map(_holds_work, inner))
+
+
+def found_in(folder: Path) -> list[Path]:
+    """With a suite's name, they look like a part of the folder's result."""
+    return [folder / s for s in SUITES if _holds_work(folder / s, but_for_a_run=s != "core")]
+
+
+def _why(stray: Path) -> str:
+    return (
+        f"{stray} holds work that is not read as a part of {stray.parent}. Name that folder "
+        "itself, or give it a name that no suite has."
+    )
+
+
+def refuse(folder: Path) -> None:
+    for stray in found_in(folder):
+        raise CommandError(_why(stray))
+
+
+def note(folder: Path) -> int:
+    """The exit code for them, or 0. A run under any other name is plainly a result of its own."""
+    for other in sorted(path.parent for path in folder.glob(f"*/{RUN}")):
+        if other.name not in (*SUITES, *EARLIER):
+            text.note(f"Note: the run in {other} does not count here. Name that folder for it.")
+    for stray in (found := found_in(folder)):
+        text.note(f"greenproof: {_why(stray)}")
+    return Exit.INCOMPLETE if found else 0
