@@ -127,6 +127,11 @@ def _finalise(but_for: set[Any]) -> None:
             sys.excepthook(*sys.exc_info())
 
 
+def _is_in_the_main_thread() -> bool:
+    """A shadow must end in the thread that began it, and exit handlers run in this one."""
+    return threading.current_thread() is threading.main_thread()
+
+
 def _watch(
     request: Request, scratch: Path, at_exit: Register = atexit.register, *, is_main: bool
 ) -> "Shadow":
@@ -156,7 +161,8 @@ def _watch(
             _watch(inherited, scratch, is_main=False)
 
     def conclude(status: int = 0) -> None:
-        if os.getpid() == process and (own / STARTED).exists() and record.ending == "running":
+        is_its_own = os.getpid() == process and _is_in_the_main_thread()
+        if is_its_own and (own / STARTED).exists() and record.ending == "running":
             has_failed = status or hasattr(sys, "last_value")
             ending: shadows.Ending = "failed" if has_failed else "finished"
             # The command knows better how the main process ended.
@@ -178,8 +184,11 @@ def _watch(
 
 def follow(order: dict[str, Any], at_exit: Register, *, has_started_another: bool) -> None:
     """In a child of the program. If this raises, its parent reports a gap."""
-    if threading.current_thread() is not threading.main_thread():
-        raise RuntimeError("a dispatch mode must end in the thread that began it")
+    if not _is_in_the_main_thread():
+        raise RuntimeError("torch was imported in a thread")
+    from greenproof.shadow import openmp
+
+    openmp.protect_forks()  # even a fork server's child has lost no threads, as torch is new here
     request = files.convert(Request, order["request"])
     shadow = _watch(request, Path(order["scratch"]), at_exit, is_main=False)
     if has_started_another:

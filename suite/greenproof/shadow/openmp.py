@@ -21,24 +21,21 @@ def _is_a_fork() -> bool:
 
 
 @cache
-def _protect_forks() -> bool:
-    """False if it is too late: this process may have lost its parent's threads already.
-
-    It holds for the rest of the process and for its forks, as the threads outlive a shadow.
-    """
-    if _is_a_fork():
-        return False
-    if hasattr(os, "register_at_fork"):
-        if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
-            os.register_at_fork(before=partial(pause, _SOFT_PAUSE))
-        else:  # before OpenMP 5
-            os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
-    return True
+def protect_forks() -> None:
+    """For the rest of the process and for its forks, as the threads outlive a shadow."""
+    if not hasattr(os, "register_at_fork"):
+        return
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        os.register_at_fork(before=partial(pause, _SOFT_PAUSE))
+    else:  # before OpenMP 5
+        os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
 
 
 @contextmanager
 def without_hangs() -> Iterator[None]:
-    if _protect_forks():
+    """A fork that was not protected may have lost its parent's threads already, and gets one."""
+    if protect_forks.cache_info().currsize or not _is_a_fork():
+        protect_forks()
         yield
         return
     threads = torch.get_num_threads()

@@ -192,7 +192,13 @@ def padded_and_packed():
     return padded.sum(0) / lengths[:, None]
 
 
+def fused_momentum():
+    (weight := nn.Parameter(X.clone())).grad = X.cos()
+    torch.optim.SGD([weight], 0.1, momentum=0.9, fused=True).step()
+
+
 ORDINARY = {
+    "fused momentum": fused_momentum,
     "a thread's own error": lambda: in_a_thread(lambda: 1 / 0),
     "training": train_from_a_loader,
     "many repeats": lambda: [X.tanh() for _ in range(300)],

@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -313,3 +315,36 @@ def test_a_projects_script_is_no_utility(shell, gaps_of, monkeypatch, path):
     monkeypatch.setattr(children, "_PROJECT", shell.folder)
     assert gaps_of(lambda: subprocess.run([path.format(shell.folder)]))[0] == {"child-processes"}
     assert not gaps_of(lambda: subprocess.run([shutil.which("test")]))[0]
+
+
+def test_threads_start_their_processes_one_at_a_time(shadowed, monkeypatch):
+    """Or one would read the environment while it is changed for another."""
+    starting, most = [], []
+
+    def start(process, *_, **__):
+        starting.append(process)
+        time.sleep(0.05)
+        most.append(len(starting))
+        starting.remove(process)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", start)
+    with ThreadPoolExecutor(4) as threads:
+        shadowed(lambda: [*threads.map(subprocess.Popen, ["true"] * 4)])
+    assert most == [1] * 4
+
+
+def test_a_fork_servers_child_keeps_its_threads_and_may_exit_from_any(shell):
+    program = """
+    import multiprocessing, os, threading
+
+    def work():
+        import torch
+
+        print(torch.ones(torch.get_num_threads()).sum().item(), flush=True)
+        threading.Thread(target=os._exit, args=[0]).start()
+
+    if __name__ == "__main__":
+        multiprocessing.get_context("forkserver").Process(target=work).start()
+    """
+    done = shell("shadow", "--device", "cpu", shell.write("p.py", program), OMP_NUM_THREADS="2")
+    assert done.out.startswith("2.0")

@@ -4,6 +4,7 @@ import mmap
 import multiprocessing
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from multiprocessing import pool, popen_fork
 from multiprocessing.managers import SyncManager
@@ -101,18 +102,6 @@ class Following(Protocol):
     def note_failure(self, process: int) -> None: ...
 
 
-@contextmanager
-def _exported(variables: dict[str, str]) -> Iterator[None]:
-    """To the processes that start meanwhile. `os.environ` does not show them."""
-    for name, value in variables.items():
-        os.putenv(name, value)
-    try:
-        yield
-    finally:
-        for name in variables:
-            os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
-
-
 def _is_the_projects(path: str) -> bool:
     """As scripts/test is, whatever its name."""
     if not (program := PurePath(path)).is_absolute():
@@ -166,6 +155,7 @@ class Children:
         self._fork_has_worked = mmap.mmap(-1, 1)  # shared with every fork
         self._forked: set[int | None] = set()  # ids, as an object would hold the program's globals
         self._bare_forks: list[int] = []
+        self._start_lock = threading.RLock()
         self._started: dict[int | None, str] = {}  # by process id; they should be followed
 
     @property
@@ -194,6 +184,18 @@ class Children:
         path = environment.get("PYTHONPATH")
         return self.following.variables(path and os.fsdecode(path))
 
+    @contextmanager
+    def _starting(self, variables: dict[str, str]) -> Iterator[None]:
+        """Exports them to one process, and not to `os.environ`. No other may start meanwhile."""
+        with nullcontext() if self.is_in_a_fork else self._start_lock:
+            for name, value in variables.items():
+                os.putenv(name, value)
+            try:
+                yield
+            finally:
+                for name in variables:
+                    os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+
     def _on_program(self, path: Any, *_: object, **__: object) -> None:
         for name in _foreign([path]) if not is_called_from("subprocess") else ():
             self.note_start(name)
@@ -210,8 +212,11 @@ class Children:
     def _system(self, system: Callable[[Any], int], command: Any) -> int:
         for name in (names := _foreign(programs_in(os.fsdecode(command)))):
             self.note_start(name)
-        with _exported(self._variables(os.environ) if names else {}):
-            return system(command)
+        # It lasts as long as its command, and so cannot keep others from starting.
+        if names and os.name == "posix" and (variables := self._variables(os.environ)):
+            settings = shlex.join(f"{name}={value}" for name, value in variables.items())
+            command = f"export {settings}; {os.fsdecode(command)}"
+        return system(command)
 
     def _popen(self, start: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
         first = next(iter(args), "") if isinstance(args, list | tuple) else args
@@ -223,7 +228,7 @@ class Children:
         variables = self._variables(os.environ if own is None else own) if names else {}
         if own is not None and variables:
             options["env"] = {**own, **variables}
-        with _exported(variables if own is None else {}):
+        with self._starting(variables if own is None else {}):
             start(process, args, *rest, **options)
         if variables and len(paths) == 1 and _is_python(paths[0], options.get("cwd")):
             self._started[process.pid] = names.pop()
@@ -231,15 +236,17 @@ class Children:
             self.note_start(name)
 
     def _start(self, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
-        if _is_helper(process):
-            return start(process)
+        is_helper = _is_helper(process)  # which its start forgets
         # Asking for the default method would fix it, and a later set_start_method would raise.
         default = multiprocessing.get_start_method(allow_none=True)
         method = getattr(process, "_start_method", None) or default
         if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
             start(process)
-            return self._forked.add(process.pid)
-        with _exported(variables := self._variables(os.environ)):
+            return None if is_helper else self._forked.add(process.pid)
+        if is_helper:
+            with self._starting({}):
+                return start(process)
+        with self._starting(variables := self._variables(os.environ)):
             start(process)
         if not variables:
             return self.note_start("a Python process")
