@@ -21,6 +21,7 @@ from greenproof.cli import (
 )
 from greenproof.support import files
 from greenproof.support.commands import Arguments, exit_code
+from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import printable
 
 _EPILOG = """examples:
@@ -75,9 +76,17 @@ def parse(words: Sequence[str]) -> Arguments:
     return arguments
 
 
+def _handle(arguments: Arguments) -> int:
+    try:
+        return int(arguments.handler(arguments))
+    except SystemExit:  # whose code would pass for a verdict
+        message = "a plug-in called sys.exit. `greenproof run` finds where."
+        raise CommandError(message, Exit.INCOMPLETE) from None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # an ASCII console must not cost the verdict
             stream.reconfigure(errors="backslashreplace")
     arguments = parse(sys.argv[1:] if argv is None else argv)
-    return exit_code(lambda: arguments.handler(arguments))
+    return exit_code(lambda: _handle(arguments))

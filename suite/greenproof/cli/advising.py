@@ -38,20 +38,14 @@ def _advise(arguments: Arguments) -> int:
     arrays = arguments.phi and inputs.as_matrices(
         inputs.mapped("--phi", arguments.phi), inputs.mapped("--y", arguments.y)
     )
-    try:
-        dut = open_dut(Settings(device=arguments.device, imports=tuple(arguments.imports)))
-        if dut.notice:
-            note(f"Note: {dut.notice}.")
-        if arrays:
-            found = trial.of_files(dut, arrays[0], arrays[1], arguments.l2)
-        else:
-            sizes = arguments.rows, arguments.anchors, arguments.targets or _TARGETS
-            found = trial.of_sizes(dut, *sizes, arguments.l2)
-    except SystemExit:  # whose code would pass for a verdict
-        raise CommandError(
-            "the device's own code called sys.exit. `greenproof run` finds the op that does.",
-            Exit.INCOMPLETE,
-        ) from None
+    dut = open_dut(Settings(device=arguments.device, imports=tuple(arguments.imports)))
+    if dut.notice:
+        note(f"Note: {dut.notice}.")
+    if arrays:
+        found = trial.of_files(dut, arrays[0], arrays[1], arguments.l2)
+    else:
+        sizes = arguments.rows, arguments.anchors, arguments.targets or _TARGETS
+        found = trial.of_sizes(dut, *sizes, arguments.l2)
     say(json.dumps(findings.as_json(found), indent=1) if arguments.json else findings.render(found))
     return 0 if findings.recommendation(found).solver else Exit.NOT_CONFORMANT
 

@@ -66,11 +66,14 @@ def _show_run(folder: Path, known: baseline.Baseline | None, *, whole: bool = Fa
     return exit_code(run, known, whole=whole)
 
 
+def _suites_in(folder: Path) -> set[str]:
+    """A folder with none counts as the core's, whose reader then says what is wrong."""
+    further = {*run_folder.further_suites(folder)}
+    return further | {"core"} if (folder / run_folder.RUN).exists() or not further else further
+
+
 def _behind_the_baseline(suites: Iterable[str], against: Path | None) -> Iterator[Exit]:
-    if not against:
-        return
-    core = ["core"] * (against / run_folder.RUN).exists()
-    for suite in sorted({*core, *run_folder.further_suites(against)}.difference(suites)):
+    for suite in sorted(_suites_in(against).difference(suites)) if against else ():
         note(f"greenproof: the baseline has the {suite} suite, and this result does not. Run it.")
         yield Exit.INCOMPLETE
 
@@ -105,7 +108,8 @@ def _show(arguments: Arguments) -> int:
         strays.refuse(against)
     codes = [*_show_shadows(folder), *_show_selftest(folder)]
     further, timed = run_folder.further_suites(folder), timings_in(folder)
-    if (folder / "run.json").exists() or against or not (codes or further or timed):
+    needs_the_core = against and "core" in _suites_in(against)
+    if (folder / "run.json").exists() or needs_the_core or not (codes or further or timed):
         if not (folder / "run.json").exists():
             strays.refuse(folder)
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import margins, run_folder, shadow_folder, shadow_summary, shadows
+from greenproof.records import margins, shadow_folder, shadow_summary, shadows, tree
 from greenproof.records.history import (
     MOST_MISSES,
     FindingSummary,
@@ -69,9 +69,9 @@ def _point(name: str, record: Shadowed) -> Point:
 def _folders(top: Path) -> list[Path]:
     """A rank's or a process's result counts with those of its job."""
     found = set[Path]()
-    for path in top.rglob(shadows.FILE):
-        parts = path.relative_to(top).parts[:-1]
-        if not any(name.startswith(".") or name in run_folder.EARLIER for name in parts):
+    for folder, names in tree.walk(top):
+        if shadows.FILE in names:
+            parts = folder.relative_to(top).parts
             while parts and shadow_folder.PART.fullmatch(parts[-1]):
                 parts = parts[:-1]
             found.add(top.joinpath(*parts))

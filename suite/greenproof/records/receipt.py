@@ -83,8 +83,8 @@ def top_of(folder: Path, within: Path | None = None) -> Path:
 
 def is_stale(result: Path) -> bool:
     """Whether a job found this file in its folder, or in a suite's, and has left no new one."""
-    folder = result.absolute().parent
-    return any(read(each).is_earlier(result) for each in {folder, top_of(folder)})
+    folders = {result.absolute().parent, result.resolve().parent}
+    return any(read(each).is_earlier(result) for each in {*folders, *map(top_of, folders)})
 
 
 def counts(path: Path, result: Result) -> bool:

@@ -9,7 +9,8 @@ from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import SUITES
 
 _OF_A_RUN = RUN, attempts.FOLDER, *EARLIER
-_OF_OTHER_WORK = "timings.json", "peer.json", shadows.FILE, "rank-*", selftests.FILE, receipt.FILE
+_OF_A_SHADOW = shadows.FILE, f"rank-*/{shadows.FILE}"
+_OF_OTHER_WORK = "timings.json", "peer.json", *_OF_A_SHADOW, selftests.FILE, receipt.FILE
 
 
 def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:

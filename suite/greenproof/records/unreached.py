@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import attempts, receipt, run_folder, runs
+from greenproof.records import attempts, receipt, run_folder, runs, tree
 from greenproof.records.run_folder import RUN
 from greenproof.support import text
 from greenproof.support.errors import Exit
@@ -44,7 +44,7 @@ def note(folder: Path) -> int:
 def folders(results: Path) -> Iterator[Path]:
     """Those in `results` that hold no run at all, though a command or a job has begun one."""
     marks = receipt.FILE, attempts.FOLDER, *run_folder.EARLIER
-    for folder in sorted({mark.parent for name in marks for mark in results.rglob(name)}):
+    for folder in sorted(place for place, names in tree.walk(results) if {*marks} & {*names}):
         is_a_suite = (top := receipt.top_of(folder, results)) != folder and (top / RUN).exists()
         if (folder / RUN).exists() or is_a_suite or run_folder.further_suites(folder):
             continue

@@ -19,8 +19,8 @@ class Annex:
 
     @property
     def folders(self) -> tuple[str, str]:
-        name = slug(stem := self.report.removesuffix(".md"))
-        if name != stem.lower():  # or acme_x.md would get the pages of acme-x.md
+        name = slug(self.report.removesuffix(".md"))
+        if f"{name}.md" != self.report.lower():  # or acme_x.md would get the pages of acme-x.md
             name += f"-{zlib.crc32(encoded(self.report)):08x}"
         return f"{name}-plots", f"{name}-details"
 

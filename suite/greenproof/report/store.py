@@ -1,6 +1,5 @@
 """The results folder: the current results of each target and machine, and the selftest."""
 
-import os
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import audit, receipt, run_folder, selftests, sensitivity, supersession
+from greenproof.records import (
+    audit,
+    receipt,
+    run_folder,
+    selftests,
+    sensitivity,
+    supersession,
+    tree,
+)
 from greenproof.records.runs import EXIT_CODES, REFERENCE_SUBJECT, Run, parse_run
 from greenproof.records.selftests import Selftest, read_selftest
 from greenproof.records.sensitivity import Sensitivity
@@ -65,26 +72,14 @@ class Results:
         return [(e, e.timings) for e in self.entries if e.timings and not e.timings.device.emulated]
 
 
-def _refuse(error: OSError) -> None:
-    raise error
-
-
-def _may_hold_results(folder: Path) -> bool:
-    around = (each.resolve() for each in folder.absolute().parents)
-    leads_back = folder.is_symlink() and folder.resolve() in around
-    return not (folder.name.startswith(".") or folder.name in run_folder.EARLIER or leads_back)
-
-
 def load(
     folder: Path, incoming: Mapping[Path, Result] | None = None, outgoing: Collection[Path] = ()
 ) -> Results:
     """What the folder holds, or will hold with `incoming` and without `outgoing`."""
     found: dict[Path, Any]
     found = {at: audit.judged(r) if isinstance(r, Run) else r for at, r in (incoming or {}).items()}
-    # Unlike glob, this does not pass over a folder that it cannot read, which may hold a failure.
-    for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        children[:] = [name for name in children if _may_hold_results(Path(parent, name))]
-        places = {Path(parent, name).relative_to(folder) for name in names}
+    for parent, names in tree.walk(folder):
+        places = {(parent / name).relative_to(folder) for name in names}
         for place in places.difference(found, outgoing):
             if read := read_selftest if place == Path(selftests.FILE) else _READERS.get(place.name):
                 found[place] = read(folder / place)

@@ -62,7 +62,7 @@ def _require_dependency(name: str) -> None:
 def require_torch() -> None:
     try:
         import torch  # noqa: F401
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise CommandError(
             f"torch does not import ({type(error).__name__}: {error}). `greenproof doctor` helps.",
             Exit.UNAVAILABLE,

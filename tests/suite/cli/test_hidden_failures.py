@@ -280,3 +280,11 @@ def test_a_kernel_that_exits_gets_no_advice(shell):
     shell.write("quits.py", plug_in)
     done = shell("advise", "--import=quits", "--device=sim-cuda", "--rows=100", "--anchors=8")
     assert (done.code, "called sys.exit" in done.err) == (4, True)
+
+
+def test_a_plug_in_that_exits_as_torch_loads_it_gives_no_pass(shell):
+    shell.write("quits.py", "from sys import exit")
+    shell.write("quits-1.dist-info/METADATA", "Name: quits")
+    shell.write("quits-1.dist-info/entry_points.txt", "[torch.backends]\nquits = quits:exit")
+    path = shell.python_path(shell.folder)
+    assert shell("ops", PYTHONPATH=path, TORCH_DEVICE_BACKEND_AUTOLOAD="1").code == 3

@@ -5,9 +5,11 @@ import zipfile
 import pytest
 
 from greenproof.cli import main
-from greenproof.dashboard import sources
-from greenproof.records import receipt
+from greenproof.dashboard import shadowed, sources
+from greenproof.records import receipt, unreached
 from greenproof.report import store
+from greenproof.shadow import Shadow
+from greenproof.support import files
 
 
 def test_an_earlier_jobs_result_is_not_merged_packed_or_added(tmp_path, save, whole_run, split):
@@ -90,3 +92,24 @@ def test_timings_that_a_job_was_to_leave_are_missed(tmp_path, save, whole_run, s
     assert main(["show", f"{tmp_path}/merged"]) == main(["report", *added, "--require=cpu"]) == 4
     [(_, [point], _)] = sources.from_results(tmp_path / "whole")
     assert point.outcome == "incomplete"
+
+
+def test_a_link_hides_no_dead_job_stale_run_or_shadow(tmp_path, save, whole_run):
+    save(tmp_path / "stale/ops", run=whole_run())
+    for name in "stale", "dead":
+        receipt.write(tmp_path / name, name, "")
+    with Shadow("cpu", out=tmp_path / "shadowed"):
+        pass
+    (results := tmp_path / "results").mkdir()
+    for name in "dead", "shadowed", "stale/ops":
+        (results / name.replace("/", "-")).symlink_to(tmp_path / name)
+    assert main(["show", str(results / "stale-ops")]) == 4
+    assert [*unreached.folders(results)] == [results / "dead"]
+    assert [folder for _, folder in shadowed.points(results)] == [results / "shadowed"]
+
+
+def test_a_further_suite_alone_has_its_baseline(tmp_path, save, whole_run):
+    now, before = (save(tmp_path / n / "models", run=whole_run(covers="models")) for n in "ab")
+    files.write_atomically(now / "rank-0.pt", "a checkpoint")
+    codes = [main(["show", str(now.parent), f"--baseline={b}"]) for b in (before.parent, tmp_path)]
+    assert codes == [0, 2]

@@ -64,7 +64,7 @@ def test_only_its_own_stale_plots_are_removed(make_timings, save, tmp_path):
 
 
 def test_reports_of_like_names_share_no_plots():
-    names = "结果.md 报告.md REPORT.md REPORT-日本.md REPORT.cuda REPORT.rocm a_b.md a-b.md"
+    names = "结.md 报.md REPORT.md REPORT REPORT-日本.md REPORT.cuda REPORT.rocm a_b.md a-b.md"
     assert len({Annex(name).folders for name in names.split()}) == len(names.split())
 
 

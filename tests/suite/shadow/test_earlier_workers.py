@@ -3,10 +3,13 @@
 import asyncio
 import multiprocessing
 import os
+import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
+import numpy as np
+import pytest
 import torch
 
 X = torch.linspace(-1, 1, 16).view(4, 4)
@@ -97,4 +100,18 @@ def test_a_timer_from_before_is_a_gap(gaps_of):
     (timer := threading.Timer(60, lambda: X + 1)).start()
     names = gaps_of(timer.cancel)[0]
     timer.join()
+    assert names == {"threads"}
+
+
+@pytest.mark.parametrize("kind", ["thread", "task"])
+def test_work_that_waits_in_a_library_outlives_the_block(gaps_of, kind):
+    ready = queue.Queue()
+    with ThreadPoolExecutor(1) as executor:
+        if kind == "task":
+            names, _ = gaps_of(lambda: executor.submit(ready.get))
+        else:
+            names, _ = gaps_of(
+                threading.Thread(target=np.fromiter, args=[iter(ready.get, None), int]).start
+            )
+        ready.put(None)
     assert names == {"threads"}

@@ -199,6 +199,7 @@ def fused_momentum():
 
 ORDINARY = {
     "fused momentum": fused_momentum,
+    "an iterator of arguments": lambda: subprocess.run(map(str, ["echo", 1])),
     "a thread's own error": lambda: in_a_thread(lambda: 1 / 0),
     "training": train_from_a_loader,
     "many repeats": lambda: [X.tanh() for _ in range(300)],

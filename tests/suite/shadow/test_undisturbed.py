@@ -4,6 +4,7 @@ import io
 import json
 import os
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
@@ -15,6 +16,7 @@ from greenproof.judge import blocks
 from greenproof.records import shadows
 from greenproof.shadow import Shadow
 from greenproof.shadow.ledger import Ledger
+from greenproof.shadow.unseen import children
 
 
 class Preempted(RuntimeError):
@@ -387,3 +389,18 @@ def test_a_fork_waits_for_another_threads_judgement(monkeypatch):
             os._exit(not has_ended.is_set())
         thread.join()
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_handler_that_interrupts_a_start_may_wait_for_another_threads(monkeypatch):
+    def start(_, name):
+        if name == "first":
+            (thread := threading.Thread(target=subprocess.Popen, args=["second"])).start()
+            thread.join(30)
+        started.append(name)
+
+    started = []
+    monkeypatch.setattr(subprocess.Popen, "__init__", start)
+    monkeypatch.setattr(children, "_START_PATIENCE", 0.01)
+    with Shadow("cpu"):
+        subprocess.Popen("first")
+    assert started == ["second", "first"]

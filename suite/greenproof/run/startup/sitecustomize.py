@@ -43,8 +43,8 @@ class _AfterTorch:
             self.starters.add(os.getpid())
 
     def has_started_another(self) -> bool:
-        launchers = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
-        return os.getpid() in self.starters or any(name in sys.modules for name in launchers)
+        launchers = (".popen_spawn_posix", ".popen_forkserver", ".popen_loky_posix")
+        return os.getpid() in self.starters or any(n.endswith(launchers) for n in [*sys.modules])
 
     def follow(self, *, has_started_another: bool) -> None:
         atexit.register, loaded = self._register, [*sys.modules]

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from types import FrameType
 from typing import Any
 
@@ -57,3 +57,10 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
 
 def is_called_from(*packages: str) -> bool:
     return any(is_in(frame, *packages) for frame in stack(sys._getframe()))
+
+
+def is_pythons_own(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    module = str(getattr(function, "__module__", "builtins"))  # None for a method written in C
+    return module.partition(".")[0] in sys.stdlib_module_names

@@ -12,9 +12,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import partial
-from multiprocessing import pool, popen_fork
+from multiprocessing import pool, popen_fork, util
 from multiprocessing.managers import SyncManager
 from multiprocessing.process import BaseProcess
 from pathlib import Path, PurePath
@@ -30,6 +31,7 @@ from greenproof.shadow.unseen import (
     before_each_call,
     is_called_from,
     is_in,
+    is_pythons_own,
 )
 
 # Programs that training scripts and their libraries start, and that run no torch.
@@ -44,7 +46,9 @@ _PATHS = str, bytes, os.PathLike
 _COMPILERS = ("torch._inductor", "torch.utils.cpp_extension", "triton")
 _PROJECT = Path.cwd()
 _POOL_PATIENCE = 30  # seconds, in which idle workers store their results
+_START_PATIENCE = 5  # seconds
 
+_TO_EXPORT: ContextVar[dict[str, str] | None] = ContextVar("to_export", default=None)
 _FORKS: list[None] = []
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _FORKS.append(None))
@@ -59,16 +63,9 @@ def programs_in(command_line: str) -> list[str]:
     return [each[0] for each in words if each]
 
 
-def _is_pythons_own(function: object) -> bool:
-    while isinstance(function, partial):
-        function = function.func
-    module = str(getattr(function, "__module__", "builtins"))  # None for a method written in C
-    return module.partition(".")[0] in sys.stdlib_module_names
-
-
 def _is_standard(name: str, maker: object, *_: object) -> bool:
     """Of the kinds that a manager serves. A program may have added its own to SyncManager's."""
-    return name in SyncManager._registry and _is_pythons_own(maker)  # type: ignore[attr-defined]
+    return name in SyncManager._registry and is_pythons_own(maker)  # type: ignore[attr-defined]
 
 
 def _is_helper(process: BaseProcess) -> bool:
@@ -77,7 +74,7 @@ def _is_helper(process: BaseProcess) -> bool:
     if getattr(target, "__qualname__", None) == "BaseManager._run_server":
         registry, *_, initializer, _ = process._args  # type: ignore[attr-defined]
         serves_standard = all(_is_standard(name, *each) for name, each in registry.items())
-        return serves_standard and _is_pythons_own(initializer)
+        return serves_standard and is_pythons_own(initializer)
     return getattr(target, "__module__", None) == "torch.utils.data._utils.worker"
 
 
@@ -187,14 +184,22 @@ class Children:
     @contextmanager
     def _starting(self, variables: dict[str, str]) -> Iterator[None]:
         """Exports them to one process, and not to `os.environ`. No other may start meanwhile."""
-        with nullcontext() if self.is_in_a_fork else self._start_lock:
+        # A signal handler that interrupts one start may wait for another thread's.
+        is_locked = not self.is_in_a_fork and self._start_lock.acquire(timeout=_START_PATIENCE)
+        try:
             for name, value in variables.items():
                 os.putenv(name, value)
-            try:
-                yield
-            finally:
-                for name in variables:
-                    os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+            yield
+        finally:
+            for name in variables:
+                os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+            if is_locked:
+                self._start_lock.release()
+
+    def _spawn(self, spawn: Callable[..., int], *args: Any) -> int:
+        """The brief part of a start by `multiprocessing`, which then waits for its child."""
+        with self._starting(_TO_EXPORT.get() or {}):
+            return spawn(*args)
 
     def _on_program(self, path: Any, *_: object, **__: object) -> None:
         for name in _foreign([path]) if not is_called_from("subprocess") else ():
@@ -219,6 +224,8 @@ class Children:
         return system(command)
 
     def _popen(self, start: Any, process: Any, args: Any, *rest: Any, **options: Any) -> None:
+        if isinstance(args, Iterable) and not isinstance(args, (*_PATHS, list, tuple)):
+            args = [*args]
         first = next(iter(args), "") if isinstance(args, list | tuple) else args
         is_a_line = options.get("shell") and isinstance(first, _PATHS)
         paths = (
@@ -236,18 +243,19 @@ class Children:
             self.note_start(name)
 
     def _start(self, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
-        is_helper = _is_helper(process)  # which its start forgets
+        if _is_helper(process):
+            return start(process)
         # Asking for the default method would fix it, and a later set_start_method would raise.
         default = multiprocessing.get_start_method(allow_none=True)
         method = getattr(process, "_start_method", None) or default
         if (method or multiprocessing.get_all_start_methods()[0]) == "fork":
             start(process)
-            return None if is_helper else self._forked.add(process.pid)
-        if is_helper:
-            with self._starting({}):
-                return start(process)
-        with self._starting(variables := self._variables(os.environ)):
+            return self._forked.add(process.pid)
+        earlier = _TO_EXPORT.set(variables := self._variables(os.environ))
+        try:
             start(process)
+        finally:
+            _TO_EXPORT.reset(earlier)
         if not variables:
             return self.note_start("a Python process")
         self._started[process.pid] = "a Python process"
@@ -301,6 +309,7 @@ class Children:
             undo.enter_context(before_each_call(SyncManager, "Pool", self._on_managed_pool))
             undo.enter_context(around_each_call(os, "system", self._system))
             if self.following:
+                undo.enter_context(around_each_call(util, "spawnv_passfds", self._spawn))
                 terminate = partial(_close_first, vars(pool.Pool)["_terminate_pool"].__func__)
                 closing = mock.patch.object(pool.Pool, "_terminate_pool", classmethod(terminate))
                 undo.enter_context(closing)

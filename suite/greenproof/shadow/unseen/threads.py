@@ -6,10 +6,12 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from concurrent.futures import thread as executors
 from contextlib import contextmanager, nullcontext
 from multiprocessing import pool
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -21,7 +23,14 @@ from greenproof.capture.call import Call
 from greenproof.capture.dispatch import Watcher, computes, proceed
 from greenproof.records.shadows import THREADS
 from greenproof.shadow import origins
-from greenproof.shadow.unseen import NoteGap, around_each_call, before_each_call, is_in, stack
+from greenproof.shadow.unseen import (
+    NoteGap,
+    around_each_call,
+    before_each_call,
+    is_in,
+    is_pythons_own,
+    stack,
+)
 
 _POOL_WORKER = pool.worker.__code__  # type: ignore[attr-defined]
 _open_blocks: list[NoteGap] = []  # of all shadows, in the order in which they were entered
@@ -89,9 +98,17 @@ class _InACallback(Watcher):
 @contextmanager
 def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     """Extends the mode to new threads, and to the tasks of earlier executors and event loops."""
+    # A look at their stacks would miss those that are queued, or in a library's code.
+    started, tasks = WeakSet[threading.Thread](), WeakSet[Future[Any]]()
+
+    def submit(original: Callable[..., Future[Any]], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        tasks.add(task := original(*args, **kwargs))
+        return task
 
     def watch(thread: Any) -> None:
         run = thread.run
+        if not is_pythons_own(getattr(thread, "_target", None) or type(thread)):
+            started.add(thread)
 
         def run_watched() -> None:
             vars(thread).pop("run", None)  # an enclosing shadow's wrapper may have done so
@@ -123,6 +140,7 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     rpc = sys.modules.get("torch.distributed.rpc.backend_registry")
     with (
         before_each_call(threading.Thread, "start", watch),
+        around_each_call(executors.ThreadPoolExecutor, "submit", submit),
         before_each_call(_thread, "start_new_thread", note_bare_thread),
         around_each_call(torch._C.Future, "then", add_callback),
         around_each_call(torch._C.Future, "add_done_callback", add_callback),
@@ -138,6 +156,8 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
             for each in _open_blocks if _open_blocks[-1] != note else ():
                 each(THREADS, "two shadows overlapped, and neither enclosed the other")
             _open_blocks.remove(note)
-    for thread in set(_at_work()) - earlier:
+    if not all(task.done() for task in [*tasks]):
+        note(THREADS, "an executor's task had not finished when the shadow ended")
+    for thread in {*_at_work(), *filter(threading.Thread.is_alive, [*started])} - earlier:
         if not thread.daemon:  # which would end with the program
             note(THREADS, f"the thread {thread.name} was still running when the shadow ended")
