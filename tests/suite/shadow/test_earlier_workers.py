@@ -110,8 +110,7 @@ def test_work_that_waits_in_a_library_outlives_the_block(gaps_of, kind):
         if kind == "task":
             names, _ = gaps_of(lambda: executor.submit(ready.get))
         else:
-            names, _ = gaps_of(
-                threading.Thread(target=np.fromiter, args=[iter(ready.get, None), int]).start
-            )
+            thread = threading.Thread(target=np.fromiter, args=[iter(ready.get, None), int])
+            names, _ = gaps_of(lambda: threading.Thread.start(thread))
         ready.put(None)
     assert names == {"threads"}
