@@ -109,8 +109,9 @@ def _show(arguments: Arguments) -> int:
     codes = [*_show_shadows(folder), *_show_selftest(folder)]
     further, timed = run_folder.further_suites(folder), timings_in(folder)
     needs_the_core = against and "core" in _suites_in(against)
-    if (folder / "run.json").exists() or needs_the_core or not (codes or further or timed):
-        if not (folder / "run.json").exists():
+    has_a_run = (folder / run_folder.RUN).exists()
+    if has_a_run or needs_the_core or not (codes or further or timed):
+        if not has_a_run:
             strays.refuse(folder)
         codes.append(_show_run(folder, _known(against, folder), whole=arguments.all))
     if code := max(unreached.note(folder), strays.note(folder)):

@@ -1,6 +1,5 @@
 """Builds the site's pages."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +17,7 @@ from greenproof.records.history import POOL_NAME, Point
 from greenproof.support import files
 from greenproof.support.errors import CommandError
 from greenproof.support.settings import SUITES
-from greenproof.support.text import counted, printable, slug
+from greenproof.support.text import checksum_of, counted, printable, slug
 
 _HERE = Path(__file__).parent
 
@@ -51,8 +50,7 @@ def _pools(given: Sources) -> Iterator[tuple[DeviceView, list[Point]]]:
     """Pools and results keep apart, as they may share a name."""
 
     def view(kind: str, name: str, points: list[Point], folder: Path) -> DeviceView:
-        checksum = zlib.crc32(files.encoded(name))
-        stem = name if POOL_NAME.fullmatch(name) else f"{slug(name)}-{checksum:08x}"
+        stem = name if POOL_NAME.fullmatch(name) else f"{slug(name)}-{checksum_of(name)}"
         return DeviceView(name, f"{kind}-{stem}.html", points, folder)
 
     if given.history:

@@ -1,13 +1,11 @@
 """The files that REPORT.md links to: its plots, and its pages of detail."""
 
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
 from greenproof.report import plot
-from greenproof.support.files import encoded
-from greenproof.support.text import slug
+from greenproof.support.text import checksum_of, slug
 
 NOTICE = "<!-- Written by greenproof report from the results folder. Do not edit. -->"
 
@@ -21,7 +19,7 @@ class Annex:
     def folders(self) -> tuple[str, str]:
         name = slug(self.report.removesuffix(".md"))
         if f"{name}.md" != self.report.lower():  # or acme_x.md would get the pages of acme-x.md
-            name += f"-{zlib.crc32(encoded(self.report)):08x}"
+            name += f"-{checksum_of(self.report)}"
         return f"{name}-plots", f"{name}-details"
 
     def plot(self, name: str, chart: plot.Chart) -> str:

@@ -141,12 +141,17 @@ def slug(text: object) -> str:
     return _hyphenated(str(text))[:60] or "unnamed"
 
 
+def checksum_of(name: str) -> str:
+    """Tells apart the names that have one slug."""
+    return f"{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
+
+
 def distinct_slug(text: object, longest: int = 60) -> str:
     """A slug loses what is not ASCII and what is past its length, so those get a checksum."""
     name = str(text)
     if name.isascii() and len(_hyphenated(name)) <= longest:
         return slug(name)
-    return f"{slug(name)[:30]}-{zlib.crc32(name.encode(errors='backslashreplace')):08x}"
+    return f"{slug(name)[:30]}-{checksum_of(name)}"
 
 
 def with_plus_spelled(model: object) -> object:
