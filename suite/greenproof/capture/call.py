@@ -135,6 +135,8 @@ class Call:
         # A move or a draw replaces what it writes. With beta = 0, a product ignores what it adds.
         ignored = self.written if self.moves or self.is_random else []
         ignored = ignored + (self.tensors[:1] if self.named.get("beta") == 0 else [])
+        if self.name == "bernoulli" and "p" in self.named:  # then `self` gives only the shape
+            ignored = ignored + self.tensors[:1]
         if self.named.get("is_first_step"):  # of fused SGD, which then only fills them
             ignored = ignored + tensors_in(self.named.get("momentum_buffer_list"))
         return [t for t in self.read if t.numel() and not any(t is each for each in ignored)]

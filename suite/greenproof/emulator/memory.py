@@ -9,10 +9,18 @@ CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _C: Any = torch._C
 
 
+def _host_memory(storage: Any) -> Any:
+    if hasattr(storage, "host_memory"):
+        return storage.host_memory
+    if not storage.nbytes():
+        return torch.UntypedStorage(0)
+    # torch has made this one from an address, as it does to pickle a tensor.
+    host = torch.device("cpu")
+    return _C._construct_storage_from_data_pointer(storage.data_ptr(), host, storage.nbytes())
+
+
 def host_alias(tensor: Tensor) -> Tensor:
-    memory = getattr(tensor.untyped_storage(), "host_memory", None)
-    if memory is None:
-        memory = torch.UntypedStorage(0)
+    memory = _host_memory(tensor.untyped_storage())
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     _C._set_neg(alias, tensor.is_neg())
     _C._set_conj(alias, tensor.is_conj())

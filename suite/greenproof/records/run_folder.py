@@ -36,7 +36,7 @@ SHADOWS_PREFIX = "shadow-"  # of its reproducers, so that a run does not take th
 _PREFIXES = {RUN: "", shadows.FILE: SHADOWS_PREFIX}
 _DATA_CHECKSUM = re.compile(rb"CRC-32 ([0-9a-f]{8})")  # as a reproducer states it
 _STAGING = ".greenproof-staging-"
-_READERS: dict[str, Callable[[Path], Result]] = {
+READERS: dict[str, Callable[[Path], Result]] = {
     RUN: runs.parse_run,
     shadows.FILE: shadows.read,
     "timings.json": read_timings,
@@ -89,7 +89,7 @@ def further_suites(folder: Path) -> dict[str, Path]:
 
 def _read(path: Path) -> Result | None:
     try:
-        return _READERS[path.name](path)
+        return READERS[path.name](path)
     except CommandError:
         return None
 
@@ -98,7 +98,7 @@ def _is_ours(path: Path) -> bool:
     """Whether greenproof wrote it, as it stands. A script's name has a digest of its text."""
     if path.is_symlink():
         return False
-    if path.name in _READERS:
+    if path.name in READERS:
         return _read(path) is not None
     try:
         if path.name == JUNIT:

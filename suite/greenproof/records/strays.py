@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-from greenproof.records import attempts, receipt, selftests, shadows
-from greenproof.records.run_folder import EARLIER, RUN
+from greenproof.records import attempts, receipt, shadows
+from greenproof.records.run_folder import EARLIER, READERS, RUN
 from greenproof.support import text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import SUITES
 
 _OF_A_RUN = RUN, attempts.FOLDER, *EARLIER
-_OF_A_SHADOW = shadows.FILE, f"rank-*/{shadows.FILE}"
-_OF_OTHER_WORK = "timings.json", "peer.json", *_OF_A_SHADOW, selftests.FILE, receipt.FILE
+_OF_OTHER_WORK = *(READERS.keys() - {RUN}), f"rank-*/{shadows.FILE}", receipt.FILE
 
 
 def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:

@@ -10,7 +10,6 @@ import os
 import pkgutil
 import runpy
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -127,11 +126,6 @@ def _finalise(but_for: set[Any]) -> None:
             sys.excepthook(*sys.exc_info())
 
 
-def _is_in_the_main_thread() -> bool:
-    """A shadow must end in the thread that began it, and exit handlers run in this one."""
-    return threading.current_thread() is threading.main_thread()
-
-
 def _watch(
     request: Request, scratch: Path, at_exit: Register = atexit.register, *, is_main: bool
 ) -> "Shadow":
@@ -161,7 +155,7 @@ def _watch(
             _watch(inherited, scratch, is_main=False)
 
     def conclude(status: int = 0) -> None:
-        is_its_own = os.getpid() == process and _is_in_the_main_thread()
+        is_its_own = os.getpid() == process and signals.is_in_the_main_thread()
         if is_its_own and (own / STARTED).exists() and record.ending == "running":
             has_failed = status or hasattr(sys, "last_value")
             ending: shadows.Ending = "failed" if has_failed else "finished"
@@ -184,7 +178,7 @@ def _watch(
 
 def follow(order: dict[str, Any], at_exit: Register, *, has_started_another: bool) -> None:
     """In a child of the program. If this raises, its parent reports a gap."""
-    if not _is_in_the_main_thread():
+    if not signals.is_in_the_main_thread():  # a shadow must end in the thread that began it
         raise RuntimeError("torch was imported in a thread")
     from greenproof.shadow import openmp
 

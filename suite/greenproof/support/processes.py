@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,6 +14,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from greenproof.support import signals
 from greenproof.support.errors import CommandError, Exit
 
 PIPE, NOTHING = subprocess.PIPE, subprocess.DEVNULL
@@ -183,7 +183,7 @@ def on_stop_signals(
     # Under nohup, SIGHUP is meant to be ignored.
     if os.name == "posix" and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
-    if threading.current_thread() is not threading.main_thread():  # which alone may handle them
+    if not signals.is_in_the_main_thread():
         numbers = []
     before = {number: signal.signal(number, handler) for number in numbers}
     try:

@@ -2,10 +2,16 @@
 
 import inspect
 import signal
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+
+def is_in_the_main_thread() -> bool:
+    """That one alone runs signal handlers and exit handlers."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _is_a_handler(frame: FrameType, caller: FrameType) -> bool:

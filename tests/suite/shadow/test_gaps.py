@@ -212,6 +212,7 @@ ORDINARY = {
     "a late initialisation": lambda: torch.empty(4).double().normal_() + torch.empty(4).fill_(1),
     "a buffer": lambda: torch.empty(4, 4).index_copy_(0, torch.arange(4), X).sum(),
     "a template": lambda: torch.ones_like(torch.empty(4)) + torch.empty(4).new_zeros(4),
+    "dropout under vmap": lambda: torch.vmap(nn.Dropout(), randomness="different")(X),
     "packed sequences": padded_and_packed,
     "TorchScript": lambda: torch.jit.trace(nn.Linear(4, 4), X)(X),
 }

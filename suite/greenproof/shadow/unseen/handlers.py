@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from greenproof.shadow.unseen import around_each_call, threads
+from greenproof.support import signals
 
 _C: Any = torch._C
 
@@ -61,7 +62,7 @@ def watching(mode: TorchDispatchMode, lock: threading.RLock) -> Iterator[None]:
         found = {number: signal.getsignal(number) for number in signal.valid_signals()}
         return {number: handler for number, handler in found.items() if callable(handler)}
 
-    if threading.current_thread() is not threading.main_thread():  # which alone runs them
+    if not signals.is_in_the_main_thread():
         yield
         return
     with ExitStack() as undo:
