@@ -87,7 +87,7 @@ class ProgramWatcher(Watcher):
         with (
             # First, since a gap that the others note at once asks it what has run.
             self._compiled.watching(self._takes_compiled_code, self._regions.run),
-            threads.watching(self, self._note_gap),
+            threads.watching(self, self._note_gap) as note_unfinished,
             handlers.watching(self, self._lock),
             self.children.watching(),
             self._backward_passes.watching(),
@@ -96,6 +96,7 @@ class ProgramWatcher(Watcher):
             self,
         ):
             yield
+            note_unfinished()
             self.is_active = False  # for the threads that outlive the block
         self._host.conclude()
 

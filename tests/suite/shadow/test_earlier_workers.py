@@ -6,11 +6,14 @@ import os
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
 import torch
+
+from greenproof.shadow.unseen import children
 
 X = torch.linspace(-1, 1, 16).view(4, 4)
 
@@ -96,19 +99,51 @@ def test_a_thread_pool_from_before_is_a_gap(gaps_of):
     pool.join()
 
 
-def test_a_timer_from_before_is_a_gap(gaps_of):
-    (timer := threading.Timer(60, lambda: X + 1)).start()
-    names = gaps_of(timer.cancel)[0]
-    timer.join()
+class Evaluation:
+    def __call__(self):
+        X.erf()
+
+
+@pytest.mark.parametrize(
+    "callback", [lambda: X + 1, partial(lambda x: x + 1, X), Evaluation(), torch.nn.Identity()]
+)
+def test_a_timer_that_precedes_or_outlives_the_block_is_a_gap(gaps_of, callback):
+    earlier, later, cancelled = (threading.Timer(60, callback) for _ in range(3))
+    earlier.start()
+    names = [gaps_of(earlier.cancel)[0], gaps_of(lambda: later.start())[0]]
+    later.cancel(), earlier.join(), later.join()
+    assert names == [{"threads"}] * 2
+    assert gaps_of(lambda: (cancelled.start(), cancelled.cancel()))[0] == set()
+
+
+def test_a_threads_target_need_have_no_truth_value(gaps_of):
+    model = torch.compile(torch.nn.Tanh(), backend="aot_eager")
+    thread = threading.Thread(target=model, args=[X])
+    assert gaps_of(lambda: (thread.start(), thread.join()))[0] == set()
+
+
+def test_a_task_that_ends_as_the_block_does_is_a_gap(gaps_of, monkeypatch):
+    may_run, tasks = threading.Event(), []
+
+    def let_it_finish():
+        if tasks:
+            may_run.set(), tasks[0].result()
+        return []
+
+    monkeypatch.setattr(children, "_running", let_it_finish)  # which the block's end calls
+    with ThreadPoolExecutor(1) as executor:
+        names, _ = gaps_of(lambda: tasks.append(executor.submit(may_run.wait)))
     assert names == {"threads"}
 
 
-@pytest.mark.parametrize("kind", ["thread", "task"])
+@pytest.mark.parametrize("kind", ["thread", "task", "standard"])
 def test_work_that_waits_in_a_library_outlives_the_block(gaps_of, kind):
     ready = queue.Queue()
     with ThreadPoolExecutor(1) as executor:
         if kind == "task":
             names, _ = gaps_of(lambda: executor.submit(ready.get))
+        elif kind == "standard":
+            names, _ = gaps_of(lambda: threading.Thread(target=ready.get).start())
         else:
             thread = threading.Thread(target=np.fromiter, args=[iter(ready.get, None), int])
             names, _ = gaps_of(lambda: threading.Thread.start(thread))

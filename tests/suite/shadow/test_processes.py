@@ -55,6 +55,26 @@ def test_children_are_followed_however_they_start_or_are_gaps(shell, write_plant
     assert len([*done.folder.glob("process-*")]) >= 4
 
 
+def test_a_forks_own_children_are_followed(shell, write_planting):
+    program = """
+        import multiprocessing, planting, torch
+
+        def work(*methods):
+            if not methods:
+                return planting.plant("tanh"), torch.linspace(-2, 2, 9).tanh()
+            context = multiprocessing.get_context(methods[0])
+            (child := context.Process(target=work, args=methods[1:])).start()
+            child.join()
+
+        if __name__ == "__main__":
+            work("fork", "spawn")
+    """
+    write_planting()
+    done = shell("shadow", "--device", "cpu", shell.write("p.py", program))
+    record = shadows.read(done.folder / "shadow.json")
+    assert ([op.name for op in record.having("wrong")], shadows.gaps(record)) == (["tanh"], [])
+
+
 THREADS_IN_A_CHILD = """
 import multiprocessing, sys, threading
 import planting, torch

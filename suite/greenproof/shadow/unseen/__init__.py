@@ -59,8 +59,11 @@ def is_called_from(*packages: str) -> bool:
     return any(is_in(frame, *packages) for frame in stack(sys._getframe()))
 
 
+def without_partials(function: object) -> object:
+    return without_partials(function.func) if isinstance(function, partial) else function
+
+
 def is_pythons_own(function: object) -> bool:
-    while isinstance(function, partial):
-        function = function.func
+    function = without_partials(function)
     module = str(getattr(function, "__module__", "builtins"))  # None for a method written in C
     return module.partition(".")[0] in sys.stdlib_module_names

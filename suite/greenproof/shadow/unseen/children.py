@@ -243,7 +243,7 @@ class Children:
             self.note_start(name)
 
     def _start(self, start: Callable[[BaseProcess], None], process: BaseProcess) -> None:
-        if _is_helper(process):
+        if self.is_retired or _is_helper(process):
             return start(process)
         # Asking for the default method would fix it, and a later set_start_method would raise.
         default = multiprocessing.get_start_method(allow_none=True)

@@ -2,6 +2,7 @@
 
 import _thread
 import asyncio
+import inspect
 import sys
 import threading
 import traceback
@@ -28,8 +29,8 @@ from greenproof.shadow.unseen import (
     around_each_call,
     before_each_call,
     is_in,
-    is_pythons_own,
     stack,
+    without_partials,
 )
 
 _POOL_WORKER = pool.worker.__code__  # type: ignore[attr-defined]
@@ -53,10 +54,26 @@ def under(mode: TorchDispatchMode) -> Iterator[None]:
         _python_dispatch._pop_mode()
 
 
-def _runs_a_model(thread: threading.Thread) -> bool:
-    """As `Thread(target=model.generate)` does, with no frame from the user's files."""
+def _target(thread: Any) -> Any:
+    """What it runs, or waits to run. A cancelled timer has nothing."""
+    if isinstance(thread, threading.Timer):
+        return None if thread.finished.is_set() else without_partials(thread.function)
     target = getattr(thread, "_target", None)
-    return isinstance(getattr(target, "__self__", target), nn.Module)
+    return type(thread).run if target is None else without_partials(target)
+
+
+def _is_the_users(target: Any) -> bool:
+    """Or a model's, as `model.generate` is, with no frame from the user's files."""
+    code = getattr(target if inspect.isroutine(target) else type(target).__call__, "__code__", None)
+    is_a_models = isinstance(getattr(target, "__self__", target), nn.Module)
+    return is_a_models or bool(code and origins.is_a_users_file(code.co_filename))
+
+
+def _has_work_of_its_own(thread: threading.Thread) -> bool:
+    """An executor's threads wait for tasks, which are counted themselves."""
+    target = _target(thread)
+    module = str(getattr(target, "__module__", ""))
+    return thread.is_alive() and target is not None and not module.startswith("concurrent.futures")
 
 
 def _is_from_torch(error: BaseException | None) -> bool:
@@ -75,10 +92,9 @@ def _at_work() -> Iterator[threading.Thread]:
     frames = sys._current_frames()
     for thread in set(threading.enumerate()) - {threading.current_thread()}:
         codes = [each.f_code for each in stack(frames.get(thread.ident or 0))]
-        if isinstance(thread, threading.Timer) and hasattr(thread.function, "__code__"):
-            codes.append(thread.function.__code__)  # which it is waiting to run
         is_a_users = any(origins.is_a_users_file(each.co_filename) for each in codes)
-        if is_a_users or _runs_a_model(thread) or {_POOL_WORKER, origins.MODULE_CALL} & set(codes):
+        is_busy = is_a_users or {_POOL_WORKER, origins.MODULE_CALL} & set(codes)
+        if is_busy or _is_the_users(_target(thread)):
             yield thread
 
 
@@ -96,8 +112,11 @@ class _InACallback(Watcher):
 
 
 @contextmanager
-def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
-    """Extends the mode to new threads, and to the tasks of earlier executors and event loops."""
+def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[Callable[[], None]]:
+    """Extends the mode to new threads, and to the tasks of earlier executors and event loops.
+
+    Call what it gives while the mode still judges, or work could end unseen in between.
+    """
     # A look at their stacks would miss those that are queued, or in a library's code.
     started, tasks = WeakSet[threading.Thread](), WeakSet[Future[Any]]()
 
@@ -107,8 +126,7 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
 
     def watch(thread: Any) -> None:
         run = thread.run
-        if not is_pythons_own(getattr(thread, "_target", None) or type(thread)):
-            started.add(thread)
+        started.add(thread)
 
         def run_watched() -> None:
             vars(thread).pop("run", None)  # an enclosing shadow's wrapper may have done so
@@ -135,6 +153,13 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     def note_rpc(*_: object, **__: object) -> None:
         note(THREADS, "torch.distributed.rpc serves calls in threads of its own")
 
+    def note_unfinished() -> None:
+        if not all(task.done() for task in [*tasks]):
+            note(THREADS, "an executor's task had not finished when the shadow ended")
+        for thread in {*_at_work(), *filter(_has_work_of_its_own, [*started])} - earlier:
+            if not thread.daemon:  # which would end with the program
+                note(THREADS, f"the thread {thread.name} was still running when the shadow ended")
+
     for thread in (earlier := set(_at_work())):
         note(THREADS, f"the thread {thread.name} was running before the shadow started")
     rpc = sys.modules.get("torch.distributed.rpc.backend_registry")
@@ -150,14 +175,9 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[None]:
     ):
         _open_blocks.append(note)
         try:
-            yield
+            yield note_unfinished
         finally:
             # Modes and patches come off in the reverse order, whoever put them on.
             for each in _open_blocks if _open_blocks[-1] != note else ():
                 each(THREADS, "two shadows overlapped, and neither enclosed the other")
             _open_blocks.remove(note)
-    if not all(task.done() for task in [*tasks]):
-        note(THREADS, "an executor's task had not finished when the shadow ended")
-    for thread in {*_at_work(), *filter(threading.Thread.is_alive, [*started])} - earlier:
-        if not thread.daemon:  # which would end with the program
-            note(THREADS, f"the thread {thread.name} was still running when the shadow ended")
