@@ -43,10 +43,9 @@ def _show_shadows(folder: Path) -> list[int]:
     for each, record in records.items():
         say(shadow_summary.render(record, each))
     codes: list[int] = [shadows.exit_code(record) for record in records.values()]
-    for each in folder.glob("rank-[0-9]*"):
-        if not (each / shadows.FILE).exists() and run_folder.kept(each, shadows.FILE):
-            note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
-            codes.append(Exit.INCOMPLETE)
+    for each in shadow_folder.unstarted(folder):
+        note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
+        codes.append(Exit.INCOMPLETE)
     if ranks and (why := shadow_folder.why_not_one_job([*ranks.values()])):
         note(f"greenproof: {folder} does not hold one whole job: {why}. Run it with a new --out.")
         codes.append(Exit.INCOMPLETE)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import margins, shadow_folder, shadow_summary, shadows, tree
+from greenproof.records import margins, provenance, shadow_folder, shadow_summary, shadows, tree
 from greenproof.records.history import (
     MOST_MISSES,
     FindingSummary,
@@ -70,17 +70,19 @@ def _folders(top: Path) -> list[Path]:
     """A rank's or a process's result counts with those of its job."""
     found = set[Path]()
     for folder, names in tree.walk(top):
-        if shadows.FILE in names:
-            parts = folder.relative_to(top).parts
-            while parts and shadow_folder.PART.fullmatch(parts[-1]):
-                parts = parts[:-1]
-            found.add(top.joinpath(*parts))
+        is_a_part = folder != top and shadow_folder.is_a_part(folder)
+        has_ranks = shadow_folder.ranks(folder) or shadow_folder.unstarted(folder)
+        if (shadows.FILE in names or has_ranks) and not is_a_part:
+            found.add(folder)
     return sorted(found)
 
 
 def points(top: Path) -> Iterator[tuple[Point, Path]]:
     for folder in _folders(top):
+        place = folder.relative_to(top).as_posix() if folder != top else None
         if record := shadow_folder.whole(folder):
-            place = folder.relative_to(top).as_posix() if folder != top else record.device.target
-            name = f"{place}, shadow of {record.program or 'a block of code'}"
-            yield _point(name, record), folder
+            program = record.program or "a block of code"
+            yield _point(f"{place or record.device.target}, shadow of {program}", record), folder
+        else:
+            name = f"{place or top.resolve().name}, shadow"
+            yield Point(pool=name, date=provenance.now(), outcome="no result"), folder

@@ -23,6 +23,23 @@ def of_rank(out: Path, index: int) -> Path:
     return out / f"rank-{index}"
 
 
+def rank_folders(out: Path) -> list[Path]:
+    return sorted(each for each in out.glob("rank-[0-9]*") if each.is_dir())
+
+
+def unstarted(out: Path) -> list[Path]:
+    """The folders of ranks that have set an earlier result aside, and stored none."""
+    empty = (each for each in rank_folders(out) if not (each / FILE).exists())
+    return [each for each in empty if run_folder.kept(each, FILE)]
+
+
+def is_a_part(folder: Path) -> bool:
+    """Of the job in its parent. A user may have named a folder process-1."""
+    if not (PART.fullmatch(folder.name) and (folder / FILE).exists()):
+        return False
+    return folder.name.startswith("rank") or bool(shadows.read(folder / FILE).part_of)
+
+
 def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
     found = (path.parent for path in out.glob(f"{kind}-[0-9]*/{FILE}"))
     ordered = sorted(found, key=lambda folder: (len(folder.name), folder.name))
@@ -59,6 +76,8 @@ def whole(out: Path) -> Shadowed | None:
     """The folder's results as one."""
     found, of_ranks = results(out), ranks(out)
     if not of_ranks:
+        if out in found and unstarted(out):
+            found[out].unseen.append(Gap("ranks", "no rank of the last job has started"))
         return found.get(out)
     parts = {folder.name.replace("-", " "): each for folder, each in of_ranks.items()}
     first = found.get(out) or replace(next(iter(parts.values())), rank=None)

@@ -2,20 +2,22 @@
 
 from pathlib import Path
 
-from greenproof.records import attempts, receipt, shadows
+from greenproof.records import attempts, receipt, shadow_folder, tree
 from greenproof.records.run_folder import EARLIER, READERS, RUN
 from greenproof.support import text
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.settings import SUITES
 
 _OF_A_RUN = RUN, attempts.FOLDER, *EARLIER
-_OF_OTHER_WORK = *(READERS.keys() - {RUN}), f"rank-*/{shadows.FILE}", receipt.FILE
+_OF_OTHER_WORK = *(READERS.keys() - {RUN}), receipt.FILE
 
 
 def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:
+    tree.require_its_target(place)
     marks = _OF_OTHER_WORK if but_for_a_run else _OF_OTHER_WORK + _OF_A_RUN
     inner = (place / suite for suite in SUITES if (place / suite).is_dir())
-    return any(any(place.glob(mark)) for mark in marks) or any(map(_holds_work, inner))
+    is_marked = any((place / mark).exists() for mark in marks)
+    return is_marked or bool(shadow_folder.rank_folders(place)) or any(map(_holds_work, inner))
 
 
 def found_in(folder: Path) -> list[Path]:

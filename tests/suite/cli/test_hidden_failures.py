@@ -21,9 +21,10 @@ def test_a_further_suite_counts(tmp_path, save, whole_run, failed_run, report):
 
 
 STRAYS = "core/run.json core/unfinished core/ops/unfinished ops/ops/run.json ops/timings.json"
+OF_SHADOWS = "models/shadow.json models/rank-0/last-whole-run/shadow.json"
 
 
-@pytest.mark.parametrize("stray", [*STRAYS.split(), "ops/job.json", "models/shadow.json"])
+@pytest.mark.parametrize("stray", [*STRAYS.split(), "ops/job.json", *OF_SHADOWS.split()])
 def test_work_under_a_suites_name_is_read_or_keeps_its_folder_from_passing(
     tmp_path, save, whole_run, split, report, capsys, stray
 ):

@@ -3,6 +3,7 @@
 import zipfile
 
 import pytest
+import torch
 
 from greenproof.cli import main
 from greenproof.dashboard import shadowed, sources
@@ -113,3 +114,28 @@ def test_a_further_suite_alone_has_its_baseline(tmp_path, save, whole_run):
     files.write_atomically(now / "rank-0.pt", "a checkpoint")
     codes = [main(["show", str(now.parent), f"--baseline={b}"]) for b in (before.parent, tmp_path)]
     assert codes == [0, 2]
+
+
+def test_the_dashboard_misses_no_shadow_for_its_folders_name(tmp_path):
+    for place in "job/rank-0/last-whole-run", "own", "own/process-1", "own/rank-0/last-whole-run":
+        with Shadow("cpu", out=tmp_path / place):
+            torch.ones(3).exp()
+    assert {folder.name: point.outcome for point, folder in shadowed.points(tmp_path)} == {
+        "job": "no result",
+        "own": "incomplete",
+        "process-1": "passed",
+    }
+
+
+def test_a_link_counts_wherever_the_command_runs(tmp_path, save, failed_run, monkeypatch):
+    monkeypatch.chdir(failed := save(tmp_path / "failed", run=failed_run))
+    (tmp_path / "results").mkdir()
+    (tmp_path / "results/linked").symlink_to(failed)
+    assert main(["report", "--results=../results", "--out=../R.md", "--require=cpu"]) == 1
+
+
+def test_a_link_that_leads_nowhere_is_refused(tmp_path, save, whole_run, capsys):
+    (save(out := tmp_path / "results/cpu", run=whole_run()) / "ops").symlink_to("gone")
+    places = f"--results={tmp_path}/results", f"--out={tmp_path}/R.md"
+    assert main(["show", str(out)]) == main(["report", *places, "--require=cpu"]) == 2
+    assert capsys.readouterr().err.count("which cannot be reached") == 2
