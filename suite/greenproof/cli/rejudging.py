@@ -90,14 +90,7 @@ def _rejudge(arguments: Arguments) -> int:
         ]
         if not codes:
             raise CommandError(f"{given} holds no result. Name the --out folder of run or shadow.")
-        ranks = [*shadow_folder.ranks(given).values()]
-        if why := ranks and shadow_folder.why_not_one_job(ranks):
-            say(
-                highlighted(
-                    printable(f"INCOMPLETE: this is not one whole job, as {why}"), good=False
-                )
-            )
-            codes.append(Exit.INCOMPLETE)
+        codes += shadow_folder.note_missing_ranks(given)
         return worst_of([*codes, unreached.note(given), strays.note(given)])
     with given.open("rb") as file:
         is_packed = zipfile.is_zipfile(file) and file.seek(0) == 0 and kinds.of(file.read(100))

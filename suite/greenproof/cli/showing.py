@@ -39,17 +39,10 @@ def exit_code(run: runs.Run, against: baseline.Baseline | None, *, whole: bool =
 
 def _show_shadows(folder: Path) -> list[int]:
     """The folder's own, and those of a job's ranks."""
-    records, ranks = shadow_folder.results(folder), shadow_folder.ranks(folder)
+    records = shadow_folder.results(folder)
     for each, record in records.items():
         say(shadow_summary.render(record, each))
-    codes: list[int] = [shadows.exit_code(record) for record in records.values()]
-    for each in shadow_folder.unstarted(folder):
-        note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
-        codes.append(Exit.INCOMPLETE)
-    if ranks and (why := shadow_folder.why_not_one_job([*ranks.values()])):
-        note(f"greenproof: {folder} does not hold one whole job: {why}. Run it with a new --out.")
-        codes.append(Exit.INCOMPLETE)
-    return codes
+    return [*map(shadows.exit_code, records.values()), *shadow_folder.note_missing_ranks(folder)]
 
 
 def _known(against: Path | None, folder: Path) -> baseline.Baseline | None:
@@ -157,6 +150,19 @@ def _no_timings(run: runs.Run) -> Timings:
     )
 
 
+def _store(
+    merged: dict[Path, tuple[runs.Run, list[Path]]], timings: dict[str, Timings], out: Path
+) -> None:
+    """What did not pass comes first, so that a merge which is cut short leaves no false pass."""
+    for passes in False, True:
+        for folder, (run, sources) in merged.items():
+            if passes == (runs.EXIT_CODES[run.verdict] == Exit.CONFORMANT):
+                run_folder.publish(run, sources, folder)
+        for name, each in timings.items():
+            if passes == (not (each.faults or each.partial)):
+                run_folder.store(each, out, name)
+
+
 def _merge(arguments: Arguments) -> int:
     """Every suite is merged before any is stored, so that a refusal changes nothing."""
     out, merged = arguments.out, dict[Path, tuple[runs.Run, list[Path]]]()
@@ -197,10 +203,7 @@ def _merge(arguments: Arguments) -> int:
     if any(map(unreached.lacks_timings, arguments.folders)):
         found = timings.get("timings.json") or _no_timings(next(iter(merged.values()))[0])
         timings["timings.json"] = replace(found, partial=True)  # so that every reader misses them
-    for folder, (run, sources) in merged.items():
-        run_folder.publish(run, sources, folder)
-    for name, each in timings.items():
-        run_folder.store(each, out, name)
+    _store(merged, timings, out)
     codes = [_show_run(folder, known[folder]) for folder in merged]
     codes.append(_show_timings(out, against))
     suites = [suite for suite in SUITES if run_folder.folder_of(out, suite) in merged]

@@ -11,7 +11,7 @@ from greenproof.records import jobs, reproducers, run_folder, runs, shadows
 from greenproof.records.run_folder import REPRODUCERS, SHADOWS_PREFIX
 from greenproof.records.shadows import FILE, Gap, Reproducer, Shadowed
 from greenproof.support import files
-from greenproof.support.errors import CommandError
+from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import note
 
 PART = re.compile(r"(rank|process|process-id)-\d+")  # the name of a subfolder with one's result
@@ -34,10 +34,10 @@ def unstarted(out: Path) -> list[Path]:
 
 
 def is_a_part(folder: Path) -> bool:
-    """Of the job in its parent. A user may have named a folder process-1."""
+    """Of the job in its parent. A user may have named a folder rank-8 or process-1."""
     if not (PART.fullmatch(folder.name) and (folder / FILE).exists()):
         return False
-    return folder.name.startswith("rank") or bool(shadows.read(folder / FILE).part_of)
+    return bool(shadows.read(folder / FILE).part_of) or folder in ranks(folder.parent)
 
 
 def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
@@ -49,7 +49,7 @@ def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
 def ranks(out: Path) -> dict[Path, Shadowed]:
     """Of a job whose launcher started a shadow for each."""
     found = _subfolders(out, "rank").items()
-    return {folder: _with_its_parts(folder, each) for folder, each in found if not each.part_of}
+    return {at: _with_its_parts(at, each) for at, each in found if each.rank and not each.part_of}
 
 
 def _with_its_parts(folder: Path, record: Shadowed) -> Shadowed:
@@ -106,6 +106,15 @@ def why_not_one_job(ranks: Sequence[Shadowed]) -> str | None:
     indices, size = {each.rank.index for each in ranks if each.rank}, ranks[0].rank
     absent = next((i for i in range(size.world_size if size else 0) if i not in indices), None)
     return None if absent is None else f"it has no result of rank {absent}"
+
+
+def note_missing_ranks(out: Path) -> Iterator[Exit]:
+    for each in unstarted(out):
+        note(f"greenproof: the last shadow in {each} did not start. Repeat it.")
+        yield Exit.INCOMPLETE
+    if (found := ranks(out)) and (why := why_not_one_job([*found.values()])):
+        note(f"greenproof: {out} does not hold one whole job: {why}. Run it with a new --out.")
+        yield Exit.INCOMPLETE
 
 
 @contextmanager

@@ -13,7 +13,6 @@ _OF_OTHER_WORK = *(READERS.keys() - {RUN}), receipt.FILE
 
 
 def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:
-    tree.require_its_target(place)
     marks = _OF_OTHER_WORK if but_for_a_run else _OF_OTHER_WORK + _OF_A_RUN
     inner = (place / suite for suite in SUITES if (place / suite).is_dir())
     is_marked = any((place / mark).exists() for mark in marks)
@@ -22,6 +21,9 @@ def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:
 
 def found_in(folder: Path) -> list[Path]:
     """With a suite's name, they look like a part of the folder's result."""
+    for place in folder, *(folder / s for s in SUITES), *shadow_folder.rank_folders(folder):
+        for path in place, *(place / name for name in READERS):
+            tree.require_its_target(path)
     return [folder / s for s in SUITES if _holds_work(folder / s, but_for_a_run=s != "core")]
 
 

@@ -58,6 +58,24 @@ def test_a_merge_without_the_core_is_behind_its_baseline(tmp_path, save, whole_r
     assert (main(words), "has the core suite" in capsys.readouterr().err) == (4, True)
 
 
+def test_a_merge_that_is_cut_short_leaves_no_pass(tmp_path, save, whole_run, split, monkeypatch):
+    failed = whole_run(covers="models")
+    failed.checks[0].status = "fail"
+    for number, (core, models) in enumerate(
+        zip(split(whole_run(), 2), split(failed, 2), strict=True)
+    ):
+        save(save(tmp_path / str(number), run=core) / "models", run=models)
+    publish = run_folder.publish
+
+    def fill_the_disk(*arguments):
+        publish(*arguments)
+        raise OSError("no space left")
+
+    monkeypatch.setattr(run_folder, "publish", fill_the_disk)
+    assert main(["merge", f"{tmp_path}/0", f"{tmp_path}/1", f"--out={tmp_path}/all"]) == 2
+    assert main(["show", f"{tmp_path}/all"]) == 1
+
+
 def test_a_run_in_another_subfolder_is_mentioned(tmp_path, save, whole_run, failed_run, capsys):
     save(tmp_path / "nightly", run=failed_run)
     assert main(["show", str(save(tmp_path, run=whole_run()))]) == 0

@@ -117,13 +117,15 @@ def test_a_further_suite_alone_has_its_baseline(tmp_path, save, whole_run):
 
 
 def test_the_dashboard_misses_no_shadow_for_its_folders_name(tmp_path):
-    for place in "job/rank-0/last-whole-run", "own", "own/process-1", "own/rank-0/last-whole-run":
+    set_aside = "rank-0/last-whole-run"
+    for place in f"job/{set_aside}", "own", "own/process-1", f"own/{set_aside}", "lora/rank-8":
         with Shadow("cpu", out=tmp_path / place):
             torch.ones(3).exp()
     assert {folder.name: point.outcome for point, folder in shadowed.points(tmp_path)} == {
         "job": "no result",
         "own": "incomplete",
         "process-1": "passed",
+        "rank-8": "passed",
     }
 
 
@@ -134,8 +136,17 @@ def test_a_link_counts_wherever_the_command_runs(tmp_path, save, failed_run, mon
     assert main(["report", "--results=../results", "--out=../R.md", "--require=cpu"]) == 1
 
 
-def test_a_link_that_leads_nowhere_is_refused(tmp_path, save, whole_run, capsys):
-    (save(out := tmp_path / "results/cpu", run=whole_run()) / "ops").symlink_to("gone")
+@pytest.mark.parametrize("name", ["ops", "ops/run.json", "timings.json", "rank-0/shadow.json"])
+def test_a_link_that_leads_nowhere_is_refused(tmp_path, save, whole_run, capsys, name):
+    link = save(out := tmp_path / "results/cpu", run=whole_run()) / name
+    link.parent.mkdir(exist_ok=True), link.symlink_to("gone")
     places = f"--results={tmp_path}/results", f"--out={tmp_path}/R.md"
     assert main(["show", str(out)]) == main(["report", *places, "--require=cpu"]) == 2
     assert capsys.readouterr().err.count("which cannot be reached") == 2
+
+
+def test_rejudge_misses_no_rank_that_did_not_start(tmp_path):
+    for place, code in (".", 0), ("rank-0/last-whole-run", 4):
+        with Shadow("cpu", out=tmp_path / place, keep_calls=True):
+            torch.ones(3).exp()
+        assert main(["rejudge", str(tmp_path)]) == code
