@@ -104,9 +104,10 @@ class Evaluation:
         X.erf()
 
 
-@pytest.mark.parametrize(
-    "callback", [lambda: X + 1, partial(lambda x: x + 1, X), Evaluation(), torch.nn.Identity()]
-)
+CALLBACKS = partial(lambda x: x + 1, X), torch.no_grad()(lambda: X + 1), Evaluation()
+
+
+@pytest.mark.parametrize("callback", [lambda: X + 1, *CALLBACKS, torch.nn.Identity()])
 def test_a_timer_that_precedes_or_outlives_the_block_is_a_gap(gaps_of, callback):
     earlier, later, cancelled = (threading.Timer(60, callback) for _ in range(3))
     earlier.start()
@@ -120,6 +121,24 @@ def test_a_threads_target_need_have_no_truth_value(gaps_of):
     model = torch.compile(torch.nn.Tanh(), backend="aot_eager")
     thread = threading.Thread(target=model, args=[X])
     assert gaps_of(lambda: (thread.start(), thread.join()))[0] == set()
+
+
+def test_a_task_may_be_submitted_while_the_others_are_counted(gaps_of):
+    def submit_many():
+        tasks.extend(executor.submit(int) for _ in range(20_000))
+        tasks[-1].result()
+
+    def keep_submitting():
+        while not may_end.wait(0.001):
+            executor.submit(int)
+
+    tasks, may_end = [], threading.Event()
+    with ThreadPoolExecutor(1) as executor:
+        (thread := threading.Thread(target=keep_submitting, daemon=True)).start()
+        try:
+            assert gaps_of(submit_many)[0] == {"threads"}
+        finally:
+            may_end.set(), thread.join()
 
 
 def test_a_task_that_ends_as_the_block_does_is_a_gap(gaps_of, monkeypatch):

@@ -12,7 +12,7 @@ from concurrent.futures import thread as executors
 from contextlib import contextmanager, nullcontext
 from multiprocessing import pool
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -64,7 +64,8 @@ def _target(thread: Any) -> Any:
 
 def _is_the_users(target: Any) -> bool:
     """Or a model's, as `model.generate` is, with no frame from the user's files."""
-    code = getattr(target if inspect.isroutine(target) else type(target).__call__, "__code__", None)
+    function = target if inspect.isroutine(target) else type(target).__call__
+    code = getattr(inspect.unwrap(function), "__code__", None)
     is_a_models = isinstance(getattr(target, "__self__", target), nn.Module)
     return is_a_models or bool(code and origins.is_a_users_file(code.co_filename))
 
@@ -98,6 +99,11 @@ def _at_work() -> Iterator[threading.Thread]:
             yield thread
 
 
+def _snapshot(held: WeakValueDictionary[int, Any]) -> list[Any]:
+    """To iterate over it would fail if another thread added to it meanwhile."""
+    return [each for reference in held.valuerefs() if (each := reference()) is not None]
+
+
 class _InACallback(Watcher):
     """To judge there could deadlock, as the thread is one that collectives wait for."""
 
@@ -118,15 +124,16 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[Callable[[], No
     Call what it gives while the mode still judges, or work could end unseen in between.
     """
     # A look at their stacks would miss those that are queued, or in a library's code.
-    started, tasks = WeakSet[threading.Thread](), WeakSet[Future[Any]]()
+    started, tasks = WeakValueDictionary[int, Any](), WeakValueDictionary[int, Any]()
 
     def submit(original: Callable[..., Future[Any]], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        tasks.add(task := original(*args, **kwargs))
+        task = original(*args, **kwargs)
+        tasks[id(task)] = task
         return task
 
     def watch(thread: Any) -> None:
         run = thread.run
-        started.add(thread)
+        started[id(thread)] = thread
 
         def run_watched() -> None:
             vars(thread).pop("run", None)  # an enclosing shadow's wrapper may have done so
@@ -154,9 +161,9 @@ def watching(mode: TorchDispatchMode, note: NoteGap) -> Iterator[Callable[[], No
         note(THREADS, "torch.distributed.rpc serves calls in threads of its own")
 
     def note_unfinished() -> None:
-        if not all(task.done() for task in [*tasks]):
+        if not all(task.done() for task in _snapshot(tasks)):
             note(THREADS, "an executor's task had not finished when the shadow ended")
-        for thread in {*_at_work(), *filter(_has_work_of_its_own, [*started])} - earlier:
+        for thread in {*_at_work(), *filter(_has_work_of_its_own, _snapshot(started))} - earlier:
             if not thread.daemon:  # which would end with the program
                 note(THREADS, f"the thread {thread.name} was still running when the shadow ended")
 
