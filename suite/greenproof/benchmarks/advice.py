@@ -9,6 +9,8 @@ from greenproof.records import answer
 from greenproof.records.timings import REPLAYED, TimedCase, Timings
 
 _COMPARED = (*CONTENDERS, REPLAYED)
+# Those of `limits.workload`, which needs torch.
+PROMISED_ERRORS = {"step_error": 2.0**-5, "solve_error": 1e-4}
 
 
 class Advice(NamedTuple):
@@ -50,8 +52,13 @@ def _by_size(cases: list[TimedCase], unit: str) -> str:
 
 
 def _holds_to(timings: Timings, figure: str, solver: str) -> str | None:
-    """The hardest of the tried problems up to which the solver refused none."""
-    solved = list(takewhile(lambda l2: timings.value(figure, l2, solver) is not None, RIDGES))
+    """The hardest of the tried problems up to which the solver refused none, and got none wrong."""
+
+    def is_solved(l2: str) -> bool:
+        error = timings.value(figure, l2, solver)
+        return error is not None and error <= PROMISED_ERRORS[figure]
+
+    solved = list(takewhile(is_solved, RIDGES))
     if not (condition := solved and timings.value("condition", solved[-1], "oracle")):
         return None
     return f"{'at least ' * (solved[-1] == RIDGES[-1])}{condition:.0e} (l2 = {solved[-1]})"
@@ -62,7 +69,7 @@ def _reach(timings: Timings, solver: str) -> str:
     reach = f"Timed up to R = {sizes[-1]}. " if sizes else ""
     step, once = (_holds_to(timings, f, solver) for f in ("step_error", "solve_error"))
     if not (step and once):
-        return f"{reach}Its reach in conditioning was not measured."
+        return f"{reach}Its reach in conditioning was not established."
     reach += f"{solver} converges in a training step up to a condition of {step}, and in a "
     reach += f"one-off solve up to {once}."
     if further := _holds_to(timings, "step_error", "device64"):

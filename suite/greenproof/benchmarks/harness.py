@@ -90,7 +90,13 @@ def _describe(case: TimedCase) -> str:
 
 def summary(timings: Timings) -> str:
     lines = list(map(_describe, timings.cases))
-    if over := [t.variant for t in timings.tracked if t.name in MARGINS and t.value > 1]:
+    over = [t.variant for t in timings.tracked if t.name in MARGINS and t.value > 1]
+    over += [
+        f"{t.variant}'s {t.name} at l2 = {t.size}"
+        for t in timings.tracked
+        if t.value > advice.PROMISED_ERRORS.get(t.name, math.inf)
+    ]
+    if over:
         lines.append(printable(f"{listed('OVER A LIMIT', over)}. `greenproof run` judges that."))
     if omission := timings.omission():
         lines.append(

@@ -1,6 +1,7 @@
 """A shadow's claim on its folder, the folders of a job's ranks, and the storing of a result."""
 
 import re
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -17,6 +18,7 @@ from greenproof.support.text import note
 PART = re.compile(r"(rank|process|process-id)-\d+")  # the name of a subfolder with one's result
 _LOCK = ".shadow-lock"
 _SKEW = 30  # seconds, between the clocks of a job's machines, and their starts
+_START_PATIENCE = 90  # seconds; NFS may cache a folder's listing for 60
 
 
 def of_rank(out: Path, index: int) -> Path:
@@ -24,7 +26,7 @@ def of_rank(out: Path, index: int) -> Path:
 
 
 def rank_folders(out: Path) -> list[Path]:
-    return sorted(each for each in out.glob("rank-[0-9]*") if each.is_dir())
+    return sorted(each for each in out.glob("rank-[0-9]*") if not each.is_file())
 
 
 def unstarted(out: Path) -> list[Path]:
@@ -34,10 +36,10 @@ def unstarted(out: Path) -> list[Path]:
 
 
 def is_a_part(folder: Path) -> bool:
-    """Of the job in its parent. A user may have named a folder rank-8 or process-1."""
+    """Of the job in its parent. A user may have named a folder process-1."""
     if not (PART.fullmatch(folder.name) and (folder / FILE).exists()):
         return False
-    return bool(shadows.read(folder / FILE).part_of) or folder in ranks(folder.parent)
+    return folder.name.startswith("rank") or bool(shadows.read(folder / FILE).part_of)
 
 
 def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
@@ -49,7 +51,7 @@ def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
 def ranks(out: Path) -> dict[Path, Shadowed]:
     """Of a job whose launcher started a shadow for each."""
     found = _subfolders(out, "rank").items()
-    return {at: _with_its_parts(at, each) for at, each in found if each.rank and not each.part_of}
+    return {folder: whole(folder) or each for folder, each in found if not each.part_of}
 
 
 def _with_its_parts(folder: Path, record: Shadowed) -> Shadowed:
@@ -131,6 +133,16 @@ def claimed(out: Path, *, wait: bool = False) -> Iterator[None]:
         raise CommandError(
             f"another shadow is storing its result in {out}. Give each its own folder with --out."
         ) from None
+
+
+def is_shared(out: Path, ranks: int) -> bool:
+    """By all of them. Each makes its subfolder as it starts."""
+    deadline = time.monotonic() + _START_PATIENCE
+    while not all(of_rank(out, index).is_dir() for index in range(ranks)):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def wait_for_other_ranks(out: Path) -> None:

@@ -103,6 +103,21 @@ def _run(request: Request, scratch: Path) -> tuple[shadows.Shadowed | None, int]
     return _store(record, scratch, out), code
 
 
+def _require_no_harm_from_torchrun(shared: Path, rank: Rank | None) -> None:
+    """It takes a verdict for a crash, and then ends the other ranks or starts all again."""
+    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS")
+    remedy = "or run `greenproof shadow ... torchrun ...` on each machine."
+    if restarts not in (None, "0"):
+        raise CommandError(
+            f"after a finding, torchrun would run the program again. Set --max-restarts 0, {remedy}"
+        )
+    if restarts and rank and not shadow_folder.is_shared(shared, rank.world_size):
+        raise CommandError(
+            f"not every rank has started a shadow in {shared}, so a finding could end one that is "
+            f"saving. Give all ranks one --out on a shared disk, {remedy}"
+        )
+
+
 def run(request: Request) -> int:
     """Prints the summary, and returns the exit code."""
     shared = out = Path(request.out)
@@ -112,6 +127,7 @@ def run(request: Request) -> int:
         shadow_folder.claimed(out),
         tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch,
     ):
+        _require_no_harm_from_torchrun(shared, rank)
         shadow_folder.gather_a_killed_job(out)
         record, own_code = _run(replace(request, out=str(out), rank=rank), Path(scratch))
     if not record:

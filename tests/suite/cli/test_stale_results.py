@@ -118,14 +118,13 @@ def test_a_further_suite_alone_has_its_baseline(tmp_path, save, whole_run):
 
 def test_the_dashboard_misses_no_shadow_for_its_folders_name(tmp_path):
     set_aside = "rank-0/last-whole-run"
-    for place in f"job/{set_aside}", "own", "own/process-1", f"own/{set_aside}", "lora/rank-8":
+    for place in f"job/{set_aside}", "own", "own/process-1", f"own/{set_aside}":
         with Shadow("cpu", out=tmp_path / place):
             torch.ones(3).exp()
     assert {folder.name: point.outcome for point, folder in shadowed.points(tmp_path)} == {
         "job": "no result",
         "own": "incomplete",
         "process-1": "passed",
-        "rank-8": "passed",
     }
 
 
@@ -136,7 +135,9 @@ def test_a_link_counts_wherever_the_command_runs(tmp_path, save, failed_run, mon
     assert main(["report", "--results=../results", "--out=../R.md", "--require=cpu"]) == 1
 
 
-@pytest.mark.parametrize("name", ["ops", "ops/run.json", "timings.json", "rank-0/shadow.json"])
+@pytest.mark.parametrize(
+    "name", ["ops", "ops/run.json", "timings.json", "rank-0", "rank-0/shadow.json"]
+)
 def test_a_link_that_leads_nowhere_is_refused(tmp_path, save, whole_run, capsys, name):
     link = save(out := tmp_path / "results/cpu", run=whole_run()) / name
     link.parent.mkdir(exist_ok=True), link.symlink_to("gone")
@@ -150,3 +151,14 @@ def test_rejudge_misses_no_rank_that_did_not_start(tmp_path):
         with Shadow("cpu", out=tmp_path / place, keep_calls=True):
             torch.ones(3).exp()
         assert main(["rejudge", str(tmp_path)]) == code
+
+
+@pytest.mark.parametrize("place", ["rank-1", "rank-8/rank-1"])
+def test_a_block_in_a_ranks_folder_counts_without_a_process_group(tmp_path, place):
+    for each in {".", "rank-8"}:
+        with Shadow("cpu", out=tmp_path / each):
+            torch.ones(3).exp()
+    with Shadow("cpu", out=tmp_path / place):
+        torch.ones(3, 3).geqrf()
+    assert main(["show", str(tmp_path)]) == 4
+    assert [point.outcome for point, _ in shadowed.points(tmp_path)] == ["incomplete"]

@@ -13,6 +13,7 @@ import pytest
 
 from greenproof import report
 from greenproof.benchmarks import harness
+from greenproof.limits import workload
 from greenproof.records import provenance
 from greenproof.records.runs import Suite
 from greenproof.records.sensitivity import OpSensitivity, Sensitivity, read_sensitivity
@@ -106,13 +107,25 @@ def test_where_a_solver_gives_up_is_said_and_marked(make_timings):
     for power, l2 in enumerate(("1e-1", "1e-2", "1e-3"), start=3):
         tracked += [Tracked("condition", l2, "oracle", 10.0**power)]
         tracked += [Tracked("solve_error", l2, "device", 1e-6)]
-        tracked += [Tracked("step_error" if power < 4 else "step_refusal", l2, "device", 1)]
+        name, value = ("step_error", 1e-6) if power < 4 else ("step_refusal", 1)
+        tracked += [Tracked(name, l2, "device", value)]
     text = rendered(timings=replace(make_timings(epoch={"small": 2}), tracked=tracked))
     assert (
         "training step up to a condition of 1e+03 (l2 = 1e-1), and in a one-off solve up to 1e+05"
         in text
     )
     assert (text.count(">△<"), text.count(">×<")) == (1, 0)
+
+
+def test_a_solvers_reach_ends_at_its_first_wrong_answer(make_timings):
+    limits = {"step_error": workload.USABLE_WEIGHTS, "solve_error": workload.CONVERGED_WEIGHTS}
+    tracked = []
+    for l2, condition, share in ("1e-1", 1e3, 1), ("1e-2", 1e4, 1.01), ("1e-3", 1e5, 0.1):
+        tracked += [Tracked("condition", l2, "oracle", condition)]
+        tracked += [Tracked(name, l2, "device", share * limits[name]) for name in limits]
+    text = harness.summary(replace(make_timings(epoch={"small": 2}), tracked=tracked))
+    assert text.count("1e+03 (l2 = 1e-1)") == 2
+    assert "OVER A LIMIT: device's step_error at l2 = 1e-2, device's solve_error" in text
 
 
 def test_rounding_hides_no_miss(stored):

@@ -6,7 +6,7 @@ import os
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 from multiprocessing.pool import ThreadPool
 
 import numpy as np
@@ -104,10 +104,17 @@ class Evaluation:
         X.erf()
 
 
-CALLBACKS = partial(lambda x: x + 1, X), torch.no_grad()(lambda: X + 1), Evaluation()
+CALLBACKS = [
+    lambda: X + 1,
+    partial(lambda x: x + 1, X),
+    torch.no_grad()(lambda: X + 1),
+    wraps(torch.save)(lambda: X + 1),
+    Evaluation(),
+    torch.nn.Identity(),
+]
 
 
-@pytest.mark.parametrize("callback", [lambda: X + 1, *CALLBACKS, torch.nn.Identity()])
+@pytest.mark.parametrize("callback", CALLBACKS)
 def test_a_timer_that_precedes_or_outlives_the_block_is_a_gap(gaps_of, callback):
     earlier, later, cancelled = (threading.Timer(60, callback) for _ in range(3))
     earlier.start()

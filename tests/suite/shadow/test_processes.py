@@ -170,7 +170,7 @@ def test_rejudge_passes_no_job_that_lacks_a_rank(shell):
     program = shell.write("program.py", "import torch; torch.ones(3).cos()")
     alone = shell("shadow", "--device", "cpu", "--keep-calls", program, RANK="0", WORLD_SIZE="2")
     done = shell("rejudge", alone.folder)
-    assert (done.code, "no result of rank 1" in done.out) == (4, True)
+    assert (done.code, "no result of rank 1" in done.err) == (4, True)
 
 
 @pytest.mark.parametrize("keep_calls", [False, True])

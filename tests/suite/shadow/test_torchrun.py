@@ -5,7 +5,7 @@ import json
 import pytest
 
 from greenproof import cli
-from greenproof.records import shadows
+from greenproof.records import shadow_folder, shadows
 
 JOB = """
 import os, sys, torch
@@ -163,3 +163,24 @@ d.destroy_process_group()
 def test_a_thread_that_waits_for_a_collective_holds_up_no_other(torchrun):
     done = torchrun(job=TWO_GROUPS)
     assert done.code == 0, done.out + done.err
+
+
+@pytest.mark.parametrize(("restarts", "why"), [("3", "program again"), ("0", "not every rank")])
+def test_no_program_starts_that_a_finding_would_restart_or_end(
+    shell, monkeypatch, capsys, restarts, why
+):
+    monkeypatch.setattr(shadow_folder, "_START_PATIENCE", 0)
+    launched = {"TORCHELASTIC_MAX_RESTARTS": restarts, "RANK": "0", "WORLD_SIZE": "2"}
+    for name, value in launched.items():
+        monkeypatch.setenv(name, value)
+    words = ["shadow", "--device=cpu", f"--out={shell.folder}/out", str(shell.write("p.py", ""))]
+    assert (cli.main(words), why in capsys.readouterr().err) == (2, True)
+
+
+def test_torchrun_may_start_a_shadow_for_each_rank(shell):
+    launcher = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    program = shell.write("p.py", "import torch; torch.ones(3).exp()")
+    done = shell.python(
+        "-m", *launcher.split(), "-m", "greenproof", "shadow", "--device=cpu", program
+    )
+    assert (done.code, cli.main(["show", str(done.folder)])) == (0, 0), done.err

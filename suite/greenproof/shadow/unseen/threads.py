@@ -62,12 +62,16 @@ def _target(thread: Any) -> Any:
     return type(thread).run if target is None else without_partials(target)
 
 
+def _is_in_a_users_file(function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return bool(code and origins.is_a_users_file(code.co_filename))
+
+
 def _is_the_users(target: Any) -> bool:
     """Or a model's, as `model.generate` is, with no frame from the user's files."""
     function = target if inspect.isroutine(target) else type(target).__call__
-    code = getattr(inspect.unwrap(function), "__code__", None)
     is_a_models = isinstance(getattr(target, "__self__", target), nn.Module)
-    return is_a_models or bool(code and origins.is_a_users_file(code.co_filename))
+    return is_a_models or _is_in_a_users_file(inspect.unwrap(function, stop=_is_in_a_users_file))
 
 
 def _has_work_of_its_own(thread: threading.Thread) -> bool:
