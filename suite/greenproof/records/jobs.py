@@ -1,12 +1,21 @@
 """The results of a program's processes, as one."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from greenproof.records import shadows
-from greenproof.records.shadows import CHILD_PROCESSES, NO_SUCH_OP, Gap, OpResult, Origin, Shadowed
+from greenproof.records.shadows import (
+    CHILD_PROCESSES,
+    NO_SUCH_OP,
+    Gap,
+    OpResult,
+    Origin,
+    Rank,
+    Shadowed,
+)
 from greenproof.support.statuses import SEVERITY
 
 MAIN = "the main process"
@@ -17,6 +26,21 @@ _UNFINISHED = {
     "crashed": "died, and its last calls may be missing",
     "interrupted": "was interrupted",
 }
+# As torchrun, Open MPI, MPICH and Slurm's srun set them.
+_RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
+}
+
+
+def rank_by_launcher() -> Rank | None:
+    for names in _RANK_VARIABLES.items():
+        index, size = (os.environ.get(name, "") for name in names)
+        if index.isdecimal() and size.isdecimal() and int(size) > 1:
+            return Rank(int(index), int(size))
+    return None
 
 
 def has_worked(record: Shadowed) -> bool:

@@ -25,8 +25,12 @@ def of_rank(out: Path, index: int) -> Path:
     return out / f"rank-{index}"
 
 
+def _by_number(folder: Path) -> tuple[int, str]:
+    return len(folder.name), folder.name
+
+
 def rank_folders(out: Path) -> list[Path]:
-    return sorted(each for each in out.glob("rank-[0-9]*") if not each.is_file())
+    return sorted((each for each in out.glob("rank-[0-9]*") if not each.is_file()), key=_by_number)
 
 
 def unstarted(out: Path) -> list[Path]:
@@ -35,23 +39,26 @@ def unstarted(out: Path) -> list[Path]:
     return [each for each in empty if run_folder.kept(each, FILE)]
 
 
+def _is_a_childs(folder: Path) -> bool:
+    """Of a process that a shadow followed, and whose result that shadow's holds too."""
+    return (folder / FILE).exists() and bool(shadows.read(folder / FILE).part_of)
+
+
 def is_a_part(folder: Path) -> bool:
     """Of the job in its parent. A user may have named a folder process-1."""
-    if not (PART.fullmatch(folder.name) and (folder / FILE).exists()):
-        return False
-    return folder.name.startswith("rank") or bool(shadows.read(folder / FILE).part_of)
+    is_named_so = bool(PART.fullmatch(folder.name))
+    return is_named_so and (_is_a_childs(folder) or folder in ranks(folder.parent))
 
 
 def _subfolders(out: Path, kind: str) -> dict[Path, Shadowed]:
     found = (path.parent for path in out.glob(f"{kind}-[0-9]*/{FILE}"))
-    ordered = sorted(found, key=lambda folder: (len(folder.name), folder.name))
-    return {folder: shadows.read(folder / FILE) for folder in ordered}
+    return {folder: shadows.read(folder / FILE) for folder in sorted(found, key=_by_number)}
 
 
 def ranks(out: Path) -> dict[Path, Shadowed]:
     """Of a job whose launcher started a shadow for each."""
-    found = _subfolders(out, "rank").items()
-    return {folder: whole(folder) or each for folder, each in found if not each.part_of}
+    own = (each for each in rank_folders(out) if not _is_a_childs(each))
+    return {folder: record for folder in own if (record := whole(folder))}
 
 
 def _with_its_parts(folder: Path, record: Shadowed) -> Shadowed:
@@ -69,14 +76,18 @@ def gather_a_killed_job(out: Path) -> None:
             files.write_atomically(out / FILE, files.to_json(replace(whole, ending="crashed")))
 
 
+def _own(out: Path) -> dict[Path, Shadowed]:
+    return {out: _with_its_parts(out, shadows.read(out / FILE))} if (out / FILE).exists() else {}
+
+
 def results(out: Path) -> dict[Path, Shadowed]:
-    own = {out: _with_its_parts(out, shadows.read(out / FILE))} if (out / FILE).exists() else {}
-    return own | ranks(out)
+    return _own(out) | {at: each for rank in ranks(out) for at, each in results(rank).items()}
 
 
 def whole(out: Path) -> Shadowed | None:
     """The folder's results as one."""
-    found, of_ranks = results(out), ranks(out)
+    of_ranks = ranks(out)
+    found = _own(out) | of_ranks
     if not of_ranks:
         if out in found and unstarted(out):
             found[out].unseen.append(Gap("ranks", "no rank of the last job has started"))
@@ -91,6 +102,9 @@ def whole(out: Path) -> Shadowed | None:
     record.allow_unjudged = sorted(set.intersection(*accepted))
     if why := why_not_one_job([*of_ranks.values()]):
         record.unseen.append(Gap("ranks", f"the folder does not hold one whole job: {why}"))
+    for name, each in ({jobs.MAIN: first} | parts if out in found else parts).items():
+        if not each.total("judged"):
+            record.unseen.append(Gap("ranks", f"nothing was judged in {name}"))
     return record
 
 
@@ -117,6 +131,8 @@ def note_missing_ranks(out: Path) -> Iterator[Exit]:
     if (found := ranks(out)) and (why := why_not_one_job([*found.values()])):
         note(f"greenproof: {out} does not hold one whole job: {why}. Run it with a new --out.")
         yield Exit.INCOMPLETE
+    for each in rank_folders(out):
+        yield from note_missing_ranks(each)
 
 
 @contextmanager

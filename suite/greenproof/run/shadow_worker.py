@@ -23,7 +23,7 @@ from unittest import mock
 from greenproof.records import shadows
 from greenproof.run import following
 from greenproof.run.following import STARTED
-from greenproof.run.shadowing import INTERRUPTED, Request, rank_by_launcher
+from greenproof.run.shadowing import INTERRUPTED, Request
 from greenproof.support import files, signals
 from greenproof.support.commands import exit_code
 from greenproof.support.errors import require_torch
@@ -144,7 +144,7 @@ def _watch(
         keep_calls=request.keep_calls,
     )
     record = shadow.result
-    record.program, record.rank = request.program[0], rank_by_launcher()
+    record.program = request.program[0]
     record.job, record.part_of = (request.job, None) if is_main else (None, request.job)
     device = pinned(request.device, record.device.target, record.device.type)
     inherited = replace(request, device=device, out=str(out.absolute()))

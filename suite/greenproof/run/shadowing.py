@@ -17,21 +17,6 @@ from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import say, slug
 
 INTERRUPTED = "interrupted"  # a file by which the command tells the program's processes
-# As torchrun, Open MPI, MPICH and Slurm's srun set them.
-_RANK_VARIABLES = {
-    "RANK": "WORLD_SIZE",
-    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
-    "PMI_RANK": "PMI_SIZE",
-    "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
-}
-
-
-def rank_by_launcher() -> Rank | None:
-    for names in _RANK_VARIABLES.items():
-        index, size = (os.environ.get(name, "") for name in names)
-        if index.isdecimal() and size.isdecimal() and int(size) > 1:
-            return Rank(int(index), int(size))
-    return None
 
 
 @dataclass(frozen=True)
@@ -121,7 +106,7 @@ def _require_no_harm_from_torchrun(shared: Path, rank: Rank | None) -> None:
 def run(request: Request) -> int:
     """Prints the summary, and returns the exit code."""
     shared = out = Path(request.out)
-    if rank := rank_by_launcher():
+    if rank := jobs.rank_by_launcher():
         out = shadow_folder.of_rank(shared, rank.index)
     with (
         shadow_folder.claimed(out),

@@ -16,6 +16,7 @@ from greenproof.device import under_test
 from greenproof.diagnose.suspect import Suspect
 from greenproof.diagnose.witness import Witness
 from greenproof.records import (
+    jobs,
     kept_calls,
     provenance,
     run_folder,
@@ -67,6 +68,7 @@ class Shadow:
             run_folder.require_writable(self._out)
         self._progress = sys.stderr if progress else None  # the program may put its log there
         self.result = shadows.Shadowed(
+            rank=jobs.rank_by_launcher(),
             device=self._dut.description(),
             suite=Suite(greenproof.__version__, code=provenance.code_digest() if out else None),
             torch=str(torch.__version__),

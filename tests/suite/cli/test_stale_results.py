@@ -153,12 +153,23 @@ def test_rejudge_misses_no_rank_that_did_not_start(tmp_path):
         assert main(["rejudge", str(tmp_path)]) == code
 
 
-@pytest.mark.parametrize("place", ["rank-1", "rank-8/rank-1"])
+@pytest.mark.parametrize("place", ["rank-1", "rank-8/rank-1", "rank-4/rank-1"])
 def test_a_block_in_a_ranks_folder_counts_without_a_process_group(tmp_path, place):
     for each in {".", "rank-8"}:
         with Shadow("cpu", out=tmp_path / each):
             torch.ones(3).exp()
     with Shadow("cpu", out=tmp_path / place):
         torch.ones(3, 3).geqrf()
+    assert main(["show", str(tmp_path)]) == 4
+    assert [point.outcome for point, _ in shadowed.points(tmp_path)] == ["incomplete"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_no_reader_passes_a_job_whose_rank_is_absent_or_idle(tmp_path, monkeypatch, ranks):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in range(ranks):
+        monkeypatch.setenv("RANK", str(rank))
+        with Shadow("cpu", out=tmp_path / f"rank-{rank}"):
+            rank or torch.ones(3).exp()
     assert main(["show", str(tmp_path)]) == 4
     assert [point.outcome for point, _ in shadowed.points(tmp_path)] == ["incomplete"]
