@@ -152,9 +152,9 @@ def claimed(out: Path, *, wait: bool = False) -> Iterator[None]:
 
 
 def is_shared(out: Path, ranks: int) -> bool:
-    """By all of them. Each makes its subfolder as it starts."""
-    deadline = time.monotonic() + _START_PATIENCE
-    while not all(of_rank(out, index).is_dir() for index in range(ranks)):
+    """By all of them. Each holds its subfolder's lock while its program runs."""
+    deadline, awaited = time.monotonic() + _START_PATIENCE, set(range(ranks))
+    while awaited := {index for index in awaited if not (of_rank(out, index) / _LOCK).exists()}:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.1)

@@ -170,6 +170,7 @@ def test_no_program_starts_that_a_finding_would_restart_or_end(
     shell, monkeypatch, capsys, restarts, why
 ):
     monkeypatch.setattr(shadow_folder, "_START_PATIENCE", 0)
+    (shell.folder / "out/rank-1").mkdir(parents=True)  # an earlier job's
     launched = {"TORCHELASTIC_MAX_RESTARTS": restarts, "RANK": "0", "WORLD_SIZE": "2"}
     for name, value in launched.items():
         monkeypatch.setenv(name, value)

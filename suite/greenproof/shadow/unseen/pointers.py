@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import dlpack
+from torch.utils.weak import WeakIdKeyDictionary
 
 from greenproof.capture import copies
 from greenproof.capture.call import Call
@@ -32,6 +33,7 @@ _BOOKKEEPERS = (
     *("safetensors", "torch", "transformers"),
 )
 _EXPORTS = ("__cuda_array_interface__", "__call__")  # of a tensor, and of a kernel from NVRTC
+_SCRIPTED_OP = re.compile(r"= (?!aten::|prim::)([^\W\d]\w*::[^\W\d]\w*)\(", re.ASCII)
 _IDENTIFYING = (ast.Compare, ast.FormattedValue, ast.Set, ast.SetComp, ast.Subscript)
 
 
@@ -57,11 +59,9 @@ def _identifying_lines(filename: str) -> set[int]:
 
 
 @cache
-def _has_a_catch_all_kernel(module: str, name: str) -> bool:
-    """In an extension's C++. torch runs such a kernel before a dispatch mode can see its op."""
-    namespace, overload = module.rpartition(".")[2], name.removesuffix(".default")
-    kernels = torch._C._dispatch_dump(f"{namespace}::{overload}")
-    found = re.search(r"^CompositeImplicitAutograd\[.* unboxed \]", kernels, re.MULTILINE)
+def _has_a_cpp_kernel(op: str, key: str) -> bool:
+    """Of an extension's, under a dispatch key that begins so."""
+    found = re.search(rf"^{key}.* unboxed \]", torch._C._dispatch_dump(op), re.MULTILINE)
     return bool(found and not re.search("aten/src|torch/csrc", found[0]))
 
 
@@ -81,9 +81,11 @@ class Pointers:
         self._note, self._is_watched, self._is_in_the_program = note, is_watched, is_in_the_program
         self.unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._given: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by custom ops
+        self._called, self._seen, self._scripts = set[str](), set[str](), WeakIdKeyDictionary()
 
     def note_custom_call(self, call: Call, result: object) -> None:
         """An op that keeps its output buffer overwrites a result that was judged earlier."""
+        self._seen.add(call.op._schema.name)
         outputs = {_storage(y) for y in tensors_in(result) if y.numel()}
         new = {each for each in outputs - {*map(_storage, call.tensors)} if each is not None}
         if not self._given.isdisjoint(new):
@@ -135,13 +137,26 @@ class Pointers:
         if caller.f_lineno not in _identifying_lines(caller.f_code.co_filename):
             self._note_export(holder)
 
-    def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
-        module = op.__module__
-        if module == "torch._ops.aten" or not _has_a_catch_all_kernel(module, op.__name__):
-            return
-        tensors = tensors_in([*args, *kwargs.values()])
-        if self._is_in_the_program() and any(self._is_watched(x.device) for x in tensors):
+    def _note_cpp_op(self, op: str) -> None:
+        """torch runs these kernels before a dispatch mode can see their op."""
+        if _has_a_cpp_kernel(op, "CompositeImplicitAutograd"):
             self._note(POINTERS, f"{op} has a C++ kernel that is registered for no device")
+        elif _has_a_cpp_kernel(op, "Autograd"):  # most pass the op on, and some compute it
+            self._called.add(op.partition(".")[0])
+
+    def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
+        if op.__module__ == "torch._ops.aten" or not self._is_in_the_program():
+            return
+        if any(self._is_watched(x.device) for x in tensors_in([*args, *kwargs.values()])):
+            namespace = op.__module__.rpartition(".")[2]
+            self._note_cpp_op(f"{namespace}::{op.__name__.removesuffix('.default')}")
+
+    def _on_script(self, script: Any, /, *_: object, **__: object) -> None:
+        """TorchScript calls its ops from C++."""
+        if script not in self._scripts and self._is_in_the_program():
+            self._scripts[script] = True
+            for op in set(_SCRIPTED_OP.findall(str(script.inlined_graph))):
+                self._note_cpp_op(op)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -156,4 +171,10 @@ class Pointers:
                 undo.enter_context(before_each_call(kind, "__call__", self._on_op))
                 hide_from_dynamo(kind.__call__, with_callees=False)
             hide_from_dynamo(Pointers._on_op)
+            for script in torch._C.ScriptFunction, torch._C.ScriptMethod:
+                undo.enter_context(before_each_call(script, "__call__", self._on_script))
             yield
+        for op in sorted(self._called - self._seen):
+            self._note(
+                POINTERS, f"{op} was computed by a C++ kernel that is registered for autograd"
+            )
