@@ -10,7 +10,7 @@ from pathlib import Path
 
 from greenproof.records import jobs, reproducers, run_folder, runs, shadows
 from greenproof.records.run_folder import REPRODUCERS, SHADOWS_PREFIX
-from greenproof.records.shadows import FILE, Gap, Reproducer, Shadowed
+from greenproof.records.shadows import FILE, RANKS, Gap, Reproducer, Shadowed
 from greenproof.support import files
 from greenproof.support.errors import CommandError, Exit
 from greenproof.support.text import note
@@ -90,7 +90,7 @@ def whole(out: Path) -> Shadowed | None:
     found = _own(out) | of_ranks
     if not of_ranks:
         if out in found and unstarted(out):
-            found[out].unseen.append(Gap("ranks", "no rank of the last job has started"))
+            found[out].unseen.append(Gap(RANKS, "no rank of the last job has started"))
         return found.get(out)
     parts = {folder.name.replace("-", " "): each for folder, each in of_ranks.items()}
     first = found.get(out) or replace(next(iter(parts.values())), rank=None)
@@ -99,12 +99,12 @@ def whole(out: Path) -> Shadowed | None:
     record.ending = next(endings, record.ending)  # each rank is the program, and no mere child
     record.keep_calls = any(each.keep_calls for each in found.values())
     accepted = (set(each.allow_unjudged) for each in found.values())
-    record.allow_unjudged = sorted(set.intersection(*accepted))
-    if why := why_not_one_job([*of_ranks.values()]):
-        record.unseen.append(Gap("ranks", f"the folder does not hold one whole job: {why}"))
+    record.allow_unjudged = sorted(set.intersection(*accepted) - {RANKS})
+    if why := why_not_one_job([*of_ranks.values()]) or (unstarted(out) and "a rank did not start"):
+        record.unseen.append(Gap(RANKS, f"the folder does not hold one whole job: {why}"))
     for name, each in ({jobs.MAIN: first} | parts if out in found else parts).items():
         if not each.total("judged"):
-            record.unseen.append(Gap("ranks", f"nothing was judged in {name}"))
+            record.unseen.append(Gap(RANKS, f"nothing was judged in {name}"))
     return record
 
 

@@ -17,7 +17,7 @@ FILE = "shadow.json"
 # The names of the gaps that are named after no op and no other accelerator.
 HOST, COMPILED, POINTERS = "cpu", "compiled", "pointers"
 NO_SUCH_OP = "a formula names this op, and there is none"
-CHILD_PROCESSES, THREADS = "child-processes", "threads"
+CHILD_PROCESSES, THREADS, RANKS = "child-processes", "threads", "ranks"
 
 Ending = Literal["running", "finished", "failed", "crashed", "interrupted"]
 Cause = Literal["device", "overflow", "intermediate", "undefined", "infinity", "data", "unknown"]

@@ -113,9 +113,9 @@ def leaves_out_a_failure(new: Result, earlier: Result) -> bool:
     return not work(_only_failures(earlier)) <= (retried if new.card == earlier.card else set())
 
 
-def _lost_children(result: Result) -> set[str]:
+def _lost_processes(result: Result) -> set[str]:
     gaps = result.unseen if isinstance(result, Shadowed) else []
-    return {gap.reason for gap in gaps if gap.name == shadows.CHILD_PROCESSES}
+    return {gap.reason for gap in gaps if gap.name in (shadows.CHILD_PROCESSES, shadows.RANKS)}
 
 
 def _has_finished(result: Result) -> bool:
@@ -136,7 +136,7 @@ def supersedes(new: Result, earlier: Result) -> bool:
     if is_partial(earlier):
         is_comparable = work(earlier) <= work(new) and _is_as_usable(new, earlier)
     else:
-        is_whole = not (is_partial(new) or _lost_children(new) - _lost_children(earlier))
+        is_whole = not (is_partial(new) or _lost_processes(new) - _lost_processes(earlier))
         is_comparable = is_whole and _scope(new) == _scope(earlier)
     return is_comparable and not leaves_out_a_failure(new, earlier)
 

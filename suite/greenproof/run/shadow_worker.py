@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
-from greenproof.records import shadows
+from greenproof.records import jobs, shadows
 from greenproof.run import following
 from greenproof.run.following import STARTED
 from greenproof.run.shadowing import INTERRUPTED, Request
@@ -144,7 +144,7 @@ def _watch(
         keep_calls=request.keep_calls,
     )
     record = shadow.result
-    record.program = request.program[0]
+    record.program, record.rank = request.program[0], jobs.rank_by_launcher()
     record.job, record.part_of = (request.job, None) if is_main else (None, request.job)
     device = pinned(request.device, record.device.target, record.device.type)
     inherited = replace(request, device=device, out=str(out.absolute()))

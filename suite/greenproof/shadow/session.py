@@ -68,7 +68,6 @@ class Shadow:
             run_folder.require_writable(self._out)
         self._progress = sys.stderr if progress else None  # the program may put its log there
         self.result = shadows.Shadowed(
-            rank=jobs.rank_by_launcher(),
             device=self._dut.description(),
             suite=Suite(greenproof.__version__, code=provenance.code_digest() if out else None),
             torch=str(torch.__version__),
@@ -146,6 +145,8 @@ class Shadow:
 
     def stop(self, ending: shadows.Ending) -> None:
         self._watching.close()
+        self._watcher.collect()  # a process group's rank comes first, as a task may spawn several
+        self.result.rank = self.result.rank or jobs.rank_by_launcher()
         has_failed_before = self._earlier_ending in ("failed", "interrupted")
         self.result.ending = self._earlier_ending if has_failed_before else ending
         self.result.errors += formulas.unusable(self._dut.device.type)

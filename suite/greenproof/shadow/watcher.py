@@ -40,6 +40,7 @@ from greenproof.shadow.sampling import Histories, History, signature
 from greenproof.shadow.treatments import WITHOUT_VALUES, Treatment, treatment_of
 from greenproof.shadow.unseen import handlers, threads
 from greenproof.shadow.unseen.children import Children
+from greenproof.shadow.unseen.cpp_ops import CppOps
 from greenproof.shadow.unseen.host import HostWork, arithmetic_size
 from greenproof.shadow.unseen.pointers import Pointers
 from greenproof.support import signals
@@ -80,6 +81,7 @@ class ProgramWatcher(Watcher):
         )
         self._host = HostWork(self._note_gap)
         self._pointers = Pointers(self._note_gap, self._reach.is_watched, self._is_in_the_program)
+        self._cpp_ops = CppOps(self._note_gap, self._reach.is_watched, self._is_in_the_program)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -93,6 +95,7 @@ class ProgramWatcher(Watcher):
             self._backward_passes.watching(),
             self._collectives.watching(),
             self._pointers.watching(),
+            self._cpp_ops.watching(),
             self,
         ):
             yield
@@ -225,6 +228,7 @@ class ProgramWatcher(Watcher):
                 self._pointers.note_call(call, result)
             if op.namespace != "aten" and not history.elsewhere:
                 self._pointers.note_custom_call(call, result)
+                self._cpp_ops.note_seen(call)
         self._calls += 1
         if self.ledger.has_news or not self._calls % _CALLS_BETWEEN_REPORTS:
             self.report()

@@ -173,3 +173,23 @@ def test_no_reader_passes_a_job_whose_rank_is_absent_or_idle(tmp_path, monkeypat
             rank or torch.ones(3).exp()
     assert main(["show", str(tmp_path)]) == 4
     assert [point.outcome for point, _ in shadowed.points(tmp_path)] == ["incomplete"]
+
+
+def test_a_process_groups_rank_comes_before_that_of_its_task(monkeypatch):
+    monkeypatch.setenv("SLURM_PROCID", "1"), monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    for name, value in {"is_initialized": True, "get_rank": 3, "get_world_size": 4}.items():
+        monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
+    with Shadow("cpu") as seen:
+        pass
+    assert (seen.result.rank.index, seen.result.rank.world_size) == (3, 4)
+
+
+def test_pack_keeps_a_whole_job_from_one_that_lacks_a_rank(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for job, ranks, code in ("whole", "01", 0), ("half", "0", 2):
+        for rank in ranks:
+            monkeypatch.setenv("RANK", rank)
+            with Shadow("cpu", out=tmp_path / job / f"rank-{rank}"):
+                torch.ones(3).exp()
+        assert main(["pack", str(tmp_path / job), f"--out={tmp_path}/job.zip"]) == code
+    assert "does not repeat" in capsys.readouterr().err

@@ -122,7 +122,8 @@ def in_a_thread(target):
 
 def scripted_catch_all():
     source = "def f(x):\n    return torch.ops._test.leaky_relu(x, 0.1)\n"
-    return torch.jit.CompilationUnit(source).f(X)
+    source += "def g(x):\n    return torch.jit.wait(torch.jit.fork(f, x))\n"
+    return torch.jit.CompilationUnit(source).g(X)
 
 
 def with_an_autograd_kernel(name, *, passes_it_on):
@@ -138,6 +139,8 @@ def with_an_autograd_kernel(name, *, passes_it_on):
     dump = "AutogradCPU: registered at k.cpp:16 :: (Tensor _0) -> Tensor _0 [ boxed unboxed ]"
     with mock.patch.object(torch._C, "_dispatch_dump", return_value=dump):
         getattr(torch.ops.gaps, name)(X)
+        with torch.inference_mode():  # which skips that kernel
+            getattr(torch.ops.gaps, name)(X)
 
 
 LIBRARY = torch.library.Library("gaps", "FRAGMENT")
@@ -214,6 +217,10 @@ def padded_and_packed():
     return padded.sum(0) / lengths[:, None]
 
 
+def weighted_sum(x):
+    return (x * torch.tensor([1.0, 2, 3, 4])).sum()
+
+
 def fused_momentum():
     (weight := nn.Parameter(X.clone())).grad = X.cos()
     torch.optim.SGD([weight], 0.1, momentum=0.9, fused=True).step()
@@ -235,6 +242,8 @@ ORDINARY = {
     "a buffer": lambda: torch.empty(4, 4).index_copy_(0, torch.arange(4), X).sum(),
     "a template": lambda: torch.ones_like(torch.empty(4)) + torch.empty(4).new_zeros(4),
     "dropout under vmap": lambda: torch.vmap(nn.Dropout(), randomness="different")(X),
+    "TorchScript's constants": lambda: torch.func.grad(torch.jit.trace(weighted_sum, X))(X),
+    "a method of a C++ class": lambda: torch.classes.profiling._ScriptProfile()._dump_stats(),
     "packed sequences": padded_and_packed,
     "TorchScript": lambda: torch.jit.trace(nn.Linear(4, 4), X)(X),
 }

@@ -1,12 +1,11 @@
 """Kernels that get a tensor's address and no dispatch: Triton's, ctypes' and C++ extensions'.
 
-They show in three ways. Python code asks for the address, an op reads memory that no op has written
-since it was allocated, or an op is called that no dispatch mode gets.
+They show in two ways. Python code asks for the address, or an op reads memory that no op has
+written since it was allocated.
 """
 
 import ast
 import linecache
-import re
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,11 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import dlpack
-from torch.utils.weak import WeakIdKeyDictionary
 
 from greenproof.capture import copies
 from greenproof.capture.call import Call
-from greenproof.capture.dispatch import hide_from_dynamo
 from greenproof.limits.schema import is_inexact, tensors_in
 from greenproof.records.shadows import POINTERS
 from greenproof.shadow.unseen import NoteGap, before_each_call, is_called_from, is_in
@@ -33,7 +30,6 @@ _BOOKKEEPERS = (
     *("safetensors", "torch", "transformers"),
 )
 _EXPORTS = ("__cuda_array_interface__", "__call__")  # of a tensor, and of a kernel from NVRTC
-_SCRIPTED_OP = re.compile(r"= (?!aten::|prim::)([^\W\d]\w*::[^\W\d]\w*)\(", re.ASCII)
 _IDENTIFYING = (ast.Compare, ast.FormattedValue, ast.Set, ast.SetComp, ast.Subscript)
 
 
@@ -58,13 +54,6 @@ def _identifying_lines(filename: str) -> set[int]:
     return lines[True] - lines[False]
 
 
-@cache
-def _has_a_cpp_kernel(op: str, key: str) -> bool:
-    """Of an extension's, under a dispatch key that begins so."""
-    found = re.search(rf"^{key}.* unboxed \]", torch._C._dispatch_dump(op), re.MULTILINE)
-    return bool(found and not re.search("aten/src|torch/csrc", found[0]))
-
-
 def _storage(tensor: Tensor) -> torch.UntypedStorage | None:
     """To ask for that of a tracing runtime's tensor may crash the process."""
     return None if copies.capacity(tensor) is None else tensor.untyped_storage()
@@ -81,11 +70,9 @@ class Pointers:
         self._note, self._is_watched, self._is_in_the_program = note, is_watched, is_in_the_program
         self.unwritten: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._given: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by custom ops
-        self._called, self._seen, self._scripts = set[str](), set[str](), WeakIdKeyDictionary()
 
     def note_custom_call(self, call: Call, result: object) -> None:
         """An op that keeps its output buffer overwrites a result that was judged earlier."""
-        self._seen.add(call.op._schema.name)
         outputs = {_storage(y) for y in tensors_in(result) if y.numel()}
         new = {each for each in outputs - {*map(_storage, call.tensors)} if each is not None}
         if not self._given.isdisjoint(new):
@@ -137,27 +124,6 @@ class Pointers:
         if caller.f_lineno not in _identifying_lines(caller.f_code.co_filename):
             self._note_export(holder)
 
-    def _note_cpp_op(self, op: str) -> None:
-        """torch runs these kernels before a dispatch mode can see their op."""
-        if _has_a_cpp_kernel(op, "CompositeImplicitAutograd"):
-            self._note(POINTERS, f"{op} has a C++ kernel that is registered for no device")
-        elif _has_a_cpp_kernel(op, "Autograd"):  # most pass the op on, and some compute it
-            self._called.add(op.partition(".")[0])
-
-    def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
-        if op.__module__ == "torch._ops.aten" or not self._is_in_the_program():
-            return
-        if any(self._is_watched(x.device) for x in tensors_in([*args, *kwargs.values()])):
-            namespace = op.__module__.rpartition(".")[2]
-            self._note_cpp_op(f"{namespace}::{op.__name__.removesuffix('.default')}")
-
-    def _on_script(self, script: Any, /, *_: object, **__: object) -> None:
-        """TorchScript calls its ops from C++."""
-        if script not in self._scripts and self._is_in_the_program():
-            self._scripts[script] = True
-            for op in set(_SCRIPTED_OP.findall(str(script.inlined_graph))):
-                self._note_cpp_op(op)
-
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as undo:
@@ -167,14 +133,4 @@ class Pointers:
                     undo.enter_context(before_each_call(holder, name, self._on_address))
             for owner, name in (Tensor, "__dlpack__"), (dlpack, "to_dlpack"), (torch, "to_dlpack"):
                 undo.enter_context(before_each_call(owner, name, self._note_export))
-            for kind in torch._ops.OpOverload, torch._ops.OpOverloadPacket:
-                undo.enter_context(before_each_call(kind, "__call__", self._on_op))
-                hide_from_dynamo(kind.__call__, with_callees=False)
-            hide_from_dynamo(Pointers._on_op)
-            for script in torch._C.ScriptFunction, torch._C.ScriptMethod:
-                undo.enter_context(before_each_call(script, "__call__", self._on_script))
             yield
-        for op in sorted(self._called - self._seen):
-            self._note(
-                POINTERS, f"{op} was computed by a C++ kernel that is registered for autograd"
-            )
