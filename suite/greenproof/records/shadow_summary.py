@@ -156,6 +156,8 @@ def caveats(record: Shadowed) -> Iterator[str]:
     for label, is_accepted in ("NOT JUDGED", False), ("ACCEPTED WITHOUT BEING JUDGED", True):
         if some := [name for name in names if names[name] == is_accepted]:
             yield f"{listed(label, some, _PROCESSES_SHOWN)}."
+    if rank := record.rank:
+        yield f"ONE RANK: this is rank {rank.index} of {rank.world_size}, without the others."
     if record.errors:
         yield f"{listed('ERRORS IN FORMULAS', record.errors)}."
     if record.nonfinite:

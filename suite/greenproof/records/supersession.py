@@ -141,6 +141,12 @@ def supersedes(new: Result, earlier: Result) -> bool:
     return is_comparable and not leaves_out_a_failure(new, earlier)
 
 
+def _ranks(result: Result) -> set[str]:
+    names = result.processes if isinstance(result, Shadowed) else None
+    return {name for name in names or () if name.startswith("rank")}
+
+
 def repeats(new: Result, earlier: Result) -> bool:
     """Whether it also has all of the earlier one's work, as a quick run lacks a full one's."""
-    return supersedes(new, earlier) and work(earlier) <= work(new)
+    has_all = work(earlier) <= work(new) and _ranks(earlier) <= _ranks(new)
+    return has_all and supersedes(new, earlier)

@@ -67,6 +67,7 @@ class Shadow:
         if self._out:
             run_folder.require_writable(self._out)
         self._progress = sys.stderr if progress else None  # the program may put its log there
+        self._launched_as = jobs.rank_by_launcher()
         self.result = shadows.Shadowed(
             device=self._dut.description(),
             suite=Suite(greenproof.__version__, code=provenance.code_digest() if out else None),
@@ -145,8 +146,10 @@ class Shadow:
 
     def stop(self, ending: shadows.Ending) -> None:
         self._watching.close()
-        self._watcher.collect()  # a process group's rank comes first, as a task may spawn several
-        self.result.rank = self.result.rank or jobs.rank_by_launcher()
+        self._watcher.collect()
+        # A launcher's task may spawn several ranks, and its tasks may form several groups.
+        ranks = filter(None, (self.result.rank, self._launched_as))
+        self.result.rank = max(ranks, key=lambda rank: rank.world_size, default=None)
         has_failed_before = self._earlier_ending in ("failed", "interrupted")
         self.result.ending = self._earlier_ending if has_failed_before else ending
         self.result.errors += formulas.unusable(self._dut.device.type)

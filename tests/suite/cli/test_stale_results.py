@@ -175,13 +175,14 @@ def test_no_reader_passes_a_job_whose_rank_is_absent_or_idle(tmp_path, monkeypat
     assert [point.outcome for point, _ in shadowed.points(tmp_path)] == ["incomplete"]
 
 
-def test_a_process_groups_rank_comes_before_that_of_its_task(monkeypatch):
-    monkeypatch.setenv("SLURM_PROCID", "1"), monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+@pytest.mark.parametrize(("tasks", "expected"), [("2", (3, 4)), ("8", (1, 8))])
+def test_a_blocks_rank_is_that_in_the_larger_job(monkeypatch, tasks, expected):
+    monkeypatch.setenv("SLURM_PROCID", "1"), monkeypatch.setenv("SLURM_STEP_NUM_TASKS", tasks)
     for name, value in {"is_initialized": True, "get_rank": 3, "get_world_size": 4}.items():
         monkeypatch.setattr(torch.distributed, name, lambda value=value: value)
     with Shadow("cpu") as seen:
-        pass
-    assert (seen.result.rank.index, seen.result.rank.world_size) == (3, 4)
+        monkeypatch.delenv("SLURM_PROCID")
+    assert (seen.result.rank.index, seen.result.rank.world_size) == expected
 
 
 def test_pack_keeps_a_whole_job_from_one_that_lacks_a_rank(tmp_path, monkeypatch, capsys):
@@ -192,4 +193,7 @@ def test_pack_keeps_a_whole_job_from_one_that_lacks_a_rank(tmp_path, monkeypatch
             with Shadow("cpu", out=tmp_path / job / f"rank-{rank}"):
                 torch.ones(3).exp()
         assert main(["pack", str(tmp_path / job), f"--out={tmp_path}/job.zip"]) == code
-    assert "does not repeat" in capsys.readouterr().err
+    assert main(["pack", f"{tmp_path}/half/rank-0", f"--out={tmp_path}/job.zip"]) == 2
+    assert capsys.readouterr().err.count("does not repeat") == 2
+    assert main(["pack", f"{tmp_path}/half/rank-0", f"--out={tmp_path}/one.zip"]) == 0
+    assert "rank 0 of 2, without the others" in capsys.readouterr().out

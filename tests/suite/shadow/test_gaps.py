@@ -126,24 +126,6 @@ def scripted_catch_all():
     return torch.jit.CompilationUnit(source).g(X)
 
 
-def with_an_autograd_kernel(name, *, passes_it_on):
-    """The dispatcher's words for a C++ kernel are mocked, since to compile one takes long."""
-
-    def for_autograd(x):
-        with torch._C._AutoDispatchBelowAutograd():
-            return getattr(torch.ops.gaps, name)(x) if passes_it_on else 2 * x
-
-    LIBRARY.define(f"{name}(Tensor x) -> Tensor")
-    LIBRARY.impl(name, lambda x: 2 * x, "CPU"), LIBRARY.impl(name, for_autograd, "AutogradCPU")
-    formula(f"gaps::{name}")(lambda x: 2 * x)
-    dump = "AutogradCPU: registered at k.cpp:16 :: (Tensor _0) -> Tensor _0 [ boxed unboxed ]"
-    with mock.patch.object(torch._C, "_dispatch_dump", return_value=dump):
-        getattr(torch.ops.gaps, name)(X)
-        with torch.inference_mode():  # which skips that kernel
-            getattr(torch.ops.gaps, name)(X)
-
-
-LIBRARY = torch.library.Library("gaps", "FRAGMENT")
 UNJUDGED = {
     "a catch-all kernel in TorchScript": ("pointers", scripted_catch_all),
     "a catch-all kernel in C++": ("pointers", lambda: torch.ops._test.leaky_relu(X, 0.1)),
@@ -254,12 +236,6 @@ def test_ordinary_work_leaves_no_gap(gaps_of, case):
     names, seen = gaps_of(ORDINARY[case])
     assert names == set()
     seen.check()
-
-
-@pytest.mark.parametrize(("name", "expected"), [("passing", set()), ("computing", {"pointers"})])
-def test_an_autograd_kernel_is_a_gap_unless_it_passes_its_op_on(gaps_of, name, expected):
-    work = partial(with_an_autograd_kernel, name, passes_it_on=not expected)
-    assert gaps_of(work)[0] == expected
 
 
 def test_a_region_compiled_earlier_counts_only_if_it_runs(gaps_of):

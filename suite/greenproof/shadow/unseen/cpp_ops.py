@@ -8,17 +8,21 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from greenproof.capture.call import Call
 from greenproof.capture.dispatch import hide_from_dynamo
-from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import POINTERS
 from greenproof.shadow.reach import is_tracing
 from greenproof.shadow.unseen import NoteGap, before_each_call
 from greenproof.support import signals
 
 _C: Any = torch._C
+# In the dispatcher's words. Python's kernels are all boxed, and so are some that C++ registers.
+_IN_CPP = re.compile(r" unboxed \]|\.(c|cc|cpp|cu|cxx|h|hip|hpp|mm):\d")
+_TORCHS_OWN = re.compile(r"\b(aten[/\\]src|torch[/\\]csrc)")
 
 
 @cache
@@ -26,8 +30,8 @@ def _has_a_cpp_kernel(op: str, key: str) -> bool:
     """Under a dispatch key that begins so, in any of its overloads."""
     names = (f"{op}.{each.overload_name}" for each in _C._jit_get_schemas_for_operator(op))
     dump = "\n".join(_C._dispatch_dump(name.removesuffix(".")) for name in names)
-    kernels = re.findall(rf"^{key}.* unboxed \]", dump, re.MULTILINE)
-    return any(not re.search("aten/src|torch/csrc", each) for each in kernels)
+    kernels = re.findall(f"^{key}.*", dump, re.MULTILINE)
+    return any(_IN_CPP.search(each) and not _TORCHS_OWN.search(each) for each in kernels)
 
 
 def _ops_in_block(block: Any) -> Iterator[str]:
@@ -41,7 +45,7 @@ def _ops_in_block(block: Any) -> Iterator[str]:
 
 def _ops_in_graph(graph: Any) -> set[str]:
     _C._jit_pass_inline(inlined := graph.copy())
-    return set(_ops_in_block(inlined))
+    return {op for op in _ops_in_block(inlined) if not op.startswith(("aten::", "prim::"))}
 
 
 class CppOps:
@@ -72,8 +76,6 @@ class CppOps:
             self._awaited.add(call)
 
     def _note_called(self, op: str) -> None:
-        if op.startswith(("aten::", "prim::")):
-            return
         if _has_a_cpp_kernel(op, "CompositeImplicitAutograd"):
             self._note(POINTERS, f"{op} has a C++ kernel that is registered for no device")
         elif _has_a_cpp_kernel(op, "Autograd") and not is_tracing():
@@ -82,16 +84,20 @@ class CppOps:
     def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
         if op.__module__ == "torch._ops.aten" or not self._is_in_the_program():
             return
-        if any(self._is_watched(x.device) for x in tensors_in([*args, *kwargs.values()])):
+        given = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor | torch.device))
+        if any(self._is_watched(x.device if isinstance(x, Tensor) else x) for x in given):
             self._note_called(getattr(op, "overloadpacket", op)._qualified_op_name)
 
     def _on_script(self, script: Any, /, *_: object, **__: object) -> None:
         """TorchScript calls its ops from C++."""
-        if script not in self._scripts and self._is_in_the_program():
-            self._scripts[script] = True
+        if not self._is_in_the_program():
+            return
+        if script not in self._scripts:
+            self._scripts[script] = set()
             with signals.suppress(RuntimeError):  # a method of a C++ class has no graph
-                for op in _ops_in_graph(script.graph):
-                    self._note_called(op)
+                self._scripts[script] = _ops_in_graph(script.graph)
+        for op in self._scripts[script]:
+            self._note_called(op)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
