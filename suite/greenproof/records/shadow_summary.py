@@ -156,8 +156,10 @@ def caveats(record: Shadowed) -> Iterator[str]:
     for label, is_accepted in ("NOT JUDGED", False), ("ACCEPTED WITHOUT BEING JUDGED", True):
         if some := [name for name in names if names[name] == is_accepted]:
             yield f"{listed(label, some, _PROCESSES_SHOWN)}."
-    if rank := record.rank:
-        yield f"ONE RANK: this is rank {rank.index} of {rank.world_size}, without the others."
+    if (record.rank or record.part_of) and not record.processes:
+        rank = record.rank
+        which = f"rank {rank.index} of {rank.world_size}" if rank else "a child process"
+        yield f"ONE PROCESS: this is {which}, without the others."
     if record.errors:
         yield f"{listed('ERRORS IN FORMULAS', record.errors)}."
     if record.nonfinite:

@@ -141,12 +141,14 @@ def supersedes(new: Result, earlier: Result) -> bool:
     return is_comparable and not leaves_out_a_failure(new, earlier)
 
 
-def _ranks(result: Result) -> set[str]:
-    names = result.processes if isinstance(result, Shadowed) else None
-    return {name for name in names or () if name.startswith("rank")}
+def _processes(result: Result) -> set[str]:
+    if not isinstance(result, Shadowed):
+        return set()
+    own = [f"rank {result.rank.index}"] if result.rank else []
+    return {*own, *(result.processes or ())}
 
 
 def repeats(new: Result, earlier: Result) -> bool:
     """Whether it also has all of the earlier one's work, as a quick run lacks a full one's."""
-    has_all = work(earlier) <= work(new) and _ranks(earlier) <= _ranks(new)
+    has_all = work(earlier) <= work(new) and _processes(earlier) <= _processes(new)
     return has_all and supersedes(new, earlier)

@@ -148,7 +148,7 @@ class Shadow:
         self._watching.close()
         self._watcher.collect()
         # A launcher's task may spawn several ranks, and its tasks may form several groups.
-        ranks = filter(None, (self.result.rank, self._launched_as))
+        ranks = filter(None, (self.result.rank, self._launched_as, jobs.rank_by_launcher()))
         self.result.rank = max(ranks, key=lambda rank: rank.world_size, default=None)
         has_failed_before = self._earlier_ending in ("failed", "interrupted")
         self.result.ending = self._earlier_ending if has_failed_before else ending

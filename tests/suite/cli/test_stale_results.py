@@ -197,3 +197,5 @@ def test_pack_keeps_a_whole_job_from_one_that_lacks_a_rank(tmp_path, monkeypatch
     assert capsys.readouterr().err.count("does not repeat") == 2
     assert main(["pack", f"{tmp_path}/half/rank-0", f"--out={tmp_path}/one.zip"]) == 0
     assert "rank 0 of 2, without the others" in capsys.readouterr().out
+    assert main(["pack", f"{tmp_path}/whole/rank-1", f"--out={tmp_path}/one.zip"]) == 2
+    assert "does not repeat" in capsys.readouterr().err

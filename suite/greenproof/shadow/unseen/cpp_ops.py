@@ -8,12 +8,12 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from greenproof.capture.call import Call
 from greenproof.capture.dispatch import hide_from_dynamo
+from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import POINTERS
 from greenproof.shadow.reach import is_tracing
 from greenproof.shadow.unseen import NoteGap, before_each_call
@@ -22,7 +22,7 @@ from greenproof.support import signals
 _C: Any = torch._C
 # In the dispatcher's words. Python's kernels are all boxed, and so are some that C++ registers.
 _IN_CPP = re.compile(r" unboxed \]|\.(c|cc|cpp|cu|cxx|h|hip|hpp|mm):\d")
-_TORCHS_OWN = re.compile(r"\b(aten[/\\]src|torch[/\\]csrc)")
+_TORCHS_OWN = re.compile(r"[ /\\](aten[/\\]src|torch[/\\]csrc)")
 
 
 @cache
@@ -56,7 +56,7 @@ class CppOps:
         is_in_the_program: Callable[[], bool],
     ) -> None:
         self._note, self._is_watched, self._is_in_the_program = note, is_watched, is_in_the_program
-        # By thread, the calls that a kernel for autograd has yet to pass on. Some compute instead.
+        # By thread, the calls that a kernel for autograd or autocast has yet to pass on.
         self._awaited = set[tuple[int, str]]()
         self._scripts = WeakIdKeyDictionary()
 
@@ -64,28 +64,33 @@ class CppOps:
         self._awaited.discard((threading.get_ident(), call.op._schema.name))
 
     def _note_computed(self, op: str) -> None:
-        self._note(POINTERS, f"{op} was computed by a C++ kernel that is registered for autograd")
+        self._note(POINTERS, f"{op} was computed by its C++ kernel for autograd or autocast")
 
     def _await(self, op: str) -> None:
-        """A call from below autograd, as by another dispatch mode, only continues the last one."""
+        """Another dispatch mode calls the op again from below both, which is no new call."""
         call = threading.get_ident(), op
         is_below = _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
-        if call in self._awaited and (not is_below or torch.is_inference_mode_enabled()):
+        is_on = {"Autograd": not is_below, "Autocast": _C._is_any_autocast_enabled()}
+        meets_one = any(is_on[key] and _has_a_cpp_kernel(op, key) for key in is_on)
+        if call in self._awaited and (meets_one or torch.is_inference_mode_enabled()):
             self._note_computed(op)
-        if not is_below:
+        if meets_one:
             self._awaited.add(call)
 
     def _note_called(self, op: str) -> None:
         if _has_a_cpp_kernel(op, "CompositeImplicitAutograd"):
             self._note(POINTERS, f"{op} has a C++ kernel that is registered for no device")
-        elif _has_a_cpp_kernel(op, "Autograd") and not is_tracing():
+        elif not is_tracing():
             self._await(op)
 
     def _on_op(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
+        """One without arguments is a query, as for a version."""
         if op.__module__ == "torch._ops.aten" or not self._is_in_the_program():
             return
-        given = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor | torch.device))
-        if any(self._is_watched(x.device if isinstance(x, Tensor) else x) for x in given):
+        given = tree_leaves((args, kwargs))
+        devices = [x.device for x in tensors_in(given)]
+        devices += [x for x in given if isinstance(x, torch.device)]
+        if given and (not devices or any(map(self._is_watched, devices))):
             self._note_called(getattr(op, "overloadpacket", op)._qualified_op_name)
 
     def _on_script(self, script: Any, /, *_: object, **__: object) -> None:
