@@ -193,3 +193,9 @@ def without_autograd() -> AbstractContextManager[None]:
     """Inference mode, without torch's wrapper, which costs as much as a small op."""
     guard: AbstractContextManager[None] = _C._InferenceMode(True)
     return guard
+
+
+def is_tracing() -> bool:
+    """As torch.export does. A watcher's own ops would become part of the trace."""
+    keys = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))

@@ -10,7 +10,7 @@ from greenproof.records import (
     kept_calls,
     run_folder,
     runs,
-    shadow_folder,
+    shadow_results,
     shadows,
     strays,
     unreached,
@@ -78,7 +78,7 @@ def _results(folder: Path) -> Iterator[tuple[Path, Run | Shadowed]]:
     for each in folder, *run_folder.further_suites(folder).values():
         if (each / run_folder.RUN).exists():  # not `read_run`, which refuses a false verdict
             yield each, files.read_record(Run, each / run_folder.RUN, runs.SCHEMA)
-    yield from shadow_folder.results(folder).items()
+    yield from shadow_results.results(folder).items()
 
 
 def _rejudge(arguments: Arguments) -> int:
@@ -90,7 +90,7 @@ def _rejudge(arguments: Arguments) -> int:
         ]
         if not codes:
             raise CommandError(f"{given} holds no result. Name the --out folder of run or shadow.")
-        codes += shadow_folder.note_missing_ranks(given)
+        codes += shadow_results.note_missing_ranks(given)
         return worst_of([*codes, unreached.note(given), strays.note(given)])
     with given.open("rb") as file:
         is_packed = zipfile.is_zipfile(file) and file.seek(0) == 0 and kinds.of(file.read(100))

@@ -14,7 +14,7 @@ from greenproof.records import (
     run_folder,
     runs,
     selftests,
-    shadow_folder,
+    shadow_results,
     shadow_summary,
     shadows,
     strays,
@@ -39,10 +39,10 @@ def exit_code(run: runs.Run, against: baseline.Baseline | None, *, whole: bool =
 
 def _show_shadows(folder: Path) -> list[int]:
     """The folder's own, and those of a job's ranks."""
-    records = shadow_folder.results(folder)
+    records = shadow_results.results(folder)
     for each, record in records.items():
         say(shadow_summary.render(record, each))
-    return [*map(shadows.exit_code, records.values()), *shadow_folder.note_missing_ranks(folder)]
+    return [*map(shadows.exit_code, records.values()), *shadow_results.note_missing_ranks(folder)]
 
 
 def _known(against: Path | None, folder: Path) -> baseline.Baseline | None:

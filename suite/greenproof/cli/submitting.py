@@ -1,7 +1,13 @@
 """`pack`, `verify` and `manifest`."""
 
 from greenproof import submission
-from greenproof.records import manifest, run_folder, shadow_folder, specification, strays
+from greenproof.records import (
+    manifest,
+    run_folder,
+    shadow_results,
+    specification,
+    strays,
+)
 from greenproof.submission import page
 from greenproof.support import files
 from greenproof.support.commands import AddCommand, Arguments, path
@@ -24,7 +30,7 @@ def _pack(arguments: Arguments) -> int:
         note(f"Note: an archive holds one suite, so {folder} is not in it. Pack that too.")
     if (peer := arguments.folder / "peer.json").exists():
         note(f"Note: {peer} is not in it, nor any failure there. `greenproof show` lists those.")
-    if (arguments.folder / run_folder.RUN).exists() and shadow_folder.results(arguments.folder):
+    if (arguments.folder / run_folder.RUN).exists() and shadow_results.results(arguments.folder):
         note("Note: the shadow's result is not in it. That needs a folder of its own to be packed.")
     return found.code if found.objections else 0
 

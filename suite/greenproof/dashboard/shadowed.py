@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from greenproof.records import margins, provenance, shadow_folder, shadow_summary, shadows, tree
+from greenproof.records import (
+    margins,
+    provenance,
+    shadow_results,
+    shadow_summary,
+    shadows,
+    tree,
+)
 from greenproof.records.history import (
     MOST_MISSES,
     FindingSummary,
@@ -70,8 +77,8 @@ def _folders(top: Path) -> list[Path]:
     """A rank's or a process's result counts with those of its job."""
     found = set[Path]()
     for folder, names in tree.walk(top):
-        is_a_part = folder != top and shadow_folder.is_a_part(folder)
-        has_ranks = shadow_folder.ranks(folder) or shadow_folder.unstarted(folder)
+        is_a_part = folder != top and shadow_results.is_a_part(folder)
+        has_ranks = shadow_results.ranks(folder) or shadow_results.unstarted(folder)
         if (shadows.FILE in names or has_ranks) and not is_a_part:
             found.add(folder)
     return sorted(found)
@@ -80,7 +87,7 @@ def _folders(top: Path) -> list[Path]:
 def points(top: Path) -> Iterator[tuple[Point, Path]]:
     for folder in _folders(top):
         place = folder.relative_to(top).as_posix() if folder != top else None
-        if record := shadow_folder.whole(folder):
+        if record := shadow_results.whole(folder):
             program = record.program or "a block of code"
             yield _point(f"{place or record.device.target}, shadow of {program}", record), folder
         else:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from greenproof.records import attempts, receipt, shadow_folder, tree
+from greenproof.records import attempts, receipt, shadow_results, tree
 from greenproof.records.run_folder import EARLIER, READERS, RUN
 from greenproof.support import text
 from greenproof.support.errors import CommandError, Exit
@@ -16,12 +16,12 @@ def _holds_work(place: Path, *, but_for_a_run: bool = False) -> bool:
     marks = _OF_OTHER_WORK if but_for_a_run else _OF_OTHER_WORK + _OF_A_RUN
     inner = (place / suite for suite in SUITES if (place / suite).is_dir())
     is_marked = any((place / mark).exists() for mark in marks)
-    return is_marked or bool(shadow_folder.rank_folders(place)) or any(map(_holds_work, inner))
+    return is_marked or bool(shadow_results.rank_folders(place)) or any(map(_holds_work, inner))
 
 
 def found_in(folder: Path) -> list[Path]:
     """With a suite's name, they look like a part of the folder's result."""
-    for place in folder, *(folder / s for s in SUITES), *shadow_folder.rank_folders(folder):
+    for place in folder, *(folder / s for s in SUITES), *shadow_results.rank_folders(folder):
         for path in place, *(place / name for name in READERS):
             tree.require_its_target(path)
     return [folder / s for s in SUITES if _holds_work(folder / s, but_for_a_run=s != "core")]

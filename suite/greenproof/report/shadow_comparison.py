@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from greenproof import submission
-from greenproof.records import shadow_folder, shadows
+from greenproof.records import shadow_results, shadows
 from greenproof.records.changes import GROWTH
 from greenproof.records.shadows import OpResult, Shadowed
 from greenproof.support import files, kinds
@@ -22,7 +22,7 @@ def _read(path: Path) -> Shadowed | None:
     """A folder that also holds a run or timings is compared by those."""
     if path.is_dir():
         has_others = any((path / name).exists() for name in ("run.json", "timings.json"))
-        return None if has_others else shadow_folder.whole(path)
+        return None if has_others else shadow_results.whole(path)
     if not zipfile.is_zipfile(path):
         return shadows.read(path) if kinds.of(files.read_bytes(path)) == kinds.SHADOW else None
     found = submission.verify(path, rejudge=False)

@@ -8,7 +8,15 @@ import uuid
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from greenproof.records import jobs, kept_calls, run_folder, shadow_folder, shadow_summary, shadows
+from greenproof.records import (
+    jobs,
+    kept_calls,
+    run_folder,
+    shadow_folder,
+    shadow_results,
+    shadow_summary,
+    shadows,
+)
 from greenproof.records.shadows import Rank
 from greenproof.run import following, forwarding
 from greenproof.run.following import STARTED
@@ -107,7 +115,7 @@ def run(request: Request) -> int:
     """Prints the summary, and returns the exit code."""
     shared = out = Path(request.out)
     if rank := jobs.rank_by_launcher():
-        out = shadow_folder.of_rank(shared, rank.index)
+        out = shadow_results.of_rank(shared, rank.index)
     with (
         shadow_folder.claimed(out),
         tempfile.TemporaryDirectory(prefix="greenproof-", ignore_cleanup_errors=True) as scratch,

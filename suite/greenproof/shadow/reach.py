@@ -24,12 +24,6 @@ def devices_of(call: Call) -> list[torch.device]:
     return [*(x.device for x in tensors), *named] or [torch.device(HOST)]
 
 
-def is_tracing() -> bool:
-    """As torch.export does. The shadow's own ops would become part of the trace."""
-    keys = _C._TorchDispatchModeKey
-    return any(_C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY))
-
-
 def _is_plain(kind: type[Tensor]) -> bool:
     """As a subclass of Parameter is that only holds more attributes."""
     is_inert = kind.__torch_function__ is _C._disabled_torch_function_impl

@@ -16,6 +16,7 @@ from greenproof.capture.dispatch import (
     decompose,
     has_own_kernel,
     is_composite,
+    is_tracing,
     numbers_as_tensors,
     proceed,
     tensor_positions,
@@ -33,7 +34,7 @@ from greenproof.shadow.backward_passes import BackwardPasses
 from greenproof.shadow.collectives.watcher import Collectives
 from greenproof.shadow.ledger import Ledger
 from greenproof.shadow.origins import Origins
-from greenproof.shadow.reach import CAPTURED, NO_DISPATCH, NOT_DENSE, Reach, devices_of, is_tracing
+from greenproof.shadow.reach import CAPTURED, NO_DISPATCH, NOT_DENSE, Reach, devices_of
 from greenproof.shadow.regions.unwatched import CompiledCode
 from greenproof.shadow.regions.watcher import RegionWatcher
 from greenproof.shadow.sampling import Histories, History, signature

@@ -13,7 +13,7 @@ from greenproof.records import (
     receipt,
     run_folder,
     runs,
-    shadow_folder,
+    shadow_results,
     shadows,
     waivers,
 )
@@ -136,7 +136,7 @@ def members_of(run: Run, folder: Path, room: int = _ROOM) -> dict[str, bytes]:
 
 def members_of_a_shadow(record: Shadowed, folder: Path) -> dict[str, bytes]:
     members = {shadows.FILE: files.encoded(files.to_json(record))}
-    _add_attachments(members, record, [*shadow_folder.results(folder)], _ROOM)
+    _add_attachments(members, record, [*shadow_results.results(folder)], _ROOM)
     return _with_index(members)
 
 

@@ -3,7 +3,7 @@
 from itertools import chain
 from pathlib import Path
 
-from greenproof.records import receipt, runs, shadow_folder, shadows, supersession
+from greenproof.records import receipt, runs, shadow_results, shadows, supersession
 from greenproof.records.runs import Run
 from greenproof.records.shadows import Shadowed
 from greenproof.records.timings import Timings, parse_timings
@@ -69,7 +69,7 @@ def pack(folder: Path, out: Path) -> Verification:
         raise CommandError(f"the last job left no new {folder / RUN}. Repeat that job.")
     if (folder / RUN).is_file():
         members = contents.members_of(runs.parse_run(folder / RUN), folder)
-    elif record := shadow_folder.whole(folder):
+    elif record := shadow_results.whole(folder):
         members = contents.members_of_a_shadow(record, folder)
     else:
         raise CommandError(

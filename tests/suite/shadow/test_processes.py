@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from greenproof.records import jobs, run_folder, shadow_folder, shadows
+from greenproof.records import jobs, run_folder, shadow_folder, shadow_results, shadows
 from greenproof.shadow import Shadow
 from greenproof.shadow.unseen import children
 from greenproof.support import files
@@ -212,7 +212,7 @@ def test_a_rank_that_fails_is_no_gap_to_accept(shell):
     words = "--device", "cpu", "--allow-unjudged", "child-processes", shell.write("p.py", program)
     for rank in "01":
         out = shell("shadow", *words, RANK=rank, WORLD_SIZE="2").folder
-    assert shadows.exit_code(shadow_folder.whole(out)) == 4
+    assert shadows.exit_code(shadow_results.whole(out)) == 4
 
 
 def test_a_formula_may_name_an_op_that_only_a_child_defines():

@@ -12,10 +12,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from greenproof.capture.call import Call
-from greenproof.capture.dispatch import hide_from_dynamo
+from greenproof.capture.dispatch import hide_from_dynamo, is_tracing
 from greenproof.limits.schema import tensors_in
 from greenproof.records.shadows import POINTERS
-from greenproof.shadow.reach import is_tracing
 from greenproof.shadow.unseen import NoteGap, before_each_call
 from greenproof.support import signals
 
