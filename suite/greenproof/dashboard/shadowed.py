@@ -73,23 +73,15 @@ def _point(name: str, record: Shadowed) -> Point:
     )
 
 
-def _folders(top: Path) -> list[Path]:
-    """A rank's or a process's result counts with those of its job."""
-    found = set[Path]()
-    for folder, names in tree.walk(top):
-        is_a_part = folder != top and shadow_results.is_a_part(folder)
-        has_ranks = shadow_results.ranks(folder) or shadow_results.unstarted(folder)
-        if (shadows.FILE in names or has_ranks) and not is_a_part:
-            found.add(folder)
-    return sorted(found)
-
-
 def points(top: Path) -> Iterator[tuple[Point, Path]]:
-    for folder in _folders(top):
+    """A rank's or a process's result counts with those of its job."""
+    for folder in sorted(each for each, _ in tree.walk(top)):
+        if folder != top and shadow_results.is_a_part(folder):
+            continue
         place = folder.relative_to(top).as_posix() if folder != top else None
         if record := shadow_results.whole(folder):
             program = record.program or "a block of code"
             yield _point(f"{place or record.device.target}, shadow of {program}", record), folder
-        else:
+        elif shadow_results.unstarted(folder):
             name = f"{place or top.resolve().name}, shadow"
             yield Point(pool=name, date=provenance.now(), outcome="no result"), folder

@@ -33,22 +33,16 @@ def unstarted(out: Path) -> list[Path]:
     return [each for each in empty if run_folder.kept(each, FILE)]
 
 
-def _is_a_childs(folder: Path) -> bool:
-    """Of a process that a shadow followed, and whose result that shadow's holds too."""
-    return (folder / FILE).exists() and bool(shadows.read(folder / FILE).part_of)
-
-
 def is_a_part(folder: Path) -> bool:
     """Of the job in its parent. A user may have named a folder process-1."""
-    if not PART.fullmatch(folder.name):
-        return False
-    return _is_a_childs(folder) or (folder.name.startswith("rank") and bool(whole(folder)))
+    record = whole(folder) if PART.fullmatch(folder.name) else None
+    return bool(record and (record.part_of or folder.name.startswith("rank")))
 
 
 def ranks(out: Path) -> dict[Path, Shadowed]:
-    """Of a job whose launcher started a shadow for each."""
-    own = (each for each in rank_folders(out) if not _is_a_childs(each))
-    return {folder: record for folder in own if (record := whole(folder))}
+    """Of a job whose launcher started a shadow for each. A followed rank is in `out`'s result."""
+    found = ((folder, whole(folder)) for folder in rank_folders(out))
+    return {folder: record for folder, record in found if record and not record.part_of}
 
 
 def with_its_parts(folder: Path, record: Shadowed) -> Shadowed:

@@ -26,7 +26,7 @@ _TORCHS_OWN = re.compile(r"[ /\\](aten[/\\]src|torch[/\\]csrc)")
 
 @cache
 def _has_a_cpp_kernel(op: str, key: str) -> bool:
-    """Under a dispatch key that begins so, in any of its overloads."""
+    """Under a dispatch key whose start matches, in any of its overloads."""
     names = (f"{op}.{each.overload_name}" for each in _C._jit_get_schemas_for_operator(op))
     dump = "\n".join(_C._dispatch_dump(name.removesuffix(".")) for name in names)
     kernels = re.findall(f"^{key}.*", dump, re.MULTILINE)
@@ -86,11 +86,14 @@ class CppOps:
         """One without arguments is a query, as for a version."""
         if op.__module__ == "torch._ops.aten" or not self._is_in_the_program():
             return
+        name = getattr(op, "overloadpacket", op)._qualified_op_name
+        if not _has_a_cpp_kernel(name, "(?:CompositeImplicitAutograd|Autograd|Autocast)"):
+            return
         given = tree_leaves((args, kwargs))
         devices = [x.device for x in tensors_in(given)]
         devices += [x for x in given if isinstance(x, torch.device)]
         if given and (not devices or any(map(self._is_watched, devices))):
-            self._note_called(getattr(op, "overloadpacket", op)._qualified_op_name)
+            self._note_called(name)
 
     def _on_script(self, script: Any, /, *_: object, **__: object) -> None:
         """TorchScript calls its ops from C++."""
